@@ -1,0 +1,1 @@
+"""Per-row programs: the operations, the builder, derivatives and cost. Nothing here knows a tensor or a group."""

@@ -1,0 +1,67 @@
+"""Elementwise functions: the primitives that every back end implements, and their derivatives."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from equifuse.program.ops import Fill, Map
+from equifuse.program.value import Value, broadcast, dot, fill, node
+
+Function = Callable[[Value], Value]
+
+# Cotangent of x from the cotangent g of y = f(x). Products start from g, which is small where a derivative is huge.
+DERIVATIVES: dict[str, Callable[[Value, Value, Value], Value]] = {}
+
+
+def _primitive(name: str, derivative: Callable[[Value, Value, Value], Value], at_zero: float | None) -> Function:
+    DERIVATIVES[name] = derivative
+
+    def function(x: Value) -> Value:
+        if x.is_zero and at_zero is not None:
+            return fill(at_zero, *x.shape)
+        return node(Map(name), (x,), *x.shape)
+
+    return function
+
+
+def where(condition: Value, positive: Value | float, otherwise: Value | float) -> Value:
+    """``otherwise`` where ``condition <= 0``, else ``positive``. A NaN condition picks ``positive``."""
+    test, a, b = broadcast(condition, positive, otherwise)
+    if isinstance(test.op, Fill):
+        return b if test.op.number <= 0 else a
+    return a if a is b else node(Map("where"), (test, a, b), *a.shape)
+
+
+exp: Function = _primitive("exp", lambda g, x, y: g * y, 1.0)
+log: Function = _primitive("log", lambda g, x, y: g * reciprocal(x), None)
+sigmoid: Function = _primitive("sigmoid", lambda g, x, y: g * (y * (1 - y)), 0.5)
+tanh: Function = _primitive("tanh", lambda g, x, y: g * (1 - y * y), 0.0)
+softplus: Function = _primitive("softplus", lambda g, x, y: g * sigmoid(x), math.log(2))
+asinh: Function = _primitive("asinh", lambda g, x, y: g * rsqrt(1 + x * x), 0.0)
+erf: Function = _primitive("erf", lambda g, x, y: g * exp(-(x * x)) * (2 / math.sqrt(math.pi)), 0.0)
+absolute: Function = _primitive("absolute", lambda g, x, y: where(x, g, 0) - where(-x, g, 0), 0.0)
+reciprocal: Function = _primitive("reciprocal", lambda g, x, y: -(g * y * y), None)
+sqrt: Function = _primitive("sqrt", lambda g, x, y: g * reciprocal(y) * 0.5, 0.0)
+#: ``1 / x``, but 0 at 0, with derivatives of every order 0 there.
+inverse: Function = _primitive("inverse", lambda g, x, y: -(g * y * y), 0.0)
+#: ``sqrt(x)``, but 0 below :func:`root_floor`, with derivatives of every order 0 there.
+root: Function = _primitive("root", lambda g, x, y: g * inverse(y) * 0.5, 0.0)
+
+
+def root_floor(tiny: float, eps: float) -> float:
+    """The square below which a norm counts as zero: it has lost digits to underflow, and ``1 / x`` nears overflow."""
+    return tiny / eps
+
+
+def rsqrt(x: Value) -> Value:
+    return reciprocal(sqrt(x))
+
+
+def maximum(x: Value, floor: float) -> Value:
+    return where(x - floor, x, floor)
+
+
+def norm(x: Value) -> Value:
+    """Each copy's Euclidean norm, with no epsilon. It and all its derivatives are 0 at an all-zero copy."""
+    return root(dot(x, x))

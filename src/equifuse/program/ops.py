@@ -1,0 +1,100 @@
+"""The operations of a program, as plain hashable data.
+
+Every value is a block of shape ``(copies, dim)`` that belongs to one row. Below, ``u`` and ``v`` count
+copies, ``i``, ``j`` and ``k`` count components, and ``x``, ``a`` and ``b`` are the operands.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+from equifuse.program.view import View
+
+Index = tuple[int, ...]
+Table = tuple[tuple[int, int, int, float], ...]
+
+
+@dataclass(frozen=True)
+class Read:
+    """The block of a per-row argument that starts at column ``start``, stored copy after copy."""
+
+    argument: int
+    start: int
+
+
+@dataclass(frozen=True)
+class Shared:
+    """``y[u, 0] = vector[u]`` in every row."""
+
+    vector: View
+
+
+@dataclass(frozen=True)
+class Fill:
+    """``y[u, k] = number``."""
+
+    number: float
+
+
+@dataclass(frozen=True)
+class Mix:
+    """``y[v, k] = Σ_u matrix[u, v] x[u, k]``."""
+
+    matrix: View
+
+
+@dataclass(frozen=True)
+class Sum:
+    """``y = Σ_p coefficients[p] x_p``."""
+
+    coefficients: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Project:
+    """``y[u, k] = Σ c x_p[u, i]`` over the entries ``(k, p, i, c)``: selects, joins and sums components."""
+
+    table: Table
+
+
+@dataclass(frozen=True)
+class Product:
+    """``y[u, k] = Σ c a[u, i] b[u, j]`` over the entries ``(k, i, j, c)``."""
+
+    table: Table
+
+
+@dataclass(frozen=True)
+class Map:
+    """An elementwise primitive of :mod:`equifuse.program.functions`."""
+
+    function: str
+
+
+@dataclass(frozen=True)
+class Gather:
+    """``y[u] = x[index[u]]``: slices, broadcasts and pairs of copies."""
+
+    index: Index
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """``y[indices[p][u]] += x_p[u]``, from zero: concatenates and sums copies."""
+
+    indices: tuple[Index, ...]
+
+
+Op = Read | Shared | Fill | Mix | Sum | Project | Product | Map | Gather | Scatter
+
+
+def progression(index: Index) -> tuple[int, int] | None:
+    """``(start, step)`` if the index is evenly spaced. A broadcast has step 0."""
+    step = index[1] - index[0] if len(index) > 1 else 1
+    return (index[0], step) if all(b - a == step for a, b in pairwise(index)) else None
+
+
+def is_partition(indices: tuple[Index, ...], copies: int) -> bool:
+    """Whether a scatter writes each of its copies exactly once."""
+    return sum(map(len, indices)) == copies == len(set().union(*indices))

@@ -1,0 +1,173 @@
+"""A program: what one row's outputs are, in terms of its arguments."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
+from typing import Protocol, TypeVar
+
+from equifuse.program.ops import Mix, Product, Read, Shared
+from equifuse.program.value import Value, node
+from equifuse.program.view import View
+
+
+@dataclass(frozen=True)
+class Argument:
+    """A tensor of shape ``(..., *shape)`` whose rows hold ``blocks`` end to end, or with none, a shared tensor."""
+
+    shape: tuple[int, ...]
+    blocks: tuple[tuple[int, int], ...] | None = None
+
+    def __post_init__(self) -> None:
+        if self.blocks is not None and sum(copies * dim for copies, dim in self.blocks) != self.size:
+            raise ValueError(f"Blocks of shapes {self.blocks} do not fill a row of shape {self.shape}.")
+
+    @property
+    def per_row(self) -> bool:
+        return self.blocks is not None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def read(self, position: int) -> tuple[Value, ...]:
+        """The blocks of this argument when it is a program's argument number ``position``."""
+        blocks = self.blocks or ()
+        starts = accumulate((copies * dim for copies, dim in blocks), initial=0)
+        return tuple(node(Read(position, start), (), *block) for block, start in zip(blocks, starts, strict=False))
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A per-row output: its blocks, end to end."""
+
+    shape: tuple[int, ...]
+    values: tuple[Value, ...]
+
+    @cached_property
+    def argument(self) -> Argument:
+        return Argument(self.shape, tuple(x.shape for x in self.values))
+
+
+@dataclass(frozen=True)
+class Outer:
+    """``matrix[u, v] += Σ_rows Σ_k a[u, k] b[v, k]``, where ``matrix`` is a view of the output that holds this."""
+
+    matrix: View
+    a: Value
+    b: Value
+
+
+@dataclass(frozen=True)
+class Total:
+    """A shared output, such as a weight gradient: zero plus its terms, which may overlap."""
+
+    shape: tuple[int, ...]
+    terms: tuple[Outer, ...]
+
+    @property
+    def values(self) -> tuple[Value, ...]:
+        return tuple(x for term in self.terms for x in (term.a, term.b))
+
+    @cached_property
+    def argument(self) -> Argument:
+        return Argument(self.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """At least one argument is per row. Programs with equal ``digest`` compute the same function."""
+
+    arguments: tuple[Argument, ...]
+    outputs: tuple[Rows | Total, ...]
+
+    @cached_property
+    def values(self) -> tuple[Value, ...]:
+        """Every value that an output needs, each after its operands."""
+        return tuple(in_order(x for output in self.outputs for x in output.values))
+
+    @cached_property
+    def used(self) -> frozenset[int]:
+        """The positions of the arguments that an output depends on."""
+        return frozenset(position for x in self.values if (position := source(x)) is not None)
+
+    @cached_property
+    def first_row_argument(self) -> tuple[int, int]:
+        """The position and rank of the argument whose leading axes count the rows."""
+        return next((i, len(argument.shape)) for i, argument in enumerate(self.arguments) if argument.per_row)
+
+    @cached_property
+    def digest(self) -> str:
+        number = {x: i for i, x in enumerate(self.values)}
+        body = [(x.op, [number[arg] for arg in x.args], x.shape) for x in self.values]
+        ends = [(output.argument, [number[x] for x in output.values]) for output in self.outputs]
+        views = [[term.matrix for term in output.terms] for output in self.outputs if isinstance(output, Total)]
+        return hashlib.sha256(repr((self.arguments, body, ends, views)).encode()).hexdigest()[:24]
+
+    @cached_property
+    def multiply_adds(self) -> int:
+        """Per row, in mixes, products and weight gradients. Sums and elementwise functions are not counted."""
+        mixes = sum(x.op.matrix.size * x.dim for x in self.values if isinstance(x.op, Mix))
+        products = sum(len(x.op.table) * x.copies for x in self.values if isinstance(x.op, Product))
+        terms = [term for output in self.outputs if isinstance(output, Total) for term in output.terms]
+        return mixes + products + sum(term.matrix.size * term.a.dim for term in terms)
+
+    @cached_property
+    def traffic(self) -> int:
+        """The numbers read and written per row."""
+        read = sum(self.arguments[i].size for i in self.used if self.arguments[i].per_row)
+        return read + sum(output.argument.size for output in self.outputs if isinstance(output, Rows))
+
+
+def source(x: Value) -> int | None:
+    """The position of the argument that this value's own operation reads, if it reads one."""
+    match x.op:
+        case Read(argument):
+            return argument
+        case Shared(view) | Mix(view):
+            return view.argument
+    return None
+
+
+def renumbered(outputs: Sequence[Rows], kept: Sequence[int]) -> tuple[Rows, ...]:
+    """The same outputs, for a program that takes only the arguments at the positions ``kept``."""
+    position = {old: new for new, old in enumerate(kept)}
+    moved: dict[Value, Value] = {}
+    for x in in_order(x for output in outputs for x in output.values):
+        op = x.op
+        if isinstance(op, Read):
+            op = replace(op, argument=position[op.argument])
+        elif isinstance(op, Shared):
+            op = Shared(replace(op.vector, argument=position[op.vector.argument]))
+        elif isinstance(op, Mix):
+            op = Mix(replace(op.matrix, argument=position[op.matrix.argument]))
+        moved[x] = node(op, [moved[arg] for arg in x.args], *x.shape)
+    return tuple(Rows(output.shape, tuple(moved[x] for x in output.values)) for output in outputs)
+
+
+Node = TypeVar("Node", bound="_Node")
+
+
+class _Node(Protocol):
+    @property
+    def args(self: Node) -> Sequence[Node]: ...
+
+
+def in_order(roots: Iterable[Node]) -> list[Node]:
+    """The nodes of a graph, depth first, each after its ``args``. Deep stacks would overflow a recursion."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    pending = [(root, False) for root in reversed(list(roots))]
+    while pending:
+        current, expanded = pending.pop()
+        if expanded:
+            order.append(current)
+        elif current not in seen:
+            seen.add(current)
+            pending.append((current, True))
+            pending += [(arg, False) for arg in reversed(current.args)]
+    return order
