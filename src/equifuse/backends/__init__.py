@@ -1,0 +1,1 @@
+"""Back ends run programs. They know no layer and no group."""

@@ -1,0 +1,210 @@
+"""Lowering for the code generators: blocks become strips, one for each component.
+
+A strip is one number per copy and row. At this level, selecting and negating components is free, zero components
+vanish, a sparse product is a polynomial, and a sum of mixes is one accumulation.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from equifuse.program import ops
+from equifuse.program.ops import Gather, Map, Scatter, Shared
+from equifuse.program.program import Program, Rows, in_order
+from equifuse.program.value import Value
+from equifuse.program.view import View
+
+
+@dataclass(frozen=True)
+class Column:
+    """``y[u] = row[start + u * step]`` of a per-row argument or output."""
+
+    argument: int
+    start: int
+    step: int
+
+
+@dataclass(frozen=True)
+class Polynomial:
+    """``y = Σ c Π operands[factors]`` over the terms ``(c, factors)``, with up to two factors. No terms give zero."""
+
+    terms: tuple[tuple[float, tuple[int, ...]], ...]
+
+
+@dataclass(frozen=True)
+class Mixes:
+    """``y[v] = Σ_p c_p Σ_u matrix_p[u, v] x_p[u]`` over the terms ``(c, matrix)``, plus a last operand if any."""
+
+    terms: tuple[tuple[float, View], ...]
+
+
+StripOp = Column | Shared | Polynomial | Mixes | Map | Gather | Scatter
+
+
+@dataclass(eq=False)
+class Strip:
+    op: StripOp
+    args: tuple[Strip, ...]
+    copies: int
+    origin: int  # The strips of one block share this number; it follows the order of the program.
+
+
+@dataclass(frozen=True)
+class Accumulation:
+    """``matrix[u, v] += Σ_rows Σ c a[u] b[v]`` over the terms ``(c, a, b)``. The view is of an output."""
+
+    matrix: View
+    terms: tuple[tuple[float, Strip, Strip], ...]
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """Outputs are numbered after the arguments. ``writes`` fill the per-row ones; shared ones start from zero."""
+
+    strips: tuple[Strip, ...]
+    writes: tuple[tuple[Column, Strip], ...]
+    accumulations: tuple[Accumulation, ...]
+
+
+Term = tuple[float, tuple[Strip, ...]]  # A coefficient times a product of strips.
+_ZERO: Term = (0.0, ())
+
+
+def lower(program: Program) -> Lowered:
+    lowering = _Lowering()
+    for lowering.origin, value in enumerate(program.values):
+        lowering.add(value)
+    writes: list[tuple[Column, Strip]] = []
+    accumulations: list[Accumulation] = []
+    for position, output in enumerate(program.outputs, start=len(program.arguments)):
+        if isinstance(output, Rows):
+            start = 0
+            for value in output.values:
+                for k, term in enumerate(lowering.components[value] if value.copies else ()):
+                    writes.append((Column(position, start + k, value.dim), lowering.plain(term, value.copies)))
+                start += value.copies * value.dim
+            continue
+        for outer in output.terms:
+            pairs = zip(lowering.components[outer.a], lowering.components[outer.b], strict=True)
+            terms = tuple(
+                (a[0] * b[0], lowering.bare(a, outer.a.copies), lowering.bare(b, outer.b.copies))
+                for a, b in pairs
+                if a[0] and b[0]
+            )
+            if terms:
+                view = outer.matrix
+                accumulations.append(Accumulation(View(position, view.shape, view.strides, view.offset), terms))
+    roots = [strip for _, strip in writes] + [x for each in accumulations for _, *pair in each.terms for x in pair]
+    _join_mixes(roots)
+    return Lowered(tuple(in_order(roots)), tuple(writes), tuple(accumulations))
+
+
+class _Lowering:
+    """Holds each component as a constant, or a coefficient times one strip, so that scales fold into their users."""
+
+    def __init__(self) -> None:
+        self.components: dict[Value, list[Term]] = {}
+        self.known: dict[tuple[StripOp, tuple[Strip, ...], int], Strip] = {}
+        self.origin = 0
+
+    def add(self, value: Value) -> None:
+        operands = [self.components[arg] for arg in value.args]
+        sums: list[list[Term]] = [[] for _ in range(value.dim)]
+        match value.op:
+            case ops.Sum(coefficients):
+                for c, x in zip(coefficients, operands, strict=True):
+                    for k, (d, factors) in enumerate(x):
+                        sums[k].append((c * d, factors))
+            case ops.Project(table):
+                for k, p, i, c in table:
+                    sums[k].append((c * operands[p][i][0], operands[p][i][1]))
+            case ops.Product(table):
+                for k, i, j, c in table:
+                    (ca, a), (cb, b) = operands[0][i], operands[1][j]
+                    sums[k].append((c * ca * cb, a + b))
+            case _:
+                sums = [[self.component(value, k, [x[k] for x in operands])] for k in range(value.dim)]
+        self.components[value] = [self.polynomial(terms, value.copies) for terms in sums]
+
+    def component(self, value: Value, k: int, operands: list[Term]) -> Term:
+        op, copies = value.op, value.copies
+        match op:
+            case ops.Fill(number):
+                return number, ()
+            case ops.Read(argument, start):
+                return 1.0, (self.strip(Column(argument, start + k, value.dim), (), copies),)
+            case Shared() | Map():
+                return 1.0, (self.strip(op, [self.plain(x, copies) for x in operands], copies),)
+            case ops.Mix(matrix):
+                x = self.bare(operands[0], matrix.shape[0])
+                return operands[0][0], (self.strip(Mixes(((1.0, matrix),)), (x,), copies),)
+            case Gather():
+                return operands[0][0], tuple(self.strip(op, (x,), copies) for x in operands[0][1])
+            case Scatter(indices):
+                parts = {index: self.plain(x, len(index)) for index, x in zip(indices, operands, strict=True) if x[0]}
+                return (1.0, (self.strip(Scatter(tuple(parts)), parts.values(), copies),)) if parts else _ZERO
+        raise AssertionError(op)
+
+    def strip(self, op: StripOp, args: Iterable[Strip], copies: int) -> Strip:
+        key = (op, tuple(args), copies)
+        if key not in self.known:
+            self.known[key] = Strip(*key, self.origin)
+        return self.known[key]
+
+    def polynomial(self, terms: Sequence[Term], copies: int) -> Term:
+        merged: dict[tuple[Strip, ...], float] = defaultdict(float)
+        for c, factors in terms:
+            merged[factors[::-1] if factors[::-1] in merged else factors] += c
+        kept = [(c, factors) for factors, c in merged.items() if c]
+        if len(kept) > 1:
+            return 1.0, (self.strip(*_polynomial(kept), copies),)
+        c, factors = kept[0] if kept else _ZERO
+        return c, factors if len(factors) < 2 else (self.strip(*_polynomial([(1.0, factors)]), copies),)
+
+    def plain(self, term: Term, copies: int) -> Strip:
+        """The term as a strip, coefficient included."""
+        c, factors = term
+        if c == 1 and factors:
+            return factors[0]
+        strip = self.strip(*_polynomial([term] if c else []), copies)
+        strip.origin = min(strip.origin, factors[0].origin) if factors else strip.origin
+        return strip
+
+    def bare(self, term: Term, copies: int) -> Strip:
+        """The term as a strip, coefficient left out."""
+        return self.plain((1.0, term[1]), copies)
+
+
+def _polynomial(terms: Sequence[Term]) -> tuple[Polynomial, tuple[Strip, ...]]:
+    position: dict[Strip, int] = {}
+    numbered = tuple((c, tuple(position.setdefault(x, len(position)) for x in factors)) for c, factors in terms)
+    return Polynomial(numbered), tuple(position)
+
+
+def _join_mixes(roots: Sequence[Strip]) -> None:
+    """Rewrite in place each sum that is the only user of some mixes, so that they accumulate in registers."""
+    strips = in_order(roots)
+    uses = Counter([*roots, *(arg for strip in strips for arg in strip.args)])
+    for strip in strips:
+        if not isinstance(strip.op, Polynomial):
+            continue
+        appearances = Counter(i for _, factors in strip.op.terms for i in factors)
+        mixes: list[tuple[float, View, Strip]] = []
+        rest: list[Term] = []
+        for c, factors in strip.op.terms:
+            x = strip.args[factors[0]] if len(factors) == 1 and appearances[factors[0]] == 1 else None
+            if x is not None and isinstance(x.op, Mixes) and uses[x] == 1:
+                mixes += [(c * d, matrix, arg) for (d, matrix), arg in zip(x.op.terms, x.args, strict=False)]
+                rest += [(c, (arg,)) for arg in x.args[len(x.op.terms) :]]
+            else:
+                rest.append((c, tuple(strip.args[i] for i in factors)))
+        if mixes:
+            addend: tuple[Strip, ...]
+            if len(rest) == 1 and rest[0][0] == 1 and len(rest[0][1]) == 1:
+                addend = rest[0][1]
+            else:
+                addend = (Strip(*_polynomial(rest), strip.copies, strip.origin),) if rest else ()
+            strip.op = Mixes(tuple((c, matrix) for c, matrix, _ in mixes))
+            strip.args = tuple(x for _, _, x in mixes) + addend

@@ -1,0 +1,71 @@
+"""A report of how a call runs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from equifuse.runtime.call import LISTENERS
+from equifuse.runtime.execute import load
+from equifuse.runtime.registry import PROGRAMS
+
+
+@dataclass(frozen=True)
+class ProgramCall:
+    """One program of the forward pass. Costs are per row; ``kernels`` is 0 when PyTorch's own operators run it."""
+
+    module: str
+    backend: str
+    reason: str
+    kernels: int
+    multiply_adds: int
+    bytes_moved: int
+
+    def __str__(self) -> str:
+        kernels = f"{self.kernels} kernel{'s' * (self.kernels > 1)}" if self.kernels else "PyTorch's operators"
+        return (
+            f"{self.module}: {self.backend} back end, since {self.reason}; {kernels}; "
+            f"{self.multiply_adds:,} multiply-adds and {self.bytes_moved:,} bytes per row"
+        )
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """The programs that a call ran, in order. A fully fused block has one."""
+
+    programs: tuple[ProgramCall, ...]
+
+    @property
+    def kernels(self) -> int:
+        return sum(program.kernels for program in self.programs)
+
+    @property
+    def multiply_adds(self) -> int:
+        return sum(program.multiply_adds for program in self.programs)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.programs)) or "No equifuse block ran."
+
+    __repr__ = __str__
+
+
+def explain(module: nn.Module, /, *inputs: Any, **named: Any) -> Explanation:
+    """Call a module once, and say which back end ran each program and why, in how many kernels, at what cost."""
+    calls: list[ProgramCall] = []
+
+    def listen(owner: str, key: str, backend: str, reason: str, dtype: torch.dtype) -> None:
+        program = PROGRAMS[key]
+        kernels = load(backend).kernel_count(program, dtype)
+        calls.append(
+            ProgramCall(owner, backend, reason, kernels, program.multiply_adds, program.traffic * dtype.itemsize)
+        )
+
+    LISTENERS.append(listen)
+    try:
+        module(*inputs, **named)
+    finally:
+        LISTENERS.remove(listen)
+    return Explanation(tuple(calls))

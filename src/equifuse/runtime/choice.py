@@ -1,0 +1,85 @@
+"""Which back end runs a call, and why."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+NAMES = ("torch", "cpu", "triton")
+
+_PLAIN = frozenset((Tensor, nn.Parameter))
+_TRACED = ("FakeTensor", "FunctionalTensor")
+
+
+class _Forced(threading.local):
+    name: str | None = os.environ.get("EQUIFUSE_BACKEND") or None
+
+
+_forced = _Forced()
+
+
+@contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Force ``"torch"``, ``"cpu"`` or ``"triton"`` in this thread. A call that it cannot run raises."""
+    _check(name)
+    previous, _forced.name = _forced.name, name
+    try:
+        yield
+    finally:
+        _forced.name = previous
+
+
+def choose(tensors: Sequence[Tensor]) -> tuple[str, str]:
+    """The back end for tensors of one dtype and device, and the reason."""
+    forced, first = _forced.name, tensors[0]
+    if forced == "torch":
+        return forced, "it is forced"
+    reason = obstacle(tensors)
+    if forced is None:
+        if reason is None and first.is_cpu:
+            return "cpu", "the tensors are on the CPU"
+        return "torch", reason or f"the tensors are on {first.device.type}"
+    _check(forced)
+    if reason is None and forced == "cpu" and not first.is_cpu:
+        reason = f"the tensors are on {first.device.type}"
+    if reason is not None:
+        raise RuntimeError(f"The {forced} back end is forced, but cannot run this call: {reason}.")
+    return forced, "it is forced"
+
+
+def obstacle(tensors: Sequence[Tensor]) -> str | None:
+    """Why generated kernels cannot serve this call, if they cannot."""
+    if torch._C._are_functorch_transforms_active():
+        return "a torch.func transform is active"
+    if forward_ad._current_level >= 0:
+        return "forward-mode differentiation is active"
+    if torch.compiler.is_exporting():
+        return "an export must hold standard operators only"
+    if torch.compiler.is_dynamo_compiling():
+        return None
+    if torch._C._get_tracing_state():
+        return "a TorchScript trace must hold standard operators only"
+    if not _PLAIN.issuperset(map(type, tensors)):
+        for kind in map(type, tensors):
+            if kind not in _PLAIN and kind.__name__ not in _TRACED:
+                return f"a tensor is a {kind.__name__}"
+    return None
+
+
+def is_traced(tensors: Sequence[Tensor]) -> bool:
+    """Whether something records operators, so that a call must go through the registered one."""
+    if torch.compiler.is_dynamo_compiling() or is_in_torch_dispatch_mode():
+        return True
+    return not _PLAIN.issuperset(map(type, tensors))
+
+
+def _check(name: str) -> None:
+    if name not in NAMES:
+        raise ValueError(f"Unknown back end {name!r}. The choices are {', '.join(NAMES)}.")

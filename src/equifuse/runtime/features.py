@@ -1,0 +1,198 @@
+"""What a block's equation works on: symbolic features, and the layouts that say how tensors hold them.
+
+Each symmetry group subclasses both. The invariant numbers that every group shares are defined here.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import nn
+
+from equifuse.program import functions
+from equifuse.program import value as v
+from equifuse.program.activations import Activation, activation
+from equifuse.program.program import Argument
+from equifuse.program.value import Value
+from equifuse.program.view import View
+
+
+class SymmetryError(ValueError):
+    """A step of an equation would break the symmetry. The message gives the rule."""
+
+
+@dataclass(frozen=True)
+class Layout(ABC):
+    """The trailing axes of a tensor and their meaning. An ``optional`` input may be ``None``."""
+
+    optional: bool = field(default=False, kw_only=True, compare=False)
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int | None, ...]:
+        """The trailing shape. ``None`` stands for an axis whose length the input decides."""
+
+    @property
+    @abstractmethod
+    def argument(self) -> Argument:
+        """How a program reads the tensor. Only for layouts with no open axis."""
+
+    @abstractmethod
+    def read(self, position: int) -> Any:
+        """The symbolic features of the program argument at ``position``."""
+
+    @abstractmethod
+    def accept(self, features: Any) -> Any | None:
+        """The features as this layout holds them, or ``None`` if they are of another kind."""
+
+    def closed(self, shape: tuple[int, ...]) -> Layout:
+        """This layout with its open axes taken from ``shape``."""
+        return self
+
+
+class Features(ABC):
+    """One row of a tensor, as blocks of a program."""
+
+    @property
+    @abstractmethod
+    def layout(self) -> Layout: ...
+
+    @property
+    @abstractmethod
+    def values(self) -> tuple[Value, ...]:
+        """The blocks, in the order and shapes of ``layout.argument.blocks``."""
+
+    def apply(self, function: str | Activation) -> Features:
+        """An elementwise function, where the symmetry allows it."""
+        raise SymmetryError(f"Elementwise functions apply to invariants only, not to {self.layout}.")
+
+    def layout_after(self, module: nn.Module) -> Layout:
+        """The layout to expect from a module that cannot be traced, when the equation does not say."""
+        return self.layout
+
+
+@dataclass(frozen=True)
+class ScalarLayout(Layout):
+    """``(..., channels)`` invariant numbers."""
+
+    channels: int | None = None
+
+    @property
+    def shape(self) -> tuple[int | None]:
+        return (self.channels,)
+
+    @property
+    def argument(self) -> Argument:
+        assert self.channels is not None
+        return Argument((self.channels,), ((self.channels, 1),))
+
+    def read(self, position: int) -> Scalars:
+        return Scalars(*self.argument.read(position))
+
+    def accept(self, features: Any) -> Scalars | None:
+        return features if isinstance(features, Scalars) and self.channels in (None, len(features)) else None
+
+    def closed(self, shape: tuple[int, ...]) -> ScalarLayout:
+        return replace(self, channels=shape[0]) if self.channels is None else self
+
+    def __str__(self) -> str:
+        return "scalar channels" if self.channels is None else f"{self.channels} scalar channels"
+
+
+@dataclass(frozen=True)
+class SharedLayout(Layout):
+    """A tensor of exactly this shape that all rows share, such as external weights. It is read as a ``View``."""
+
+    size: tuple[int, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.size
+
+    @property
+    def argument(self) -> Argument:
+        return Argument(self.size)
+
+    def read(self, position: int) -> View:
+        return View.whole(position, self.size)
+
+    def accept(self, features: Any) -> View | None:
+        return features if isinstance(features, View) and features.shape == self.size else None
+
+    def __str__(self) -> str:
+        return "weights that all rows share"
+
+
+def _arithmetic(operation: Callable[[Value, Any], Value]) -> Callable[[Scalars, Scalars | View | float], Scalars]:
+    def method(self: Scalars, other: Scalars | View | float) -> Scalars:
+        if not isinstance(other, Scalars | View | int | float):
+            return NotImplemented
+        return Scalars(operation(self.value, other if isinstance(other, int | float) else Scalars.of(other).value))
+
+    return method
+
+
+@dataclass(frozen=True)
+class Scalars(Features):
+    """Invariant numbers. Any function of them is allowed, and a single number broadcasts."""
+
+    value: Value
+
+    @classmethod
+    def of(cls, x: Scalars | View) -> Scalars:
+        """Scalars as they are, or a one-axis parameter as the same numbers in every row."""
+        return cls(v.shared(x)) if isinstance(x, View) else x
+
+    @classmethod
+    def concat(cls, parts: Sequence[Scalars]) -> Scalars:
+        return cls(v.concat([v.zeros(0, 1), *(part.value for part in parts)]))
+
+    @property
+    def layout(self) -> ScalarLayout:
+        return ScalarLayout(len(self))
+
+    @property
+    def values(self) -> tuple[Value]:
+        return (self.value,)
+
+    def __len__(self) -> int:
+        return self.value.copies
+
+    def __getitem__(self, key: int | slice) -> Scalars:
+        chosen = range(len(self))[key]
+        return Scalars(v.gather(self.value, [chosen] if isinstance(chosen, int) else chosen))
+
+    def split(self, sizes: Sequence[int]) -> list[Scalars]:
+        return [Scalars(part) for part in v.split(self.value, sizes)]
+
+    def apply(self, function: str | Activation) -> Scalars:
+        return Scalars(activation(function)(self.value))
+
+    def sum(self) -> Scalars:
+        return Scalars(v.sum_copies(self.value))
+
+    def mean(self) -> Scalars:
+        return self.sum() * (1 / max(len(self), 1))
+
+    def normalized(self, eps: float) -> Scalars:
+        """Zero mean and unit variance over the channels: a layer norm with no gain."""
+        centred = self - self.mean()
+        return Scalars(centred.value * functions.rsqrt((centred * centred).mean().value + eps))
+
+    def layout_after(self, module: nn.Module) -> ScalarLayout:
+        members = list(module) if isinstance(module, nn.Sequential) else [module]
+        widths = [member.out_features for member in members if hasattr(member, "out_features")]
+        return ScalarLayout(widths[-1]) if widths and isinstance(widths[-1], int) else self.layout
+
+    def __neg__(self) -> Scalars:
+        return Scalars(-self.value)
+
+    __add__ = __radd__ = _arithmetic(lambda a, b: a + b)
+    __mul__ = __rmul__ = _arithmetic(lambda a, b: a * b)
+    __sub__ = _arithmetic(lambda a, b: a - b)
+    __rsub__ = _arithmetic(lambda a, b: b - a)
+    __truediv__ = _arithmetic(lambda a, b: a * (functions.reciprocal(b) if isinstance(b, Value) else 1 / b))
+    __rtruediv__ = _arithmetic(lambda a, b: functions.reciprocal(a) * b)

@@ -1,0 +1,70 @@
+"""Remembering what was derived from a module tree, for exactly as long as the tree is unchanged."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+from equifuse.runtime.rules import hook_tables
+
+MEMO = "_equifuse_memo"
+
+# Room for training and evaluation, a few open shapes and optional inputs. A miss only traces again.
+_ENTRIES = 8
+
+
+class _Anything:
+    """Stands in for what every call fetches anew."""
+
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return True
+
+
+def _snapshot(attributes: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: _Anything() if isinstance(x, Tensor | Memo) else x for key, x in attributes.items()}
+
+
+class Guard:
+    """Sees changes to the types, attributes, children and hooks of some modules, and parameters that come or go.
+
+    It compares whole lists of dictionaries, which costs a microsecond or two since equal entries are identical.
+    """
+
+    def __init__(self, root: nn.Module, traced: Iterable[nn.Module], called: Iterable[nn.Module]) -> None:
+        children = [module for module in dict.fromkeys(traced) if module is not root]
+        self.modules = [*children, *called]
+        hooks = {id(table): table for module in self.modules for table in hook_tables(module)}
+        self.live: list[dict[Any, Any]] = [*hooks.values(), *(module._modules for module in (root, *self.modules))]
+        self.live += map(vars, children)
+        self.tensors = [table for m in (root, *children) for table in (m._parameters, m._buffers) if table]
+        self.own, self.copies = _snapshot(vars(root)), list(map(_snapshot, self.live))
+        self.kinds, self.absent = list(map(type, (root, *self.modules))), self._absent()
+
+    def _absent(self) -> list[bool]:
+        return [x is None for table in self.tensors for x in table.values()]
+
+    def holds(self, root: nn.Module) -> bool:
+        try:
+            same = self.own == root.__dict__ and self.copies == self.live
+        except (RuntimeError, ValueError):  # A replaced attribute is an array, whose comparison has no truth value.
+            return False
+        return same and self.kinds == list(map(type, (root, *self.modules))) and self.absent == self._absent()
+
+
+class Memo(dict[Hashable, list[tuple[Guard, Any]]]):
+    """Guarded results, newest first. It lives on the module, and is empty in every copy or pickle of it."""
+
+    def __reduce__(self) -> tuple[type[Memo], tuple[()]]:
+        return Memo, ()
+
+    def remember(self, key: Hashable, guard: Guard, result: Any) -> None:
+        self[key] = [(guard, result), *self.get(key, ())][:_ENTRIES]
+
+
+def memo_of(module: nn.Module) -> Memo:
+    memo = module.__dict__.get(MEMO)
+    return module.__dict__.setdefault(MEMO, Memo()) if memo is None else memo

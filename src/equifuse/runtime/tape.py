@@ -1,0 +1,56 @@
+"""The result of tracing a call: the steps that compute it, as nested tuples that ``torch.compile`` can hold.
+
+Steps read numbered slots and append their results to them; the call's inputs are the first slots. A fully fused
+block is a single ``Run``.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+Path = tuple[str, ...]  # From the called module down to a descendant.
+
+
+class Expected(NamedTuple):
+    """A tensor of shape ``(..., *shape)``, or exactly ``shape`` if all rows share it."""
+
+    name: str
+    shape: tuple[int, ...]
+    per_row: bool
+    meaning: str
+
+
+class Parameter(NamedTuple):
+    path: Path
+    name: str
+    shape: tuple[int, ...]
+
+
+class Run(NamedTuple):
+    """Run a program, given by its key, on slots and parameters."""
+
+    program: str
+    sources: tuple[int | Parameter, ...]
+
+
+class Call(NamedTuple):
+    """Call a child that is hooked or has no equation, as PyTorch would."""
+
+    path: Path
+    sources: tuple[int | None, ...]
+    results: tuple[Expected | None, ...]
+
+
+class Draw(NamedTuple):
+    """Draw a dropout mask of ``width`` numbers per row."""
+
+    probability: float
+    width: int
+
+
+class Tape(NamedTuple):
+    owner: str
+    inputs: tuple[Expected | None, ...]
+    steps: tuple[Run | Call | Draw, ...]
+    result: Any  # A slot, None, or a tuple of those.
+    visited: tuple[Path, ...]

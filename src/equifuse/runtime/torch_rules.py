@@ -1,0 +1,82 @@
+"""The equations of PyTorch's own point-wise modules, so that blocks can be built from them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from equifuse.program import functions
+from equifuse.program.activations import ACTIVATIONS, Activation, leaky_relu
+from equifuse.program.value import mix
+from equifuse.runtime.features import Features, Scalars, SymmetryError
+from equifuse.runtime.rules import RULES, Equation, equation_of, rule
+from equifuse.runtime.tracer import dropout_mask, parameter, trace
+
+
+def _softplus(module: nn.Softplus) -> Activation:
+    beta, threshold = module.beta, module.threshold
+    return Activation(
+        "softplus", lambda x: functions.where(x * beta - threshold, x, functions.softplus(x * beta) * (1 / beta))
+    )
+
+
+_ACTIVATIONS: dict[type, Callable[[Any], Activation]] = {
+    nn.SiLU: lambda _: ACTIVATIONS["silu"],
+    nn.ReLU: lambda _: ACTIVATIONS["relu"],
+    nn.Tanh: lambda _: ACTIVATIONS["tanh"],
+    nn.Sigmoid: lambda _: ACTIVATIONS["sigmoid"],
+    nn.Softsign: lambda _: ACTIVATIONS["softsign"],
+    nn.LeakyReLU: lambda module: leaky_relu(module.negative_slope),
+    nn.GELU: lambda module: ACTIVATIONS["gelu_tanh" if module.approximate == "tanh" else "gelu"],
+    nn.Softplus: _softplus,
+}
+
+
+def activation_of(module: object) -> Activation | None:
+    """The function of one of PyTorch's activation modules, or ``None`` for anything else."""
+    return _ACTIVATIONS[type(module)](module) if type(module) in _ACTIVATIONS else None
+
+
+def _invariant(module: nn.Module, x: Features) -> Scalars:
+    if not isinstance(x, Scalars):
+        raise SymmetryError(f"nn.{type(module).__name__} may only read invariants, but got {x.layout}.")
+    return x
+
+
+@rule(*_ACTIVATIONS)
+def _activate(module: nn.Module, x: Features) -> Features:
+    return x.apply(_ACTIVATIONS[type(module)](module))
+
+
+@rule(nn.Identity)
+def _identity(module: nn.Identity, x: Features) -> Features:
+    return x
+
+
+@rule(nn.Linear)
+def _dense(module: nn.Linear, x: Features) -> Scalars:
+    if len(x := _invariant(module, x)) != module.in_features:
+        raise ValueError(f"nn.Linear expects {module.in_features} scalar channels, but got {len(x)}.")
+    y = Scalars(mix(parameter(module, "weight", (module.out_features, module.in_features)).T, x.value))
+    return y if module.bias is None else y + parameter(module, "bias", (module.out_features,))
+
+
+@rule(nn.Dropout)
+def _dropout(module: nn.Dropout, x: Features) -> Scalars:
+    x = _invariant(module, x)
+    return x * dropout_mask(module.p, len(x)) if module.training and module.p else x
+
+
+def _sequence(module: nn.Sequential) -> Equation | None:
+    def through(x: Features) -> Features:
+        for member in module:
+            x = trace(member, x)
+        return x
+
+    # The width after an unknown member is unknown too, so such a sequence is called whole.
+    return Equation(through) if all(map(equation_of, module)) else None
+
+
+RULES[nn.Sequential] = _sequence

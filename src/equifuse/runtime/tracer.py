@@ -1,0 +1,178 @@
+"""Tracing: runs a module's equation on symbolic features, and records the programs that compute it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from torch import Tensor, nn
+
+from equifuse.program.program import Argument, Program, Rows, renumbered
+from equifuse.program.view import View
+from equifuse.runtime import registry
+from equifuse.runtime.features import Features, Layout, ScalarLayout, Scalars
+from equifuse.runtime.guard import Guard
+from equifuse.runtime.rules import Equation, equation_of, is_fusable
+from equifuse.runtime.tape import Call, Draw, Expected, Parameter, Path, Run, Tape
+
+Like = Layout | tuple[Layout | None, ...]
+
+
+def trace(module: nn.Module, *inputs: Any, like: Like | None = None) -> Any:
+    """Apply a child module to symbolic features, inside a block's ``trace``.
+
+    The child's equation becomes part of the caller's program. A child that is hooked, or has no equation, is called
+    as usual between two programs. ``like`` is then the layout of its result; without it, the child's own
+    description (``irreps_out``, ``out_features``) or else the layout of its inputs is expected.
+    """
+    return _tracer().child(module, inputs, like)
+
+
+def parameter(module: nn.Module, name: str, shape: Sequence[int] | None = None) -> View:
+    """A parameter or buffer of a module, read anew at every call. It must have ``shape``, if that is given."""
+    return _tracer().parameter(module, name, shape)
+
+
+def dropout_mask(probability: float, width: int) -> Scalars:
+    """Per row, ``width`` numbers from PyTorch's generator: 0 with this probability, else ``1 / (1 - probability)``."""
+    tracer = _tracer()
+    tracer.steps.append(Draw(probability, width))
+    return tracer.new_slot(ScalarLayout(width))
+
+
+def watch(*modules: nn.Module) -> None:
+    """Trace again when these modules change. For those that an equation reads without tracing through them."""
+    _tracer().traced += modules
+
+
+def record(root: nn.Module, equation: Equation, layouts: dict[str, Layout | None]) -> tuple[Guard, Tape]:
+    """Trace a call whose inputs have these layouts, or are absent."""
+    tracer = _Tracer(root)
+    token = _CURRENT.set(tracer)
+    try:
+        result = equation.trace(*map(tracer.new_slot, layouts.values()))
+    finally:
+        _CURRENT.reset(token)
+    slots = tracer.compute(_as_tuple(result), last=True)
+    tape = Tape(
+        type(root).__name__,
+        tuple(_expected(name, layout) for name, layout in layouts.items()),
+        tuple(tracer.steps),
+        slots if isinstance(result, tuple) else slots[0],
+        tuple(tracer.paths[module] for module in dict.fromkeys(tracer.traced) if module in tracer.paths),
+    )
+    return Guard(root, tracer.traced, tracer.called), tape
+
+
+class _Tracer:
+    def __init__(self, root: nn.Module) -> None:
+        self.root = root
+        self.paths = {module: tuple(filter(None, name.split("."))) for name, module in root.named_modules()}
+        self.arguments: list[Argument] = []
+        self.sources: list[int | Parameter] = []  # Where each argument's tensor comes from.
+        self.slots = 0
+        self.steps: list[Run | Call | Draw] = []
+        self.traced: list[nn.Module] = [root]
+        self.called: list[nn.Module] = []
+
+    def new_slot(self, layout: Layout | None) -> Any:
+        self.slots += 1
+        if layout is None:
+            return None
+        self.arguments.append(layout.argument)
+        self.sources.append(self.slots - 1)
+        return layout.read(len(self.arguments) - 1)
+
+    def path(self, module: nn.Module) -> Path:
+        if module not in self.paths:
+            raise ValueError(f"{type(self.root).__name__} uses a {type(module).__name__} that is not its submodule.")
+        return self.paths[module]
+
+    def parameter(self, module: nn.Module, name: str, shape: Sequence[int] | None) -> View:
+        if shape is None:
+            tensor = getattr(module, name)
+            if not isinstance(tensor, Tensor):
+                raise TypeError(f"{type(module).__name__}.{name} must be a tensor, but is {type(tensor).__name__}.")
+            shape = tensor.shape
+        source = Parameter(self.path(module), name, tuple(shape))
+        if source not in self.sources:
+            self.traced.append(module)
+            self.arguments.append(Argument(source.shape))
+            self.sources.append(source)
+        return View.whole(self.sources.index(source), source.shape)
+
+    def child(self, module: nn.Module, inputs: tuple[Any, ...], like: Like | None) -> Any:
+        equation = equation_of(module)
+        if equation is not None and is_fusable(module):
+            self.traced.append(module)
+            return equation.trace(*_accepted(module, equation, inputs))
+        self.called.append(module)
+        like = like or self.result_layouts(module, equation, inputs)
+        name = ".".join(self.path(module))
+        expected = tuple(_expected(f"the result of {name}", layout) for layout in _as_tuple(like))
+        self.steps.append(Call(self.path(module), self.compute(inputs, last=False), expected))
+        results = tuple(map(self.new_slot, _as_tuple(like)))
+        return results if isinstance(like, tuple) else results[0]
+
+    def result_layouts(self, module: nn.Module, equation: Equation | None, inputs: tuple[Any, ...]) -> Like:
+        if equation is None:
+            layouts = tuple(None if x is None else x.layout_after(module) for x in inputs)
+            return layouts[0] if len(layouts) == 1 and layouts[0] else layouts
+        arguments, slots, steps = len(self.arguments), self.slots, len(self.steps)
+        result = equation.trace(*_accepted(module, equation, inputs))
+        del self.arguments[arguments:], self.sources[arguments:], self.steps[steps:]
+        self.slots = slots
+        return tuple(None if x is None else x.layout for x in result) if isinstance(result, tuple) else result.layout
+
+    def compute(self, features: tuple[Any, ...], last: bool) -> tuple[int | None, ...]:
+        """Record a program that puts these features in slots."""
+        present = [x for x in features if x is not None]
+        if not all(isinstance(x, Features) for x in present):
+            kinds = ", ".join(type(x).__name__ for x in present)
+            raise TypeError(f"The equation of {type(self.root).__name__} must pass on features, but gave {kinds}.")
+        outputs = tuple(Rows(x.layout.argument.shape, x.values) for x in present)
+        whole = Program(tuple(self.arguments), outputs)
+        # A lone program takes every argument, so that an unused one gets a zero gradient.
+        kept = sorted(whole.used) if self.steps or not last else list(range(len(self.arguments)))
+        if not any(self.arguments[i].per_row for i in kept):
+            kept.append(whole.first_row_argument[0])
+        program = Program(tuple(self.arguments[i] for i in kept), renumbered(outputs, kept))
+        self.steps.append(Run(registry.register(program), tuple(self.sources[i] for i in kept)))
+        slots = iter(range(self.slots, self.slots + len(present)))
+        self.slots += len(present)
+        return tuple(None if x is None else next(slots) for x in features)
+
+
+_CURRENT: ContextVar[_Tracer] = ContextVar("tracer")
+
+
+def _tracer() -> _Tracer:
+    tracer = _CURRENT.get(None)
+    if tracer is None:
+        raise RuntimeError("This function only works while a block is traced. Call the block, not its trace method.")
+    return tracer
+
+
+def _accepted(module: nn.Module, equation: Equation, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A child's inputs, in the layouts that it declares."""
+    if equation.layouts is None:
+        return inputs
+    owner, missing = type(module).__name__, len(equation.layouts) - len(inputs)
+    if missing < 0:
+        raise TypeError(f"{owner} takes {', '.join(equation.layouts)}, but got {len(inputs)} inputs.")
+    accepted = []
+    for (name, layout), x in zip(equation.layouts.items(), inputs + (None,) * missing, strict=True):
+        accepted.append(None if x is None else layout.accept(x))
+        if accepted[-1] is None and not (x is None and layout.optional):
+            got = x.layout if isinstance(x, Features) else x
+            raise ValueError(f"{owner} expects {name} to hold {layout}, but got {got}.")
+    return tuple(accepted)
+
+
+def _expected(name: str, layout: Layout | None) -> Expected | None:
+    return None if layout is None else Expected(name, layout.argument.shape, layout.argument.per_row, str(layout))
+
+
+def _as_tuple(x: Any) -> tuple[Any, ...]:
+    return x if isinstance(x, tuple) else (x,)
