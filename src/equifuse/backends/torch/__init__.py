@@ -1,0 +1,44 @@
+"""The ``torch`` back end: runs a program as ordinary operations, on any device and under any transform.
+
+PyTorch differentiates these operations itself.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from equifuse.backends.torch.graph import Schedule
+from equifuse.backends.torch.plan import plan
+from equifuse.program.program import Program
+
+_SCHEDULES: WeakKeyDictionary[Program, Schedule] = WeakKeyDictionary()
+
+
+def run(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The outputs, in the dtype of the tensors, which is float32 or float64."""
+    position, rank = program.first_row_argument
+    like = tensors[position]
+    device = like.device.type
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        with torch.autocast(device, enabled=False):
+            return run(program, tensors)
+    schedule = _SCHEDULES.get(program) or _SCHEDULES.setdefault(program, plan(program))
+    leading = like.shape[: like.ndim - rank]
+    outputs = schedule([*tensors, math.prod(leading), leading], like)
+    return [_tied(output, program, tensors) for output in outputs] if torch.is_grad_enabled() else outputs
+
+
+def kernel_count(program: Program, dtype: torch.dtype) -> int:
+    return 0
+
+
+def _tied(output: Tensor, program: Program, tensors: Sequence[Tensor]) -> Tensor:
+    """The output plus an empty sum of each unused tensor, whose gradient is then zero as on the other back ends."""
+    used = program.used if output.requires_grad else ()
+    loose = [x.reshape(-1)[:0] for position, x in enumerate(tensors) if x.requires_grad and position not in used]
+    return output + torch.cat(loose).sum() if loose else output

@@ -1,0 +1,147 @@
+"""A graph of PyTorch calls, and the straight-line schedule that plays it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from operator import getitem
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from equifuse.program.program import in_order
+
+
+class Node:
+    """The call ``function(*operands)``. An operand is another node, or a hashable Python value."""
+
+    def __init__(self, function: Callable[..., Any], *operands: Any) -> None:
+        self.function, self.operands = function, operands
+
+    @property
+    def args(self) -> list[Node]:
+        return [x for x in self.operands if isinstance(x, Node)]
+
+
+def placeholder(position: int) -> Node:
+    """An input of the schedule."""
+    return Node(_input, position)
+
+
+def numbers(data: float | Sequence[float], *shape: int) -> Node:
+    """A constant in the dtype of the call."""
+    return Node(_Constant, data if isinstance(data, int | float) else tuple(data), shape, False)
+
+
+def integers(data: Sequence[int]) -> Node:
+    return Node(_Constant, tuple(data), (len(data),), True)
+
+
+def window(x: Node, axis: int, length: int, start: int, stop: int) -> Node:
+    """``x[start:stop]`` along an axis of this length."""
+    return x if (start, stop) == (0, length) else Node(_window, x, axis, length, start, stop)
+
+
+class Schedule:
+    """Computes each distinct call once, and drops each result after its last use."""
+
+    def __init__(self, outputs: Sequence[Node], inputs: int) -> None:
+        outputs = _merged(outputs)
+        _share_splits(in_order(outputs))
+        nodes = in_order(outputs)
+        self.blank: list[Any] = [None] * inputs
+        self.constants: dict[int, _Constant] = {}
+        self.uploaded: dict[tuple[torch.device, torch.dtype], list[Any]] = {}
+        self.steps: list[tuple[Callable[..., Any], list[int], int, list[int]]] = []
+        slot: dict[Node, int] = {}
+        last_user = {arg: node for node in nodes for arg in node.args}
+        for node in nodes:
+            slot[node] = node.operands[0] if node.function is _input else self._new_slot(None)
+            if node.function is _Constant:
+                self.constants[slot[node]] = _Constant(*node.operands)
+            elif node.function is not _input:
+                operands = [slot[x] if isinstance(x, Node) else self._new_slot(x) for x in node.operands]
+                dead = [slot[x] for x in node.args if last_user[x] is node and x not in outputs]
+                self.steps.append((node.function, operands, slot[node], dead))
+        self.outputs = [slot[node] for node in outputs]
+
+    def __call__(self, inputs: Sequence[Any], like: Tensor) -> list[Tensor]:
+        slots = self._with_constants(like).copy()
+        slots[: len(inputs)] = inputs
+        for function, operands, result, dead in self.steps:
+            slots[result] = function(*[slots[i] for i in operands])
+            for i in dead:
+                slots[i] = None
+        return [slots[i] for i in self.outputs]
+
+    def _new_slot(self, content: Any) -> int:
+        self.blank.append(content)
+        return len(self.blank) - 1
+
+    def _with_constants(self, like: Tensor) -> list[Any]:
+        # A tracer must see each constant being made, and what it makes is no real tensor, so none is kept.
+        if is_in_torch_dispatch_mode() or type(like) not in (Tensor, torch.nn.Parameter) or torch.jit.is_tracing():
+            return self._upload(like)
+        key = (like.device, like.dtype)
+        if key not in self.uploaded:
+            # What is kept must outlive the mode and the transform of the call that happens to come first.
+            with torch.inference_mode(False), torch._C._DisableFuncTorch():
+                self.uploaded[key] = self._upload(like)
+        return self.uploaded[key]
+
+    def _upload(self, like: Tensor) -> list[Any]:
+        slots = self.blank.copy()
+        for i, constant in self.constants.items():
+            dtype = torch.int64 if constant.is_index else like.dtype
+            slots[i] = torch.tensor(constant.data, dtype=dtype, device=like.device).reshape(constant.shape)
+        return slots
+
+
+@dataclass(frozen=True)
+class _Constant:
+    data: float | tuple[float, ...]
+    shape: tuple[int, ...]
+    is_index: bool
+
+
+def _input(position: int) -> None:
+    """Marks a placeholder, and is never called."""
+
+
+def _window(x: Tensor, axis: int, length: int, start: int, stop: int) -> Tensor:
+    return x.narrow(axis, start, stop - start)
+
+
+def _merged(outputs: Sequence[Node]) -> list[Node]:
+    """The same graph, with equal calls as one node."""
+    distinct: dict[tuple[Any, ...], Node] = {}
+    merged: dict[Node, Node] = {}
+    for node in in_order(outputs):
+        key = (node.function, *(merged[x] if isinstance(x, Node) else x for x in node.operands))
+        merged[node] = distinct.setdefault(key, Node(*key))
+    return [merged[node] for node in outputs]
+
+
+def _share_splits(nodes: Sequence[Node]) -> None:
+    """Turn disjoint windows of a tensor into one split, whose gradient is one concatenation.
+
+    The gradient of each lone window is a whole tensor of zeros to fill and add.
+    """
+    windows: dict[tuple[Node, int, int], list[Node]] = defaultdict(list)
+    for node in nodes:
+        if node.function is _window:
+            windows[node.operands[:3]].append(node)
+    for (x, axis, length), group in windows.items():
+        disjoint: list[Node] = []
+        for node in sorted(group, key=lambda node: node.operands[:2:-1]):
+            if not disjoint or disjoint[-1].operands[4] <= node.operands[3]:
+                disjoint.append(node)
+        if len(disjoint) > 1:
+            cuts = sorted({0, length, *(cut for node in disjoint for cut in node.operands[3:])})
+            pieces = Node(torch.split_with_sizes, x, [b - a for a, b in pairwise(cuts)], axis)
+            for node in disjoint:
+                node.function, node.operands = getitem, (pieces, cuts.index(node.operands[3]))

@@ -1,0 +1,198 @@
+"""Gathers and scatters along one axis, as views, concatenations and sums wherever the index has a pattern.
+
+No index tensor repeats an entry that carries a gradient, so neither direction needs atomic sums on any device.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from equifuse.backends.torch.graph import Node, integers, window
+from equifuse.program.ops import Index, progression
+from equifuse.program.view import View
+
+# An index of more runs than this is cheaper as one indexed copy than as a concatenation of views.
+_RUNS = 6
+
+
+class Grid(NamedTuple):
+    """An index that lists ``distinct`` ``times`` times: as a whole if ``tiled``, else entry by entry."""
+
+    distinct: Index
+    times: int
+    tiled: bool
+
+
+def grid(index: Index) -> Grid | None:
+    distinct = tuple(dict.fromkeys(index))
+    times = len(index) // len(distinct)
+    if times > 1 and index == distinct * times:
+        return Grid(distinct, times, True)
+    if times > 1 and index == tuple(u for u in distinct for _ in range(times)):
+        return Grid(distinct, times, False)
+    return None
+
+
+def join(parts: Sequence[Node], axis: int) -> Node:
+    return parts[0] if len(parts) == 1 else Node(concatenate, axis, *parts)
+
+
+def gather(x: Node, axis: int, length: int, index: Index) -> Node:
+    """``y[u] = x[index[u]]`` along an axis of this length."""
+    start, step = progression(index) or (0, 0)
+    if step > 0:
+        span = window(x, axis, length, start, index[-1] + 1)
+        return span if step == 1 else Node(_every, span, axis, step)
+    if step < 0:
+        return Node(torch.flip, gather(x, axis, length, index[::-1]), (axis,))
+    if pattern := grid(index):
+        return Node(_repeat, gather(x, axis, length, pattern.distinct), axis, pattern.times, pattern.tiled)
+    if len(runs := _runs(index)) <= _RUNS:
+        return join([gather(x, axis, length, run) for run in runs], axis)
+    places, times = _distinct_places(index, length)
+    return Node(torch.index_select, x if times == 1 else Node(_repeat, x, axis, times, True), axis, integers(places))
+
+
+def scatter(parts: Sequence[tuple[Index, Node]], axis: int, length: int) -> Node:
+    """``y[index[u]] += x[u]`` over one or more pairs ``(index, x)``, along an axis of this length, from zero."""
+    layers: list[list[tuple[Index, Node]]] = []  # The parts of a layer have no target in common.
+    taken: list[set[int]] = []
+    for index, x in (_without_repeats(index, x, axis) for index, x in parts):
+        free = next((i for i, targets in enumerate(taken) if targets.isdisjoint(index)), len(taken))
+        if free == len(taken):
+            layers.append([])
+            taken.append(set())
+        layers[free].append((index, x))
+        taken[free].update(index)
+    return reduce(lambda a, b: Node(torch.add, a, b), [_place(layer, axis, length) for layer in layers])
+
+
+def strided(x: Node, size: int, view: View) -> Node:
+    """A view of a shared tensor of ``size`` elements, by slices and reshapes, which every transform understands."""
+    flat = x = Node(torch.reshape, x, (size,))
+    axes = sorted((axis for axis, n in enumerate(view.shape) if n > 1), key=lambda axis: -view.strides[axis])
+    offset, length, shape = view.offset, size, ()
+    for depth, axis in enumerate(axes):
+        count, stride = view.shape[axis], view.strides[axis]
+        extent = 1 + sum((view.shape[inner] - 1) * view.strides[inner] for inner in axes[depth + 1 :])
+        # Aligned starts let views that interleave share their reshapes.
+        starts = (offset - offset % max(stride, 1), min(offset, length - count * stride))
+        fitting = [s for s in starts if 0 <= s <= length - count * stride and offset - s + extent <= stride]
+        if not fitting:
+            return Node(torch.reshape, gather(flat, 0, size, positions(view)), view.shape)
+        start, shape = fitting[0], (*shape, count)
+        x = Node(torch.reshape, window(x, depth, length, start, start + count * stride), (*shape, stride))
+        offset, length = offset - start, stride
+    x = Node(torch.reshape, window(x, len(axes), length, offset, offset + 1), shape)
+    if axes != sorted(axes):
+        return Node(torch.t, x)
+    return x if shape == view.shape else Node(torch.reshape, x, view.shape)
+
+
+def positions(view: View) -> Index:
+    """Where each element of a view lies in its tensor."""
+    places = [view.offset]
+    for count, stride in zip(view.shape, view.strides, strict=True):
+        places = [place + i * stride for place in places for i in range(count)]
+    return tuple(places)
+
+
+def concatenate(axis: int, *parts: Tensor) -> Tensor:
+    return torch.cat(parts, axis)
+
+
+def fold(x: Tensor, axis: int, times: int, tiled: bool) -> Tensor:
+    """Sum the ``times`` repeats along an axis: the transpose of repeating."""
+    if x.shape[axis] == times:
+        return x.sum(axis, keepdim=True)
+    count = x.shape[axis] // times
+    return _unflatten(x, axis, (times, count) if tiled else (count, times)).sum(axis + (not tiled))
+
+
+def _without_repeats(index: Index, x: Node, axis: int) -> tuple[Index, Node]:
+    """The same part of a scatter, with the entries that share a target summed."""
+    distinct = tuple(dict.fromkeys(index))
+    if len(distinct) == len(index):
+        return index, x
+    if pattern := grid(index):
+        return distinct, Node(fold, x, axis, pattern.times, pattern.tiled)
+    rank = {target: i for i, target in enumerate(distinct)}
+    places, times = _distinct_places([rank[target] for target in index], len(distinct))
+    return distinct, Node(fold, _place([(places, x)], axis, times * len(distinct)), axis, times, True)
+
+
+def _place(parts: Sequence[tuple[Index, Node]], axis: int, length: int) -> Node:
+    """A scatter in which no target repeats."""
+    origin = {target: (p, u) for p, (index, _) in enumerate(parts) for u, target in enumerate(index)}
+    runs: list[list[int]] = []  # The part (or -1 for zeros), its first entry and the count.
+    for target in range(length):
+        p, u = origin.get(target, (-1, 0))
+        if runs and runs[-1][0] == p and (p < 0 or runs[-1][1] + runs[-1][2] == u):
+            runs[-1][2] += 1
+        else:
+            runs.append([p, u, 1])
+    like = parts[0][1]
+    if len(runs) <= 2 * len(parts) + _RUNS:
+        pieces = [
+            Node(_zeros, like, axis, n) if p < 0 else window(parts[p][1], axis, len(parts[p][0]), u, u + n)
+            for p, u, n in runs
+        ]
+        return join(pieces, axis)
+    source = {target: i for i, target in enumerate(origin)}
+    zero = [Node(_zeros, like, axis, 1)] if len(source) < length else []
+    index = integers([source.get(target, len(source)) for target in range(length)])
+    return Node(torch.index_select, join([x for _, x in parts] + zero, axis), axis, index)
+
+
+def _runs(index: Index) -> list[Index]:
+    """The index cut into runs that count up by one or stand still."""
+    runs = [[index[0]]]
+    for u in index[1:]:
+        run = runs[-1]
+        if u - run[-1] in ((0, 1) if len(run) == 1 else (run[1] - run[0],)):
+            run.append(u)
+        else:
+            runs.append([u])
+    return list(map(tuple, runs))
+
+
+def _distinct_places(index: Sequence[int], length: int) -> tuple[Index, int]:
+    """A place of its own for each entry in an axis that is tiled some times, and how many times."""
+    seen: Counter[int] = Counter()
+    places = []
+    for u in index:
+        places.append(seen[u] * length + u)
+        seen[u] += 1
+    return tuple(places), max(seen.values())
+
+
+def _every(x: Tensor, axis: int, step: int) -> Tensor:
+    return x[(slice(None),) * axis + (slice(None, None, step),)]
+
+
+def _repeat(x: Tensor, axis: int, times: int, tiled: bool) -> Tensor:
+    if x.shape[axis] == 1:
+        return x.expand(_resized(x, axis, (times,)))
+    shape = (times, x.shape[axis]) if tiled else (x.shape[axis], times)
+    return (
+        x.unsqueeze(axis + (not tiled)).expand(_resized(x, axis, shape)).reshape(_resized(x, axis, (math.prod(shape),)))
+    )
+
+
+def _zeros(like: Tensor, axis: int, count: int) -> Tensor:
+    return torch.zeros(_resized(like, axis, (count,)), dtype=like.dtype, device=like.device)
+
+
+def _unflatten(x: Tensor, axis: int, shape: tuple[int, ...]) -> Tensor:
+    return x.reshape(_resized(x, axis, shape))
+
+
+def _resized(x: Tensor, axis: int, lengths: tuple[int, ...]) -> tuple[int, ...]:
+    return (*x.shape[:axis], *lengths, *x.shape[axis + 1 :])

@@ -1,0 +1,211 @@
+"""The torch back end against dense NumPy arithmetic, and under everything that traces or transforms it."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from equifuse.backends import torch as backend
+from equifuse.program import value as v
+from equifuse.program.derive import backward
+from equifuse.program.program import Argument, Program, Rows
+from equifuse.program.view import View
+
+INDICES = {
+    "slice": [2, 3, 4],
+    "strided": [1, 3, 5],
+    "reversed": [5, 3, 1],
+    "broadcast": [4] * 5,
+    "tiled": [1, 2, 4] * 3,
+    "repeated": [0, 0, 3, 3, 2, 2],
+    "runs": [4, 5, 0, 0, 0, 1, 2],
+    "permuted": [7, 0, 9, 2, 11, 4, 1, 8, 3, 10, 6],
+    "scrambled": [3, 9, 3, 0, 11, 5, 9, 1, 3, 7, 0, 10, 2],
+}
+
+
+def rows_of(*blocks):
+    return Argument((sum(copies * dim for copies, dim in blocks),), blocks)
+
+
+def program_of(arguments, *values):
+    return Program(tuple(arguments), (Rows((sum(x.copies * x.dim for x in values),), values),))
+
+
+def tensors_for(program, rows=5):
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(rows, *x.shape) if x.per_row else x.shape for x in program.arguments]
+    return [torch.randn(shape, dtype=torch.float64, generator=generator) for shape in shapes]
+
+
+def dense(table, shape):
+    array = np.zeros(shape)
+    for *place, c in table:
+        array[tuple(place)] += c
+    return array
+
+
+def random_table(rng, shape, count):
+    places = rng.sample(list(itertools.product(*map(range, shape))), min(count, int(np.prod(shape))))
+    return [(*place, rng.choice([1.0, 1.0, -1.0, 0.3])) for place in places]
+
+
+def assert_runs_to(program, tensors, expected):
+    (y,) = backend.run(program, tensors)
+    np.testing.assert_allclose(y.numpy(), expected.reshape(y.shape), atol=1e-13)
+
+
+@pytest.mark.parametrize("index", INDICES.values(), ids=INDICES)
+def test_gather_is_a_product_with_a_selection_matrix(index):
+    argument = rows_of((12, 3))
+    program = program_of([argument], v.gather(*argument.read(0), index))
+    (x,) = tensors_for(program)
+    assert_runs_to(program, [x], np.eye(12)[index] @ x.numpy().reshape(5, 12, 3))
+
+
+@pytest.mark.parametrize("first", INDICES)
+def test_scatter_is_the_transposed_product(first):
+    for second in INDICES:
+        indices = INDICES[first], INDICES[second]
+        argument = rows_of(*((len(index), 2) for index in indices))
+        program = program_of([argument], v.scatter(list(zip(indices, argument.read(0), strict=True)), 13))
+        (x,) = tensors_for(program)
+        assert_runs_to(program, [x], np.eye(13)[indices[0] + indices[1]].T @ x.numpy().reshape(5, -1, 2))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_tables_equal_dense_contractions(seed):
+    rng = random.Random(seed)
+    dim, left, right = (rng.choice([1, 3, 5, 9]) for _ in range(3))
+    table = random_table(rng, (dim, left, right), rng.choice([1, 3, 8, 40]))
+    projection = random_table(rng, (dim, 2, min(left, right)), rng.choice([2, 6, 20]))
+    arguments = [rows_of((3, left)), rows_of((3, right))]
+    a, b = (argument.read(i)[0] for i, argument in enumerate(arguments))
+    tensors = tensors_for(program_of(arguments, a))
+    x, y = (t.numpy().reshape(5, 3, -1) for t in tensors)
+    c = dense(table, (dim, left, right))
+    assert_runs_to(program_of(arguments, v.product(table, a, b, dim)), tensors, np.einsum("kij,rui,ruj->ruk", c, x, y))
+    pairs = v.product(table, v.gather(a, [0, 0, 1, 1, 2, 2]), v.gather(b, [2, 0] * 3), dim)
+    assert_runs_to(program_of(arguments, pairs), tensors, np.einsum("kij,rui,rvj->ruvk", c, x, y[:, [2, 0]]))
+    p = dense(projection, (dim, 2, 9))
+    expected = x @ p[:, 0, :left].T + y @ p[:, 1, :right].T
+    assert_runs_to(program_of(arguments, v.project(projection, [a, b], dim)), tensors, expected)
+
+
+VIEWS = {
+    "whole": View(1, (6, 10), (10, 1)),
+    "transposed": View(1, (10, 6), (1, 10)),
+    "offset": View(1, (3, 4), (4, 1), 7),
+    "interleaved": View(1, (3, 4), (5, 15), 3),
+    "last corner": View(1, (2, 3), (11, 2), 44),
+    "overlapping": View(1, (4, 5), (2, 3), 1),
+    "repeated": View(1, (3, 2), (0, 7), 5),
+    "row": View(1, (1, 4), (0, 3), 50),
+    "element": View(1, (1, 1), (1, 1), 59),
+}
+
+
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_views_and_their_gradients(view):
+    arguments = [rows_of((view.shape[0], 3)), Argument((6, 10))]
+    program = program_of(arguments, v.mix(view, *arguments[0].read(0)))
+    derived = backward(program, [1], [0])
+    x, w, g = tensors_for(derived)
+    places = torch.arange(60).as_strided(view.shape, view.strides, view.offset).numpy()
+    blocks = x.numpy().reshape(5, -1, 3)
+    assert_runs_to(program, [x, w.T.contiguous().T], w.numpy().ravel()[places].T @ blocks)
+    outer = np.einsum("ruk,rvk->uv", blocks, g.numpy().reshape(5, -1, 3))
+    assert_runs_to(derived, [x, w, g], np.bincount(places.ravel(), outer.ravel(), 60))
+
+
+def busy_program():
+    """A new program, so that no constant of it is kept yet, with tables, index tensors and an unused argument."""
+    arguments = [rows_of((12, 3), (2, 1)), Argument((13, 4)), Argument((2,))]
+    x, scalars = arguments[0].read(0)
+    y = v.mix(View.whole(1, (13, 4)), v.gather(x, INDICES["scrambled"]))
+    cross = [(k, (k + s) % 3, (k - s) % 3, float(s)) for k in range(3) for s in (1, -1)]
+    return program_of(arguments, v.product(cross, y, v.gather(x, range(4)), 3) * v.dot(y, y), scalars + 1.5)
+
+
+def function_of(program):
+    return lambda *tensors: backend.run(program, tensors)[0]
+
+
+FIRST_CALLS = {
+    "inference": lambda f, *t: torch.inference_mode()(f)(*t),
+    "vmap": lambda f, *t: torch.vmap(f, (0, None, None))(*t),
+    "jvp": lambda f, *t: torch.func.jvp(f, t, t)[0],
+    "vjp": lambda f, *t: torch.func.vjp(f, *t)[0],
+    "functionalize": lambda f, *t: torch.func.functionalize(f)(*t),
+    "make_fx": lambda f, x, *w: make_fx(f, tracing_mode="symbolic")(torch.cat([x, x])[:7], *w)(x, *w),
+    "meta": lambda f, *t: f(*t) if f(*[x.to("meta") for x in t]).is_meta else None,
+}
+
+
+@pytest.mark.parametrize("first", FIRST_CALLS.values(), ids=FIRST_CALLS)
+def test_any_first_call_leaves_training_intact(first):
+    program = busy_program()
+    f, tensors = function_of(program), tensors_for(program, rows=3)
+    torch.testing.assert_close(first(f, *tensors), function_of(busy_program())(*tensors))
+    assert torch.autograd.gradgradcheck(f, [x.requires_grad_() for x in tensors], fast_mode=True)
+
+
+def test_export_keeps_rows_symbolic():
+    program = busy_program()
+
+    class Module(torch.nn.Module):
+        def forward(self, x, w, unused):
+            return backend.run(program, [x, w, unused])[0]
+
+    shapes = ({0: torch.export.Dim("rows")}, None, None)
+    exported = torch.export.export(Module(), tuple(tensors_for(program)), dynamic_shapes=shapes).module()
+    for rows in (0, 1, 9):
+        tensors = tensors_for(program, rows)
+        torch.testing.assert_close(exported(*tensors), Module()(*tensors))
+
+
+def test_zero_rows_and_unused_arguments_give_zero_gradients():
+    program = busy_program()
+    tensors = [x.requires_grad_() for x in tensors_for(program, rows=0)]
+    for x, gradient in zip(tensors, torch.autograd.grad(function_of(program)(*tensors).sum(), tensors), strict=True):
+        assert torch.equal(gradient, torch.zeros_like(x))
+
+
+@pytest.mark.parametrize("blocks", [[(4, 1)], [(1, 3)], [(0, 3), (4, 1)], [(2, 3), (4, 1)]], ids=str)
+def test_an_identity_returns_new_memory(blocks):
+    argument = rows_of(*blocks)
+    program = program_of([argument], *argument.read(0))
+    (x,) = tensors_for(program)
+    (y,) = backend.run(program, [x])
+    assert torch.equal(x, y)
+    assert y.is_contiguous()
+    assert y.untyped_storage().data_ptr() != x.untyped_storage().data_ptr()
+
+
+def test_later_calls_upload_nothing(monkeypatch):
+    program = busy_program()
+    f, tensors = function_of(program), tensors_for(program)
+    first = f(*tensors)
+    monkeypatch.delattr(torch, "tensor")
+    assert torch.equal(f(*tensors), first)
+
+
+def test_a_full_table_takes_calls_in_proportion_to_its_side():
+    class Count(TorchDispatchMode):
+        calls = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            self.calls += not function.is_view and "lift" not in function.name()
+            return function(*args, **kwargs or {})
+
+    argument = rows_of((4, 16), (4, 16))
+    table = [(i ^ j, i, j, (-1.0) ** (i * j)) for i in range(16) for j in range(16)]
+    program = program_of([argument], v.product(table, *argument.read(0), 16))
+    tensors = tensors_for(program)
+    with Count() as count:
+        backend.run(program, tensors)
+    assert count.calls <= 2 * 16 + 4
