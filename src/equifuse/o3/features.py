@@ -1,0 +1,281 @@
+"""Symbolic O(3) features: the vocabulary in which layers are written. Every step keeps the symmetry or is refused."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from equifuse.o3 import clebsch_gordan
+from equifuse.o3.irreps import EVEN, ODD, Irrep, Irreps, IrrepsLike, Selection, chooser, selected
+from equifuse.o3.options import check_choice
+from equifuse.program import functions as f
+from equifuse.program import value as v
+from equifuse.program.activations import ACTIVATIONS, Activation, activation
+from equifuse.program.program import Argument
+from equifuse.program.value import Value
+from equifuse.program.view import View
+from equifuse.runtime import features as runtime
+from equifuse.runtime.features import Scalars, SymmetryError
+
+# A copy's size from its squared norm. The smooth one is sqrt(1 + q) - 1, in a form that does not cancel.
+SIZES: dict[str, f.Function] = {"norm": f.root, "smooth": lambda q: q * f.reciprocal(f.sqrt(q + 1) + 1)}
+
+
+@dataclass(frozen=True)
+class Layout(runtime.Layout):
+    """``(..., irreps.dim)`` in e3nn's order: term after term, each as ``(mul, 2l + 1)``."""
+
+    irreps: IrrepsLike
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "irreps", Irreps(self.irreps))
+
+    @property
+    def shape(self) -> tuple[int]:
+        return (self.irreps.dim,)
+
+    @property
+    def argument(self) -> Argument:
+        return Argument(self.shape, tuple((mul, ir.dim) for mul, ir in self.irreps))
+
+    def read(self, position: int) -> Features:
+        return Features(self.irreps, self.argument.read(position))
+
+    def accept(self, features: Any) -> Features | None:
+        """Features that list the same copies in the same order, however they are grouped. Scalars count as ``0e``."""
+        if isinstance(features, Scalars):
+            features = Features.of(features)
+        if not isinstance(features, Features) or features.irreps.simplify() != self.irreps.simplify():
+            return None
+        if features.irreps == self.irreps:
+            return features
+        pending = [x for x in reversed(features.blocks) if x.copies]
+        blocks = []
+        for mul, ir in self.irreps:
+            parts, missing = [v.zeros(0, ir.dim)], mul
+            while missing:
+                x = pending.pop()
+                if x.copies > missing:
+                    x, rest = v.split(x, [missing, x.copies - missing])
+                    pending.append(rest)
+                parts.append(x)
+                missing -= x.copies
+            blocks.append(v.concat(parts))
+        return Features(self.irreps, tuple(blocks))
+
+    def __str__(self) -> str:
+        return str(self.irreps) or "no irreps"
+
+
+@dataclass(frozen=True)
+class Features(runtime.Features):
+    """One row of irreps features: a block of shape ``(mul, 2l + 1)`` for each term."""
+
+    irreps: Irreps
+    blocks: tuple[Value, ...]
+
+    @classmethod
+    def of(cls, x: Features | Scalars) -> Features:
+        """Features as they are, or invariants as copies of ``0e``."""
+        return cls(Irreps([(len(x), EVEN)]), x.values) if isinstance(x, Scalars) else x
+
+    @classmethod
+    def concat(cls, parts: Sequence[Features | Scalars]) -> Features:
+        """The terms of all parts, one after another."""
+        return cls.from_terms([term for part in parts for term in cls.of(part).terms])
+
+    @classmethod
+    def from_terms(cls, terms: Sequence[tuple[Irrep, Value]]) -> Features:
+        """From raw blocks. The caller vouches that each transforms as its irrep."""
+        return cls(Irreps([(x.copies, ir) for ir, x in terms]), tuple(x for _, x in terms))
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.irreps)
+
+    @property
+    def values(self) -> tuple[Value, ...]:
+        return self.blocks
+
+    @property
+    def terms(self) -> list[tuple[Irrep, Value]]:
+        return [(ir, x) for (_, ir), x in zip(self.irreps, self.blocks, strict=True)]
+
+    def layout_after(self, module: nn.Module) -> Layout:
+        members = list(module) if isinstance(module, nn.Sequential) else []
+        stated = [irreps for m in (*members, module) if (irreps := getattr(m, "irreps_out", None)) is not None]
+        return Layout(stated[-1]) if stated else self.layout
+
+    # Layouts
+
+    def regroup(self, irreps: IrrepsLike) -> Features:
+        """The same copies in the same order, grouped into other terms."""
+        if (regrouped := Layout(irreps).accept(self)) is None:
+            raise SymmetryError(f"A copy keeps its irrep, so {self.layout} cannot be read as {irreps}. Use o3.Linear.")
+        return regrouped
+
+    def split(self, *layouts: IrrepsLike) -> list[Features]:
+        """The parts that were concatenated from these layouts."""
+        parts = [Irreps(irreps) for irreps in layouts]
+        blocks = iter(self.regroup([term for part in parts for term in part]).blocks)
+        return [Features(part, tuple(next(blocks) for _ in part)) for part in parts]
+
+    def select(self, selection: Selection) -> Features:
+        """The terms of some irreps, given as ``"0e+1o"`` or as a test such as ``lambda ir: ir.l > 0``."""
+        chosen = chooser(selection)
+        return Features.from_terms([(ir, x) for ir, x in self.terms if chosen(ir)])
+
+    def on(self, selection: Selection, function: Callable[[Features], Features]) -> Features:
+        """With the selected terms replaced by a function of them, which must keep their multiplicities."""
+        before = self.select(selection)
+        after = Features.of(function(before))
+        if [mul for mul, _ in after.irreps] != [mul for mul, _ in before.irreps]:
+            after = after.regroup(before.irreps)
+        chosen, new = chooser(selection), iter(after.terms)
+        return Features.from_terms([next(new) if chosen(ir) else (ir, x) for ir, x in self.terms])
+
+    # Invariants
+
+    def scalars(self) -> Scalars:
+        """The ``0e`` copies."""
+        return _joined(self.select([EVEN]).blocks)
+
+    def dot(self, other: Features) -> Scalars:
+        """The inner product of each copy with its counterpart."""
+        other = self._matched(other, "Inner products pair copies of the same irrep")
+        return _joined([v.dot(a, b) for a, b in zip(self.blocks, other.blocks, strict=True)])
+
+    def norms(self) -> Scalars:
+        """Each copy's Euclidean norm. At an all-zero copy it and its derivatives of every order are 0."""
+        return Scalars(f.root(self.dot(self).value))
+
+    def invariants(self, kind: str = "norm") -> Scalars:
+        """One per copy: a ``0e`` as it is, a ``0o`` squared, else ``|v|`` or, if ``"smooth"``, ``√(1 + |v|²) − 1``."""
+        size = SIZES[check_choice("invariants", kind, SIZES)]
+        return _joined([x if ir == EVEN else x * x if ir == ODD else size(v.dot(x, x)) for ir, x in self.terms])
+
+    # Equivariant steps
+
+    def scale_copies(self, factors: Scalars | View | float) -> Features:
+        """Each whole copy times its own invariant number, or all times a single one."""
+        if isinstance(factors, int | float):
+            return Features(self.irreps, tuple(x * factors for x in self.blocks))
+        rule = "A scale is one invariant number per copy, never per component"
+        parts = _per_term(factors, self.irreps, f"{rule}, so {self.layout} takes {self.irreps.num_irreps} or 1")
+        return Features(self.irreps, tuple(x * s for x, s in zip(self.blocks, parts, strict=True)))
+
+    def add_bias(self, bias: Scalars | View | float) -> Features:
+        """Plus one invariant number for each ``0e`` copy. The other copies stay as they are."""
+        even = selected(self.irreps, [EVEN])
+        rule = f"Constants are added to 0e only, so {self.layout} takes a bias of {even.num_irreps} or 1"
+        parts = iter(_per_term(Scalars(v.fill(bias)) if isinstance(bias, int | float) else bias, even, rule))
+        return Features(self.irreps, tuple(x + next(parts) if ir == EVEN else x for ir, x in self.terms))
+
+    def apply(self, function: str | Activation) -> Features:
+        """An elementwise function: any on ``0e``; on ``0o`` an odd one, or an even one, which gives ``0e``."""
+        act = activation(function)
+        if act is ACTIVATIONS["identity"]:
+            return self
+        return Features.from_terms(
+            [(irrep_after(ir, act.name, act.parity), act(x)) if x.copies else (ir, x) for ir, x in self.terms]
+        )
+
+    def couple(self, other: Features, irreps_out: IrrepsLike) -> Features:
+        """The channel-wise Clebsch–Gordan product: each output term sums the pairs of terms that give its irrep.
+
+        Such terms must have the output's multiplicity, or a single copy, which broadcasts. Independent inputs of
+        unit variance give outputs of unit variance.
+        """
+        pairs = [(*p, *q) for p in self.terms for q in Features.of(other).terms if p[1].copies and q[1].copies]
+        terms = []
+        for mul, ir in Irreps(irreps_out):
+            paths = [((ir1.l, ir2.l, ir.l), a, b) for ir1, a, ir2, b in pairs if ir in ir1 * ir2]
+            if not paths:
+                raise SymmetryError(f"{COUPLING_RULE}, so {self.layout} and {other.layout} cannot give {ir}.")
+            for _, a, b in paths:
+                if {a.copies, b.copies} not in ({mul}, {1, mul}):
+                    raise ValueError(
+                        f"A channel-wise product into {mul}x{ir} pairs {mul} copies with {mul} or 1, but got "
+                        f"{a.copies} and {b.copies}. Bring them to one width with o3.Linear."
+                    )
+            terms.append((ir, v.add(*(clebsch_gordan.couple(*p) for p in paths)) * math.sqrt(ir.dim / len(paths))))
+        return Features.from_terms(terms)
+
+    def __add__(self, other: Features | Scalars | View | float) -> Features:
+        if not isinstance(other, Features):
+            if any(mul and ir != EVEN for mul, ir in self.irreps):
+                raise SymmetryError(
+                    f"Constants and invariants are added to 0e only, but got {self.layout}. Use add_bias."
+                )
+            return self.add_bias(other)
+        other = self._matched(other, "Only copies of the same irrep can be added")
+        return Features(self.irreps, tuple(a + b for a, b in zip(self.blocks, other.blocks, strict=True)))
+
+    def __sub__(self, other: Features | Scalars | View | float) -> Features:
+        return self + -(Scalars.of(other) if isinstance(other, View) else other)
+
+    def __rsub__(self, other: Scalars | View | float) -> Features:
+        return -self + other
+
+    def __neg__(self) -> Features:
+        return self * -1.0
+
+    def __mul__(self, other: Scalars | View | float) -> Features:
+        return self.scale_copies(other)
+
+    def __truediv__(self, other: Scalars | View | float) -> Features:
+        return self * (1 / (other if isinstance(other, int | float) else _invariant(other)))
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def _matched(self, other: Features, rule: str) -> Features:
+        if (matched := self.layout.accept(other)) is None:
+            raise SymmetryError(
+                f"{rule}, but got {self.layout} and {other.layout}. Map one onto the other with o3.Linear."
+            )
+        return matched
+
+
+COUPLING_RULE = "A product has a degree from |l1 - l2| to l1 + l2 and the product of the parities"
+
+
+def irrep_after(ir: Irrep, name: str, parity: int) -> Irrep:
+    """The irrep that an elementwise function of this parity makes of ``ir``."""
+    if ir.l > 0:
+        raise SymmetryError(
+            f"Elementwise functions apply to scalars only, but got {name} on {ir}. "
+            "Scale the copies by a function of their invariants instead."
+        )
+    if ir == ODD and parity == 0:
+        raise SymmetryError(f"A function of 0o must be odd (tanh) or even (abs), but {name} is neither.")
+    return EVEN if parity == 1 else ir
+
+
+def _joined(values: Sequence[Value]) -> Scalars:
+    return Scalars.concat([Scalars(x) for x in values])
+
+
+def _invariant(x: object) -> Scalars:
+    if isinstance(x, Features) and all(ir == EVEN for mul, ir in x.irreps if mul):
+        return x.scalars()
+    if isinstance(x, runtime.Features) and not isinstance(x, Scalars):
+        raise SymmetryError(f"Copies are scaled and shifted by invariants only, but got {x.layout}. Use couple or dot.")
+    if not isinstance(x, Scalars | View):
+        raise TypeError(f"Expected invariants, a number or equifuse.parameter(...), but got {type(x).__name__}.")
+    return Scalars.of(x)
+
+
+def _per_term(numbers: object, irreps: Irreps, rule: str) -> list[Value]:
+    """One invariant per copy, or a single one, as a value for each term."""
+    if isinstance(numbers, View) and len(numbers.shape) != 1:
+        raise SymmetryError(f"{rule}, but got a parameter of shape {numbers.shape}.")
+    x = _invariant(numbers).value
+    if x.copies == irreps.num_irreps:
+        return v.split(x, [mul for mul, _ in irreps])
+    if x.copies != 1:
+        raise SymmetryError(f"{rule}, but got {x.copies}.")
+    return [x] * len(irreps)

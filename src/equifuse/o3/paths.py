@@ -1,0 +1,158 @@
+"""The maths of a tensor product: how each of e3nn's connection modes pairs, weights and sums copies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import combinations, product
+from math import comb
+from typing import NamedTuple
+
+from equifuse.o3.clebsch_gordan import Degrees, couple, entries
+from equifuse.o3.features import Features, Layout
+from equifuse.o3.irreps import Irreps
+from equifuse.o3.weights import PathWeights, Shape, Weights, split_weights, weight_layout
+from equifuse.program.value import Value, add, concat, gather, scatter, sum_copies, zeros
+from equifuse.runtime import features as runtime
+
+# What one more mix in a program is worth, in multiply-adds per row: it takes time to build and to enter.
+_MIX_OVERHEAD = 500
+
+
+class Instruction(NamedTuple):
+    """A path between three terms. The fields are e3nn's; ``path_weight`` is the final factor."""
+
+    i_in1: int
+    i_in2: int
+    i_out: int
+    connection_mode: str
+    has_weight: bool
+    path_weight: float
+    path_shape: Shape
+
+
+def tensor_product(
+    x: Features,
+    y: Features,
+    irreps_out: Irreps,
+    instructions: Sequence[Instruction],
+    weight: Weights,
+    signs: Sequence[float],
+) -> Features:
+    """The sum of the paths. ``signs`` holds each path's table relative to e3nn 0.6's: 1 or -1."""
+    weights = iter(split_weights(weight, _weight_shapes(instructions)))
+    sums = [[zeros(mul, ir.dim)] for mul, ir in irreps_out]
+    for ins, sign in zip(instructions, signs, strict=True):
+        w = next(weights) if ins.has_weight else None
+        if 0 not in ins.path_shape:
+            degrees = degrees_of(ins, x.irreps, y.irreps, irreps_out)
+            z = MODES[ins.connection_mode].path(degrees, x.blocks[ins.i_in1], y.blocks[ins.i_in2], w)
+            sums[ins.i_out].append(z * (sign * ins.path_weight))
+    return Features(irreps_out, tuple(add(*terms) for terms in sums))
+
+
+def product_layouts(
+    irreps_in1: Irreps, irreps_in2: Irreps, instructions: Sequence[Instruction], shared: bool, internal: bool
+) -> dict[str, runtime.Layout]:
+    """The inputs of a tensor product, under e3nn's names."""
+    weight = weight_layout(_weight_shapes(instructions), shared, internal)
+    return {"x": Layout(irreps_in1), "y": Layout(irreps_in2), "weight": weight}
+
+
+def degrees_of(ins: Instruction, irreps_in1: Irreps, irreps_in2: Irreps, irreps_out: Irreps) -> Degrees:
+    return irreps_in1[ins.i_in1].ir.l, irreps_in2[ins.i_in2].ir.l, irreps_out[ins.i_out].ir.l
+
+
+def _weight_shapes(instructions: Sequence[Instruction]) -> list[Shape]:
+    return [ins.path_shape for ins in instructions if ins.has_weight]
+
+
+def _uuu(degrees: Degrees, x: Value, y: Value, w: PathWeights | None) -> Value:
+    """Channel-wise. The weight goes where there are fewest components, but not on a copy that broadcasts."""
+    if w is None:
+        return couple(degrees, x, y)
+    weight = w.vector()
+    dim_x, dim_y = (a.dim if a.copies == weight.copies else float("inf") for a in (x, y))
+    if 2 * degrees[2] + 1 <= min(dim_x, dim_y):
+        return couple(degrees, x, y) * weight
+    return couple(degrees, x * weight, y) if dim_x <= dim_y else couple(degrees, x, y * weight)
+
+
+def _uuw(degrees: Degrees, x: Value, y: Value, w: PathWeights | None) -> Value:
+    z = couple(degrees, x, y)
+    return sum_copies(z) if w is None else w.mix(w.view, z)
+
+
+def _uvu(degrees: Degrees, x: Value, y: Value, w: PathWeights | None) -> Value:
+    if y.copies == 1:
+        return _uuu(degrees, x, y, w)
+    return couple(degrees, x, sum_copies(y) if w is None else w.mix(w.view.T, y))
+
+
+def _uvv(degrees: Degrees, x: Value, y: Value, w: PathWeights | None) -> Value:
+    if x.copies == 1:
+        return _uuu(degrees, x, y, w)
+    return couple(degrees, sum_copies(x) if w is None else w.mix(w.view, x), y)
+
+
+def _uvw(degrees: Degrees, x: Value, y: Value, w: PathWeights | None) -> Value:
+    """The weights meet ``x``, ``y`` or their product, whichever takes the fewest multiply-adds."""
+    assert w is not None
+    (u, v, n), table, dim = w.view.shape, entries(degrees), 2 * degrees[2] + 1
+    on_product = u * v * (table + n * dim)
+    on_x = v * n * (u * x.dim + table + dim)
+    on_y = u * n * (v * y.dim + table + dim) + (u - 1) * _MIX_OVERHEAD
+    if on_product <= min(on_x, on_y):
+        return w.mix(w.view.reshape(u * v, n), couple(degrees, *_pairs(x, y, product(range(u), range(v)))))
+    if on_x <= on_y:
+        z = couple(degrees, w.mix(w.view.reshape(u, v * n), x), gather(y, [j for j in range(v) for _ in range(n)]))
+    else:
+        mixed = concat([w.mix(w.view[i], y) for i in range(u)])
+        z = couple(degrees, gather(x, [i for i in range(u) for _ in range(n)]), mixed)
+    return scatter([([i % n for i in range(z.copies)], z)], n)
+
+
+def _uvuv(degrees: Degrees, x: Value, y: Value, w: PathWeights | None) -> Value:
+    return _uuu(degrees, *_pairs(x, y, product(range(x.copies), range(y.copies))), w)
+
+
+def _upper(degrees: Degrees, x: Value, y: Value, w: PathWeights | None) -> Value:
+    return _uuu(degrees, *_pairs(x, y, combinations(range(x.copies), 2)), w)
+
+
+def _upper_mixed(degrees: Degrees, x: Value, y: Value, w: PathWeights | None) -> Value:
+    return _uuw(degrees, *_pairs(x, y, combinations(range(x.copies), 2)), w)
+
+
+def _pairs(x: Value, y: Value, pairs: Iterable[tuple[int, ...]]) -> tuple[Value, Value]:
+    left, right = zip(*pairs, strict=True)
+    return gather(x, left), gather(y, right)
+
+
+class Mode(NamedTuple):
+    """``u``, ``v`` and ``w`` are the multiplicities of the two inputs and the output."""
+
+    path: Callable[[Degrees, Value, Value, PathWeights | None], Value]
+    shape: Callable[[int, int, int], Shape]  # Of the weights.
+    summands: Callable[[int, int], int]  # The products that add up in one output copy.
+    rule: str = ""
+    fits: Callable[[int, int, int], bool] = lambda u, v, w: True
+
+
+MODES = {
+    "uvw": Mode(_uvw, lambda u, v, w: (u, v, w), lambda u, v: u * v),
+    "uvu": Mode(_uvu, lambda u, v, w: (u, v), lambda u, v: v, "w = u", lambda u, v, w: w == u),
+    "uvv": Mode(_uvv, lambda u, v, w: (u, v), lambda u, v: u, "w = v", lambda u, v, w: w == v),
+    "uuw": Mode(_uuw, lambda u, v, w: (u, w), lambda u, v: u, "u = v", lambda u, v, w: u == v),
+    "uuu": Mode(_uuu, lambda u, v, w: (u,), lambda u, v: 1, "u = v = w", lambda u, v, w: u == v == w),
+    "uvuv": Mode(_uvuv, lambda u, v, w: (u, v), lambda u, v: 1, "w = u v", lambda u, v, w: w == u * v),
+    "uvu<v": Mode(
+        _upper,
+        lambda u, v, w: (w,),
+        lambda u, v: 1,
+        "u = v and w = u (u - 1) / 2",
+        lambda u, v, w: u == v and w == comb(u, 2),
+    ),
+    "u<vw": Mode(
+        _upper_mixed, lambda u, v, w: (comb(u, 2), w), lambda u, v: comb(u, 2), "u = v", lambda u, v, w: u == v
+    ),
+}

@@ -1,0 +1,166 @@
+"""e3nn's flat weight vectors: held by the layer, passed in, or passed in for every row."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from equifuse.block import Block
+from equifuse.o3.irreps import Irreps
+from equifuse.program import value as v
+from equifuse.program.program import Argument
+from equifuse.program.value import Value
+from equifuse.program.view import View
+from equifuse.runtime.features import Features, Layout, Scalars, SharedLayout
+from equifuse.runtime.tracer import parameter
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class RowWeightLayout(Layout):
+    """``(..., Σ sizes)`` weights. Each path's are a block of their own, so that they are loaded just before use."""
+
+    sizes: tuple[int, ...]
+
+    @property
+    def shape(self) -> tuple[int]:
+        return (sum(self.sizes),)
+
+    @property
+    def argument(self) -> Argument:
+        return Argument(self.shape, tuple((size, 1) for size in self.sizes))
+
+    def read(self, position: int) -> RowWeights:
+        return RowWeights(self.argument.read(position))
+
+    def accept(self, features: Any) -> RowWeights | None:
+        if isinstance(features, Scalars | RowWeights) and features.layout.shape == self.shape:
+            return RowWeights(tuple(v.split(v.concat([v.zeros(0, 1), *features.values]), self.sizes)))
+        return None
+
+    def __str__(self) -> str:
+        return f"{sum(self.sizes)} weights per row"
+
+
+@dataclass(frozen=True)
+class RowWeights(Features):
+    blocks: tuple[Value, ...]
+
+    @property
+    def layout(self) -> RowWeightLayout:
+        return RowWeightLayout(tuple(x.copies for x in self.blocks))
+
+    @property
+    def values(self) -> tuple[Value, ...]:
+        return self.blocks
+
+
+Weights = View | RowWeights | None  # None stands for a vector with no elements.
+
+
+def weight_layout(shapes: Sequence[Shape], shared: bool, internal: bool) -> Layout:
+    """The layout of the input that holds the weights of paths of these shapes."""
+    sizes = tuple(map(math.prod, shapes))
+    optional = internal or not sum(sizes)
+    return SharedLayout((sum(sizes),), optional=optional) if shared else RowWeightLayout(sizes, optional=optional)
+
+
+@dataclass(frozen=True)
+class PathWeights:
+    """One path's weights. ``view`` indexes a shared argument, or the copies of ``row`` if that is given."""
+
+    view: View
+    row: Value | None = None
+
+    def vector(self) -> Value:
+        """All of them, one per copy."""
+        return v.shared(self.view.reshape(self.view.size)) if self.row is None else self.row
+
+    def mix(self, matrix: View, x: Value) -> Value:
+        """``y[v] = Σ_u matrix[u, v] x[u]``, for a matrix derived from ``view``."""
+        if self.row is None:
+            return v.mix(matrix, x)
+        pairs = itertools.product(*map(range, matrix.shape))
+        order = sorted((matrix.offset + i * matrix.strides[0] + j * matrix.strides[1], i, j) for i, j in pairs)
+        positions, sources, targets = zip(*order, strict=True)
+        return v.scatter([(targets, v.gather(self.row, positions) * v.gather(x, sources))], matrix.shape[1])
+
+
+def split_weights(weights: Weights, shapes: Sequence[Shape]) -> list[PathWeights]:
+    if isinstance(weights, RowWeights):
+        return [PathWeights(View.whole(0, shape), row) for shape, row in zip(shapes, weights.blocks, strict=True)]
+    flat = View.whole(0, (0,)) if weights is None else weights
+    return [PathWeights(flat[span].reshape(*shape)) for shape, span in zip(shapes, spans(shapes), strict=True)]
+
+
+def spans(shapes: Sequence[Shape]) -> list[slice]:
+    ends = itertools.accumulate(map(math.prod, shapes), initial=0)
+    return [slice(*bounds) for bounds in itertools.pairwise(ends)]
+
+
+def weight_modes(internal: bool | None, shared: bool | None) -> tuple[bool, bool]:
+    """``(internal_weights, shared_weights)`` with their defaults filled in."""
+    shared = True if shared is None else shared
+    if internal and not shared:
+        raise ValueError(
+            "A layer's own weights are shared by all rows. For per-row weights set internal_weights=False."
+        )
+    return shared if internal is None else internal, shared
+
+
+class Weighted(Block):
+    """What ``Linear`` and ``TensorProduct`` share: e3nn's ``weight`` and ``output_mask``, and views of the paths."""
+
+    irreps_out: Irreps
+    instructions: list[Any]
+    internal_weights: bool
+    shared_weights: bool
+    weight_numel: int
+    weight: Tensor
+    output_mask: Tensor
+
+    def _weighted(self) -> list[int]:
+        """The positions of the instructions that have a part of ``weight``."""
+        raise NotImplementedError
+
+    def _hold(self, name: str, size: int) -> None:
+        """A parameter, or the empty buffer that e3nn saves in its place."""
+        if self.internal_weights and size:
+            self.register_parameter(name, nn.Parameter(torch.empty(size)))
+        else:
+            self.register_buffer(name, torch.empty(0))
+
+    def _given_or_own(self, name: str, given: Weights, size: int) -> Weights:
+        return parameter(self, name, (size,)) if given is None and size else given
+
+    def reset_parameters(self) -> None:
+        """Standard normal weights. ``output_mask`` is 1 on the components that a path reaches."""
+        nn.init.normal_(self.weight)
+        reached = {ins.i_out for ins in self.instructions if ins.path_weight and 0 not in ins.path_shape}
+        mask = [i in reached for i, term in enumerate(self.irreps_out) for _ in range(term.dim)]
+        self.output_mask.copy_(torch.tensor(mask, device=self.output_mask.device))
+
+    def weight_views(self, weight: Tensor | None = None, yield_instruction: bool = False) -> Iterator[Any]:
+        """A view of each weighted path's part of ``weight``, or triples ``(index, instruction, view)``."""
+        if weight is None and self.weight_numel and not self.internal_weights:
+            raise ValueError(f"This {type(self).__name__} has no weights of its own. Pass them as weight.")
+        flat = self.weight if weight is None else weight
+        paths = [(i, self.instructions[i]) for i in self._weighted()]
+        for (i, ins), span in zip(paths, spans([ins.path_shape for _, ins in paths]), strict=True):
+            view = flat[..., span].view(*flat.shape[:-1], *ins.path_shape)
+            yield (i, ins, view) if yield_instruction else view
+
+    def weight_view_for_instruction(self, instruction: int, weight: Tensor | None = None) -> Tensor:
+        """The view for one instruction, given by its position."""
+        position = range(len(self.instructions))[instruction]
+        for i, _, view in self.weight_views(weight, yield_instruction=True):
+            if i == position:
+                return view
+        raise ValueError(f"Instruction {instruction} has no weights. Those that have are {self._weighted()}.")
