@@ -1,0 +1,67 @@
+"""The kernel cache on disk: one file for each piece of generated code. It can be deleted at any time.
+
+There are no locks. Writes are atomic, and a file is used only if this user alone could have written it and its
+checksum, which covers its name, is right.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import stat
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import platformdirs
+
+_SUFFIX = ".kernel"
+_CHECKSUM = hashlib.sha256().digest_size
+
+
+def folder() -> Path:
+    return Path(os.environ.get("EQUIFUSE_CACHE") or platformdirs.user_cache_dir("equifuse")).expanduser()
+
+
+def entries() -> list[Path]:
+    """The cache's files, those that a killed writer left half done included."""
+    return sorted(folder().glob(f"*{_SUFFIX}"))
+
+
+def clear() -> None:
+    for path in entries():
+        path.unlink(missing_ok=True)
+
+
+def fetch(name: str, build: Callable[[], bytes]) -> bytes:
+    """The code stored under ``name``, which must identify everything that it depends on; else build and store it."""
+    path = folder() / (name + _SUFFIX)
+    with suppress(OSError), path.open("rb") as file:
+        if _is_private(os.fstat(file.fileno())):
+            checksum, code = file.read(_CHECKSUM), file.read()
+            if checksum == _checksum(name, code):
+                return code
+    code = build()
+    with suppress(OSError):  # A read-only or full cache only costs the next process a rebuild.
+        _write(path, _checksum(name, code) + code)
+    return code
+
+
+def _checksum(name: str, code: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + code).digest()
+
+
+def _is_private(status: os.stat_result) -> bool:
+    return os.name != "posix" or (status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH))
+
+
+def _write(path: Path, content: bytes) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    descriptor, temporary = tempfile.mkstemp(suffix=_SUFFIX, prefix="partial-", dir=path.parent)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(content)
+        os.replace(temporary, path)
+    finally:
+        Path(temporary).unlink(missing_ok=True)

@@ -1,0 +1,246 @@
+"""A thin typed layer over llvmlite's builder, so that code generation reads like the loops it emits."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Generic, TypeVar
+
+from llvmlite import ir
+
+from equifuse.backends.cpu.target import Tile
+
+I32, I64, POINTER, VOID = ir.IntType(32), ir.IntType(64), ir.PointerType(), ir.VoidType()
+
+T = TypeVar("T", bound="Register")
+
+
+class Register:
+    """An SSA value."""
+
+    def __init__(self, f: Function, value: Any) -> None:
+        self.f, self.value = f, value
+
+    def operand(self, other: Register | float) -> Any:
+        if isinstance(other, Register):
+            return other.value
+        kind = self.value.type
+        return ir.Constant(kind, [other] * kind.count if isinstance(kind, ir.VectorType) else other)
+
+    def binary(self: T, operation: str, other: Register | float, *flags: str) -> T:
+        return type(self)(self.f, getattr(self.f.builder, operation)(self.value, self.operand(other), flags=flags))
+
+    def intrinsic(self: T, name: str, *others: Register | float) -> T:
+        kind = self.value.type
+        return type(self)(self.f, self.f.call(f"llvm.{name}.{_mangle(kind)}", kind, self, *map(self.operand, others)))
+
+
+class Flag(Register):
+    def select(self, yes: T | float, no: T | float, like: T) -> T:
+        return type(like)(self.f, self.f.builder.select(self.value, like.operand(yes), like.operand(no)))
+
+
+class Int(Register):
+    """A 64-bit integer, or a vector of integers as wide as the reals."""
+
+    def __add__(self, other: Int | int) -> Int:
+        return self.binary("add", other)
+
+    def __sub__(self, other: Int | int) -> Int:
+        return self.binary("sub", other)
+
+    def __mul__(self, other: Int | int) -> Int:
+        return self.binary("mul", other)
+
+    def __floordiv__(self, other: Int | int) -> Int:
+        return self.binary("sdiv", other)
+
+    def compare(self, relation: str, other: Int | int) -> Flag:
+        return Flag(self.f, self.f.builder.icmp_signed(relation, self.value, self.operand(other)))
+
+    def pointer(self) -> Pointer:
+        return Pointer(self.f, self.f.builder.inttoptr(self.value, POINTER))
+
+    def as_real(self) -> Real:
+        """The same bits."""
+        return Real(self.f, self.f.builder.bitcast(self.value, self.f.vector))
+
+
+class Real(Register):
+    """A vector of reals, or one real. A product and a sum may fuse; nothing is reordered."""
+
+    def __add__(self, other: Real | float) -> Real:
+        return self.binary("fadd", other, "contract")
+
+    def __sub__(self, other: Real | float) -> Real:
+        return self.binary("fsub", other, "contract")
+
+    def __mul__(self, other: Real | float) -> Real:
+        return self.binary("fmul", other, "contract")
+
+    def __truediv__(self, other: Real | float) -> Real:
+        return self.binary("fdiv", other)
+
+    def __rtruediv__(self, other: float) -> Real:
+        return self.f.constant(other) / self
+
+    def __neg__(self) -> Real:
+        return Real(self.f, self.f.builder.fneg(self.value))
+
+    def __abs__(self) -> Real:
+        return self.intrinsic("fabs")
+
+    def where(self, relation: str, bound: float, yes: Real | float, no: Real | float) -> Real:
+        """``yes if self <relation> bound else no``. No relation holds for NaN."""
+        return Flag(self.f, self.f.builder.fcmp_ordered(relation, self.value, self.operand(bound))).select(
+            yes, no, self
+        )
+
+    def clamp(self, low: float, high: float) -> Real:
+        raised = self.where("<", low, low, self)
+        return raised.where(">", high, high, raised)
+
+    def shuffle(self, other: Real, lanes: Sequence[int]) -> Real:
+        mask = ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
+        return Real(self.f, self.f.builder.shuffle_vector(self.value, other.value, mask))
+
+    def as_int(self) -> Int:
+        """The same bits."""
+        return Int(self.f, self.f.builder.bitcast(self.value, self.f.bits))
+
+
+class Pointer(Register):
+    """An address. Offsets count bytes, and nothing is assumed about alignment."""
+
+    def __add__(self, offset: Int | int) -> Pointer:
+        index = offset.value if isinstance(offset, Int) else I64(offset)
+        return Pointer(self.f, self.f.builder.gep(self.value, [index], source_etype=ir.IntType(8)))
+
+    def __getitem__(self, index: Int | int) -> Int:
+        """The word at this index of a table of 64-bit integers."""
+        return Int(self.f, (self + index * 8).read(I64))
+
+    def __setitem__(self, index: Int | int, word: Int) -> None:
+        (self + index * 8).store(word)
+
+    def address(self) -> Int:
+        return Int(self.f, self.f.builder.ptrtoint(self.value, I64))
+
+    def read(self, kind: Any) -> Any:
+        return self.f.builder.load(self.value, typ=kind, align=1)
+
+    def load(self, lanes: int | None = None) -> Real:
+        """A vector. If ``lanes`` is given, memory past that many numbers is not touched."""
+        f = self.f
+        if lanes is None or lanes == f.tile.lanes:
+            return Real(f, self.read(f.vector))
+        name = f"llvm.masked.load.{_mangle(f.vector)}.p0"
+        return Real(f, f.call(name, f.vector, self, I32(1), f.mask(lanes), f.constant(0.0)))
+
+    def store(self, x: Register, lanes: int | None = None) -> None:
+        f = self.f
+        if lanes is None or lanes == f.tile.lanes:
+            f.builder.store(x.value, self.value, align=1)
+        else:
+            f.call(f"llvm.masked.store.{_mangle(f.vector)}.p0", VOID, x, self, I32(1), f.mask(lanes))
+
+    def scalar(self) -> Real:
+        return Real(self.f, self.read(self.f.real))
+
+    def splat(self) -> Real:
+        """One number, in every lane."""
+        first = Real(
+            self.f, self.f.builder.insert_element(ir.Constant(self.f.vector, None), self.scalar().value, I32(0))
+        )
+        return first.shuffle(first, [0] * self.f.tile.lanes)
+
+    def prefetch(self) -> None:
+        """Into the second-level cache. Any address is safe."""
+        self.f.call("llvm.prefetch.p0", VOID, self, I32(0), I32(2), I32(1))
+
+    def clear(self, size: Int) -> None:
+        self.f.call("llvm.memset.p0.i64", VOID, self, ir.IntType(8)(0), size, ir.IntType(1)(0))
+
+    def invoke(self, *args: Register) -> None:
+        """Call the function at this address."""
+        values = [arg.value for arg in args]
+        kind = ir.PointerType(ir.FunctionType(VOID, [value.type for value in values]))
+        self.f.builder.call(self.f.builder.inttoptr(self.address().value, kind), values)
+
+
+class Variable(Generic[T]):
+    """A mutable local. The compiler keeps it in a register."""
+
+    def __init__(self, initial: T) -> None:
+        self.initial = initial
+        with initial.f.builder.goto_entry_block():
+            self.slot = initial.f.builder.alloca(initial.value.type)
+        self.set(initial)
+
+    def get(self) -> T:
+        return type(self.initial)(self.initial.f, self.initial.f.builder.load(self.slot))
+
+    def set(self, x: T) -> None:
+        self.initial.f.builder.store(x.value, self.slot)
+
+
+class Function:
+    """A function without a result. ``signature`` has a ``p`` for each pointer and an ``i`` for each integer."""
+
+    def __init__(self, module: Any, name: str, signature: str, tile: Tile) -> None:
+        self.tile = tile
+        self.real = ir.FloatType() if tile.itemsize == 4 else ir.DoubleType()
+        self.vector = ir.VectorType(self.real, tile.lanes)
+        self.bits = ir.VectorType(ir.IntType(8 * tile.itemsize), tile.lanes)
+        kinds = [POINTER if letter == "p" else I64 for letter in signature]
+        self.function = ir.Function(module, ir.FunctionType(VOID, kinds), name)
+        self.function.attributes.add("nounwind")
+        self.args: list[Any] = [(Pointer if x.type is POINTER else Int)(self, x) for x in self.function.args]
+        self.builder = ir.IRBuilder(self.function.append_basic_block())
+        body = self.builder.append_basic_block()
+        self.builder.branch(body)
+        self.builder.position_at_end(body)
+
+    def finish(self) -> Pointer:
+        self.builder.ret_void()
+        return Pointer(self, self.function)
+
+    def constant(self, number: float) -> Real:
+        return Real(self, ir.Constant(self.vector, [float(number)] * self.tile.lanes))
+
+    def integer(self, number: Int | int) -> Int:
+        return number if isinstance(number, Int) else Int(self, I64(number))
+
+    def mask(self, lanes: int) -> Any:
+        return ir.Constant(
+            ir.VectorType(ir.IntType(1), self.tile.lanes), [int(i < lanes) for i in range(self.tile.lanes)]
+        )
+
+    def call(self, name: str, result: Any, *args: Any) -> Any:
+        values = [arg.value if isinstance(arg, Register) else arg for arg in args]
+        module = self.builder.module
+        callee = module.globals.get(name) or ir.Function(
+            module, ir.FunctionType(result, [x.type for x in values]), name
+        )
+        return self.builder.call(callee, values)
+
+    def range(self, stop: Int | int, start: Int | int = 0, step: int = 1) -> Iterator[Int]:
+        """A run-time loop: the body of the ``for`` statement is emitted once."""
+        builder, index = self.builder, Variable(self.integer(start))
+        body, end = builder.append_basic_block(), builder.append_basic_block()
+        builder.cbranch(index.get().compare("<", stop).value, body, end)
+        builder.position_at_end(body)
+        current = index.get()
+        yield current
+        index.set(following := current + step)
+        builder.cbranch(following.compare("<", stop).value, body, end)
+        builder.position_at_end(end)
+
+    @contextmanager
+    def when(self, condition: Flag) -> Iterator[None]:
+        with self.builder.if_then(condition.value):
+            yield
+
+
+def _mangle(kind: Any) -> str:
+    return f"v{kind.count}{kind.element.intrinsic_name}" if isinstance(kind, ir.VectorType) else kind.intrinsic_name

@@ -1,0 +1,135 @@
+"""The elementwise primitives on whole vectors, without branches, to a few units in the last place. NaN passes through."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import numpy as np
+
+from equifuse.backends.cpu.emit import Real
+from equifuse.program.functions import root_floor
+
+_LN2 = math.log(2)
+# ln 2 in two parts. The first has nine bits, so its product with any exponent is exact.
+_LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469058277e-4
+
+
+def _info(x: Real) -> np.finfo:
+    return np.finfo(f"f{x.f.tile.itemsize}")
+
+
+def _horner(x: Real, coefficients: Sequence[float]) -> Real:
+    total = x.f.constant(coefficients[-1])
+    for c in reversed(coefficients[:-1]):
+        total = total * x + c
+    return total
+
+
+def _rounder(x: Real) -> float:
+    """Adding this rounds to an integer, and leaves that integer in the low bits."""
+    return 1.5 * 2.0 ** _info(x).nmant
+
+
+def _reduce_exp(x: Real) -> tuple[Real, Real]:
+    """``(s, q)`` with ``exp(x) = 2 s (1 + q)``. Halving the power of two keeps it finite up to the last finite result."""
+    info = _info(x)
+    x = x.clamp((2 - info.maxexp) * _LN2, (info.maxexp + 1) * _LN2)
+    offset = _rounder(x) + info.maxexp - 2
+    shifted = x * (1 / _LN2) + offset
+    n = shifted - offset
+    r = x - n * _LN2_HIGH - n * _LN2_LOW
+    degree = 7 if info.bits == 32 else 13  # The series' error is then below one unit for |r| ≤ ln 2 / 2.
+    q = r * _horner(r, [1 / math.factorial(k) for k in range(1, degree + 1)])
+    return shifted.as_int().binary("shl", info.nmant).as_real(), q
+
+
+def exp(x: Real) -> Real:
+    s, q = _reduce_exp(x)
+    return s * (q * 2.0 + 2.0)
+
+
+def _expm1(x: Real) -> Real:
+    """For arguments that do not overflow."""
+    s, q = _reduce_exp(x)
+    s = s * 2.0
+    return s * q + (s - 1.0)
+
+
+def tanh(x: Real) -> Real:
+    e = _expm1(x.clamp(-20.0, 20.0) * 2.0)
+    return e / (e + 2.0)
+
+
+def log(x: Real) -> Real:
+    info, f = _info(x), x.f
+    tiny = float(info.tiny)
+    normal = x.where("<", tiny, x * 2.0**info.nmant, x)
+    # x = 2ⁿ m with m between 1/√2 and √2; then log m = 2 atanh(s).
+    exponent = (normal.as_int() - f.constant(math.sqrt(0.5)).as_int()).binary("ashr", info.nmant)
+    m = (normal.as_int() - exponent.binary("shl", info.nmant)).as_real()
+    n = (exponent + f.constant(_rounder(x)).as_int()).as_real() - _rounder(x)
+    n = x.where("<", tiny, n - float(info.nmant), n)
+    s = (m - 1.0) / (m + 1.0)
+    series = _horner(s * s, [2 / (2 * k + 1) for k in range(5 if info.bits == 32 else 11)])
+    y = x.where("<", math.inf, s * series + n * _LN2_LOW + n * _LN2_HIGH, x)
+    return x.where(">", 0.0, y, x.where("==", 0.0, -math.inf, math.nan))
+
+
+def _log1p(x: Real) -> Real:
+    """For ``x ≥ 0``. The second term restores what rounding ``1 + x`` lost."""
+    u = x + 1.0
+    return log(u) + x.where("<", 1.0, (x - (u - 1.0)) / u, 0.0)
+
+
+def softplus(x: Real) -> Real:
+    return x.where("<", 0.0, 0.0, x) + _log1p(exp(-abs(x)))
+
+
+def asinh(x: Real) -> Real:
+    a, huge = abs(x), 1e18  # Its square is still finite in float32, and 1 is lost beside it in float64.
+    square = a * a
+    argument = a.where(">", huge, a, a + square / ((square + 1.0).intrinsic("sqrt") + 1.0))
+    return (_log1p(argument) + a.where(">", huge, _LN2, 0.0)).intrinsic("copysign", x)
+
+
+@cache
+def _erf_series(limit: float, degree: int) -> list[float]:
+    """``-log(erfc(a)) / a``, which is smooth and nearly straight, as a polynomial in ``2 a / limit - 1``."""
+
+    def smooth(t: float) -> float:
+        a = (t + 1) * limit / 2
+        return -(math.log1p(-math.erf(a)) if a < 0.5 else math.log(math.erfc(a))) / a
+
+    nodes = np.polynomial.chebyshev.chebpts1(4 * degree)
+    fit = np.polynomial.chebyshev.chebfit(nodes, [smooth(t) for t in nodes], degree)
+    return np.polynomial.chebyshev.cheb2poly(fit).tolist()
+
+
+def erf(x: Real) -> Real:
+    limit, degree = (4.0, 12) if _info(x).bits == 32 else (6.0, 32)  # Past the limit, erf rounds to 1.
+    a = abs(x).clamp(0.0, limit)
+    return _expm1(-a * _horner(a * (2 / limit) - 1.0, _erf_series(limit, degree))).intrinsic("copysign", x)
+
+
+def root(x: Real) -> Real:
+    info = _info(x)
+    return x.where("<", root_floor(float(info.tiny), float(info.eps)), 0.0, x).intrinsic("sqrt")
+
+
+FUNCTIONS: dict[str, Callable[..., Real]] = {
+    "exp": exp,
+    "log": log,
+    "sigmoid": lambda x: 1.0 / (exp(-x) + 1.0),
+    "tanh": tanh,
+    "softplus": softplus,
+    "asinh": asinh,
+    "erf": erf,
+    "absolute": abs,
+    "reciprocal": lambda x: 1.0 / x,
+    "sqrt": lambda x: x.intrinsic("sqrt"),
+    "inverse": lambda x: x.where("==", 0.0, 0.0, 1.0 / x),
+    "root": root,
+    "where": lambda condition, positive, otherwise: condition.where("<=", 0.0, otherwise, positive),
+}

@@ -1,0 +1,115 @@
+"""Routines that move numbers: between rows in memory and strips in the tile, and to and from packed matrices."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from equifuse.backends.cpu.driver import Context, Routine
+from equifuse.backends.cpu.emit import Function, Real
+
+
+def transpose(f: Function, vectors: Sequence[Real]) -> list[Real]:
+    """A square of ``lanes`` vectors. Shuffles within 128 bits are the cheap ones, so those come first."""
+    lanes, group = f.tile.lanes, 16 // f.tile.itemsize
+    rows = list(vectors)
+    half = group // 2
+    low = [start + k + source for start in range(0, lanes, group) for k in range(half) for source in (0, lanes)]
+    for _ in range(half.bit_length()):
+        pairs = [(rows[start + k], rows[start + k + half]) for start in range(0, lanes, group) for k in range(half)]
+        rows = [a.shuffle(b, [lane + shift for lane in low]) for a, b in pairs for shift in (0, half)]
+    even = [start + k for start in range(0, 2 * lanes, 2 * group) for k in range(group)]
+    for _ in range((lanes // group).bit_length() - 1):
+        pairs = [(rows[k], rows[k + group]) for k in even if k < lanes]
+        rows = [a.shuffle(b, [lane + shift for lane in even]) for shift in (0, group) for a, b in pairs]
+    return rows
+
+
+@dataclass(frozen=True)
+class Locate(Routine):
+    """Writes the address of each of the tile's rows to scratch. Record: tensor, offset of the addresses."""
+
+    def emit(self, f: Function, c: Context) -> None:
+        stride, addresses = c.row_stride(c.record[0]), c.scratch + c.record[1]
+        first = c.tensor(c.record[0]).address() + c.row * stride
+        for row in f.range(f.tile.rows):
+            addresses[row] = first + row.intrinsic("smin", c.valid - 1) * stride
+
+
+@dataclass(frozen=True)
+class Transfer(Routine):
+    """Loads or stores chunks of ``width`` adjacent columns of the tile's rows.
+
+    Record: offset of the row addresses, distance to prefetch at, number of chunks; then for each chunk its offset
+    within a row, and the line of each of its columns.
+    """
+
+    width: int
+    store: bool
+
+    def emit(self, f: Function, c: Context) -> None:
+        lanes, size, ahead = f.tile.lanes, f.tile.target.vector_bytes, c.record[1]
+        for vector in f.range(f.tile.vectors):
+            addresses, scratch = c.scratch + (c.record[0] + vector * (8 * lanes)), c.scratch + vector * size
+            for number in f.range(c.record[2]):
+                chunk = c.record + (number * (self.width + 1) + 3) * 8
+                column = chunk[0]
+                if self.store:
+                    lines = [(scratch + chunk[1 + k]).load() for k in range(self.width)]
+                    for row, x in enumerate(transpose(f, lines + [f.constant(0)] * (lanes - self.width))):
+                        address = addresses[row].pointer() + column
+                        address.store(x, self.width)
+                        (address + ahead).prefetch()
+                else:
+                    rows = []
+                    for row in range(lanes):
+                        address = addresses[row].pointer() + column
+                        rows.append(address.load(self.width))
+                        (address + ahead).prefetch()
+                    for k, x in enumerate(transpose(f, rows)[: self.width]):
+                        (scratch + chunk[1 + k]).store(x)
+
+
+@dataclass(frozen=True)
+class Turn(Routine):
+    """Transposes ``vectors × lanes`` lines into a panel whose lanes are copies. Record: first line, panel."""
+
+    vectors: int
+
+    def emit(self, f: Function, c: Context) -> None:
+        lanes, size, line = f.tile.lanes, f.tile.target.vector_bytes, f.tile.line
+        pitch = self.vectors * size
+        for across in f.range(self.vectors):
+            for down in f.range(f.tile.vectors):
+                source = c.scratch + (c.record[0] + across * (lanes * line) + down * size)
+                target = c.scratch + (c.record[1] + down * (lanes * pitch) + across * size)
+                for row, x in enumerate(transpose(f, [(source + k * line).load() for k in range(lanes)])):
+                    (target + row * pitch).store(x)
+
+
+@dataclass(frozen=True)
+class Copy(Routine):
+    """Copies or adds a strided matrix. With ``vectors``, each element is a whole vector.
+
+    Record: the two lengths; then for the target and for the source: tensor, offset and two strides.
+    """
+
+    add: bool
+    vectors: bool
+
+    def emit(self, f: Function, c: Context) -> None:
+        outer, inner, *sides = (c.record[k] for k in range(10))
+        starts = [(c.tensor(tensor) + offset, down, across) for tensor, offset, down, across in (sides[:4], sides[4:])]
+        for i in f.range(outer):
+            for j in f.range(inner):
+                target, source = (start + (i * down + j * across) for start, down, across in starts)
+                x, old = (p.load() if self.vectors else p.scalar() for p in (source, target))
+                target.store(old + x if self.add else x)
+
+
+@dataclass(frozen=True)
+class Clear(Routine):
+    """Record: tensor, offset, bytes."""
+
+    def emit(self, f: Function, c: Context) -> None:
+        (c.tensor(c.record[0]) + c.record[1]).clear(c.record[2])
