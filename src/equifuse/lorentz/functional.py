@@ -1,0 +1,63 @@
+"""The linear map and the geometric product as functions of tensors."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any
+
+from torch import Tensor
+
+from equifuse.block import Block
+from equifuse.lorentz.config import PrimitivesConfig
+from equifuse.lorentz.features import Layout, Multivectors
+from equifuse.lorentz.interface import checked
+from equifuse.program.view import View
+from equifuse.runtime.call import constant_when_compiled
+from equifuse.runtime.checks import trailing_shape
+from equifuse.runtime.features import SharedLayout
+
+
+class LinearMap(Block):
+    def trace(self, x: Multivectors, coeffs: View) -> Multivectors:
+        return x.mix(coeffs)
+
+
+class GeometricProduct(Block):
+    def trace(self, x: Multivectors, y: Multivectors) -> Multivectors:
+        return x * y
+
+
+_PRODUCT = GeometricProduct(x=Layout(1), y=Layout(1))
+
+
+@lru_cache(maxsize=256)
+def _cached_map(shape: tuple[int, ...]) -> LinearMap:
+    return LinearMap(x=Layout(shape[1]), coeffs=SharedLayout(shape))
+
+
+@constant_when_compiled
+def _linear_map(shape: tuple[int, ...]) -> LinearMap:
+    # A block remembers only its last few shapes, and one model may use more.
+    return _cached_map(shape)
+
+
+def equi_linear(x: Tensor, coeffs: Tensor, *, config: PrimitivesConfig | Any = None) -> Tensor:
+    """``y_j = Σ_i Σ_k coeffs[j,i,k] ⟨x_i⟩_k + coeffs[j,i,5+k] ⟨x_i⟩_k I``, for ``x`` of shape ``(..., in, 16)``.
+
+    ``coeffs`` is ``(out, in, 10)`` for the connected group and ``(out, in, 5)`` for the full one. It must fit the
+    group of ``config``, if that is given.
+    """
+    maps = (10, 5) if config is None else (PrimitivesConfig.cast(config).num_pin_linear_basis_elements,)
+    shape = trailing_shape("equi_linear", "coeffs", 3, coeffs)
+    if shape is None or coeffs.ndim != 3 or shape[2] not in maps:
+        got = None if shape is None else tuple(coeffs.shape)
+        raise ValueError(
+            f"equi_linear expects coeffs of shape (out, in, {' or '.join(map(str, maps))}), but got {got}."
+        )
+    return _linear_map(shape).forward(x, coeffs)
+
+
+def geometric_product(x: Tensor, y: Tensor, *, config: PrimitivesConfig | Any = None) -> Tensor:
+    """``x y`` for multivectors of shape ``(..., 16)``, whose leading axes broadcast. No ``config`` changes it."""
+    # Every multivector is a row of its own, so one kernel serves all channel counts.
+    return _PRODUCT.forward(checked("x", x, 16).unsqueeze(-2), checked("y", y, 16).unsqueeze(-2)).squeeze(-2)

@@ -1,0 +1,65 @@
+"""The MLP of an L-GATr block."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+from torch import nn
+
+from equifuse.block import Block
+from equifuse.lorentz.bilinear import GeometricBilinear
+from equifuse.lorentz.config import MLPConfig, PrimitivesConfig, count
+from equifuse.lorentz.dropout import GradeDropout
+from equifuse.lorentz.features import Multivectors
+from equifuse.lorentz.linear import EquiLinear
+from equifuse.lorentz.nonlinearity import ScalarGatedNonlinearity, named_activation
+from equifuse.lorentz.pair import Pair, pair_layouts, trace_pair
+from equifuse.runtime.features import Scalars
+from equifuse.runtime.tracer import watch
+
+
+def chain(layers: nn.ModuleList, x: Multivectors, s: Scalars | None, channels: Sequence[tuple[int, int]] = ()) -> Pair:
+    """The equation of :class:`GeoMLP`: each layer in turn.
+
+    ``channels`` holds the multivector and scalar channels that each layer gave when the list was built. They are
+    expected of a replacement that has no equation. In a list of another length, such a layer keeps its input's.
+    """
+    watch(layers)
+    for index, layer in enumerate(layers):
+        expected = channels[index] if len(channels) == len(layers) else (len(x), len(s) if s else 0)
+        x, s = trace_pair(layer, x, s, *expected)
+    return x, s
+
+
+class GeoMLP(Block):
+    """``(y, s') = EquiLinear(gate(GeometricBilinear(x, s)))``, with a further gate and linear map per further layer.
+
+    ``gate`` is a :class:`ScalarGatedNonlinearity`. With ``primitives.geometric_product`` off, a gate and a linear
+    map stand in for the bilinear one. Unless ``config.dropout_prob`` is ``None``, a dropout follows every map.
+    """
+
+    def __init__(self, config: MLPConfig | Any, primitives: PrimitivesConfig | Any) -> None:
+        config, primitives = MLPConfig.cast(config), PrimitivesConfig.cast(primitives)
+        outer = count("mv_channels", config.mv_channels), count("s_channels", config.s_channels)
+        ratio, depth = count("mlp_ratio", config.mlp_ratio, 1), count("num_layers_mlp", config.num_layers_mlp, 1)
+        named_activation(config.nonlinearity)
+        super().__init__(**pair_layouts(*outer))
+        self.primitives = primitives
+        self.in_mv_channels, self.in_s_channels = self.out_mv_channels, self.out_s_channels = outer
+
+        stages: list[tuple[nn.Module, tuple[int, int]]] = []
+        for before, after in pairwise([outer, *[(ratio * outer[0], ratio * outer[1])] * (depth - 1), outer]):
+            if primitives.geometric_product and not stages:
+                stages.append((GeometricBilinear(before[0], after[0], primitives, None, before[1], after[1]), after))
+            else:
+                stages.append((ScalarGatedNonlinearity(config.nonlinearity), before))
+                stages.append((EquiLinear(before[0], after[0], primitives, before[1], after[1]), after))
+            if config.dropout_prob is not None:
+                stages.append((GradeDropout(config.dropout_prob), after))
+        self.layers = nn.ModuleList(layer for layer, _ in stages)
+        self._channels = tuple(channels for _, channels in stages)
+
+    def trace(self, multivectors: Multivectors, scalars: Scalars | None) -> Pair:
+        return chain(self.layers, multivectors, scalars, self._channels)
