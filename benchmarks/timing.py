@@ -1,0 +1,109 @@
+"""An interleaved race of callables that must all compute the same thing."""
+
+from __future__ import annotations
+
+import gc
+import math
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+Entrants = Mapping[str, Callable[[], Any]]
+
+# Root-mean-square error over the tensor's own size. It leaves room for rounding in sums over 10⁵ rows, and for the
+# rare row that rounding puts on the other side of a kink. lgatr rounds one constant to float32.
+TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}
+
+_SAMPLE = 0.02  # Seconds: long enough to hide the clock and the cold caches that the previous entrant left.
+
+
+class MismatchError(AssertionError):
+    """Two entrants compute different things, so their times cannot be compared."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds per call, one sample per round."""
+
+    samples: tuple[float, ...]
+
+    @property
+    def seconds(self) -> float:
+        """The lower quartile: noise only ever adds time, but a minimum would reward one lucky sample."""
+        return sorted(self.samples)[len(self.samples) // 4]
+
+
+def race(
+    entrants: Entrants, seconds: float = 1.0, rounds: int = 5, tolerance: float | None = None
+) -> dict[str, Timing]:
+    """Compare the entrants' results, then time them with :func:`interleave`."""
+    compare(entrants, tolerance)
+    return interleave(entrants, seconds, rounds)
+
+
+def compare(entrants: Entrants, tolerance: float | None = None) -> None:
+    """Call each entrant once. Raise unless all return the same tensors as the first, in any nesting."""
+    (first, run), *others = entrants.items()
+    expected = [x.clone() for x in _tensors(run())]
+    if not expected:
+        raise MismatchError(f"{first} must return the tensors to compare, but returned none.")
+    sizes = [_size(x) for x in expected]
+    for name, run in others:
+        results = _tensors(run())
+        wanted, got = ([(tuple(x.shape), x.dtype) for x in tensors] for tensors in (expected, results))
+        if wanted != got:
+            raise MismatchError(f"{first} returns {wanted}, but {name} returns {got}.")
+        for i, (x, y) in enumerate(zip(expected, results, strict=True)):
+            # A gradient that is zero in exact arithmetic holds only rounding noise from its larger neighbours.
+            size, error = max(sizes[i], 1e-3 * max(sizes)), _size(x - y)
+            if not error <= size * (TOLERANCES.get(x.dtype, 0.0) if tolerance is None else tolerance) < math.inf:
+                raise MismatchError(f"Result {i} of {name} is off {first}'s by {error:.2g}, at a size of {size:.2g}.")
+
+
+def interleave(entrants: Entrants, seconds: float = 1.0, rounds: int = 5) -> dict[str, Timing]:
+    """Time the entrants in turns, for at least this long and this many rounds, so that a slow spell hits all alike."""
+    calls = {name: _calls_per_sample(run) for name, run in entrants.items()}
+    samples: dict[str, list[float]] = {name: [] for name in entrants}
+    order, end = list(entrants), time.perf_counter() + seconds
+    while len(samples[order[0]]) < rounds or time.perf_counter() < end:
+        for name in order:
+            samples[name].append(_sample(entrants[name], calls[name]))
+        order.reverse()  # Otherwise each entrant would always inherit the same rival's heap and caches.
+    return {name: Timing(tuple(times)) for name, times in samples.items()}
+
+
+def _calls_per_sample(run: Callable[[], Any]) -> int:
+    """Also the warm-up: TorchScript and CUDA graphs only settle on their third call."""
+    return math.ceil(_SAMPLE / min(_sample(run, 1) for _ in range(3)))
+
+
+def _sample(run: Callable[[], Any], calls: int) -> float:
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        start = _now()
+        for _ in range(calls):
+            run()
+        return (_now() - start) / calls
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def _tensors(result: Any) -> list[Tensor]:
+    return [x.detach() for x in tree_leaves(result) if isinstance(x, Tensor)]
+
+
+def _size(x: Tensor) -> float:
+    return float(x.double().square().mean().sqrt()) if x.numel() else 0.0
