@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -118,6 +119,18 @@ class FullyConnectedTensorProduct(TensorProduct):
             path_normalization=path_normalization,
             **options,
         )
+
+
+def scaling_product(irreps_in1: Irreps, irreps_in2: Irreps) -> TensorProduct:
+    """``z[u] = x[u] y[u]``, where one of each pair of copies is a scalar. Terms end wherever either input's do."""
+    first, second = ([ir for mul, ir in irreps for _ in range(mul)] for irreps in (irreps_in1, irreps_in2))
+    runs = [(len(list(run)), a, b) for (a, b), run in groupby(zip(first, second, strict=True))]
+    return TensorProduct(
+        [(mul, a) for mul, a, _ in runs],
+        [(mul, b) for mul, _, b in runs],
+        [(mul, (a.l + b.l, a.p * b.p)) for mul, a, b in runs],
+        [(i, i, i, "uuu", False) for i in range(len(runs))],
+    )
 
 
 def allowed_paths(irreps_in1: Irreps, irreps_in2: Irreps, irreps_out: Irreps) -> list[tuple[int, int, int]]:

@@ -1,0 +1,130 @@
+"""e3nn's gate nonlinearity."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from torch import nn
+
+from equifuse.block import Block
+from equifuse.o3.activations import ActivationLike, as_module, measure, rescaled, traced
+from equifuse.o3.features import Features, Layout, irrep_after
+from equifuse.o3.irreps import Irreps, IrrepsLike
+from equifuse.o3.tensor_product import scaling_product
+from equifuse.program.activations import Activation
+from equifuse.runtime.features import ScalarLayout, Scalars, SymmetryError
+from equifuse.runtime.rules import is_fusable
+from equifuse.runtime.tracer import trace, watch
+
+Activations = Sequence[ActivationLike | None]
+
+
+def gate(
+    x: Features,
+    irreps_scalars: Irreps,
+    act_scalars: Callable[[Features], Features],
+    irreps_gates: Irreps,
+    act_gates: Callable[[Features], Features],
+    irreps_gated: Irreps,
+    multiply: Callable[[Features, Features], Features],
+) -> Features:
+    """``act_scalars(scalars) ⊕ multiply(gated, act_gates(gates))``, where ``x`` holds the three parts sorted."""
+    parts = irreps_scalars + irreps_gates + irreps_gated
+    in_order, positions, _ = parts.sort()
+    blocks = x.regroup(in_order).blocks
+    unsorted = Features(parts, tuple(blocks[i] for i in positions))
+    scalars, gates, gated = unsorted.split(irreps_scalars, irreps_gates, irreps_gated)
+    return Features.concat([act_scalars(scalars), multiply(gated, act_gates(gates))])
+
+
+def activate_terms(x: Features, irreps: Irreps, activations: Sequence[Activation | None]) -> Features:
+    """Each term of ``irreps`` through its own activation, or as it is for ``None``."""
+    terms = x.split(*([term] for term in irreps))
+    return Features.concat([y if act is None else y.apply(act) for y, act in zip(terms, activations, strict=True)])
+
+
+class Gate(Block):
+    """``y = (⊕ c φ(scalars)) ⊕ (⊕ c φ(gates) ⊙ gated)``, as e3nn's ``nn.Gate``.
+
+    The input holds the three layouts sorted by irrep: feed it ``irreps_in``. Each term of ``irreps_scalars`` and
+    ``irreps_gates`` has its own ``φ``: a name, a function, a module, or ``None`` for none. ``c`` gives it unit mean
+    square on normal inputs. An activation that has no equation here is called between two programs.
+    """
+
+    def __init__(
+        self,
+        irreps_scalars: IrrepsLike,
+        act_scalars: Activations,
+        irreps_gates: IrrepsLike,
+        act_gates: Activations,
+        irreps_gated: IrrepsLike,
+    ) -> None:
+        scalars, gates, gated = Irreps(irreps_scalars), Irreps(irreps_gates), Irreps(irreps_gated)
+        if gates.num_irreps != gated.num_irreps:
+            raise ValueError(
+                f"Each gated copy needs one gate, but {gated} has {gated.num_irreps} copies "
+                f"and {gates} has {gates.num_irreps}."
+            )
+        irreps_in = (scalars + gates + gated).sort().irreps.simplify()
+        super().__init__(features=Layout(irreps_in))
+        self.irreps_scalars, self.irreps_gates, self.irreps_gated = (x.simplify() for x in (scalars, gates, gated))
+        self.act_scalars = TermActivations("scalars", scalars, act_scalars)
+        self.act_gates = TermActivations("gates", gates, act_gates)
+        self.mul = scaling_product(gated, self.act_gates.irreps_out)
+        self.irreps_in, self.irreps_out = irreps_in, self.act_scalars.irreps_out + self.mul.irreps_out
+        self._results = tuple(Layout(child.irreps_out) for child in (self.act_scalars, self.act_gates, self.mul))
+
+    def trace(self, features: Features) -> Features:
+        act_scalars, act_gates, multiply = (
+            partial(trace, child, like=like)
+            for child, like in zip((self.act_scalars, self.act_gates, self.mul), self._results, strict=True)
+        )
+        y = gate(features, self.irreps_scalars, act_scalars, self.irreps_gates, act_gates, self.irreps_gated, multiply)
+        return y.regroup(self.irreps_out)
+
+
+class TermActivations(Block):
+    """``⊕ c φ(x)``, with one activation for each term of scalars."""
+
+    def __init__(self, role: str, irreps: Irreps, activations: Activations) -> None:
+        super().__init__(x=Layout(irreps))
+        if any(ir.l for _, ir in irreps):
+            raise SymmetryError(f"Elementwise functions apply to scalars only, but irreps_{role} is {irreps}.")
+        if isinstance(activations, str) or not isinstance(activations, Sequence) or len(activations) != len(irreps):
+            raise ValueError(f"act_{role} must list one activation for each term of {irreps}, but got {activations!r}.")
+        acts = [None if given is None else Normalized(as_module(given)) for given in activations]
+        self.acts = nn.ModuleList(acts)  # type: ignore[arg-type]
+        self.irreps_in = irreps
+        self.irreps_out = Irreps(
+            [
+                (mul, ir if act is None else irrep_after(ir, str(act.f), act.parity))
+                for (mul, ir), act in zip(irreps, acts, strict=True)
+            ]
+        )
+
+    def trace(self, x: Features) -> Features:
+        watch(self.acts)
+        return activate_terms(x, self.irreps_in, [None if act is None else _equation(act) for act in self.acts])
+
+
+class Normalized(Block):
+    """``cst · f(x)``, of unit mean square on normal inputs."""
+
+    def __init__(self, f: nn.Module) -> None:
+        super().__init__(x=ScalarLayout())
+        self.f = f
+        self.cst, self.parity = measure(f)
+
+    def activation(self) -> Activation:
+        return rescaled(traced(self.f, self.parity), self.cst)
+
+    def trace(self, x: Scalars) -> Scalars:
+        return x.apply(self.activation())
+
+
+def _equation(module: nn.Module) -> Activation:
+    if type(module) is Normalized and is_fusable(module):
+        watch(module)
+        return module.activation()
+    return traced(module, getattr(module, "parity", 0))

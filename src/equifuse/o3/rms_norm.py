@@ -1,0 +1,47 @@
+"""Normalisation, term by term."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import nn
+
+from equifuse.block import Block
+from equifuse.o3.features import Features, Layout
+from equifuse.o3.irreps import EVEN, Irreps, IrrepsLike
+from equifuse.program.functions import rsqrt
+from equifuse.program.value import dot, sum_copies
+from equifuse.runtime.features import Scalars
+from equifuse.runtime.tracer import parameter
+
+
+class RMSNorm(Block):
+    """``y = weight ⊙ x / √(mean(x²) + eps) + bias``, with the mean over all copies and components of each term.
+
+    ``weight`` is one gain per copy, from 1. ``bias`` is one number per ``0e`` copy, from 0.
+    """
+
+    def __init__(self, irreps: IrrepsLike, eps: float = 1e-6) -> None:
+        super().__init__(x=Layout(irreps))
+        if not 0 < eps < math.inf:
+            raise ValueError(f"eps must be positive and finite, so that an all-zero term stays zero, but got {eps}.")
+        self.irreps_in = self.irreps_out = Irreps(irreps)
+        self.eps = float(eps)
+        self.weight = nn.Parameter(torch.ones(self.irreps_in.num_irreps))
+        self.bias = nn.Parameter(torch.zeros(self.irreps_in.count(EVEN)))
+
+    def reset_parameters(self) -> None:
+        nn.init.ones_(self.weight)
+        nn.init.zeros_(self.bias)
+
+    def trace(self, x: Features) -> Features:
+        gains = Scalars.of(parameter(self, "weight", (x.irreps.num_irreps,))).split([mul for mul, _ in x.irreps])
+        factors = [
+            gain * Scalars(rsqrt(sum_copies(dot(term, term)) * (1 / max(term.copies * term.dim, 1)) + self.eps))
+            for gain, term in zip(gains, x.blocks, strict=True)
+        ]
+        return x.scale_copies(Scalars.concat(factors)).add_bias(parameter(self, "bias", (x.irreps.count(EVEN),)))
+
+    def extra_repr(self) -> str:
+        return f"{self.irreps_in}, eps={self.eps}"
