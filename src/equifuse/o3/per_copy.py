@@ -29,8 +29,10 @@ def expand_per_copy(values: Tensor, irreps: IrrepsLike) -> Tensor:
 
 
 class CopyInvariants(Block):
-    def __init__(self, irreps: Irreps, kind: str) -> None:
+    def __init__(self, irreps: IrrepsLike, kind: str = "norm") -> None:
         super().__init__(x=Layout(irreps))
+        self.irreps_in = Irreps(irreps)
+        self.irreps_out = Irreps([(self.irreps_in.num_irreps, "0e")])
         self.kind = kind
 
     def trace(self, x: Features) -> Scalars:
@@ -47,7 +49,7 @@ class ExpandPerCopy(Block):
 
 
 @constant_when_compiled
-def _block(kind: type[Block], irreps: IrrepsLike, *options: str) -> Block:
+def _block(kind: type, irreps: IrrepsLike, *options: str) -> Block:
     return _cached(kind, irreps if isinstance(irreps, str | Irreps) else Irreps(irreps), *options)
 
 

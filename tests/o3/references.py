@@ -1,0 +1,328 @@
+"""The O(3) layers on e3nn, as oracles and as peers to time against.
+
+Each takes the constructor arguments of its equifuse namesake and has the same state dict. Nothing here uses equifuse.
+"""
+
+from collections import OrderedDict
+from itertools import pairwise
+
+import e3nn.nn
+import torch
+from e3nn.o3 import FullyConnectedTensorProduct, Irreps, Linear, TensorProduct
+from torch import nn
+
+__all__ = [
+    "E3MLP",
+    "CopyInvariants",
+    "Dropout",
+    "EquivariantGLU",
+    "FullyConnectedTensorProduct",
+    "GLUFeedForward",
+    "Gate",
+    "Linear",
+    "NormActivation",
+    "RMSNorm",
+    "TensorProduct",
+]
+
+Gate, NormActivation = e3nn.nn.Gate, e3nn.nn.NormActivation
+
+ACTIVATIONS = {
+    "silu": nn.SiLU,
+    "relu": nn.ReLU,
+    "leakyrelu": nn.LeakyReLU,
+    "gelu": nn.GELU,
+    "tanh": nn.Tanh,
+    "sigmoid": nn.Sigmoid,
+    "softplus": nn.Softplus,
+    "softsign": nn.Softsign,
+}
+
+
+def norm(copies):
+    """The norm over the last axis, with derivatives of every order 0 at 0."""
+    square = copies.square().sum(-1)
+    vanishes = square == 0
+    return square.masked_fill(vanishes, 1).sqrt().masked_fill(vanishes, 0)
+
+
+def dense(inputs, hidden, outputs, activation="silu"):
+    return nn.Sequential(nn.Linear(inputs, hidden), ACTIVATIONS[activation](), nn.Linear(hidden, outputs))
+
+
+def chain(**steps):
+    return nn.Sequential(OrderedDict(steps))
+
+
+class Terms(nn.Module):
+    """A module that works term by term. It keeps the layout as plain numbers, which torch.compile can trace."""
+
+    def __init__(self, irreps):
+        super().__init__()
+        self.irreps_in = self.irreps_out = Irreps(irreps)
+        self.kinds = [str(ir) for _, ir in self.irreps_in]
+        self.muls = [mul for mul, _ in self.irreps_in]
+        self.dims = [ir.dim for _, ir in self.irreps_in]
+        self.widths = [term.dim for term in self.irreps_in]
+
+    def count(self, kind):
+        return [mul * (name == kind) for mul, name in zip(self.muls, self.kinds, strict=True)]
+
+    def split(self, x):
+        parts = zip(x.split(self.widths, -1), self.muls, self.dims, strict=True)
+        return [part.unflatten(-1, (mul, dim)) for part, mul, dim in parts]
+
+    def join(self, terms):
+        return torch.cat([term.flatten(-2) for term in terms], -1)
+
+    def per_term(self, numbers, sizes=None):
+        return numbers.unsqueeze(-1).split(sizes or self.muls, -2)
+
+    def scale_copies(self, x, factors):
+        return self.join([term * s for term, s in zip(self.split(x), self.per_term(factors), strict=True)])
+
+
+class CopyInvariants(Terms):
+    def __init__(self, irreps, invariants="norm"):
+        super().__init__(irreps)
+        self.smooth = {"norm": False, "smooth": True}[invariants]
+
+    def invariant(self, term, kind):
+        if kind in ("0e", "0o"):
+            return term[..., 0] if kind == "0e" else term[..., 0].square()
+        return (1 + term.square().sum(-1)).sqrt() - 1 if self.smooth else norm(term)
+
+    def forward(self, x):
+        return torch.cat([self.invariant(*pair) for pair in zip(self.split(x), self.kinds, strict=True)], -1)
+
+
+class SelfProduct(nn.Module):
+    def __init__(self, irreps_in, wanted, width):
+        super().__init__()
+        present = sorted({ir for mul, ir in irreps_in if mul})
+        reached = {ir for a in present for b in present for ir in a * b}
+        made = sorted(reached & {ir for mul, ir in wanted if mul})
+        factors, self.irreps_out = (Irreps([(width, ir) for ir in irs]) for irs in (present, made))
+        paths = [
+            (i, j, k, "uuu", True)
+            for i in range(len(present))
+            for j in range(i, len(present))
+            for k, ir in enumerate(made)
+            if ir in present[i] * present[j]
+        ]
+        self.left, self.right = Linear(irreps_in, factors), Linear(irreps_in, factors)
+        self.product = TensorProduct(factors, factors, self.irreps_out, paths)
+
+    def forward(self, x):
+        return self.product(self.left(x), self.right(x))
+
+
+class EquivariantGLU(nn.Module):
+    def __init__(self, irreps_in, irreps_out=None, hidden=32, *, invariants="norm", bilinear=False, bilinear_width=8):
+        super().__init__()
+        self.irreps_in = Irreps(irreps_in)
+        self.irreps_out = self.irreps_in if irreps_out is None else Irreps(irreps_out)
+        self.residual = self.irreps_in == self.irreps_out
+        self.invariants, self.terms = CopyInvariants(irreps_in, invariants), Terms(self.irreps_out)
+        self.value = Linear(self.irreps_in, self.irreps_out)
+        self.gate = dense(self.irreps_in.num_irreps, hidden, self.irreps_out.num_irreps)
+        self.bilinear = None
+        if bilinear:
+            product = SelfProduct(self.irreps_in, self.irreps_out, bilinear_width)
+            self.bilinear = nn.Sequential(product, Linear(product.irreps_out, self.irreps_out))
+
+    def forward(self, x):
+        value = self.value(x) if self.bilinear is None else self.value(x) + self.bilinear(x)
+        y = self.terms.scale_copies(value, self.gate(self.invariants(x)).sigmoid())
+        return x + y if self.residual else y
+
+
+class GLUFeedForward(nn.Module):
+    def __init__(self, irreps, irreps_hidden=None, hidden=32, **options):
+        super().__init__()
+        self.irreps_in = self.irreps_out = Irreps(irreps)
+        wide = [(2 * mul, ir) for mul, ir in self.irreps_in] if irreps_hidden is None else irreps_hidden
+        self.up = EquivariantGLU(irreps, wide, hidden, **options)
+        self.down = EquivariantGLU(wide, irreps, hidden, **options)
+
+    def forward(self, x):
+        return x + self.down(self.up(x))
+
+
+class RMSNorm(Terms):
+    def __init__(self, irreps, eps=1e-6):
+        super().__init__(irreps)
+        self.eps, self.even = eps, self.count("0e")
+        self.weight = nn.Parameter(torch.ones(sum(self.muls)))
+        self.bias = nn.Parameter(torch.zeros(sum(self.even)))
+
+    def forward(self, x):
+        terms = []
+        gains, biases = self.per_term(self.weight), self.per_term(self.bias, self.even)
+        for term, kind, gain, bias in zip(self.split(x), self.kinds, gains, biases, strict=True):
+            if term.shape[-2]:
+                term = term * (gain * (term.square().mean((-2, -1), keepdim=True) + self.eps).rsqrt())
+            terms.append(term + bias if kind == "0e" else term)
+        return self.join(terms)
+
+
+class Dropout(Terms):
+    def __init__(self, irreps, p):
+        super().__init__(irreps)
+        self.p = p
+
+    def forward(self, x):
+        return self.scale_copies(
+            x, nn.functional.dropout(x.new_ones(*x.shape[:-1], sum(self.muls)), self.p, self.training)
+        )
+
+
+class Radial(Terms):
+    """R on every copy, or given ``f``: f on 0e, tanh on 0o and R on the rest."""
+
+    def __init__(self, irreps, phi, f=None):
+        super().__init__(irreps)
+        self.phi = ACTIVATIONS[phi]()
+        self.on_scalars = nn.ModuleDict({"0e": ACTIVATIONS[f](), "0o": nn.Tanh()} if f else {})
+        just_above_zero = torch.tensor(1e-300, dtype=torch.float64, device="cpu")
+        self.slope = torch.func.grad(self.phi)(just_above_zero).item()
+
+    def radial(self, term):
+        r = norm(term).unsqueeze(-1)
+        safe = r.masked_fill(r == 0, 1)
+        return term * (self.phi(safe) / safe).masked_fill(r == 0, self.slope)
+
+    def forward(self, z):
+        terms = zip(self.split(z), self.kinds, strict=True)
+        return self.join([self.on_scalars[k](t) if k in self.on_scalars else self.radial(t) for t, k in terms])
+
+
+class GateByScalars(Terms):
+    def __init__(self, irreps, f, g, hidden):
+        super().__init__(irreps)
+        self.f, self.g = ACTIVATIONS[f](), ACTIVATIONS[g]()
+        self.others = [mul - even for mul, even in zip(self.muls, self.count("0e"), strict=True)]
+        self.mlp = dense(sum(self.count("0e")), hidden, sum(self.others), f)
+
+    def forward(self, z):
+        terms = list(zip(self.split(z), self.kinds, strict=True))
+        even = torch.cat([z[..., :0], *(term[..., 0] for term, kind in terms if kind == "0e")], -1)
+        gates = self.per_term(self.g(self.mlp(even)), self.others)
+        return self.join([self.f(t) if kind == "0e" else t * g for (t, kind), g in zip(terms, gates, strict=True)])
+
+
+class FiLM(Terms):
+    def __init__(self, irreps, f, hidden, invariants):
+        super().__init__(irreps)
+        self.f, self.invariants = ACTIVATIONS[f](), CopyInvariants(irreps, invariants)
+        self.even, self.odd = self.count("0e"), self.count("0o")
+        self.sizes = [sum(self.muls), sum(self.even), sum(self.odd)]
+        self.mlp = dense(self.sizes[0], hidden, sum(self.sizes), f)
+
+    def forward(self, z):
+        a, b_even, b_odd = self.mlp(self.invariants(z)).split(self.sizes, -1)
+        shares = self.per_term(2 * a.sigmoid()), self.per_term(b_even, self.even), self.per_term(b_odd, self.odd)
+        terms = []
+        for term, kind, gamma, even, odd in zip(self.split(z), self.kinds, *shares, strict=True):
+            if kind == "0e":
+                terms.append(self.f(gamma * term + even))
+            else:
+                terms.append(torch.tanh((gamma + odd) * term) if kind == "0o" else gamma * term)
+        return self.join(terms)
+
+
+class GateInto(nn.Module):
+    def __init__(self, irreps, f, g):
+        super().__init__()
+        terms = irreps.remove_zero_multiplicities()
+        scalars_first = sorted(range(len(terms)), key=lambda i: terms[i].ir.l > 0)
+        scalars, gated = Irreps([t for t in terms if t.ir.l == 0]), Irreps([t for t in terms if t.ir.l > 0])
+        acts = [ACTIVATIONS[f if ir.p == 1 else "tanh"]() for _, ir in scalars]
+        gates = Irreps([(gated.num_irreps, "0e")]).remove_zero_multiplicities()
+        self.gate = Gate(scalars, acts, gates, [ACTIVATIONS[g]()] * len(gates), gated)
+        self.irreps_in = self.gate.irreps_in
+        self.widths = [terms[i].dim for i in scalars_first]
+        self.order = [scalars_first.index(i) for i in range(len(terms))]
+        self.moves = self.order != sorted(self.order)
+
+    def forward(self, z):
+        y = self.gate(z)
+        if not self.moves:
+            return y
+        terms = y.split(self.widths, -1)
+        return torch.cat([terms[i] for i in self.order], -1)
+
+
+class Residual(Terms):
+    def __init__(self, irreps_in, irreps_out, branch, scale):
+        super().__init__(irreps_out)
+        self.skip = nn.Identity() if irreps_in == irreps_out else Linear(irreps_in, irreps_out)
+        self.branch = branch
+        self.scale = nn.Parameter(torch.full((irreps_out.num_irreps,), scale))
+
+    def forward(self, x):
+        u = self.skip(x)
+        return u + self.scale_copies(self.branch(u), self.scale)
+
+
+class E3MLP(nn.Module):
+    def __init__(
+        self,
+        irreps_in,
+        irreps_hidden=None,
+        irreps_out=None,
+        *,
+        variant="film",
+        layers=2,
+        activate_last=False,
+        pre_norm=False,
+        nonlinearity="normact",
+        scalar_activation="silu",
+        gate_activation="sigmoid",
+        norm_activation="silu",
+        biases=False,
+        residual_scale=0.25,
+        film_hidden=64,
+        gate_hidden=32,
+        bilinear_width=8,
+        invariants="norm",
+    ):
+        super().__init__()
+        self.irreps_in = Irreps(irreps_in)
+        hidden, self.irreps_out = (Irreps(irreps_in if x is None else x) for x in (irreps_hidden, irreps_out))
+        f, g, phi = scalar_activation, gate_activation, norm_activation
+
+        def steps(kind, a, b):
+            match kind:
+                case "basic":
+                    return steps(nonlinearity, a, b)
+                case "glu":
+                    return {"glu": EquivariantGLU(a, b, gate_hidden, invariants=invariants)}
+                case "resnormact" | "resgatemagnitudes":
+                    return {"residual": Residual(a, b, chain(**steps(kind.removeprefix("res"), b, b)), residual_scale)}
+                case "bilinear":
+                    product = SelfProduct(b, b, bilinear_width)
+                    middle = product.irreps_out
+                    branch = chain(product=product, activation=Radial(middle, phi), linear=Linear(middle, b))
+                    return {"residual": Residual(a, b, branch, residual_scale)}
+                case "normact":
+                    activation = Radial(b, phi)
+                case "gatemagnitudes" | "gate_magnitudes":
+                    activation = Radial(b, phi, f)
+                case "gate_scalars_mlp":
+                    activation = GateByScalars(b, f, g, gate_hidden)
+                case "gate":
+                    activation = GateInto(b, f, g)
+                case "film":
+                    activation = FiLM(b, f, film_hidden, invariants)
+            return {"linear": Linear(a, activation.irreps_in, biases=biases), "activation": activation}
+
+        def block(a, b):
+            return chain(**({"norm": RMSNorm(a)} if pre_norm else {}), **steps(variant, a, b))
+
+        layouts = [self.irreps_in, *[hidden] * (layers - 1)]
+        blocks = [*(block(a, b) for a, b in pairwise(layouts)), Linear(layouts[-1], self.irreps_out, biases=biases)]
+        self.blocks = nn.Sequential(*blocks, *([block(self.irreps_out, self.irreps_out)] if activate_last else []))
+
+    def forward(self, x):
+        return self.blocks(x)
