@@ -113,7 +113,7 @@ class Kernel:
 
 
 def _dense_rows(x: Tensor, rows: int, size: int) -> tuple[Tensor, int]:
-    """A tensor whose rows are each contiguous and evenly spaced, copied only if need be, and their distance in bytes."""
+    """The tensor with contiguous, evenly spaced rows, copied only if need be, and their distance in bytes."""
     flat = x.resolve_neg().reshape(rows, size // x.itemsize)
     if flat.stride(1) == 1:
         return flat, flat.stride(0) * x.itemsize

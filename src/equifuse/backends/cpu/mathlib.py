@@ -1,4 +1,4 @@
-"""The elementwise primitives on whole vectors, without branches, to a few units in the last place. NaN passes through."""
+"""The elementwise primitives on whole vectors, with no branch, to a few units in the last place. NaN stays NaN."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from equifuse.program.functions import root_floor
 _LN2 = math.log(2)
 # ln 2 in two parts. The first has nine bits, so its product with any exponent is exact.
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469058277e-4
+_ERF_SLOPE = 2 / math.sqrt(math.pi)
 
 
 def _info(x: Real) -> np.finfo:
@@ -33,7 +34,7 @@ def _rounder(x: Real) -> float:
 
 
 def _reduce_exp(x: Real) -> tuple[Real, Real]:
-    """``(s, q)`` with ``exp(x) = 2 s (1 + q)``. Halving the power of two keeps it finite up to the last finite result."""
+    """``(s, q)`` with ``exp(x) = 2 s (1 + q)``. Halved, the power of two is finite whenever the result is."""
     info = _info(x)
     x = x.clamp((2 - info.maxexp) * _LN2, (info.maxexp + 1) * _LN2)
     offset = _rounder(x) + info.maxexp - 2
@@ -96,21 +97,22 @@ def asinh(x: Real) -> Real:
 
 @cache
 def _erf_series(limit: float, degree: int) -> list[float]:
-    """``-log(erfc(a)) / a``, which is smooth and nearly straight, as a polynomial in ``2 a / limit - 1``."""
+    """The smooth ``h`` of ``-log(erfc(a)) = a (2 / √π + a h)``, as a polynomial in ``2 a / limit - 1``."""
 
     def smooth(t: float) -> float:
         a = (t + 1) * limit / 2
-        return -(math.log1p(-math.erf(a)) if a < 0.5 else math.log(math.erfc(a))) / a
+        return (-(math.log1p(-math.erf(a)) if a < 0.5 else math.log(math.erfc(a))) / a - _ERF_SLOPE) / a
 
     nodes = np.polynomial.chebyshev.chebpts1(4 * degree)
-    fit = np.polynomial.chebyshev.chebfit(nodes, [smooth(t) for t in nodes], degree)
+    fit = np.polynomial.chebyshev.chebfit(nodes, [smooth(t) for t in nodes], degree, w=nodes + 1)
     return np.polynomial.chebyshev.cheb2poly(fit).tolist()
 
 
 def erf(x: Real) -> Real:
     limit, degree = (4.0, 12) if _info(x).bits == 32 else (6.0, 32)  # Past the limit, erf rounds to 1.
     a = abs(x).clamp(0.0, limit)
-    return _expm1(-a * _horner(a * (2 / limit) - 1.0, _erf_series(limit, degree))).intrinsic("copysign", x)
+    h = _horner(a * (2 / limit) - 1.0, _erf_series(limit, degree))
+    return _expm1(-a * (a * h + _ERF_SLOPE)).intrinsic("copysign", x)
 
 
 def root(x: Real) -> Real:

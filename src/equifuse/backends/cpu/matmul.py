@@ -18,7 +18,7 @@ TERM_WORDS = 7
 class Matmul(Routine):
     """``y[j, :] = addend[j] + Σ_terms c Σ_k a[j, k] b[k, :]``, in blocks of ``height × vectors`` accumulators.
 
-    ``y`` and ``b`` are dense, ``vectors`` wide; the numbers of ``a`` are broadcast, and ``stride`` bytes apart in ``j``.
+    ``y`` and ``b`` are dense, ``vectors`` wide; the numbers of ``a`` are broadcast, ``stride`` bytes apart in ``j``.
     The addend is shaped like ``y``, or is one number for each ``j``.
 
     Record: y, number of blocks, the addend's tensor, offset and stride in ``j``, number of terms. Then for each term:

@@ -17,7 +17,7 @@ class Scratch:
         self.freed: dict[int, list[int]] = defaultdict(list)
 
     def reserve(self, size: int) -> int:
-        """Memory for the whole call. An odd number of cache lines keeps equal buffers out of each other's cache sets."""
+        """Memory for the whole call. An odd number of cache lines spreads equal buffers over the cache's sets."""
         start = self.size
         self.size += (-(-size // _CACHE_LINE) | 1) * _CACHE_LINE
         return start

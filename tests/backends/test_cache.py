@@ -1,0 +1,115 @@
+"""The kernel cache never blocks, never runs code that it cannot vouch for, and never fails a call."""
+
+import errno
+import os
+import signal
+import stat
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from equifuse.backends import cache
+from equifuse.backends.cpu import jit
+from equifuse.backends.cpu.moves import Clear
+from equifuse.backends.cpu.target import Tile, host
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("EQUIFUSE_CACHE", str(tmp_path / "kernels"))
+    return tmp_path / "kernels"
+
+
+def test_code_is_built_once_and_kept_private(folder):
+    assert cache.fetch("a", lambda: b"first") == b"first"
+    assert cache.fetch("a", lambda: b"second") == b"first"
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, *cache.entries())] == [0o700, 0o600]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda path: path.write_bytes(b""),
+        lambda path: path.write_bytes(path.read_bytes()[:-1]),
+        lambda path: path.write_bytes(path.read_bytes().replace(b"first", b"frost")),
+        lambda path: path.with_stem("b").replace(path),
+        lambda path: path.chmod(0o666),
+        lambda path: (path.unlink(), path.mkdir()),
+    ],
+    ids=["empty", "cut short", "altered", "another's name", "writable by others", "a folder"],
+)
+def test_a_damaged_entry_is_rebuilt(folder, damage):
+    cache.fetch("a", lambda: b"first")
+    cache.fetch("b", lambda: b"other")
+    damage(cache.entries()[0])
+    assert cache.fetch("a", lambda: b"rebuilt") == b"rebuilt"
+
+
+def test_another_users_entry_is_not_run(folder, monkeypatch):
+    cache.fetch("a", lambda: b"first")
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    assert cache.fetch("a", lambda: b"rebuilt") == b"rebuilt"
+
+
+@pytest.mark.parametrize(("call", "code"), [("os.replace", errno.ENOSPC), ("tempfile.mkstemp", errno.EROFS)])
+def test_a_full_or_read_only_cache_costs_only_time(folder, monkeypatch, call, code):
+    def fail(*args, **kwargs):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(call, fail)
+    assert cache.fetch("a", lambda: b"built") == b"built"
+    assert cache.entries() == []
+
+
+def test_clearing_leaves_other_files(folder):
+    cache.fetch("a", lambda: b"first")
+    (folder / "notes.txt").write_text("mine")
+    cache.clear()
+    assert [path.name for path in folder.iterdir()] == ["notes.txt"]
+
+
+def test_processors_and_versions_do_not_share_entries(folder, monkeypatch):
+    tile = Tile(host(), 4)
+    for number, other in enumerate([tile, replace(tile, target=replace(host(), features=""))] * 2):
+        monkeypatch.setattr(jit, "_ADDRESSES", {})
+        monkeypatch.setattr(jit, "_generator", lambda version=number // 2: f"test version {version}")
+        jit.address(Clear(), other)
+    assert len(cache.entries()) == 4
+
+
+WORKER = """
+import os, signal, sys, torch
+from equifuse.backends import cpu, torch as interpreter
+from equifuse.backends.cpu import jit
+from tests.backends.random_programs import random_program, random_tensors
+program = random_program(1, steps=4)
+tensors = random_tensors(program, (40,), 0)
+
+def work():
+    torch.set_num_threads(1)
+    torch.testing.assert_close(cpu.run(program, tensors), interpreter.run(program, tensors))
+
+children = []
+for number in range(8):
+    if not (child := os.fork()):
+        if number == 0:
+            os.replace = lambda *paths: os.kill(os.getpid(), signal.SIGKILL)
+        work()
+        os._exit(0)
+    children.append(child)
+    if number == 0:
+        os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT)
+print(*(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children))
+jit.build = None  # Everything must now come from the cache.
+work()
+"""
+
+
+def test_eight_processes_start_on_an_empty_cache_and_one_is_killed_while_writing(folder, pytestconfig):
+    command = [sys.executable, "-c", WORKER]
+    done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.split() == [str(-signal.SIGKILL), *"0000000"]
+    assert sum(path.name.startswith("partial-") for path in cache.entries()) == 1

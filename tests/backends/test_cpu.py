@@ -1,0 +1,154 @@
+"""Generated code against the interpreter, on random programs."""
+
+import platform
+import random
+
+import pytest
+import torch
+
+from equifuse.backends import torch as interpreter
+from equifuse.backends.cpu import jit, kernel
+from equifuse.backends.cpu.driver import Driver
+from equifuse.backends.cpu.kernel import Kernel
+from equifuse.backends.cpu.plan import plan
+from equifuse.backends.cpu.target import Target, Tile, host
+from equifuse.program import value as v
+from equifuse.program.derive import backward
+from equifuse.program.program import Argument, Program, Rows
+from equifuse.program.view import View
+from tests.backends.guarded import GuardedOutputs, guarded_empty
+from tests.backends.random_programs import derivatives, random_program, random_tensors
+
+
+def assert_matches(got, program, tensors):
+    """In float32, the error is measured against the interpreter's own."""
+    exact = interpreter.run(program, [x.double() for x in tensors])
+    for y, rounded, expected in zip(got, interpreter.run(program, tensors), exact, strict=True):
+        assert y.shape == expected.shape
+        if y.numel():
+            scale = 1 + expected.abs().max()
+            bound = 1e-11 * scale if y.dtype == torch.float64 else 1e-5 * scale + 10 * (rounded - expected).abs().max()
+            assert (y - expected).abs().max() <= bound
+
+
+def guarded_copy(x, rng, at_end):
+    """The same numbers in guarded memory; some tensors get gaps between their rows."""
+    gap = rng.choice((0, 0, 1, 7)) if x.ndim == 2 and len(x) else 0
+    if not gap:
+        return guarded_empty(x.shape, x.dtype, at_end).copy_(x)
+    pitch = x.shape[1] + gap
+    return guarded_empty((len(x) * pitch - gap,), x.dtype, at_end).as_strided(x.shape, (pitch, 1)).copy_(x)
+
+
+def check_with_guards(seed, target, monkeypatch, steps=10):
+    rng, dtype = random.Random(seed), (torch.float32, torch.float64)[seed % 2]
+    for program in derivatives(random_program(seed, steps), 2):
+        compiled = Kernel(program, dtype, target)
+        for rows in (rng.choice((0, 1, 31, 33)), rng.randrange(34, 900)):
+            at_end = rng.random() < 0.7
+            tensors = [guarded_copy(x, rng, at_end) for x in random_tensors(program, (rows,), seed, dtype)]
+            compiled(tensors)
+            scratch = guarded_empty((kernel._workspace.size // 4,), torch.float32, at_end)
+            with monkeypatch.context() as patch, GuardedOutputs(at_end) as outputs:
+                patch.setattr(kernel._workspace, "address", scratch.data_ptr())
+                got = compiled(tensors)
+            assert outputs.count == len(got)
+            assert_matches(got, program, tensors)
+            kernel._workspace.size = 0  # The next call then has exactly the scratch memory that it asks for.
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_programs_to_second_order(seed, monkeypatch):
+    check_with_guards(seed, host(), monkeypatch)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("seed", range(30, 230))
+def test_many_longer_programs(seed, monkeypatch):
+    check_with_guards(seed, host(), monkeypatch, steps=10 + seed % 15)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="runs x86 code")
+@pytest.mark.parametrize(("cpu", "features", "width"), [("x86-64-v3", "+avx,+avx2,+fma", 32), ("x86-64", "", 16)])
+@pytest.mark.parametrize("seed", range(4))
+def test_narrower_x86_vectors(cpu, features, width, seed, monkeypatch):
+    target = Target(host().triple, cpu, features)
+    assert target.vector_bytes == width
+    if width > host().vector_bytes:
+        pytest.skip("this processor is narrower still")
+    check_with_guards(seed, target, monkeypatch)
+
+
+@pytest.mark.parametrize("itemsize", [4, 8])
+def test_arm_code_builds(itemsize):
+    tile = Tile(Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"), itemsize)
+    tables = plan(derivatives(random_program(3), 1)[1], tile, pack=True)
+    for code in {Driver(), *(step.routine for step in tables.before + tables.each_tile + tables.after)}:
+        binary = jit.build(code, tile, "kernel")
+        assert binary[:4] == b"\x7fELF"
+        assert int.from_bytes(binary[18:20], "little") == 183  # The ELF machine number of AArch64.
+
+
+def dense_program(width_in, width_out):
+    x = Argument((width_in,), ((width_in, 1),))
+    y = v.mix(View.whole(1, (width_in, width_out)), *x.read(0))
+    return Program((x, Argument((width_in, width_out))), (Rows((width_out,), (y,)),))
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.parametrize("widths", [(70, 130), (600, 333)])
+def test_parts_of_any_number_add_up(threads, widths):
+    program, before = backward(dense_program(*widths), [0, 1], [0]), torch.get_num_threads()
+    x, w, g = random_tensors(program, (1003,), 0)
+    torch.set_num_threads(threads)
+    try:
+        got = Kernel(program, torch.float64, host())([x, w, g])
+    finally:
+        torch.set_num_threads(before)
+    torch.testing.assert_close(got, [g @ w.T, x.T @ g], rtol=1e-11, atol=1e-11)
+
+
+def test_rows_further_apart_than_32_bits_reach():
+    w, pitch = torch.randn(20, 3), 2**26 + 5
+    x = torch.empty(40 * pitch).as_strided((40, 20), (pitch, 1)).normal_()  # Untouched pages take no memory.
+    torch.testing.assert_close(Kernel(dense_program(20, 3), torch.float32, host())([x, w])[0], x.clone() @ w)
+
+
+@pytest.mark.exhaustive
+def test_an_output_of_more_than_2_to_the_31_elements():
+    x, w = torch.randn(2**21 + 77, 2), torch.randn(2, 1024)
+    (y,) = Kernel(dense_program(2, 1024), torch.float32, host())([x, w])
+    assert y.numel() > 2**31
+    for rows in (slice(0, None, 4099), slice(-200, None)):
+        torch.testing.assert_close(y[rows], x[rows] @ w)
+
+
+def test_lazily_negated_and_misaligned_tensors():
+    compiled, w = Kernel(dense_program(1, 3), torch.float32, host()), torch.randn(1, 3)
+    negated = torch.randn(1, 1, dtype=torch.complex64).conj().imag
+    misaligned = torch.frombuffer(bytearray(161), dtype=torch.float32, offset=1).view(40, 1)
+    assert negated.is_neg()
+    for x in (negated, misaligned.copy_(torch.randn(40, 1))):
+        torch.testing.assert_close(compiled([x, w])[0], x.clone() @ w)
+
+
+def freed(*shape):
+    x = torch.zeros(shape)
+    x.untyped_storage().resize_(0)
+    return x
+
+
+@pytest.mark.parametrize(
+    "tensors",
+    [
+        lambda: [torch.zeros(5, 3), torch.zeros(4, 2)],
+        lambda: [torch.zeros(5, 4), torch.zeros(2, 4)],
+        lambda: [torch.zeros(5, 4), torch.zeros(4, 2, dtype=torch.float16)],
+        lambda: [torch.zeros(5, 4), torch.zeros(4, 2, device="meta")],
+        lambda: [torch.zeros(5, 4), freed(4, 2)],
+        lambda: [torch.zeros(5, 4)],
+    ],
+)
+def test_no_wrong_tensor_reaches_the_code(tensors):
+    with pytest.raises(ValueError, match=r"kernel expects|no memory|shorter|longer"):
+        Kernel(dense_program(4, 2), torch.float32, host())(tensors())
