@@ -64,7 +64,7 @@ def count(name: str, number: Any, least: int = 0) -> int:
 
 
 def _options(kind: Any, config: Any, ignored: tuple[str, ...] = ()) -> dict[str, Any]:
-    names = [field.name for field in fields(kind)]
+    names = list(kind.__dataclass_fields__)
     if is_dataclass(config) and not isinstance(config, type):
         config = {field.name: getattr(config, field.name) for field in fields(config)}
     if not isinstance(config, Mapping):

@@ -145,7 +145,7 @@ class Multivectors(Features):
             )
         return self._with(x * factor.value for x, factor in zip(self.grades, parts, strict=True))
 
-    def add_scalar(self, bias: Factor) -> Multivectors:
+    def add_bias(self, bias: Factor) -> Multivectors:
         """``x + b``, in slot 0 alone."""
         return self._with([self.grades[0] + self._per_channel(bias), *self.grades[1:]])
 
@@ -165,20 +165,20 @@ class Multivectors(Features):
         self._need_subgroup("Reading the pseudoscalar slot as an invariant")
         return Scalars(self.grades[4])
 
-    def inner(self, other: Multivectors, grade: int) -> Scalars:
+    def dot(self, other: Multivectors, grade: int) -> Scalars:
         """Each channel's Minkowski product ``⟨ reverse(⟨x⟩_k) ⟨y⟩_k ⟩_0``."""
         table = [(0, i, i, float(SQUARES[slot])) for i, slot in enumerate(GRADES[_grade(grade)])]
         return Scalars(v.product(table, self.grades[grade], other.grades[grade], 1))
 
     def square(self, grade: int) -> Scalars:
         """Each channel's signed Minkowski square of one grade. For a four-momentum, grade 1 gives its mass squared."""
-        return self.inner(self, grade)
+        return self.dot(self, grade)
 
     def __add__(self, other: Multivectors) -> Multivectors:
         if not isinstance(other, Multivectors):
             raise SymmetryError(
                 f"Only multivectors add to multivectors, but got {_describe(other)}. A bias belongs in the scalar "
-                "slot alone: use .add_scalar(bias)."
+                "slot alone: use .add_bias(bias)."
             )
         if len(other) != len(self):
             raise SymmetryError(f"A sum needs equal layouts, but got {self.layout} and {other.layout}.")

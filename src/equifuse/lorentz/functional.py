@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
 from typing import Any
 
 from torch import Tensor
@@ -11,15 +10,17 @@ from equifuse.block import Block
 from equifuse.lorentz.config import PrimitivesConfig
 from equifuse.lorentz.features import Layout, Multivectors
 from equifuse.lorentz.interface import checked
-from equifuse.program.view import View
-from equifuse.runtime.call import constant_when_compiled
+from equifuse.runtime.call import call
 from equifuse.runtime.checks import trailing_shape
 from equifuse.runtime.features import SharedLayout
+from equifuse.runtime.rules import Equation, Traceable
 
 
-class LinearMap(Block):
-    def trace(self, x: Multivectors, coeffs: View) -> Multivectors:
-        return x.mix(coeffs)
+class LinearMap(Traceable):
+    """One equation for each shape of the coefficients, all remembered by one module that ``torch.compile`` can name."""
+
+    def equation(self, *shape: int) -> Equation:
+        return Equation(Multivectors.mix, {"x": Layout(shape[1]), "coeffs": SharedLayout(shape)})
 
 
 class GeometricProduct(Block):
@@ -27,18 +28,8 @@ class GeometricProduct(Block):
         return x * y
 
 
+_MAP = LinearMap()
 _PRODUCT = GeometricProduct(x=Layout(1), y=Layout(1))
-
-
-@lru_cache(maxsize=256)
-def _cached_map(shape: tuple[int, ...]) -> LinearMap:
-    return LinearMap(x=Layout(shape[1]), coeffs=SharedLayout(shape))
-
-
-@constant_when_compiled
-def _linear_map(shape: tuple[int, ...]) -> LinearMap:
-    # A block remembers only its last few shapes, and one model may use more.
-    return _cached_map(shape)
 
 
 def equi_linear(x: Tensor, coeffs: Tensor, *, config: PrimitivesConfig | Any = None) -> Tensor:
@@ -54,7 +45,7 @@ def equi_linear(x: Tensor, coeffs: Tensor, *, config: PrimitivesConfig | Any = N
         raise ValueError(
             f"equi_linear expects coeffs of shape (out, in, {' or '.join(map(str, maps))}), but got {got}."
         )
-    return _linear_map(shape).forward(x, coeffs)
+    return call(_MAP, (x, coeffs), shape)
 
 
 def geometric_product(x: Tensor, y: Tensor, *, config: PrimitivesConfig | Any = None) -> Tensor:

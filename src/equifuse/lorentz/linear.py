@@ -38,10 +38,10 @@ def linear(layer: Any, x: Multivectors, s: Scalars | None, out_mv_channels: int,
     subgroup = layer.primitives.subgroup
     y = x.mix(parameter(layer, "weight", (out_mv_channels, len(x), 10 if subgroup else 5)))
     if layer.bias is not None:
-        y = y.add_scalar(parameter(layer, "bias", (out_mv_channels, 1))[:, 0])
+        y = y.add_bias(parameter(layer, "bias", (out_mv_channels, 1))[:, 0])
     if layer.s2mvs is not None:
         u = _dense(layer, "s2mvs", s, 2 * len(y) if subgroup else len(y))
-        y = y.add_scalar(u[0::2]).add_pseudoscalar(u[1::2]) if subgroup else y.add_scalar(u)
+        y = y.add_bias(u[0::2]).add_pseudoscalar(u[1::2]) if subgroup else y.add_bias(u)
     if layer.mvs2s is None:
         return y, None
     t = _dense(layer, "mvs2s", interleave([x.scalar, x.pseudoscalar]) if subgroup else x.scalar, out_s_channels)

@@ -1,0 +1,35 @@
+"""The Lorentz layers, each beside its counterpart on lgatr."""
+
+from lgatr import MLPConfig, PrimitivesConfig, layers
+
+from equifuse import lorentz
+from tests.catalog.case import Case
+from tests.lorentz import references
+
+CONNECTED = PrimitivesConfig()
+FULL = PrimitivesConfig(subgroup=False)
+
+
+def case(name, layer, args, mv_channels, s_channels, **options):
+    """Both libraries take the same arguments. Evaluation mode makes dropout deterministic."""
+    oracle = references.EquivariantGLU if layer == "EquivariantGLU" else getattr(layers, layer)
+    constants = {key: options[key] for key in ("epsilon", "gain") if key in options}
+    return Case(
+        f"lorentz.{layer}-{name}",
+        lambda: getattr(lorentz, layer)(*args, **options).eval(),
+        lambda: references.unrounded(oracle(*args, **options), **constants).eval(),
+        ((mv_channels, 16), (s_channels,) if s_channels else None),
+    )
+
+
+CASES: list[Case] = [
+    case("connected", "EquiLinear", (3, 2, CONNECTED, 5, 3), 3, 5),
+    case("full-no-scalars-in", "EquiLinear", (2, 3, FULL, 0, 1), 2, 0),
+    case("connected-skips", "EquivariantGLU", (2, 2, CONNECTED, 3, 3, 7), 2, 3),
+    case("full", "EquivariantGLU", (3, 1, FULL, 1, 2, 5), 3, 1),
+    case("full-no-bivector", "GeometricBilinear", (2, 3, PrimitivesConfig(False, False), 1, 3, 0), 2, 3),
+    case("affine", "EquiLayerNorm", (3, 5), 3, 5, epsilon=0.3, gain=1.7, elementwise_affine=True),
+    case("gelu", "ScalarGatedNonlinearity", (), 3, 2),
+    case("evaluation", "GradeDropout", (0.3,), 2, 3),
+    case("connected", "GeoMLP", (MLPConfig(2, 3, mlp_ratio=2), CONNECTED), 2, 3),
+]
