@@ -7,7 +7,7 @@ from typing import Any
 from equifuse.runtime import torch_rules  # noqa: F401  (registers the equations of torch.nn)
 from equifuse.runtime.call import call
 from equifuse.runtime.checks import bind
-from equifuse.runtime.features import Layout
+from equifuse.runtime.features import Layout, SharedLayout
 from equifuse.runtime.rules import Traceable
 
 
@@ -24,6 +24,8 @@ class Block(Traceable):
         for name, layout in layouts.items():
             if not isinstance(layout, Layout):
                 raise TypeError(f"{type(self).__name__} needs a layout for {name}, but got {type(layout).__name__}.")
+        if all(isinstance(layout, SharedLayout) for layout in layouts.values()):
+            raise TypeError(f"{type(self).__name__} needs an input with rows: call super().__init__(x=layout).")
         self.layouts = layouts
 
     def trace(self, *inputs: Any, **named: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,8 +56,11 @@ class Explanation:
 def explain(module: nn.Module, /, *inputs: Any, **named: Any) -> Explanation:
     """Call a module once, and say which back end ran each program and why, in how many kernels, at what cost."""
     calls: list[ProgramCall] = []
+    thread = threading.get_ident()
 
     def listen(owner: str, key: str, backend: str, reason: str, dtype: torch.dtype) -> None:
+        if threading.get_ident() != thread:
+            return
         program = PROGRAMS[key]
         kernels = load(backend).kernel_count(program, dtype)
         calls.append(
@@ -65,7 +69,8 @@ def explain(module: nn.Module, /, *inputs: Any, **named: Any) -> Explanation:
 
     LISTENERS.append(listen)
     try:
-        module(*inputs, **named)
+        with torch.compiler.set_stance("force_eager"):
+            module(*inputs, **named)
     finally:
         LISTENERS.remove(listen)
     return Explanation(tuple(calls))

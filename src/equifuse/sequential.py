@@ -6,15 +6,17 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
-from equifuse.runtime.call import call, constant_when_compiled
+from equifuse.runtime.call import call, known_tape, play
 from equifuse.runtime.checks import bind
+from equifuse.runtime.features import Layout
 from equifuse.runtime.guard import Guard, memo_of
 from equifuse.runtime.rules import Equation, Traceable, equation_of, is_fusable
-from equifuse.runtime.tracer import trace
+from equifuse.runtime.tracer import result_layouts, trace
 
+# The bounds of a fused run and the names of its inputs, or (i, i + 1, None) for a member that is called.
 Span = tuple[int, int, tuple[str, ...] | None]
 
 
@@ -24,10 +26,23 @@ class Sequential(Traceable, nn.Sequential):
     A member that returns a tuple, such as ``(multivectors, scalars)``, passes it on as several inputs.
     """
 
+    def __init__(self, *members: Any) -> None:
+        super().__init__(*members)
+        if not is_dynamo_compiling():
+            self._check_neighbours()
+
+    @property
+    def irreps_in(self) -> Any:
+        return self._end(0).irreps_in
+
+    @property
+    def irreps_out(self) -> Any:
+        return self._end(-1).irreps_out
+
     def equation(self, *part: int) -> Equation | None:
         members = list(self)[slice(*part)] if part else list(self)
-        equations = [equation_of(member) for member in members]
-        if not equations or not all(equation and equation.layouts for equation in equations):
+        layouts = list(map(_layouts, members))
+        if not layouts or not all(layouts):
             return None
 
         def through(*inputs: Any) -> Any:
@@ -36,19 +51,46 @@ class Sequential(Traceable, nn.Sequential):
                 inputs = result if isinstance(result, tuple) else (result,)
             return result
 
-        return Equation(through, equations[0] and equations[0].layouts)
+        return Equation(through, layouts[0])
 
     def forward(self, /, *inputs: Any, **named: Any) -> Any:
-        result = inputs[0] if len(inputs) == 1 else inputs
-        for start, stop, names in _find_spans(self) if torch.compiler.is_dynamo_compiling() else _spans(self):
+        if is_dynamo_compiling():
+            from equifuse.runtime import dynamo
+
+            spans = dynamo.derived(_spans, self) or [(i, i + 1, None) for i in range(len(self))]
+        elif not named and (tape := known_tape(self, inputs)):
+            return play(self, tape, inputs)
+        else:
+            spans = _spans(self)
+        members, result = list(self), inputs[0] if len(inputs) == 1 else inputs
+        for start, stop, names in spans:
             if names is None:
-                result = self[start](*inputs, **named)
+                result = members[start](*inputs, **named)
             else:
                 if named or len(inputs) != len(names):
-                    inputs = bind(type(self[start]).__name__, names, inputs, named)
-                result = call(self, inputs, (start, stop))
+                    inputs = bind(type(members[start]).__name__, names, inputs, named)
+                result = call(self, inputs, (start, stop) if len(spans) > 1 else ())
             inputs, named = result if isinstance(result, tuple) else (result,), {}
         return result
+
+    def _end(self, index: int) -> Any:
+        return self[index] if len(self) else None
+
+    def _check_neighbours(self) -> None:
+        """Trace each run of blocks from its first member of known width, so that a mismatch raises now."""
+        for start, stop, names in _find_spans(self):
+            for first in range(start, stop - 1 if names else start):
+                equation = self.equation(first, stop)
+                layouts = list(equation.layouts.values()) if equation and equation.layouts else []
+                if equation and not any(None in layout.shape for layout in layouts):
+                    result_layouts(self, equation, layouts)
+                    break
+
+
+def _layouts(member: nn.Module) -> dict[str, Layout]:
+    """The inputs of a member that is a block."""
+    equation = equation_of(member)
+    return dict(equation.layouts or {}) if equation else {}
 
 
 def _spans(sequence: Sequential) -> Sequence[Span]:
@@ -57,21 +99,14 @@ def _spans(sequence: Sequential) -> Sequence[Span]:
         if guard.holds(sequence):
             return spans
     spans = _find_spans(sequence)
-    memo.remember("spans", Guard(sequence, (), sequence), spans)
+    memo.remember("spans", Guard(sequence, sequence.modules(), ()), spans)
     return spans
 
 
-@constant_when_compiled
 def _find_spans(sequence: Sequential) -> tuple[Span, ...]:
-    """The bounds and input names of each fused run, and ``(i, i + 1, None)`` for each member that is called."""
-    names = [_input_names(member) for member in sequence]
+    names = [tuple(_layouts(member)) if is_fusable(member) else () for member in sequence]
     spans: list[Span] = []
-    for fused, group in groupby(range(len(names)), lambda i: names[i] is not None):
+    for fused, group in groupby(range(len(names)), lambda i: bool(names[i])):
         run = list(group)
         spans += [(run[0], run[-1] + 1, names[run[0]])] if fused else [(i, i + 1, None) for i in run]
     return tuple(spans)
-
-
-def _input_names(member: nn.Module) -> tuple[str, ...] | None:
-    equation = equation_of(member)
-    return tuple(equation.layouts) if equation and equation.layouts and is_fusable(member) else None

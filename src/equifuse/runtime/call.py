@@ -7,51 +7,78 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from equifuse.runtime import checks, choice
-from equifuse.runtime.execute import execute, interpret
+from equifuse.runtime.execute import execute
 from equifuse.runtime.guard import memo_of
 from equifuse.runtime.rules import Equation, Traceable, equation_of
-from equifuse.runtime.tape import Call, Draw, Expected, Parameter, Path, Run, Tape
+from equifuse.runtime.tape import Call, Draw, Expected, Parameter, Path, Piece, Run, Tape
 from equifuse.runtime.tracer import record
 
 F = TypeVar("F", bound=Callable[..., Any])
+Signature = tuple[tuple[str, int], ...]  # The name and trailing rank of each input.
+Shapes = tuple[tuple[int, ...] | None, ...]  # The trailing shape of each input.
 
 # While `explain` runs, each program call is reported here as (owner, key, back end, reason, dtype).
 LISTENERS: list[Callable[[str, str, str, str, torch.dtype], None]] = []
 
 
-def constant_when_compiled(function: F) -> F:
-    """``torch.compiler.assume_constant_result``, without the second that importing the compiler takes."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
 def call(module: nn.Module, inputs: Sequence[Any], part: tuple[int, ...] = ()) -> Any:
     """Compute a module's equation, or that of a ``part`` of it, on one input for each of its layouts."""
-    if torch.compiler.is_dynamo_compiling():
-        return _play(module, _compiled_tape(module, inputs, part), inputs)
+    if is_dynamo_compiling():
+        return _call_compiled(module, inputs, part)
+    return play(module, known_tape(module, inputs, part) or _new_tape(module, inputs, part), inputs)
+
+
+def known_tape(module: nn.Module, inputs: Sequence[Any], part: tuple[int, ...] = ()) -> Tape | None:
+    """The tape of an earlier call, if it fits these inputs and the module is unchanged."""
     for guard, tape in memo_of(module).get(part, ()):
-        if all(map(checks.fits, tape.inputs, inputs)) and guard.holds(module):
-            return _play(module, tape, inputs)
-    return _play(module, _checked_tape(module, inputs, part), inputs)
+        if checks.all_fit(tape.inputs, inputs) and guard.holds(module):
+            return tape
+    return None
+
+
+def _new_tape(module: nn.Module, inputs: Sequence[Any], part: tuple[int, ...]) -> Tape:
+    tape = _tape(module, part, _shapes(module, _signature(module, part), inputs))
+    for expected, x in zip(tape.inputs, inputs, strict=True):
+        if expected is not None and not checks.all_fit([expected], [x]):
+            raise checks.misfit(tape.owner, expected, x)
+    return tape
+
+
+def _call_compiled(module: nn.Module, inputs: Sequence[Any], part: tuple[int, ...]) -> Any:
+    from equifuse.runtime import dynamo
+
+    signature = dynamo.derived(_signature, module, part)
+    tape = None if signature is None else dynamo.derived(_tape, module, part, _shapes(module, signature, inputs))
+    if tape is None or not checks.all_fit(tape.inputs, inputs):
+        return dynamo.eagerly(call, module, inputs, part)
+    return play(module, tape, inputs)
 
 
 def _equation(module: nn.Module, part: tuple[int, ...]) -> Equation:
     equation = module.equation(*part) if isinstance(module, Traceable) else equation_of(module)
-    if equation is None or equation.layouts is None:
+    if equation is None or not equation.layouts:
         raise TypeError(f"{type(module).__name__} does not declare the layouts of its inputs.")
     return equation
 
 
-@constant_when_compiled
-def _signature(module: nn.Module, part: tuple[int, ...]) -> tuple[tuple[str, int], ...]:
+def _signature(module: nn.Module, part: tuple[int, ...]) -> Signature:
     return tuple((name, len(layout.shape)) for name, layout in (_equation(module, part).layouts or {}).items())
 
 
-@constant_when_compiled
-def _record(module: nn.Module, part: tuple[int, ...], shapes: tuple[tuple[int, ...] | None, ...]) -> Tape:
-    equation, memo = _equation(module, part), memo_of(module)
+def _shapes(module: nn.Module, signature: Signature, inputs: Sequence[Any]) -> Shapes:
+    owner = type(module).__name__
+    return tuple([checks.trailing_shape(owner, *entry, x) for entry, x in zip(signature, inputs, strict=True)])
+
+
+def _tape(module: nn.Module, part: tuple[int, ...], shapes: Shapes) -> Tape:
+    memo = memo_of(module)
+    for guard, tape in memo.get(part, ()):
+        if shapes == tuple([expected and expected.shape for expected in tape.inputs]) and guard.holds(module):
+            return tape
+    equation = _equation(module, part)
     layouts = {
         name: checks.closed_layout(type(module).__name__, name, layout, shape)
         for (name, layout), shape in zip((equation.layouts or {}).items(), shapes, strict=True)
@@ -61,27 +88,8 @@ def _record(module: nn.Module, part: tuple[int, ...], shapes: tuple[tuple[int, .
     return tape
 
 
-def _checked_tape(module: nn.Module, inputs: Sequence[Any], part: tuple[int, ...]) -> Tape:
-    owner, signature = type(module).__name__, _signature(module, part)
-    shapes = [checks.trailing_shape(owner, name, rank, x) for (name, rank), x in zip(signature, inputs, strict=True)]
-    tape = _record(module, part, tuple(shapes))
-    for expected, x in zip(tape.inputs, inputs, strict=True):
-        if expected is not None and not checks.fits(expected, x):
-            raise checks.misfit(owner, expected, x)
-    return tape
-
-
-@constant_when_compiled
-def _prepare_compiler() -> None:
-    torch.compiler.allow_in_graph(interpret)
-
-
-def _compiled_tape(module: nn.Module, inputs: Sequence[Any], part: tuple[int, ...]) -> Tape:
-    _prepare_compiler()
-    return _checked_tape(module, inputs, part)
-
-
-def _play(module: nn.Module, tape: Tape, inputs: Sequence[Any]) -> Any:
+def play(module: nn.Module, tape: Tape, inputs: Sequence[Any]) -> Any:
+    """The result of a tape on inputs that fit it."""
     slots = list(inputs)
     if len(slots) > 1:
         checks.broadcast_rows(tape.owner, tape.inputs, slots)
@@ -92,22 +100,27 @@ def _play(module: nn.Module, tape: Tape, inputs: Sequence[Any]) -> Any:
             slots += _call_child(module, tape, step, slots)
         else:
             slots.append(_draw(tape, step, slots))
-    if isinstance(tape.result, tuple):
-        return tuple([None if slot is None else slots[slot] for slot in tape.result])
-    return None if tape.result is None else slots[tape.result]
+    result = tape.result
+    if isinstance(result, tuple):
+        return tuple([None if slot is None else slots[slot] for slot in result])
+    return None if result is None else slots[result]
 
 
 def _run(module: nn.Module, tape: Tape, step: Run, slots: list[Any]) -> Sequence[Tensor]:
-    tensors = [slots[x] if isinstance(x, int) else _fetch(module, tape, x) for x in step.sources]
+    key, sources = step
+    tensors = [slots[x] if isinstance(x, int) else _fetch(module, tape, x) for x in sources]
     dtype, device = tensors[0].dtype, tensors[0].device
     for x in tensors:
-        if x.dtype != dtype or x.device != device or dtype not in checks.FLOATS:
-            tensors = checks.unify(tape.owner, [_name(tape, source) for source in step.sources], tensors)
+        if x.dtype is not dtype or x.device != device:
             break
+    else:
+        x = None
+    if x is not None or dtype not in checks.FLOATS:
+        tensors = checks.unify(tape.owner, [_name(tape, source) for source in sources], tensors)
     backend, reason = choice.choose(tensors)
     for listener in LISTENERS:
-        listener(tape.owner, step.program, backend, reason, tensors[0].dtype)
-    return execute(step.program, backend, tensors)
+        listener(tape.owner, key, backend, reason, tensors[0].dtype)
+    return execute(key, backend, tensors)
 
 
 def _descend(module: Any, path: Path) -> Any:
@@ -116,12 +129,13 @@ def _descend(module: Any, path: Path) -> Any:
     return module
 
 
-def _fetch(module: nn.Module, tape: Tape, source: Parameter) -> Tensor:
+def _fetch(module: Any, tape: Tape, source: Parameter) -> Tensor:
     path, name, shape = source
-    owner = _descend(module, path)
-    tensor = owner._parameters.get(name)
+    for child in path:  # Not `_descend`: this runs for every parameter of every call.
+        module = module._modules[child]
+    tensor = module._parameters.get(name)
     if tensor is None:
-        tensor = getattr(owner, name)
+        tensor = getattr(module, name)
     if not isinstance(tensor, Tensor) or tensor.shape != shape:
         raise checks.misfit(tape.owner, Expected(_name(tape, source), shape, False, ""), tensor)
     return tensor
@@ -140,8 +154,15 @@ def _first_rows(tape: Tape, slots: list[Any]) -> tuple[Tensor, torch.Size]:
     return slots[slot], slots[slot].shape[:-rank]
 
 
+def _argument(module: nn.Module, tape: Tape, source: int | Piece | None, slots: list[Any]) -> Tensor | None:
+    if not isinstance(source, Piece):
+        return None if source is None else slots[source]
+    whole = slots[source.whole] if isinstance(source.whole, int) else _fetch(module, tape, source.whole)
+    return whole.flatten().clone().as_strided(source.shape, source.strides, source.offset)
+
+
 def _call_child(module: nn.Module, tape: Tape, step: Call, slots: list[Any]) -> list[Tensor | None]:
-    result = _descend(module, step.path)(*[None if slot is None else slots[slot] for slot in step.sources])
+    result = _descend(module, step.path)(*[_argument(module, tape, source, slots) for source in step.sources])
     results = list(result) if isinstance(result, tuple | list) else [result]
     if len(results) != len(step.results):
         name = ".".join(step.path)
@@ -157,3 +178,9 @@ def _call_child(module: nn.Module, tape: Tape, step: Call, slots: list[Any]) -> 
 def _draw(tape: Tape, step: Draw, slots: list[Any]) -> Tensor:
     like, leading = _first_rows(tape, slots)
     return nn.functional.dropout(like.new_ones((*leading, step.width)), step.probability)
+
+
+def constant_when_compiled(function: F) -> F:
+    """``torch.compiler.assume_constant_result``, without the second that importing the compiler takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from equifuse.program.program import Program
 from equifuse.runtime.features import Layout, SharedLayout
 from equifuse.runtime.tape import Expected
 
@@ -44,10 +45,33 @@ def closed_layout(owner: str, name: str, layout: Layout, shape: tuple[int, ...] 
     return layout.closed((1,) * (len(layout.shape) - len(shape)) + shape)
 
 
-def fits(expected: Expected | None, x: Any) -> bool:
-    if expected is None or not isinstance(x, Tensor):
-        return expected is None and x is None
-    return (x.shape[-len(expected.shape) :] if expected.per_row else x.shape) == expected.shape
+def all_fit(expected: Sequence[Expected | None], inputs: Sequence[Any]) -> bool:
+    if len(expected) != len(inputs):
+        return False
+    for position, x in enumerate(inputs):
+        wanted = expected[position]
+        if wanted is None:
+            if x is not None:
+                return False
+        elif not isinstance(x, Tensor) or x.layout is not torch.strided or x.is_nested or (tuple(x.shape)[-len(wanted.shape) :] if wanted.per_row else x.shape) != wanted.shape:
+            return False
+    return True
+
+
+def verify(program: Program, tensors: Sequence[Tensor]) -> None:
+    """For tensors that no module call has just checked: those of a recorded graph, or those saved for backward."""
+    if len(tensors) != len(program.arguments):
+        raise ValueError(f"The program takes {len(program.arguments)} tensors, but got {len(tensors)}.")
+    position, rank = program.first_row_argument
+    like = tensors[position]
+    leading, dtype, device = tuple(like.shape)[:-rank], like.dtype, like.device
+    for argument, x in zip(program.arguments, tensors, strict=True):
+        shape = argument.shape if argument.blocks is None else leading + argument.shape
+        if x.shape != shape or x.dtype is not dtype or x.device != device or dtype not in FLOATS:
+            raise ValueError(
+                f"An equifuse program expects floats of shape {shape} like its first input ({dtype}, {device}), but "
+                f"got {tuple(x.shape)} ({x.dtype}, {x.device}). Was a tensor changed since it was traced or saved?"
+            )
 
 
 def misfit(owner: str, expected: Expected, x: Any) -> ValueError:
@@ -67,7 +91,7 @@ def unify(owner: str, names: Sequence[str], tensors: Sequence[Tensor]) -> list[T
             raise ValueError(
                 f"{owner} expects {names[0]} and {name} on one device, but got {first.device} and {x.device}."
             )
-    if torch.amp.is_autocast_available(first.device.type) and torch.is_autocast_enabled(first.device.type):
+    if is_autocast(first):
         common = torch.float64 if any(x.dtype == torch.float64 for x in tensors) else torch.float32
         return [x.to(common) for x in tensors]
     name, x = next((name, x) for name, x in zip(names, tensors, strict=True) if x.dtype != first.dtype)
@@ -77,19 +101,23 @@ def unify(owner: str, names: Sequence[str], tensors: Sequence[Tensor]) -> list[T
     )
 
 
+def is_autocast(x: Tensor) -> bool:
+    return torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
+
+
 def broadcast_rows(owner: str, expected: Sequence[Expected | None], tensors: list[Any]) -> None:
     """Expand in place the per-row inputs to their common leading axes."""
-    rows = [(i, e) for i, e in enumerate(expected) if e is not None and e.per_row]
-    leading = [tensors[i].shape[: -len(e.shape)] for i, e in rows]
-    if all(shape == leading[0] for shape in leading):
+    leading = [tuple(tensors[i].shape)[: -len(e.shape)] for i, e in enumerate(expected) if e is not None and e.per_row]
+    if leading[1:] == leading[:-1]:
         return
+    rows = [(i, e) for i, e in enumerate(expected) if e is not None and e.per_row]
     try:
         common = torch.broadcast_shapes(*leading)
     except RuntimeError:
         got = " and ".join(f"{e.name} of shape {tuple(tensors[i].shape)}" for i, e in rows)
         raise ValueError(f"{owner} expects leading axes that broadcast, but got {got}.") from None
     for i, e in rows:
-        tensors[i] = tensors[i].expand(*common, *e.shape)
+        tensors[i] = tensors[i].expand((*common, *e.shape))
 
 
 def _pattern(shape: Sequence[int | None], per_row: bool) -> str:

@@ -6,15 +6,18 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 NAMES = ("torch", "cpu", "triton")
 
 _PLAIN = frozenset((Tensor, nn.Parameter))
+_HAS_TRITON = find_spec("triton") is not None
 _TRACED = ("FakeTensor", "FunctionalTensor")
 
 
@@ -26,9 +29,13 @@ _forced = _Forced()
 
 
 @contextmanager
-def backend(name: str) -> Iterator[None]:
-    """Force ``"torch"``, ``"cpu"`` or ``"triton"`` in this thread. A call that it cannot run raises."""
-    _check(name)
+def backend(name: str | None) -> Iterator[None]:
+    """Force ``"torch"``, ``"cpu"`` or ``"triton"`` in this thread. A call that it cannot run raises.
+
+    ``None`` lets each call's tensors decide again.
+    """
+    if name is not None:
+        _check(name)
     previous, _forced.name = _forced.name, name
     try:
         yield
@@ -45,6 +52,8 @@ def choose(tensors: Sequence[Tensor]) -> tuple[str, str]:
     if forced is None:
         if reason is None and first.is_cpu:
             return "cpu", "the tensors are on the CPU"
+        if reason is None and first.is_cuda and _HAS_TRITON:
+            return "triton", "the tensors are on a GPU"
         return "torch", reason or f"the tensors are on {first.device.type}"
     _check(forced)
     if reason is None and forced == "cpu" and not first.is_cpu:
@@ -60,22 +69,22 @@ def obstacle(tensors: Sequence[Tensor]) -> str | None:
         return "a torch.func transform is active"
     if forward_ad._current_level >= 0:
         return "forward-mode differentiation is active"
-    if torch.compiler.is_exporting():
+    if is_exporting():
         return "an export must hold standard operators only"
-    if torch.compiler.is_dynamo_compiling():
-        return None
-    if torch._C._get_tracing_state():
-        return "a TorchScript trace must hold standard operators only"
-    if not _PLAIN.issuperset(map(type, tensors)):
-        for kind in map(type, tensors):
-            if kind not in _PLAIN and kind.__name__ not in _TRACED:
-                return f"a tensor is a {kind.__name__}"
+    if not is_dynamo_compiling():
+        if torch._C._get_tracing_state():
+            return "a TorchScript trace must hold standard operators only"
+        if _PLAIN.issuperset(map(type, tensors)):
+            return None
+    for kind in map(type, tensors):
+        if kind is not Tensor and kind is not nn.Parameter and kind.__name__ not in _TRACED:
+            return f"a tensor is a {kind.__name__}"
     return None
 
 
 def is_traced(tensors: Sequence[Tensor]) -> bool:
     """Whether something records operators, so that a call must go through the registered one."""
-    if torch.compiler.is_dynamo_compiling() or is_in_torch_dispatch_mode():
+    if is_dynamo_compiling() or is_in_torch_dispatch_mode():
         return True
     return not _PLAIN.issuperset(map(type, tensors))
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from equifuse.program.program import Rows
-from equifuse.runtime import choice
+from equifuse.runtime import checks, choice
 from equifuse.runtime.registry import PROGRAMS, derivative
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -42,6 +42,10 @@ def execute(key: str, backend: str, tensors: Sequence[Tensor]) -> Sequence[Tenso
 
 
 def interpret(key: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The outputs of a program from ordinary operators, which PyTorch differentiates itself."""
+    # Autocast would narrow PyTorch's own backward products, both for forces and under `torch.compile`.
+    if checks.is_autocast(tensors[0]) and choice.obstacle(tensors) is None:
+        return list(_Fused.apply((key, "torch"), *tensors))
     return _launch(key, "torch", tensors)
 
 
@@ -52,23 +56,26 @@ def _launch(key: str, backend: str, tensors: Sequence[Tensor]) -> list[Tensor]:
     return run(PROGRAMS[key], tensors)
 
 
-def _pull_back(ctx: Any, wanted: Sequence[bool], cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+def _pull_back(ctx: Any, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
     key, backend = ctx.call
-    given = [g for g in cotangents if g is not None]
+    wanted = [node is not None and _is_awaited(node) for node, _ in ctx.next_functions]
+    given = [g if g.layout is torch.strided else g.to_dense() for g in cotangents if g is not None]
     if not given or True not in wanted:
         return [None] * len(wanted)
     # Cotangents can be batched or dual even though the forward call saw plain tensors.
     if choice.obstacle(given) or any(map(torch._C._functorch.is_legacy_batchedtensor, given)):
         backend = "torch"
-    key = derivative(key, wanted, [g is not None for g in cotangents])
-    gradients = iter(execute(key, backend, (*ctx.saved_tensors, *given)))
+    key = derivative(key, tuple(wanted), tuple([g is not None for g in cotangents]))
+    tensors = (*ctx.saved_tensors, *given)
+    checks.verify(PROGRAMS[key], tensors)
+    gradients = iter(execute(key, backend, tensors))
     return [next(gradients) if flag else None for flag in wanted]
 
 
 def _is_awaited(node: Any) -> bool:
     """Whether this backward pass uses a gradient. ``needs_input_grad`` holds for every parameter, even for forces."""
     try:
-        return node is not None and torch._C._will_engine_execute_node(node)
+        return torch._C._will_engine_execute_node(node)
     except RuntimeError:  # Raised for exactly the leaves whose gradient `autograd.grad` returns.
         return True
 
@@ -83,7 +90,12 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *_pull_back(ctx, [_is_awaited(node) for node, _ in ctx.next_functions], cotangents)
+        return None, *_pull_back(ctx, cotangents)
+
+
+def _run(key: str, backend: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+    checks.verify(PROGRAMS[key], tensors)
+    return [y.contiguous() for y in _launch(key, backend, tensors)]
 
 
 def _run_fake(key: str, backend: str, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -100,12 +112,12 @@ def _run_setup(ctx: Any, inputs: tuple[str, str, list[Tensor]], output: list[Ten
 
 
 def _run_backward(ctx: Any, cotangents: list[Tensor | None]) -> tuple[None, None, list[Tensor | None]]:
-    return None, None, _pull_back(ctx, [_is_awaited(node) for node, _ in ctx.next_functions], cotangents)
+    return None, None, _pull_back(ctx, cotangents)
 
 
 torch.library.define(
     "equifuse::run", "(str key, str backend, Tensor[] tensors) -> Tensor[]", tags=[torch.Tag.pt2_compliant_tag]
 )
-torch.library.impl("equifuse::run", "default", _launch)
+torch.library.impl("equifuse::run", "default", _run)
 torch.library.register_fake("equifuse::run", _run_fake)
 torch.library.register_autograd("equifuse::run", _run_backward, setup_context=_run_setup)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -24,8 +25,23 @@ class _Anything:
         return True
 
 
+_MODULE_STATE = vars(nn.Module()).keys()
+
+
 def _snapshot(attributes: dict[Any, Any]) -> dict[Any, Any]:
-    return {key: _Anything() if isinstance(x, Tensor | Memo) else x for key, x in attributes.items()}
+    return {key: x if key in _MODULE_STATE else _frozen(x) for key, x in attributes.items()}
+
+
+def _frozen(x: Any) -> Any:
+    """Something that equals ``x`` until ``x`` is replaced, or is changed in place."""
+    if isinstance(x, Tensor | Memo):
+        return _Anything()
+    if type(x) is list:
+        return list(map(_frozen, x))
+    if type(x) is dict:
+        return {key: _frozen(item) for key, item in x.items()}
+    options = getattr(type(x), "__dataclass_params__", None)
+    return copy.copy(x) if type(x) is set or (options and options.eq and not options.frozen) else x
 
 
 class Guard:
@@ -40,19 +56,22 @@ class Guard:
         hooks = {id(table): table for module in self.modules for table in hook_tables(module)}
         self.live: list[dict[Any, Any]] = [*hooks.values(), *(module._modules for module in (root, *self.modules))]
         self.live += map(vars, children)
-        self.tensors = [table for m in (root, *children) for table in (m._parameters, m._buffers) if table]
         self.own, self.copies = _snapshot(vars(root)), list(map(_snapshot, self.live))
-        self.kinds, self.absent = list(map(type, (root, *self.modules))), self._absent()
-
-    def _absent(self) -> list[bool]:
-        return [x is None for table in self.tensors for x in table.values()]
+        self.kind, self.kinds = type(root), list(map(type, self.modules))
+        self.tensors = [table for m in (root, *children) for table in (m._parameters, m._buffers) if table]
+        self.absent = [x is None for table in self.tensors for x in table.values()]
 
     def holds(self, root: nn.Module) -> bool:
         try:
             same = self.own == root.__dict__ and self.copies == self.live
         except (RuntimeError, ValueError):  # A replaced attribute is an array, whose comparison has no truth value.
             return False
-        return same and self.kinds == list(map(type, (root, *self.modules))) and self.absent == self._absent()
+        return (
+            same
+            and self.kind is type(root)
+            and self.kinds == list(map(type, self.modules))
+            and self.absent == [x is None for table in self.tensors for x in table.values()]
+        )
 
 
 class Memo(dict[Hashable, list[tuple[Guard, Any]]]):

@@ -6,7 +6,7 @@ works in a process that has traced only the forward program.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from functools import cache
 
 from equifuse.program.derive import backward
 from equifuse.program.program import Program
@@ -29,6 +29,7 @@ def register(program: Program) -> str:
     return program.digest
 
 
-def derivative(key: str, wanted: Sequence[bool], given: Sequence[bool]) -> str:
+@cache
+def derivative(key: str, wanted: tuple[bool, ...], given: tuple[bool, ...]) -> str:
     """The name of the backward program for the arguments ``wanted``, from the cotangents of the outputs ``given``."""
     return f"{key}/{''.join(['01'[flag] for flag in wanted])}:{''.join(['01'[flag] for flag in given])}"

@@ -55,8 +55,8 @@ def equation_of(module: nn.Module) -> Equation | None:
         return RULES[kind](module)
     if not isinstance(module, Traceable):
         return None
-    # A subclass that overrides `forward` alone no longer computes the equation that it inherits.
-    nearest = next(names for base in kind.__mro__ if {"forward", "trace", "equation"} & (names := vars(base).keys()))
+    # A subclass that overrides the call alone no longer computes the equation that it inherits.
+    nearest = next(names for base in kind.__mro__ if _CALL_OR_EQUATION & (names := vars(base).keys()))
     return module.equation() if "trace" in nearest or "equation" in nearest else None
 
 
@@ -71,6 +71,7 @@ def is_fusable(module: nn.Module) -> bool:
     return not any(hook_tables(module)) and equation_of(module) is not None
 
 
+_CALL_OR_EQUATION = {"__call__", "forward", "trace", "equation"}
 _GLOBAL_HOOKS = (
     torch_module._global_forward_hooks,
     torch_module._global_forward_pre_hooks,

@@ -26,6 +26,15 @@ class Parameter(NamedTuple):
     shape: tuple[int, ...]
 
 
+class Piece(NamedTuple):
+    """A strided part of a slot or parameter that all rows share."""
+
+    whole: int | Parameter
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+
 class Run(NamedTuple):
     """Run a program, given by its key, on slots and parameters."""
 
@@ -37,7 +46,7 @@ class Call(NamedTuple):
     """Call a child that is hooked or has no equation, as PyTorch would."""
 
     path: Path
-    sources: tuple[int | None, ...]
+    sources: tuple[int | Piece | None, ...]
     results: tuple[Expected | None, ...]
 
 
@@ -53,4 +62,3 @@ class Tape(NamedTuple):
     inputs: tuple[Expected | None, ...]
     steps: tuple[Run | Call | Draw, ...]
     result: Any  # A slot, None, or a tuple of those.
-    visited: tuple[Path, ...]

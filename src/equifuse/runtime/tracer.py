@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,7 +15,7 @@ from equifuse.runtime import registry
 from equifuse.runtime.features import Features, Layout, ScalarLayout, Scalars
 from equifuse.runtime.guard import Guard
 from equifuse.runtime.rules import Equation, equation_of, is_fusable
-from equifuse.runtime.tape import Call, Draw, Expected, Parameter, Path, Run, Tape
+from equifuse.runtime.tape import Call, Draw, Expected, Parameter, Path, Piece, Run, Tape
 
 Like = Layout | tuple[Layout | None, ...]
 
@@ -49,20 +50,20 @@ def watch(*modules: nn.Module) -> None:
 def record(root: nn.Module, equation: Equation, layouts: dict[str, Layout | None]) -> tuple[Guard, Tape]:
     """Trace a call whose inputs have these layouts, or are absent."""
     tracer = _Tracer(root)
-    token = _CURRENT.set(tracer)
-    try:
-        result = equation.trace(*map(tracer.new_slot, layouts.values()))
-    finally:
-        _CURRENT.reset(token)
+    result = tracer.apply(equation, layouts.values())
     slots = tracer.compute(_as_tuple(result), last=True)
     tape = Tape(
         type(root).__name__,
         tuple(_expected(name, layout) for name, layout in layouts.items()),
         tuple(tracer.steps),
         slots if isinstance(result, tuple) else slots[0],
-        tuple(tracer.paths[module] for module in dict.fromkeys(tracer.traced) if module in tracer.paths),
     )
     return Guard(root, tracer.traced, tracer.called), tape
+
+
+def result_layouts(root: nn.Module, equation: Equation, layouts: Iterable[Layout | None]) -> Like:
+    """The layouts of the results of a call, without running it."""
+    return _layouts(_Tracer(root).apply(equation, layouts))
 
 
 class _Tracer:
@@ -75,6 +76,13 @@ class _Tracer:
         self.steps: list[Run | Call | Draw] = []
         self.traced: list[nn.Module] = [root]
         self.called: list[nn.Module] = []
+
+    def apply(self, equation: Equation, layouts: Iterable[Layout | None]) -> Any:
+        token = _CURRENT.set(self)
+        try:
+            return equation.trace(*map(self.new_slot, layouts))
+        finally:
+            _CURRENT.reset(token)
 
     def new_slot(self, layout: Layout | None) -> Any:
         self.slots += 1
@@ -95,7 +103,7 @@ class _Tracer:
             if not isinstance(tensor, Tensor):
                 raise TypeError(f"{type(module).__name__}.{name} must be a tensor, but is {type(tensor).__name__}.")
             shape = tensor.shape
-        source = Parameter(self.path(module), name, tuple(shape))
+        source = Parameter(self.path(module), name, tuple(map(operator.index, shape)))
         if source not in self.sources:
             self.traced.append(module)
             self.arguments.append(Argument(source.shape))
@@ -106,24 +114,47 @@ class _Tracer:
         equation = equation_of(module)
         if equation is not None and is_fusable(module):
             self.traced.append(module)
-            return equation.trace(*_accepted(module, equation, inputs))
+            return equation.trace(*self.accepted(module, equation, inputs))
         self.called.append(module)
         like = like or self.result_layouts(module, equation, inputs)
         name = ".".join(self.path(module))
         expected = tuple(_expected(f"the result of {name}", layout) for layout in _as_tuple(like))
-        self.steps.append(Call(self.path(module), self.compute(inputs, last=False), expected))
+        slots = self.compute(tuple(None if isinstance(x, View) else x for x in inputs), last=False)
+        sources = tuple(
+            Piece(self.sources[x.argument], x.shape, x.strides, x.offset) if isinstance(x, View) else slot
+            for x, slot in zip(inputs, slots, strict=True)
+        )
+        self.steps.append(Call(self.path(module), sources, expected))
         results = tuple(map(self.new_slot, _as_tuple(like)))
         return results if isinstance(like, tuple) else results[0]
 
     def result_layouts(self, module: nn.Module, equation: Equation | None, inputs: tuple[Any, ...]) -> Like:
+        if equation is None and (inner := _wrapped(module)) is not None:
+            return self.result_layouts(inner, equation_of(inner), inputs)
         if equation is None:
-            layouts = tuple(None if x is None else x.layout_after(module) for x in inputs)
+            layouts = tuple(None if x is None else x.layout_after(module) for x in inputs if not isinstance(x, View))
             return layouts[0] if len(layouts) == 1 and layouts[0] else layouts
         arguments, slots, steps = len(self.arguments), self.slots, len(self.steps)
-        result = equation.trace(*_accepted(module, equation, inputs))
+        result = equation.trace(*self.accepted(module, equation, inputs))
         del self.arguments[arguments:], self.sources[arguments:], self.steps[steps:]
         self.slots = slots
-        return tuple(None if x is None else x.layout for x in result) if isinstance(result, tuple) else result.layout
+        return _layouts(result)
+
+    def accepted(self, module: nn.Module, equation: Equation, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        """A child's inputs, in the layouts that it declares."""
+        if equation.layouts is None:
+            return inputs
+        owner = f"{type(module).__name__} ({'.'.join((type(self.root).__name__, *self.paths.get(module, ())))})"
+        missing = len(equation.layouts) - len(inputs)
+        if missing < 0:
+            raise TypeError(f"{owner} takes {', '.join(equation.layouts)}, but got {len(inputs)} inputs.")
+        accepted = []
+        for (name, layout), x in zip(equation.layouts.items(), inputs + (None,) * missing, strict=True):
+            accepted.append(None if x is None else layout.accept(x))
+            if accepted[-1] is None and not (x is None and layout.optional):
+                got = x.layout if isinstance(x, Features) else x
+                raise ValueError(f"{owner} expects {name} to hold {layout}, but got {got}.")
+        return tuple(accepted)
 
     def compute(self, features: tuple[Any, ...], last: bool) -> tuple[int | None, ...]:
         """Record a program that puts these features in slots."""
@@ -131,6 +162,8 @@ class _Tracer:
         if not all(isinstance(x, Features) for x in present):
             kinds = ", ".join(type(x).__name__ for x in present)
             raise TypeError(f"The equation of {type(self.root).__name__} must pass on features, but gave {kinds}.")
+        if not present:
+            return (None,) * len(features)
         outputs = tuple(Rows(x.layout.argument.shape, x.values) for x in present)
         whole = Program(tuple(self.arguments), outputs)
         # A lone program takes every argument, so that an unused one gets a zero gradient.
@@ -154,20 +187,15 @@ def _tracer() -> _Tracer:
     return tracer
 
 
-def _accepted(module: nn.Module, equation: Equation, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A child's inputs, in the layouts that it declares."""
-    if equation.layouts is None:
-        return inputs
-    owner, missing = type(module).__name__, len(equation.layouts) - len(inputs)
-    if missing < 0:
-        raise TypeError(f"{owner} takes {', '.join(equation.layouts)}, but got {len(inputs)} inputs.")
-    accepted = []
-    for (name, layout), x in zip(equation.layouts.items(), inputs + (None,) * missing, strict=True):
-        accepted.append(None if x is None else layout.accept(x))
-        if accepted[-1] is None and not (x is None and layout.optional):
-            got = x.layout if isinstance(x, Features) else x
-            raise ValueError(f"{owner} expects {name} to hold {layout}, but got {got}.")
-    return tuple(accepted)
+def _wrapped(module: nn.Module) -> nn.Module | None:
+    """The only child of a module that does not describe its own result."""
+    children = list(module.children())
+    described = hasattr(module, "irreps_out") or hasattr(module, "out_features")
+    return children[0] if len(children) == 1 and not described and equation_of(children[0]) else None
+
+
+def _layouts(result: Any) -> Like:
+    return tuple(None if x is None else x.layout for x in result) if isinstance(result, tuple) else result.layout
 
 
 def _expected(name: str, layout: Layout | None) -> Expected | None:

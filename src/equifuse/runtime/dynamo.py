@@ -1,0 +1,79 @@
+"""Lets ``torch.compile`` treat what is derived from a module tree as a constant, and guard on it.
+
+``assume_constant_result`` would miss a changed child, hook or mode, and would compile once for each instance. Here the
+compiled code is instead valid for any module from which an equal constant is derived. Importing the compiler takes a
+second, so only traced code imports this file.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch._dynamo.comptime import ComptimeContext, comptime
+from torch._dynamo.guards import GuardBuilder, _get_closure_vars, get_verbose_code_parts, install_guard
+from torch._dynamo.source import LocalSource, NNModuleSource
+from torch._dynamo.variables.builder import SourcelessBuilder
+
+from equifuse.runtime.execute import interpret
+
+# Dynamo need not read the interpreter: the next stage of the compiler records the operators that it runs.
+torch.compiler.allow_in_graph(interpret)
+
+
+def derived(function: Callable[..., Any], module: nn.Module, *arguments: Any) -> Any:
+    """``function(module, *arguments)`` as nested tuples, or ``None`` if it raises or cannot be known before running."""
+    result = None
+    comptime(_evaluate)
+    return result
+
+
+@torch.compiler.disable(reason="the inputs do not fit the block, or it was built or changed inside the compiled code")
+def eagerly(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
+
+
+def _evaluate(context: ComptimeContext) -> None:
+    tx = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    variable = tx.symbolic_locals["module"].realize()
+    if variable.source is None:
+        return
+    function = tx.symbolic_locals["function"].get_function()
+    arguments = tx.symbolic_locals["arguments"].as_python_constant()
+    if _has_pending_change(tx.output.side_effects, variable.value):
+        return
+
+    def evaluate(module: nn.Module) -> Any:
+        try:
+            return function(module, *arguments)
+        except Exception:  # The eager call raises it again, with its own type and message.
+            return None
+
+    result = evaluate(variable.value)
+
+    def SAME_EQUATION(builder: GuardBuilder, guard: Any) -> None:
+        code = [f"___same_equation({builder.arg_ref(guard)})"]
+        names = {**_get_closure_vars(), "___same_equation": lambda module: evaluate(module) == result}
+        builder.add_python_lambda_leaf_guard_to_root(code, get_verbose_code_parts(code, guard), names)
+
+    install_guard(variable.source.make_guard(SAME_EQUATION))
+    # All blocks share one `forward`. Dynamo counts recompilations per module, not in all, if `self` is matched by id.
+    source = variable.source.base if isinstance(variable.source, NNModuleSource) else variable.source
+    if isinstance(source, LocalSource) and source.local_name == "self":
+        install_guard(source.make_guard(GuardBuilder.ID_MATCH))
+    tx.symbolic_locals["result"] = SourcelessBuilder.create(tx, result)
+
+
+def _has_pending_change(effects: Any, root: nn.Module) -> bool:
+    """Whether the traced code has changed the tree, other than its tensors. The real objects do not show that yet."""
+    for module in root.modules():
+        if module._modules in effects and effects.is_modified(effects[module._modules]):
+            return True
+        changes = effects.store_attr_mutations.get(effects[module], {}) if module in effects else {}
+        for name, new in changes.items():
+            same = new.is_python_constant() and new.as_python_constant() is vars(module).get(name)
+            if not same and not issubclass(new.python_type(), torch.Tensor):
+                return True
+    return False

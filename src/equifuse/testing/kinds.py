@@ -1,0 +1,117 @@
+"""How each input and output transforms: as the caller states, or as the module says of itself."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from equifuse.runtime.features import Layout, SharedLayout
+from equifuse.runtime.rules import Equation, Traceable, equation_of
+from equifuse.runtime.tracer import result_layouts
+from equifuse.testing.groups import Element
+
+_OPEN_CHANNELS = 3  # For a layer that takes any number.
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A trailing shape that holds ``irreps``, or multivectors if it has two axes, or else invariants."""
+
+    shape: tuple[int, ...]
+    irreps: Any = None
+    per_row: bool = True
+
+    @property
+    def is_multivector(self) -> bool:
+        return self.per_row and len(self.shape) == 2
+
+    def transformed(self, x: Tensor, element: Element) -> Tensor:
+        if self.irreps is not None:
+            return element.on_irreps(x, self.irreps)
+        return element.on_multivectors(x) if self.is_multivector else x
+
+
+def kind_of(stated: Any) -> Kind | None:
+    if stated is None:
+        return None
+    if isinstance(stated, int):
+        return Kind((stated,))
+    if isinstance(stated, Layout):
+        layout = _closed(stated)
+        return Kind(layout.argument.shape, getattr(layout, "irreps", None), not isinstance(layout, SharedLayout))
+    if isinstance(stated, str) or hasattr(stated, "num_irreps"):
+        from equifuse.o3.irreps import Irreps
+
+        return Kind((Irreps(stated).dim,), Irreps(stated))
+    if isinstance(stated, tuple) and len(stated) == 2 and isinstance(stated[0], int) and stated[1] == 16:
+        return Kind(stated)
+    raise TypeError(
+        "A tensor is described by irreps such as '4x0e+2x1o', by (channels, 16) for multivectors, by a number of "
+        f"invariant channels, by a layout or by None, and several by a list or a dict of those, but got {stated!r}."
+    )
+
+
+def kinds_of(stated: Any) -> dict[int | str, Kind | None]:
+    """By position for one description or a list of them, and by name for a mapping."""
+    if isinstance(stated, Mapping):
+        return {name: kind_of(x) for name, x in stated.items()}
+    return dict(enumerate(map(kind_of, stated if isinstance(stated, list) else [stated])))
+
+
+def declared_inputs(function: Any) -> list[Any]:
+    if isinstance(function, nn.Sequential) and len(function):
+        return declared_inputs(function[0])
+    if (equation := _equation(function)) and equation.layouts:
+        return list(equation.layouts.values())
+    if hasattr(function, "irreps_in1"):
+        return [function.irreps_in1, function.irreps_in2]
+    if hasattr(function, "irreps_in"):
+        return [function.irreps_in]
+    if hasattr(function, "_in_mv_channels"):
+        return [(function._in_mv_channels, 16), function._in_s_channels or None]
+    raise TypeError(f"{_name(function)} does not say what it takes. Pass inputs=, such as '4x0e+2x1o' or [(4, 16), 8].")
+
+
+def declared_outputs(function: Any, inputs: list[Kind], results: Mapping[int | str, Any]) -> Any:
+    if hasattr(function, "irreps_out") and len(results) == 1:
+        return dict.fromkeys(results, function.irreps_out)
+    if not any(kind.irreps is not None for kind in inputs):
+        # There is one axis of rows, so a result's rank tells multivectors from scalars.
+        return {key: _by_rank(y) for key, y in results.items()}
+    if isinstance(function, nn.Sequential) and len(function):
+        return declared_outputs(function[-1], inputs, results)
+    if (equation := _equation(function)) and equation.layouts:
+        layouts = result_layouts(function, equation, map(_closed, equation.layouts.values()))
+        return list(layouts) if isinstance(layouts, tuple) else layouts
+    raise TypeError(f"{_name(function)} does not say what it returns. Pass outputs=, such as '4x0e+2x1o'.")
+
+
+def declares_subgroup(function: Any, inputs: Any) -> bool:
+    """False if a part asks for the full Lorentz group and no layer's ``primitives`` asks for less."""
+    modules = list(function.modules()) if isinstance(function, nn.Module) else []
+    flags = [module.primitives.subgroup for module in modules if hasattr(getattr(module, "primitives", 0), "subgroup")]
+    stated = inputs.values() if isinstance(inputs, Mapping) else inputs if isinstance(inputs, list) else [inputs]
+    return any(flags or [all(getattr(layout, "subgroup", True) for layout in stated)])
+
+
+def _by_rank(y: Any) -> Any:
+    if not isinstance(y, Tensor):
+        return None
+    return tuple(y.shape[1:]) if y.ndim == 3 else y.shape[-1]
+
+
+def _closed(layout: Layout) -> Layout:
+    return layout.closed((_OPEN_CHANNELS,) * len(layout.shape))
+
+
+def _equation(function: Any) -> Equation | None:
+    if isinstance(function, Traceable):
+        return function.equation()
+    return equation_of(function) if isinstance(function, nn.Module) else None
+
+
+def _name(function: Any) -> str:
+    return getattr(function, "__name__", type(function).__name__)

@@ -1,0 +1,132 @@
+"""What the files of the shared suite have in common."""
+
+import contextlib
+import functools
+import zlib
+
+import pytest
+import torch
+
+import equifuse
+from tests.catalog import lorentz, o3
+
+CASES = [*o3.CASES, *lorentz.CASES]
+
+every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+
+
+@contextlib.contextmanager
+def default_dtype(dtype):
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(previous)
+
+
+def normal(label, shape, like=None):
+    """Numbers that depend only on the label and shape, and are exact in float32."""
+    generator = torch.Generator().manual_seed(zlib.crc32(str(label).encode()))
+    x = torch.randn(tuple(shape), generator=generator, dtype=torch.float32, device="cpu")
+    return x.double() if like is None else x.to(like.device, like.dtype)
+
+
+def build(case, backend, dtype=torch.float64):
+    """Our module in evaluation mode, built in float32, with parameters off their initial values."""
+    torch.manual_seed(0)
+    module = case.build().eval()
+    for name, weight in module.named_parameters():
+        weight.data += 0.1 * normal(name, weight.shape, weight)
+    return module.to(backend.device, dtype)
+
+
+@functools.cache
+def _reference(case):
+    try:
+        with default_dtype(torch.float64):
+            return case.reference().double().eval()
+    except ModuleNotFoundError as error:
+        if error.name != "lgatr":
+            raise
+        pytest.skip("The Lorentz oracle needs lgatr.")
+
+
+def oracle(case, module):
+    """The float64 reference on the CPU, with the module's weights."""
+    reference, state = _reference(case), module.state_dict()
+    with torch.no_grad():
+        for name, weight in reference.named_parameters():
+            weight.copy_(state[name])
+    return reference
+
+
+def sample(case, backend, leading=(5,), dtype=torch.float64):
+    """Inputs that require gradients."""
+    shapes = [shape if i in case.shared or shape is None else (*leading, *shape) for i, shape in enumerate(case.shapes)]
+    return leaves([None if s is None else normal(i, s).to(backend.device, dtype) for i, s in enumerate(shapes)])
+
+
+def leaves(inputs):
+    return [None if x is None else x.detach().requires_grad_() for x in inputs]
+
+
+def on_rows(case, function, inputs):
+    """New inputs, with a function applied to those that have rows."""
+    return leaves([x if x is None or i in case.shared else function(x.detach()) for i, x in enumerate(inputs)])
+
+
+def present(result):
+    return [y for y in (result if isinstance(result, tuple | list) else [result]) if y is not None]
+
+
+def trainable(module, inputs):
+    """The tensors that require gradients, by name."""
+    named = {f"input {i}": x for i, x in enumerate(inputs) if x is not None} | dict(module.named_parameters())
+    return {name: x for name, x in named.items() if x.requires_grad and (x.numel() or name.startswith("input"))}
+
+
+def project(named):
+    """A fixed random linear function of some tensors."""
+    return sum((y * normal(name, y.shape, y)).sum() for name, y in named.items())
+
+
+def gradients(loss, named, **options):
+    if not loss.requires_grad:
+        return {name: torch.zeros_like(x) for name, x in named.items()}
+    found = torch.autograd.grad(loss, list(named.values()), materialize_grads=True, **options)
+    return dict(zip(named, found, strict=True))
+
+
+def derivatives(module, inputs, order=1, call=None):
+    """The outputs, and gradients of the orders up to ``order`` for all inputs and parameters, by name."""
+    named = trainable(module, inputs)
+    level = {f"output {i}": y for i, y in enumerate(present((call or module)(*inputs)))}
+    found = dict(level)
+    for n in range(1, order + 1):
+        level = gradients(project(level), named, create_graph=n < order)
+        level = {f"gradient {n} of {name}": g for name, g in level.items()}
+        found |= level
+    return {name: y.detach() for name, y in found.items()}
+
+
+def assert_close(got, expected, tolerance=1e-10):
+    """Each tensor is within the tolerance, relative to its largest entry or to 1."""
+    if not isinstance(got, dict):
+        got, expected = dict(enumerate(present(got))), dict(enumerate(present(expected)))
+    assert got.keys() == expected.keys()
+    for name, y in expected.items():
+        x, y = got[name].detach().cpu().double(), y.detach().cpu().double()
+        assert x.shape == y.shape, name
+        if y.numel():
+            error = float((x - y).abs().max() / y.abs().max().clamp(min=1))
+            assert error <= tolerance, f"{name} is off by {error:.3g}"
+
+
+def assert_finite(named):
+    assert [name for name, y in named.items() if not y.isfinite().all()] == []
+
+
+def unforced():
+    """For calls that only the torch back end can serve: a forced back end would rightly refuse them."""
+    return equifuse.backend(None)

@@ -1,0 +1,106 @@
+"""Backward passes are right for whatever is asked, and pay only for that."""
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from equifuse.runtime.execute import load
+from tests.suite.support import (
+    assert_close,
+    build,
+    derivatives,
+    every_case,
+    gradients,
+    present,
+    project,
+    sample,
+    trainable,
+)
+
+
+def loss_of(module, inputs):
+    return project({f"output {i}": y for i, y in enumerate(present(module(*inputs)))})
+
+
+@every_case
+def test_some_tensors_frozen_and_backward_twice(case, backend):
+    module, inputs = build(case, backend), sample(case, backend)
+    named = trainable(module, inputs)
+    expected = gradients(loss_of(module, inputs), named)
+    for names in {tuple(named)[::2], tuple(named)[1::2]} - {()}:
+        for name, x in named.items():
+            x.requires_grad_(name in names).grad = None
+        loss = loss_of(module, inputs)
+        loss.backward(retain_graph=True)
+        loss.backward()
+        got = {name: x.grad for name, x in named.items() if x.grad is not None}
+        assert_close(got, {name: 2 * expected[name] for name in names})
+
+
+@every_case
+def test_an_unused_output(case, backend):
+    module, inputs = build(case, backend), sample(case, backend)
+    named, (*others, last) = trainable(module, inputs), present(module(*inputs))
+    expected = gradients(last.square().sum() + sum(0 * y.sum() for y in others), named, retain_graph=True)
+    assert_close(gradients(last.square().sum(), named), expected)
+
+
+@every_case
+def test_gradcheck_and_gradgradcheck(case, backend):
+    module, inputs = build(case, backend), sample(case, backend, (2,))
+
+    def function(*_):  # The checks change these very tensors in place.
+        return tuple(y for y in present(module(*inputs)) if y.numel())
+
+    tensors = [x for x in trainable(module, inputs).values() if x.numel()]
+    assert torch.autograd.gradcheck(function, tensors, fast_mode=True, check_undefined_grad=False)
+    assert torch.autograd.gradgradcheck(function, tensors, fast_mode=True, check_undefined_grad=False)
+
+
+@every_case
+def test_first_call_under_inference_mode(case, backend):
+    module, inputs = build(case, backend), sample(case, backend)
+    with torch.inference_mode():
+        first = module(*inputs)
+    assert_close(first, module(*inputs), 0)
+    assert_close(derivatives(module, inputs, 2), derivatives(build(case, backend), inputs, 2), 0)
+
+
+@every_case
+def test_checkpointing_with_dropout(case, backend):
+    module, inputs = build(case, backend).train(), sample(case, backend)
+    named, found = trainable(module, inputs), []
+    for reentrant in (None, False, True):
+        torch.manual_seed(1)
+        call = module if reentrant is None else lambda *x, r=reentrant: checkpoint(module, *x, use_reentrant=r)
+        loss_of(call, inputs).backward()
+        found.append({name: x.grad for name, x in named.items()})
+        for x in named.values():
+            x.grad = None
+    assert_close(found[1], found[0])
+    assert_close(found[2], found[0])
+
+
+@pytest.fixture
+def kernels(backend):
+    if backend.name == "torch":
+        pytest.skip("PyTorch differentiates the torch back end's operators itself.")
+    return backend
+
+
+@every_case
+def test_only_inputs_and_parameters_are_saved(case, kernels):
+    module, inputs, saved = build(case, kernels), sample(case, kernels), []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda x: x):
+        module(*inputs)
+    assert saved
+    assert {id(x) for x in saved} <= {id(x) for x in (*inputs, *module.parameters(), *module.buffers())}
+
+
+@every_case
+def test_forces_compute_no_weight_gradient(case, kernels, monkeypatch):
+    module, inputs = build(case, kernels), sample(case, kernels)
+    loss, programs, run = loss_of(module, inputs), [], load(kernels.name).run
+    monkeypatch.setattr(load(kernels.name), "run", lambda program, x: programs.append(program) or run(program, x))
+    torch.autograd.grad(loss, inputs[0], create_graph=True)
+    assert [[y.shape for y in program.outputs] for program in programs] == [[case.shapes[0]]]

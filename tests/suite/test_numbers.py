@@ -1,0 +1,134 @@
+"""Values and derivatives stay finite and local for extreme numbers, and repeat exactly."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from equifuse import lorentz, o3
+from tests.suite.support import (
+    assert_close,
+    assert_finite,
+    build,
+    derivatives,
+    every_case,
+    leaves,
+    normal,
+    on_rows,
+    present,
+    sample,
+)
+
+REFERENCE = "32x0e+16x1o+16x1e+8x2e+8x2o+8x3o+8x3e+4x4e"
+
+
+def scaled(case, backend, sizes, dtype):
+    """One row of each size."""
+    sizes = torch.tensor(sizes, dtype=dtype, device=backend.device)
+    return on_rows(case, lambda x: (x.movedim(0, -1) * sizes).movedim(-1, 0), sample(case, backend, sizes.shape, dtype))
+
+
+@every_case
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["float32", "float64"])
+def test_zero_tiny_and_saturating_rows_stay_finite(case, backend, dtype):
+    inputs = scaled(case, backend, [0, 1e4, -1e4] + [10.0**-n for n in range(31)], dtype)
+    assert_finite(derivatives(build(case, backend, dtype), inputs, 2))
+
+
+@every_case
+def test_rounding_noise_in_a_vanishing_copy_is_not_amplified(case, backend):
+    module, inputs = build(case, backend), sample(case, backend)
+
+    def filled(size):
+        """Noise in the last components of a row: a term of l > 0, or grades 1 to 4."""
+        x = inputs[0].detach().clone()
+        x[..., 1 if x.ndim == 3 else x.shape[-1] - last :] *= size
+        return module(x, *inputs[1:])
+
+    irreps = o3.Irreps(getattr(module, "irreps_in", None) or getattr(module, "irreps_in1", ""))
+    last = next((mul * ir.dim for mul, ir in reversed(irreps) if mul), 0)
+    assert_close(filled(1e-7), filled(0), 1e-3)
+
+
+@every_case
+@pytest.mark.parametrize("poison", [math.nan, math.inf], ids=["nan", "inf"])
+def test_a_poisoned_row_stays_in_its_row(case, backend, poison):
+    module, inputs = build(case, backend), sample(case, backend, (9,))
+    clean = derivatives(module, inputs)
+    row = torch.tensor([4], device=backend.device)
+    dirty = derivatives(module, on_rows(case, lambda x: x.index_fill(0, row, poison), inputs))
+    rowwise = [f"gradient 1 of input {i}" for i, x in enumerate(inputs) if x is not None and i not in case.shared]
+    outputs = [name for name in clean if name.startswith("output")]
+    for name in outputs + rowwise:
+        assert torch.equal(dirty[name].index_fill(0, row, 0), clean[name].index_fill(0, row, 0)), name
+    for name in outputs if math.isnan(poison) else ():
+        varies = (clean[name] != clean[name][0]).any(0)
+        assert dirty[name][4][varies].isnan().all(), name
+
+
+@every_case
+def test_results_repeat_bit_for_bit(case, backend):
+    module, inputs = build(case, backend, torch.float32), sample(case, backend, (300,), torch.float32)
+    assert_close(derivatives(module, inputs), derivatives(module, inputs), 0)
+
+
+@every_case
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["float16", "bfloat16"])
+def test_half_precision_rounds_only_the_results(case, backend, dtype):
+    module, inputs = build(case, backend, dtype), sample(case, backend, dtype=dtype)
+    got = derivatives(module, inputs)
+    assert {y.dtype for y in got.values()} == {dtype}
+    exact = derivatives(module.float(), leaves([x if x is None else x.float() for x in inputs]))
+    outputs = [name for name in got if name.startswith("output")]
+    assert_close([got[name] for name in outputs], [exact[name] for name in outputs], torch.finfo(dtype).eps)
+    assert_close(got, exact, 4 * torch.finfo(dtype).eps)  # The cotangents are rounded too.
+
+
+@every_case
+def test_autocast_keeps_float32_forward_and_backward(case, backend):
+    module, narrow = build(case, backend, torch.float32), sample(case, backend, dtype=torch.bfloat16)
+    inputs = leaves([x if x is None else x.float() for x in narrow])
+    expected = derivatives(module, inputs, 2)
+    with torch.autocast(torch.device(backend.device).type, torch.bfloat16):
+        assert_close(derivatives(module, inputs, 2), expected, 2e-5)
+        mixed = present(module(*narrow))
+    if any(weight.numel() for weight in module.parameters()):
+        assert {y.dtype for y in mixed} == {torch.float32}
+        assert_close(mixed, module(*inputs), 0)
+
+
+def test_stacked_glus_train_on_forces_through_zero_copies(backend):
+    small = "32x0e+16x1o+8x2e"
+    stack = nn.Sequential(o3.EquivariantGLU(small, REFERENCE), o3.EquivariantGLU(REFERENCE)).to(backend.device).double()
+    x = normal("x", (4, 120)).to(backend.device).requires_grad_()
+    assert (stack[0](x)[:, 80:128] == 0).all()
+
+    def loss():
+        (forces,) = torch.autograd.grad(stack(x).square().sum(), x, create_graph=True)
+        return forces.square().sum()
+
+    weights = dict(stack.named_parameters())
+    found = torch.autograd.grad(loss(), [w for w in weights.values() if w.numel()])
+    steps = {name: normal(name, w.shape, w) for name, w in weights.items() if w.numel()}
+    ends = []
+    for size in (1e-6, -2e-6):
+        for name, step in steps.items():
+            weights[name].data += size * step
+        ends.append(loss().item())
+    slope = sum((g * step).sum() for g, step in zip(found, steps.values(), strict=True)).item()
+    assert slope == pytest.approx((ends[0] - ends[1]) / 2e-6, rel=1e-6)
+
+
+@pytest.mark.parametrize("name", ["EquiLinear", "GeometricBilinear", "EquiLayerNorm"])
+def test_massless_momenta_up_to_a_tev_lose_no_more_than_in_lgatr(name, backend):
+    layers = pytest.importorskip("lgatr.layers")
+    config = pytest.importorskip("lgatr").PrimitivesConfig()
+    options = {} if name == "EquiLayerNorm" else {"in_mv_channels": 4, "out_mv_channels": 4, "primitives": config}
+    peer, ours = getattr(layers, name)(**options), getattr(lorentz, name)(**options)
+    ours.load_state_dict(peer.state_dict())
+    momenta = nn.functional.normalize(normal("p", (2000, 4, 3)), dim=-1) * torch.rand(2000, 4, 1) * 1000
+    x = lorentz.embed_vector(torch.cat([momenta.norm(dim=-1, keepdim=True), momenta], -1)).float()
+    got, theirs = ours.to(backend.device)(x.to(backend.device))[0].cpu(), peer(x)[0]
+    exact = peer.double()(x.double())[0]
+    assert (got - exact).norm() <= 2 * (theirs - exact).norm()
