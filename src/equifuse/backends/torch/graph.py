@@ -122,7 +122,7 @@ def _merged(outputs: Sequence[Node]) -> list[Node]:
     merged: dict[Node, Node] = {}
     for node in in_order(outputs):
         key = (node.function, *(merged[x] if isinstance(x, Node) else x for x in node.operands))
-        merged[node] = distinct.setdefault(key, Node(*key))
+        merged[node] = distinct.setdefault(key, Node(node.function, *key[1:]))
     return [merged[node] for node in outputs]
 
 

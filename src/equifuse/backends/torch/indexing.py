@@ -78,7 +78,8 @@ def strided(x: Node, size: int, view: View) -> Node:
     """A view of a shared tensor of ``size`` elements, by slices and reshapes, which every transform understands."""
     flat = x = Node(torch.reshape, x, (size,))
     axes = sorted((axis for axis, n in enumerate(view.shape) if n > 1), key=lambda axis: -view.strides[axis])
-    offset, length, shape = view.offset, size, ()
+    offset, length = view.offset, size
+    shape: tuple[int, ...] = ()
     for depth, axis in enumerate(axes):
         count, stride = view.shape[axis], view.strides[axis]
         extent = 1 + sum((view.shape[inner] - 1) * view.strides[inner] for inner in axes[depth + 1 :])

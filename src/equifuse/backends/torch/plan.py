@@ -56,7 +56,7 @@ class _Planner:
             case ops.Project(table):
                 return tables.project(table, [Block(self.nodes[x], x.dim) for x in value.args], dim)
             case ops.Product(table):
-                return self.product(table, *value.args, dim)
+                return self.product(table, value.args[0], value.args[1], dim)
             case ops.Map(function):
                 return Node(FUNCTIONS[function], *args)
             case ops.Gather(index):

@@ -1,0 +1,97 @@
+"""The ``triton`` back end: one kernel takes each tile of rows through a whole program.
+
+``tasks`` and ``fusion`` turn strips into work on lines, ``scratch`` places the lines, ``plan`` makes tables and
+calls of the work, ``source`` writes the kernel from ``steps`` and ``functions``, and ``launch`` runs it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from equifuse.backends.triton.plan import plan
+from equifuse.program.program import Argument, Program, Rows, Total
+
+try:
+    import triton
+except ModuleNotFoundError as error:
+    raise RuntimeError("The triton back end needs Triton 3.6, which CUDA builds of PyTorch include.") from error
+
+if TYPE_CHECKING:
+    from equifuse.backends.triton.launch import Launcher
+
+_ARITHMETIC = {
+    torch.float16: torch.float32,
+    torch.bfloat16: torch.float32,
+    torch.float32: torch.float32,
+    torch.float64: torch.float64,
+}
+
+_plan = cache(plan)
+
+
+def run(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The outputs, in the dtype of the tensors. Kernels trust their pointers, so every tensor is checked here."""
+    if len(tensors) != len(program.arguments):
+        raise ValueError(f"A kernel expects {len(program.arguments)} tensors, but got {len(tensors)}.")
+    position, rank = program.first_row_argument
+    like = tensors[position]
+    if like.dtype not in _ARITHMETIC:
+        raise TypeError(f"The triton back end takes float16, bfloat16, float32 or float64, but got {like.dtype}.")
+    leading = tuple(like.shape)[: like.ndim - rank]
+    rows = math.prod(leading)
+    with _entered(like.device):
+        arguments = [_checked(x, y, leading, like) for x, y in zip(tensors, program.arguments, strict=True)]
+        new = like.new_empty if rows else like.new_zeros
+        outputs = [new(leading + y.shape if isinstance(y, Rows) else y.shape) for y in program.outputs]
+        if rows:
+            totals = [x for x, y in zip(outputs, program.outputs, strict=True) if isinstance(y, Total) and x.numel()]
+            _launcher(program, _ARITHMETIC[like.dtype], like.device)(arguments + outputs, totals, rows)
+    return outputs
+
+
+def kernel_count(program: Program, dtype: torch.dtype) -> int:
+    """The launches of a call: packing the weights, the stages, and reducing the weight gradients."""
+    steps = _plan(program)
+    return bool(steps.shared) + len(steps.stages) + bool(steps.reduce.count)
+
+
+@cache
+def _launcher(program: Program, dtype: torch.dtype, device: torch.device) -> Launcher:
+    # Triton decides between compiling and interpreting when a kernel is defined, so that waits for the first call.
+    from equifuse.backends.triton.launch import Launcher
+
+    return Launcher(_plan(program), dtype, device)
+
+
+def _entered(device: torch.device) -> AbstractContextManager[Any]:
+    """The context in which kernels run on this device."""
+    if device.type == "cuda" and torch.version.hip is None:
+        return torch.cuda.device(device)
+    if device.type == "cpu" and triton.knobs.runtime.interpret:
+        return np.errstate(all="ignore")  # Like a GPU, the interpreter computes both sides of a `where`.
+    raise RuntimeError(
+        f"The triton back end runs on NVIDIA GPUs, but got tensors on {device}. Choose another back end, or set "
+        "TRITON_INTERPRET=1 to check it slowly on CPU tensors."
+    )
+
+
+def _checked(x: Tensor, argument: Argument, leading: tuple[int, ...], like: Tensor) -> Tensor:
+    """A per-row tensor with two axes and any strides, or a contiguous shared one."""
+    shape = leading + argument.shape if argument.per_row else argument.shape
+    if x.shape != shape or x.dtype != like.dtype or x.device != like.device:
+        raise ValueError(
+            f"A kernel expects a {like.dtype} tensor on {like.device} of shape {shape}, but got {x.dtype} on "
+            f"{x.device} of shape {tuple(x.shape)}. Was it replaced since the forward pass?"
+        )
+    if x.numel() and not x.untyped_storage().data_ptr():
+        raise ValueError(f"A tensor of shape {shape} has no memory. Was its storage freed?")
+    x = x.resolve_neg()
+    return x.reshape(math.prod(leading), argument.size) if argument.per_row else x.contiguous()

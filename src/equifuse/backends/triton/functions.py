@@ -1,0 +1,81 @@
+"""The elementwise primitives in Triton, from operations that its interpreter has too, so that both run one code."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _log1p(x):
+    # Dividing by the rounded argument cancels its rounding error.
+    rounded = 1 + x
+    return tl.where(rounded == 1, x, tl.log(rounded) * (x / (rounded - 1)))
+
+
+@triton.jit
+def exp(x):
+    return tl.exp(x)
+
+
+@triton.jit
+def log(x):
+    return tl.log(x)
+
+
+@triton.jit
+def sigmoid(x):
+    return 1 / (1 + tl.exp(-x))
+
+
+@triton.jit
+def tanh(x):
+    z = -2 * tl.where(tl.abs(x) > 20, 20, tl.abs(x))
+    e = tl.exp(z)
+    expm1 = tl.where(e == 1, z, tl.where(z < -1, e - 1, (e - 1) * (z / tl.log(e))))
+    return tl.where(x < 0, expm1, -expm1) / (2 + expm1)
+
+
+@triton.jit
+def softplus(x):
+    return tl.where(x > 0, x, 0) + _log1p(tl.exp(-tl.abs(x)))
+
+
+@triton.jit
+def asinh(x):
+    a = tl.abs(x)
+    y = tl.where(a > 1e9, tl.log(a) + 0.6931471805599453, _log1p(a + a * a / (1 + sqrt(1 + a * a))))
+    return tl.where(x < 0, -y, y)
+
+
+@triton.jit
+def erf(x):
+    return tl.erf(x)
+
+
+@triton.jit
+def absolute(x):
+    return tl.abs(x)
+
+
+@triton.jit
+def reciprocal(x):
+    return 1 / x
+
+
+@triton.jit
+def sqrt(x):
+    return tl.sqrt(x)
+
+
+@triton.jit
+def inverse(x):
+    return tl.where(x == 0, 0, 1 / x)
+
+
+@triton.jit
+def root(x, floor: tl.constexpr):
+    return tl.where(x < tl.full((), floor, x.dtype), 0, sqrt(x))
+
+
+@triton.jit
+def where(condition, positive, otherwise):
+    return tl.where(condition <= 0, otherwise, positive)

@@ -1,0 +1,186 @@
+"""The Triton code that all programs share. Tables say which lines each step reads and writes.
+
+Line ``n`` of a tile starts at ``lines + n * pitch * ROWS``. Line 0 holds zeros: it pads operands, and as a target
+it is skipped. Steps are not inlined, so each is compiled once however often a kernel calls it, and each has the
+registers to itself. Loops with a run-time bound use ``while``, which Triton's interpreter runs under every NumPy.
+"""
+
+import triton
+import triton.language as tl
+
+from equifuse.backends.triton import tuning
+
+ROWS = tl.constexpr(tuning.ROWS)
+WARPS = tl.constexpr(tuning.WARPS)
+COLUMNS = tl.constexpr(tuning.COLUMNS)
+DEPTH = tl.constexpr(tuning.DEPTH)
+SUM_LINES = tl.constexpr(tuning.SUM_LINES)
+SUM_TERMS = tl.constexpr(tuning.SUM_TERMS)
+BLOCK = tl.constexpr(tuning.BLOCK)
+
+
+@triton.jit
+def pack(packed, integers, numbers, table, scales, count, tensors):
+    """``packed[i] = scale[i] tensors[which[i]][element[i]]``, or the scale alone. Table: ``which``, ``element``."""
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    which = tl.load(integers + table + i, i < count, -1)
+    element = tl.load(integers + table + count + i, i < count, 0)
+    y = tl.load(numbers + scales + i, i < count, 0.0)
+    for position in tl.static_range(len(tensors)):
+        y *= tl.load(tensors[position] + element, which == position, 1.0).to(y.dtype)
+    tl.store(packed + i, y, i < count)
+
+
+@triton.jit
+def reduce(sums, integers, table, single, spacing, blocks, outputs):
+    """Add up partial sums in a fixed order. Those from ``single`` on exist once for each block, ``spacing`` apart.
+
+    Table, per program: the output, its first element here, its size, the rounds, and where their sources are listed.
+    """
+    head = integers + table + 5 * tl.program_id(0)
+    i = tl.arange(0, BLOCK)
+    sources = integers + tl.load(head + 4)
+    total = tl.full((BLOCK,), 0, sums.dtype.element_ty)
+    rounds = tl.load(head + 3)
+    while rounds > 0:
+        source = tl.load(sources + i)
+        copies = tl.where(source < single, (source >= 0).to(tl.int32), blocks)
+        block = 0
+        while block < blocks:
+            part = tl.full((BLOCK,), 0, total.dtype)
+            for step in tl.static_range(16):
+                part += tl.load(sums + source + (block + step) * spacing, block + step < copies, 0.0)
+            total += part
+            block += 16
+        sources += BLOCK
+        rounds -= 1
+    element = tl.load(head + 1) + i
+    for position in tl.static_range(len(outputs)):
+        mine = (element < tl.load(head + 2)) & (tl.load(head) == position)
+        tl.store(outputs[position] + element, total, mine)
+
+
+@triton.jit(noinline=True)
+def fill(lines, pitch, packed, count):
+    """The first lines hold the first packed numbers, in every row."""
+    start = 0
+    while start < count:
+        n = start + tl.arange(0, COLUMNS)[:, None]
+        x = tl.load(packed + n, n < count, 0.0)
+        tl.store(lines + n * pitch * ROWS + tl.arange(0, ROWS)[None, :], x, n < count)
+        start += COLUMNS
+
+
+@triton.jit(noinline=True)
+def load(lines, pitch, table, count, tile, row_stride, column_stride, rows):
+    """Transpose a tile of rows into lines, reading along the rows. Table: the line of each column."""
+    r = tl.arange(0, ROWS)
+    start = 0
+    while start < count:
+        c = start + tl.arange(0, COLUMNS)
+        line = tl.load(table + c)
+        places = tile + r[:, None].to(tl.int64) * row_stride + c[None, :].to(tl.int64) * column_stride
+        # Rows are read once, so they should not push the scratch out of the cache.
+        x = tl.load(places, (r[:, None] < rows) & (c[None, :] < count), 0.0, eviction_policy="evict_first")
+        x = tl.trans(x).to(lines.dtype.element_ty)
+        tl.store(lines + line[:, None] * pitch * ROWS + r[None, :], x, line[:, None] > 0)
+        start += COLUMNS
+    tl.debug_barrier()
+
+
+@triton.jit(noinline=True)
+def store(lines, pitch, table, count, tile, rows):
+    """Transpose lines into a tile of contiguous rows. Table: the line of each column."""
+    r = tl.arange(0, ROWS)
+    start = 0
+    while start < count:
+        c = start + tl.arange(0, COLUMNS)
+        y = tl.load(lines + tl.load(table + c)[:, None] * pitch * ROWS + r[None, :])
+        mask = (r[:, None] < rows) & (c[None, :] < count)
+        tl.store(tile + r[:, None].to(tl.int64) * count + c[None, :], tl.trans(y), mask, eviction_policy="evict_first")
+        start += COLUMNS
+    tl.debug_barrier()
+
+
+@triton.jit(noinline=True)
+def sums(lines, pitch, table, numbers, count):
+    """``y[e] = Σ_t c[t, e] a[t, e] b[t, e]``. Table, per batch: the terms, ``y``, then ``a`` and ``b`` of each term."""
+    e = tl.arange(0, SUM_LINES)[:, None]
+    row = lines + tl.arange(0, ROWS)[None, :]
+    while count > 0:
+        terms = tl.load(table)
+        target = tl.load(table + 1 + e)
+        table += 1 + SUM_LINES
+        y = tl.full((SUM_LINES, ROWS), 0, lines.dtype.element_ty)
+        while terms > 0:
+            for _ in tl.static_range(SUM_TERMS):
+                a = tl.load(row + tl.load(table + e) * pitch * ROWS)
+                b = tl.load(row + tl.load(table + SUM_LINES + e) * pitch * ROWS)
+                y += tl.load(numbers + e) * a * b
+                table += 2 * SUM_LINES
+                numbers += SUM_LINES
+            terms -= SUM_TERMS
+        tl.store(row + target * pitch * ROWS, y, target > 0)
+        count -= 1
+
+
+@triton.jit(noinline=True)
+def mix(lines, pitch, table, count, packed, SIDE: tl.constexpr, PRECISION: tl.constexpr):
+    """``y[v] = addend[v] + Σ_u weights[u, v] x[u]``: each warp takes ``SIDE`` copies of one strip.
+
+    Table, per batch: the most rounds; by warp its rounds, weights, ``y`` and addend; then by round and warp, ``x``.
+    """
+    warp = tl.arange(0, WARPS)[:, None, None]
+    v = tl.arange(0, SIDE)[None, :, None]
+    u = tl.arange(0, DEPTH)
+    row = lines + tl.arange(0, ROWS)[None, None, :]
+    while count > 0:
+        longest = tl.load(table)
+        rounds = tl.load(table + 1 + warp)
+        weights = tl.load(table + 1 + WARPS + warp) // 16 * 16  # No change: it tells the compiler the alignment.
+        targets = table + 1 + 2 * WARPS + warp * SIDE + v
+        y = tl.load(row + tl.load(targets + WARPS * SIDE) * pitch * ROWS)
+        table += 1 + 2 * WARPS + 2 * WARPS * SIDE
+        done = 0
+        while done < longest:
+            w = tl.load(packed + weights + (done * DEPTH + u[None, None, :]) * SIDE + v, done < rounds, 0.0)
+            x = tl.load(row + tl.load(table + warp * DEPTH + u[None, :, None]) * pitch * ROWS)
+            y = tl.dot(w, x, y, input_precision=PRECISION, out_dtype=y.dtype)
+            table += WARPS * DEPTH
+            done += 1
+        target = tl.load(targets)
+        tl.store(row + target * pitch * ROWS, y, target > 0)
+        count -= 1
+    tl.debug_barrier()
+
+
+@triton.jit(noinline=True)
+def outer(lines, pitch, table, numbers, count, partial, rows, adds, SIDE: tl.constexpr, PRECISION: tl.constexpr):
+    """``partial[job, u, v] += Σ_t c[t] Σ_rows a[t, u] b[t, v]``, one job for each warp. Only this block has ``partial``.
+
+    Table, per batch: the terms, then ``a`` and ``b`` of each by warp.
+    """
+    warp = tl.arange(0, WARPS)[:, None, None]
+    u = tl.arange(0, SIDE)[None, :, None]
+    element = (warp * SIDE + u) * SIDE + tl.arange(0, SIDE)[None, None, :]
+    while count > 0:
+        terms = tl.load(table)
+        table += 1
+        y = tl.full((WARPS, SIDE, SIDE), 0, lines.dtype.element_ty)
+        while terms > 0:
+            for start in tl.static_range(0, ROWS, DEPTH):
+                r = start + tl.arange(0, DEPTH)[None, None, :]
+                # Past the last row, lines hold what the program makes of zeros, which may not even be finite.
+                a = tl.load(lines + tl.load(table + warp * SIDE + u) * pitch * ROWS + r)
+                b = tl.load(lines + tl.load(table + (WARPS + warp) * SIDE + u) * pitch * ROWS + r)
+                a = tl.where(r < rows, a * tl.load(numbers + warp), 0.0)
+                b = tl.permute(tl.where(r < rows, b, 0.0), (0, 2, 1))
+                y = tl.dot(a, b, y, input_precision=PRECISION, out_dtype=y.dtype)
+            table += 2 * WARPS * SIDE
+            numbers += WARPS
+            terms -= 1
+        y += tl.load(partial + element, (warp < count) & adds, 0.0)
+        tl.store(partial + element, y, warp < count)
+        partial += WARPS * SIDE * SIDE
+        count -= WARPS
+    tl.debug_barrier()

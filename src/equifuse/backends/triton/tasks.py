@@ -1,0 +1,264 @@
+"""From strips to tasks on lines.
+
+A *line* holds one number for each row of a tile, and a strip is a list of lines. So gathering, concatenating and
+padding only rearrange line numbers. A task's ``level`` exceeds that of every task whose lines it reads.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from equifuse.backends import strips
+from equifuse.backends.strips import Column, Mixes, Polynomial, Strip
+from equifuse.backends.triton import fusion, tuning
+from equifuse.backends.triton.fusion import Formula
+from equifuse.program.ops import Gather, Scatter, Shared
+from equifuse.program.program import Program
+from equifuse.program.view import View
+
+Lines = NDArray[np.int64]
+
+ZERO, ONE = 0, 1  # Constant lines. As a target, ZERO means that nothing is written.
+NOTHING: Lines = np.zeros(0, np.int64)
+
+
+@dataclass(eq=False)
+class Task:
+    level: int
+    reads: Lines
+    writes: Lines
+
+
+@dataclass(eq=False)
+class Load(Task):
+    """``writes[c] = row[c]`` of a per-row argument."""
+
+    position: int
+
+
+@dataclass(eq=False)
+class Store(Task):
+    """``row[c] = reads[c]`` of a per-row output."""
+
+    position: int
+
+
+@dataclass(eq=False)
+class Apply(Task):
+    """``writes[:, e] = formula(reads[:, e])``."""
+
+    formula: Formula
+    coefficients: tuple[float, ...]
+
+
+@dataclass(eq=False)
+class Sum(Task):
+    """``writes[e] = Σ_t coefficients[t] reads[0, t, e] reads[1, t, e]``."""
+
+    coefficients: Sequence[float]
+
+
+@dataclass(eq=False)
+class Mix(Task):
+    """``writes[v] = Σ_u matrix[u, v] reads[u]``, the terms stacked along ``u``, plus the ``v``-th further line read."""
+
+    terms: tuple[tuple[float, View], ...]
+
+
+@dataclass(eq=False)
+class Outer(Task):
+    """``matrix[u, v] += Σ_t coefficients[t] Σ_rows reads[u, t] reads[U + v, t]``, for a matrix with ``U`` rows."""
+
+    matrix: View
+    coefficients: Sequence[float]
+
+
+@dataclass(eq=False)
+class LibraryMix(Task):
+    """A mix of several components, on the last axis of ``reads`` and ``writes``, that cuBLAS runs."""
+
+    terms: tuple[tuple[float, View], ...]
+
+
+@dataclass(eq=False)
+class LibraryOuter(Task):
+    """An :class:`Outer` with one coefficient that cuBLAS runs."""
+
+    matrix: View
+    coefficient: float
+
+
+class Work(NamedTuple):
+    """``constants`` are the lines that all rows share: numbers, and vectors of shared arguments."""
+
+    tasks: list[Task]
+    constants: dict[float | View, Lines]
+    lines: int
+
+
+def divide(program: Program) -> Work:
+    lowered = strips.lower(program)
+    divider = _Divider(program, fusion.fuse(lowered))
+    for strip in lowered.strips:
+        divider.add(strip)
+    divider.store(lowered.writes)
+    for accumulation in lowered.accumulations:
+        divider.accumulate(accumulation)
+    divider.finish_products()
+    return Work([*divider.loads.values(), *divider.tasks, *divider.library_mixes()], divider.constants, divider.count)
+
+
+def is_large(matrix: View) -> bool:
+    return matrix.size >= tuning.LIBRARY_INTENSITY * sum(matrix.shape)
+
+
+def by_target(targets: Lines, sources: Lines, count: int, padding: int) -> Lines:
+    """A table with a column for each of ``count`` targets, which lists its sources in their order."""
+    order = np.argsort(targets, kind="stable")
+    rank = np.arange(len(targets)) - np.searchsorted(targets[order], targets[order])
+    table = np.full((rank.max(initial=-1) + 1, count), padding)
+    table[rank, targets[order]] = sources[order]
+    return table
+
+
+class _Divider:
+    def __init__(self, program: Program, clusters: dict[Strip, list[Strip]]) -> None:
+        self.widths = [x.size for x in (*program.arguments, *(output.argument for output in program.outputs))]
+        self.clusters = clusters
+        self.count = 2
+        self.constants: dict[float | View, Lines] = {0.0: np.array([ZERO]), 1.0: np.array([ONE])}
+        self.lines: dict[Strip, Lines] = {}
+        self.level: dict[Strip, int] = {}
+        self.loads: dict[int, Load] = {}
+        self.tasks: list[Task] = []
+        self.products: dict[tuple[int, int, int], dict[Strip, Sum]] = defaultdict(dict)
+        self.large: dict[tuple[int, Mixes], list[tuple[Lines, Lines]]] = defaultdict(list)
+
+    def add(self, strip: Strip) -> None:
+        match strip.op:
+            case Column():
+                self.lines[strip], self.level[strip] = self.column(strip.op, strip.copies), 0
+            case Shared(vector):
+                self.lines[strip], self.level[strip] = self.constant(vector, strip.copies), 0
+            case Polynomial(terms) if not strip.args:
+                self.lines[strip] = self.constant(float(sum(c for c, _ in terms)), 1).repeat(strip.copies)
+                self.level[strip] = 0
+            case Gather(index):
+                self.lines[strip], self.level[strip] = self.lines[strip.args[0]][list(index)], self.latest(strip.args)
+            case Scatter(indices):
+                self.lines[strip], self.level[strip] = self.scatter(strip, np.concatenate(indices))
+            case Mixes():
+                self.lines[strip], self.level[strip] = self.mix(strip, strip.op)
+            case Polynomial() if fusion.is_long(strip):
+                self.lines[strip], self.level[strip] = self.polynomial(strip, strip.op)
+            case _ if strip in self.clusters:
+                self.lines[strip] = self.new(strip.copies)
+                self.level[strip] = self.apply(self.clusters[strip], [strip])
+
+    def new(self, count: int) -> Lines:
+        self.count += count
+        return np.arange(self.count - count, self.count)
+
+    def latest(self, operands: Sequence[Strip]) -> int:
+        return max(self.level[x] for x in operands)
+
+    def constant(self, source: float | View, count: int) -> Lines:
+        if source not in self.constants:
+            self.constants[source] = self.new(count)
+        return self.constants[source]
+
+    def column(self, column: Column, copies: int) -> Lines:
+        position = column.argument
+        if position not in self.loads:
+            self.loads[position] = Load(0, NOTHING, np.full(self.widths[position], ZERO), position)
+        lines = self.loads[position].writes[column.start :: column.step][:copies]
+        lines[lines == ZERO] = self.new(int(np.sum(lines == ZERO)))
+        return lines.copy()
+
+    def apply(self, members: Sequence[Strip], results: Sequence[Strip]) -> int:
+        formula, inputs, coefficients = fusion.formula(members, results)
+        reads, writes = (np.stack([self.lines[x] for x in group]) for group in (inputs, results))
+        self.tasks.append(Apply(self.latest(inputs) + 1, reads, writes, formula, coefficients))
+        return self.tasks[-1].level
+
+    def scatter(self, strip: Strip, targets: Lines) -> tuple[Lines, int]:
+        terms = by_target(targets, np.concatenate([self.lines[x] for x in strip.args]), strip.copies, ZERO)
+        lines, level, summed = terms[0].copy(), self.latest(strip.args), np.flatnonzero(np.bincount(targets) > 1)
+        if len(summed):
+            lines[summed], level = self.add_up(terms[:, summed], level + 1)
+        return lines, level
+
+    def add_up(self, terms: Lines, level: int) -> tuple[Lines, int]:
+        return self.sum(np.stack([terms, np.full_like(terms, ONE)]), [1.0] * len(terms), level)
+
+    def sum(self, factors: Lines, coefficients: Sequence[float], level: int) -> tuple[Lines, int]:
+        """A long sum becomes a tree, since a block works through the terms of one sum in turn."""
+        parts = []
+        for start in range(0, len(coefficients), tuning.SUM_LENGTH):
+            chosen = slice(start, start + tuning.SUM_LENGTH)
+            parts.append(self.new(factors.shape[2]))
+            self.tasks.append(Sum(level, factors[:, chosen], parts[-1], coefficients[chosen]))
+        return (parts[0], level) if len(parts) == 1 else self.add_up(np.stack(parts), level + 1)
+
+    def polynomial(self, strip: Strip, op: Polynomial) -> tuple[Lines, int]:
+        operands = np.stack([*(self.lines[x] for x in strip.args), np.full(strip.copies, ONE)])
+        factors = operands[np.array([(*factors, -1, -1)[:2] for _, factors in op.terms]).T]
+        coefficients, level = [c for c, _ in op.terms], self.latest(strip.args) + 1
+        if len(op.terms) > tuning.SUM_LENGTH:
+            return self.sum(factors, coefficients, level)
+        task = Sum(level, factors, self.new(strip.copies), coefficients)
+        self.products[level, strip.origin, strip.copies][strip] = task
+        return task.writes, level
+
+    def finish_products(self) -> None:
+        """Unroll the products whose components share operands, and leave the other polynomials as looped sums."""
+        unrolled = fusion.worth_unrolling([list(group) for group in self.products.values()])
+        for group in self.products.values():
+            if next(iter(group)) in unrolled:
+                self.apply(list(group), list(group))
+            else:
+                self.tasks += group.values()
+
+    def mix(self, strip: Strip, op: Mixes) -> tuple[Lines, int]:
+        level, lines = self.latest(strip.args) + 1, self.new(strip.copies)
+        operands = [self.lines[x] for x in strip.args]
+        addend = operands[len(op.terms) :]
+        if any(is_large(matrix) for _, matrix in op.terms):
+            self.large[level, op].append((np.concatenate(operands[: len(op.terms)]), lines))
+            return self.add_up(np.stack([lines, *addend]), level + 1) if addend else (lines, level)
+        padding = [] if addend else [np.full(strip.copies, ZERO)]
+        self.tasks.append(Mix(level, np.concatenate(operands + padding), lines, op.terms))
+        return lines, level
+
+    def library_mixes(self) -> list[Task]:
+        return [
+            LibraryMix(level, np.stack([x for x, _ in pairs], 1), np.stack([y for _, y in pairs], 1), op.terms)
+            for (level, op), pairs in self.large.items()
+        ]
+
+    def store(self, writes: Sequence[tuple[Column, Strip]]) -> None:
+        stores: dict[int, Store] = {}
+        for column, strip in writes:
+            position = column.argument
+            if position not in stores:
+                stores[position] = Store(0, np.full(self.widths[position], ZERO), NOTHING, position)
+            stores[position].reads[column.start :: column.step][: strip.copies] = self.lines[strip]
+            stores[position].level = max(stores[position].level, self.level[strip] + 1)
+        self.tasks += stores.values()
+
+    def accumulate(self, accumulation: strips.Accumulation) -> None:
+        matrix, terms = accumulation.matrix, accumulation.terms
+        level = self.latest([x for _, *pair in terms for x in pair]) + 1
+        reads = np.stack([np.concatenate([self.lines[a], self.lines[b]]) for _, a, b in terms], 1)
+        coefficients = [c for c, _, _ in terms]
+        if not is_large(matrix):
+            self.tasks.append(Outer(level, reads, NOTHING, matrix, coefficients))
+            return
+        for c in dict.fromkeys(coefficients):
+            self.tasks.append(LibraryOuter(level, reads[:, np.equal(coefficients, c)], NOTHING, matrix, c))
