@@ -1,0 +1,176 @@
+"""One cell of a table: our module against every peer, on the same weights and inputs."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+import equifuse
+from benchmarks import modes, ways
+from benchmarks.cases import Case
+from benchmarks.floor import Floor, floor
+from benchmarks.peers import peers
+from benchmarks.report import duration, times
+from benchmarks.timing import Timing, compare, interleave
+
+OURS = "equifuse"
+
+
+@dataclass(frozen=True)
+class Cell:
+    case: Case
+    rows: int
+    mode: str
+    dtype: torch.dtype = torch.float32
+    way: str = "module"
+
+    def __str__(self) -> str:
+        return f"{self.case.name}, {self.rows:,} rows, {self.mode}, {self.precision}, {self.way}"
+
+    @property
+    def precision(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: torch.device
+    backend: str | None = None
+    eager_only: bool = False
+    warm_only: bool = False
+    seconds: float = 2.0
+
+    @contextmanager
+    def applied(self, dtype: torch.dtype = torch.float32) -> Iterator[None]:
+        """e3nn's tables are only as exact as the default dtype under which a layer is built."""
+        previous = torch.get_default_dtype()
+        torch.set_default_dtype(dtype)
+        torch.manual_seed(0)
+        try:
+            with equifuse.backend(self.backend) if self.backend else nullcontext():
+                yield
+        finally:
+            torch.set_default_dtype(previous)
+
+
+@dataclass
+class Result:
+    cell: Cell
+    timings: dict[str, Timing] = field(default_factory=dict)
+    floor: Floor | None = None
+    absent: dict[str, str] = field(default_factory=dict)  # Peers that cannot run the cell, and why.
+    error: str | None = None  # Ours failed, or results differ.
+
+    @property
+    def ours(self) -> float:
+        return self.timings[OURS].seconds
+
+    def fastest(self, condition: object = None) -> tuple[str, float] | None:
+        """The fastest peer and its time, among those whose name meets a condition."""
+        names = [name for name in filter(condition, self.timings) if name != OURS]  # type: ignore[call-overload]
+        return min(((name, self.timings[name].seconds) for name in names), key=lambda x: x[1], default=None)
+
+    @property
+    def ratio(self) -> float | None:
+        fastest = self.fastest()
+        return fastest[1] / self.ours if fastest else None
+
+    def row(self) -> dict[str, str]:
+        assert self.floor is not None
+        fastest = self.fastest()
+        bound = "arithmetic" if self.floor.arithmetic > self.floor.copy else "copy"
+        return {
+            "Case": f"`{self.cell.case.name}`",
+            "Rows": f"{self.cell.rows:,}",
+            "Mode": self.cell.mode,
+            OURS: duration(self.ours),
+            "Fastest peer": f"{duration(fastest[1])} ({fastest[0]})" if fastest else "none installed",
+            "Speed-up": f"**{times(self.ratio)}**" if self.ratio else "",
+            "Floor": f"{duration(self.floor.seconds)} ({bound})",
+            "Over the floor": times(self.ours / self.floor.seconds),
+        }
+
+
+def measure(cell: Cell, settings: Settings) -> Result:
+    """Race one cell, and print a line about it. A failure is recorded, so that a long run goes on."""
+    result, start = Result(cell), time.perf_counter()
+    try:
+        with settings.applied(cell.dtype):
+            _race(result, settings)
+    except Exception as error:
+        result.error = _summary(error)
+    outcome = f"FAILED: {result.error}" if result.error else "results agree"
+    if result.timings and not result.error:
+        outcome = ", ".join(f"{key}: {value.strip('*')}" for key, value in list(result.row().items())[3:])
+    print(f"{cell}: {outcome} [{time.perf_counter() - start:.0f} s]", flush=True)
+    for name, reason in result.absent.items():
+        print(f"    {name} cannot run: {reason}", flush=True)
+    return result
+
+
+def problems(results: Sequence[Result]) -> tuple[list[str], list[str]]:
+    """The cells that failed, and the peers that could not run."""
+    failed = [f"{result.cell}: {result.error}" for result in results if result.error]
+    absent = [f"{result.cell}; {name}: {why}" for result in results for name, why in result.absent.items()]
+    return failed, absent
+
+
+def _race(result: Result, settings: Settings) -> None:
+    cell, device = result.cell, settings.device
+    with_compiler = not settings.eager_only and cell.mode != "forces"  # torch.compile has no double backward.
+    if with_compiler or cell.way == "compiled":
+        torch.compiler.reset()  # Earlier cells would use up the recompile limit, and add guards to check.
+    plain = cell.case.build()
+    rivals = peers(cell.case, plain.state_dict(), device)
+    ours = ways.enter(cell.way, cell.case, plain, rivals).to(device)
+    inputs = cell.case.inputs(cell.rows, device=device)
+    cotangents = modes.random_cotangents(plain.to(device), inputs)
+    steps = {OURS: modes.step(cell.mode, ours, inputs, cotangents)}
+    expected = _checked(cell, ours, steps[OURS])
+
+    for peer in rivals:
+        module = peer.build().to(device)
+        moved = [
+            [x if peer.order is None else x[:, peer.order] for x in tensors]  # type: ignore[index]
+            for tensors in (inputs, cotangents)
+        ]
+        entrants = {peer.name: module}
+        if with_compiler and peer.compiles:
+            entrants[f"{peer.name}, compiled"] = ways.compiled(module)
+        for name, entrant in entrants.items():
+            step = modes.step(cell.mode, entrant, *moved)  # type: ignore[arg-type]
+            try:
+                got = _checked(cell, entrant, step)
+            except Exception as error:
+                result.absent[name] = _summary(error)
+                continue
+            if peer.order is not None:  # Such a peer has one input and one output.
+                per_row = 1 if cell.mode == "forward" else 2
+                got[:per_row] = [y[:, peer.order.argsort()] for y in got[:per_row]]
+            compare({OURS: partial(list, expected), name: partial(list, got)})
+            steps[name] = step
+
+    if not settings.warm_only:
+        result.timings = interleave(steps, settings.seconds)
+        result.floor = floor(plain, inputs, cell.mode)
+
+
+def _checked(cell: Cell, module: nn.Module, step: modes.Step) -> list[Tensor]:
+    """The results to compare. Libraries draw their masks differently, so dropout is off for that, and on for timing."""
+    if not cell.case.is_random:
+        return [y.detach() for y in step()]
+    step()
+    module.eval()
+    results = [y.detach() for y in step()]
+    module.train()
+    return results
+
+
+def _summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')[:200]}"

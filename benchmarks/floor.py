@@ -1,0 +1,132 @@
+"""The least time that a step could take: its multiply-adds at the measured peak, or a copy of its bytes."""
+
+from __future__ import annotations
+
+import ctypes
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache
+
+import llvmlite.binding as llvm
+import torch
+from torch import Tensor, nn
+
+import equifuse
+from benchmarks.timing import interleave
+from equifuse.backends.cpu.target import host
+from equifuse.program.derive import backward
+from equifuse.program.program import Program, Total
+from equifuse.runtime.call import LISTENERS
+from equifuse.runtime.registry import PROGRAMS
+
+_CHAINS = 12  # Independent sums: enough to fill two or three multiply-add pipes, and they fit 16 registers.
+_TURNS = 20_000_000
+
+
+@dataclass(frozen=True)
+class Floor:
+    """Seconds."""
+
+    arithmetic: float
+    copy: float
+
+    @property
+    def seconds(self) -> float:
+        return max(self.arithmetic, self.copy)
+
+
+def floor(module: nn.Module, inputs: Sequence[Tensor | None], mode: str) -> Floor:
+    """Counts the programs that the mode runs, so a backward pass includes what it recomputes."""
+    like = inputs[0]
+    assert like is not None
+    programs = _programs(module, inputs, mode)
+    numbers = sum(len(like) * program.traffic + _shared_numbers(program) for program in programs)
+    source = like.new_ones(numbers // 2)
+    target = torch.empty_like(source)
+    copy = interleave({"copy": lambda: target.copy_(source)}, seconds=0)["copy"]
+    multiply_adds = len(like) * sum(program.multiply_adds for program in programs)
+    return Floor(multiply_adds / peak(like.device, like.dtype, torch.get_num_threads()), min(copy.samples))
+
+
+def _programs(module: nn.Module, inputs: Sequence[Tensor | None], mode: str) -> list[Program]:
+    programs: list[Program] = []
+    LISTENERS.append(lambda owner, key, *_: programs.append(PROGRAMS[key]))
+    try:
+        with torch.no_grad(), equifuse.backend("torch"):
+            module(*[x if x is None else x[:1] for x in inputs])
+    finally:
+        LISTENERS.pop()
+    for program in programs[:]:
+        everything, results = range(len(program.arguments)), range(len(program.outputs))
+        rows = [i for i in everything if program.arguments[i].per_row]
+        if mode == "training":
+            programs.append(backward(program, everything, results))
+        elif mode == "forces":
+            slopes = backward(program, rows, results)
+            programs += [slopes, backward(slopes, [i for i in everything if i not in rows] or rows, range(len(rows)))]
+    return programs
+
+
+def _shared_numbers(program: Program) -> int:
+    read = sum(program.arguments[i].size for i in program.used if not program.arguments[i].per_row)
+    return read + sum(output.argument.size for output in program.outputs if isinstance(output, Total))
+
+
+@cache
+def peak(device: torch.device, dtype: torch.dtype, threads: int) -> float:
+    """Multiply-adds per second."""
+    if device.type == "cpu":
+        return _register_peak(dtype, threads)
+    a = torch.randn(8192, 8192, device=device, dtype=dtype)
+    return len(a) ** 3 / min(interleave({"product": lambda: a @ a}, seconds=0.5)["product"].samples)
+
+
+def _register_peak(dtype: torch.dtype, threads: int) -> float:
+    """From a loop that never leaves the registers, since BLAS stays far below the peak on some processors."""
+    target = host()
+    lanes = target.vector_bytes // dtype.itemsize
+    llvm.initialize_native_asmprinter()
+    machine = llvm.Target.from_triple(target.triple).create_target_machine(target.cpu, target.features, opt=3)
+    with llvm.create_mcjit_compiler(llvm.parse_assembly(_loop(lanes, dtype.itemsize)), machine) as engine:
+        engine.finalize_object()
+        loop = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(engine.get_function_address("spin"))
+        sums = torch.full((threads, _CHAINS + 1, lanes), 0.5, dtype=dtype)
+        times = []
+        with ThreadPoolExecutor(threads) as pool:
+            for _ in range(8):
+                start = time.perf_counter()
+                list(pool.map(loop, [part.data_ptr() for part in sums]))
+                times.append(time.perf_counter() - start)
+    return threads * _TURNS * _CHAINS * lanes / min(times)
+
+
+def _loop(lanes: int, itemsize: int) -> str:
+    """``for _ in range(TURNS): sums[i] = sums[i] · c + c``, where ``c`` is the vector after the last sum."""
+    vector = f"<{lanes} x {'float' if itemsize == 4 else 'double'}>"
+    fma = f"{vector} @llvm.fma.v{lanes}f{8 * itemsize}"
+
+    def each(line: str, count: int = _CHAINS) -> str:
+        return "\n".join(line.replace("#", str(i)) for i in range(count))
+
+    c = f"{vector} %start{_CHAINS}"
+    return f"""
+        declare {fma}({vector}, {vector}, {vector})
+        define void @spin(ptr %sums) {{
+        entry:
+            {each(f"%at# = getelementptr {vector}, ptr %sums, i64 #", _CHAINS + 1)}
+            {each(f"%start# = load {vector}, ptr %at#, align 4", _CHAINS + 1)}
+            br label %loop
+        loop:
+            %turn = phi i64 [0, %entry], [%next, %loop]
+            {each(f"%old# = phi {vector} [%start#, %entry], [%new#, %loop]")}
+            {each(f"%new# = call {fma}({vector} %old#, {c}, {c})")}
+            %next = add i64 %turn, 1
+            %more = icmp ult i64 %next, {_TURNS}
+            br i1 %more, label %loop, label %end
+        end:
+            {each(f"store {vector} %new#, ptr %at#, align 4")}
+            ret void
+        }}
+    """

@@ -1,0 +1,121 @@
+"""The headline cases against all their peers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+from itertools import product
+from multiprocessing import get_context
+
+import torch
+
+from benchmarks.cases import VARIANTS, named
+from benchmarks.contest import OURS, Cell, Result, Settings, measure, problems
+from benchmarks.modes import MODES
+from benchmarks.report import Report, duration, hardware, section, table
+
+_BOTH = ("forward", "training")
+_BLOCKS = ("feedforward", *(f"e3mlp-{v}" for v in VARIANTS if v != "bilinear"), "glu-bilinear", "e3mlp-bilinear")
+
+# Case, rows and modes.
+PLANS: dict[str, list[tuple[str, Sequence[int], Sequence[str]]]] = {
+    "cpu": [
+        ("glu@reference", [4096], MODES),
+        ("glu@reference", [64], ["forward"]),
+        ("equilinear@tagging", [6400], _BOTH),
+        ("equilinear@tagging", [64], ["forward"]),
+        ("geomlp@tagging", [6400], _BOTH),
+        ("linear@reference", [4096], _BOTH),
+        *((f"{kind}@reference", [4096], _BOTH) for kind in _BLOCKS),
+    ],
+    "cuda": [
+        *((f"glu@{size}", [4096, 262_144], _BOTH) for size in ("reference", "wide")),
+        *((f"{kind}@tagging", [6400, 262_144], _BOTH) for kind in ("equilinear", "geomlp")),
+    ],
+}
+
+METHOD = """\
+A speed-up is the fastest peer's time over ours. All entrants hold the same weights and are timed in turns, after their
+results have been compared; a time is the lower quartile of the turns. A peer with its *own layout* gets channel-last
+inputs, and is not charged for the conversion. The floor is the larger of two times: the programs' multiply-adds,
+recomputation included, at the measured peak, and a copy of their inputs and outputs."""
+
+
+def cells(device: str, cases: Sequence[str] = (), rows: Sequence[int] = (), modes: Sequence[str] = ()) -> list[Cell]:
+    """The plan's cells that match. A case, row count or mode that the plan lacks is measured all the same."""
+    plan = [(name, *rest) for name, counts, uses in PLANS[device] for rest in product(counts, uses)]
+    names = list(dict.fromkeys(name for name, *_ in plan))
+    chosen = []
+    for wanted in cases or names:
+        for name in [name for name in names if wanted in (name, name.partition("@")[0])] or [wanted]:
+            case, own = named(name), [entry[1:] for entry in plan if entry[0] == name] or list(product([4096], _BOTH))
+            pairs = [(n, mode) for count, use in own for n in rows or [count] for mode in modes or [use]]
+            planned = [pair for pair in own if pair in pairs]
+            covered = set(rows) <= {n for n, _ in planned} and set(modes) <= {mode for _, mode in planned}
+            chosen += [Cell(case, *pair) for pair in (planned if covered else dict.fromkeys(pairs))]
+    return chosen
+
+
+def run(chosen: Sequence[Cell], settings: Settings, report: Report, jobs: int) -> bool:
+    """With several ``jobs``, that many processes first fill the compilers' caches side by side."""
+    if jobs > 1:
+        with ProcessPoolExecutor(jobs, get_context("spawn")) as pool:
+            list(pool.map(partial(_warm, settings=settings), chosen))
+    results: list[Result] = []
+    for cell in chosen:
+        results.append(measure(cell, settings))
+        if not settings.warm_only:
+            report.save(results)
+    failed, absent = problems(results)
+    if timed := [result for result in results if result.floor]:
+        report.publish(
+            "Headline speed",
+            METHOD + " Compiled peers were left out of this run." * settings.eager_only,
+            table([result.row() for result in timed]),
+            _plot(timed, report) if find_spec("matplotlib") else "",
+            *(_all_peers([r for r in timed if r.cell.case.group == group], group) for group in ("o3", "lorentz")),
+            section("Peers that could not run", absent),
+            section("Failures", failed),
+        )
+    return not failed
+
+
+def _warm(cell: Cell, settings: Settings) -> None:
+    measure(cell, replace(settings, warm_only=True))
+    torch.cuda.empty_cache()  # The other processes share the device.
+
+
+def _all_peers(results: Sequence[Result], group: str) -> str:
+    rows = [
+        dict(list(result.row().items())[:3]) | {name: duration(t.seconds) for name, t in result.timings.items()}
+        for result in results
+    ]
+    return f"## Every entrant: `{OURS}.{group}`\n\n{table(rows)}" if rows else ""
+
+
+def _plot(results: Sequence[Result], report: Report) -> str:
+    from matplotlib.figure import Figure
+
+    results = [result for result in results if result.ratio]
+    if not results:
+        return ""
+    figure = Figure(figsize=(8.5, 1.8 + 0.24 * len(results)), layout="constrained")
+    axes, places = figure.subplots(), range(len(results))
+    for mode, colour in zip(MODES, ("#0072b2", "#e69f00", "#009e73"), strict=True):
+        if shown := {i: result.ratio for i, result in enumerate(results) if result.cell.mode == mode}:
+            bars = axes.barh(list(shown), list(shown.values()), color=colour, label=mode)  # type: ignore[arg-type]
+            axes.bar_label(bars, fmt="{:.1f}×", padding=2, fontsize=8)
+    limits = [result.ratio * result.ours / result.floor.seconds for result in results]  # type: ignore[operator, union-attr]
+    axes.scatter(limits, places, marker="|", color="black", label="at the floor")
+    axes.axvline(1, color="grey", linewidth=0.8)
+    axes.set_yticks(places, [f"{r.cell.case.name}, {r.cell.rows:,} rows" for r in results], fontsize=8)
+    axes.set(xscale="log", xlim=(0.5 * min(1, *(r.ratio or 1 for r in results)), None), ylim=(len(results), -1))
+    axes.set(xlabel="Speed-up over the fastest peer", title=hardware(report.device))
+    axes.xaxis.set_major_formatter("{x:g}×")
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    report.pages.mkdir(parents=True, exist_ok=True)
+    figure.savefig(report.pages / f"{report.name}.png", dpi=130)
+    return f"![Speed-up over the fastest peer]({report.name}.png)"

@@ -1,0 +1,75 @@
+"""The ways in which a user reaches a fused layer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import nn
+
+import equifuse
+from benchmarks.cases import Case
+from benchmarks.peers import Peer
+
+WAYS = ("module", "sequential", "recipe", "host", "compiled")
+
+_TRANSFORMS = {
+    ("o3", "Linear"): "irrep_linear",
+    ("o3", "EquivariantGLU"): "equivariant_glu",
+    ("o3", "GLUFeedForward"): "glu_feed_forward",
+    ("o3", "E3MLP"): "e3mlp",
+    ("o3", "RMSNorm"): "rms_norm",
+    ("o3", "Dropout"): "irrep_dropout",
+    ("lorentz", "EquiLinear"): "equi_linear",
+    ("lorentz", "EquivariantGLU"): "multivector_glu",
+    ("lorentz", "GeoMLP"): "geo_mlp",
+    ("lorentz", "EquiLayerNorm"): "equi_layer_norm",
+}
+_FROM_THE_WIRING = ("irreps", "irreps_in", "in_mv_channels", "in_s_channels", "mv_channels", "s_channels", "primitives")
+_IN_E3NN = ("Linear", "TensorProduct", "FullyConnectedTensorProduct", "Gate", "NormActivation")
+_IN_LGATR = ("EquiLinear", "EquiLayerNorm", "ScalarGatedNonlinearity", "GeometricBilinear", "GeoMLP")
+
+
+def supports(way: str, case: Case) -> bool:
+    if way == "host":
+        return case.layer in _IN_E3NN or (case.layer in _IN_LGATR and find_spec("lgatr") is not None)
+    return way != "recipe" or (case.group, case.layer) in _TRANSFORMS
+
+
+def enter(way: str, case: Case, module: nn.Module, peers: Sequence[Peer]) -> nn.Module:
+    """What a user would call, on the weights of ``module``. A stacked case is a ``Sequential`` already."""
+    if way == "recipe":
+        return _Recipe(case, module)
+    if way == "host":
+        host = peers[0].build()
+        if not (report := equifuse.accelerate(host)).fused:
+            raise RuntimeError(f"accelerate left the layer alone: {[entry.reason for entry in report.skipped]}")
+        return host
+    return compiled(module) if way == "compiled" else module
+
+
+def compiled(module: nn.Module) -> nn.Module:
+    """Specialised to its shapes. ``fullgraph`` makes a graph break or the recompile limit raise, not run eagerly."""
+    return torch.compile(module, dynamic=False, fullgraph=True)  # type: ignore[return-value]
+
+
+class _Recipe(nn.Module):
+    """A pipeline of one stage, called like its layer."""
+
+    def __init__(self, case: Case, module: nn.Module) -> None:
+        from equifuse import pipeline
+
+        super().__init__()
+        if case.group == "o3":
+            spec = pipeline.FeatureSpec("node", irreps=str(module.irreps_in))
+        else:
+            spec = pipeline.MultivectorSpec("node", *(shape[0] if shape else 0 for shape in case.shapes))
+        options = {k: x for k, x in case.options.get("config", case.options).items() if k not in _FROM_THE_WIRING}
+        stage = {"id": "layer", "transform": _TRANSFORMS[case.group, case.layer], "inputs": ["x"], "outputs": ["y"]}
+        self.pipeline = pipeline.load([stage | {"options": options}], inputs={"x": spec})
+        self.pipeline.load_state_dict({f"transforms.layer.{key}": x for key, x in module.state_dict().items()})
+
+    def forward(self, *inputs: Any) -> Any:
+        return self.pipeline(x=inputs if len(inputs) > 1 else inputs[0])["y"]

@@ -1,0 +1,89 @@
+"""Each command at toy size. Nothing here depends on how long anything takes."""
+
+import json
+import sys
+from itertools import islice
+
+import pytest
+
+from benchmarks import channel_last, floor, headline, sweep, timing, ways
+from benchmarks.cli import main
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    monkeypatch.setattr(timing, "_SAMPLE", 1e-9)
+    monkeypatch.setattr(floor, "_TURNS", 100)
+
+    def run(line, status=0):
+        command, *options = line.split()
+        assert main([command, *options, "--backend", "torch", "--raw", str(tmp_path)]) == status
+        page = tmp_path / f"{command}.md"
+        return json.loads((tmp_path / f"{command}.json").read_text())["records"], page.exists() and page.read_text()
+
+    yield run
+    floor.peak.cache_clear()
+
+
+def test_headline_races_every_eager_peer(bench, tmp_path):
+    line = "headline --cases glu@toy geomlp@toy --rows 3 --modes training --eager-only --seconds 0"
+    (glu, mlp), page = bench(line)
+    assert {"equifuse", "e3nn", "channel-last", "channel-last, own layout"} <= set(glu["timings"])
+    assert len(mlp["timings"]) == 5
+    assert not glu["absent"]
+    assert "| `glu@toy` | 3 | training |" in page
+    assert (tmp_path / "headline.png").exists()
+
+
+def test_a_wrong_peer_fails_the_run_and_gets_no_time(bench, monkeypatch):
+    right = channel_last.Linear.forward
+    monkeypatch.setattr(channel_last.Linear, "forward", lambda self, x: 1.1 * right(self, x))
+    (record,), _ = bench("headline --cases linear@toy --rows 3 --modes forward --eager-only", status=1)
+    assert "MismatchError" in record["error"]
+    assert "channel-last" in record["error"]
+    assert not record["timings"]
+
+
+def test_a_selection_narrows_the_plan_or_extends_it():
+    def chosen(**selection):
+        return [(cell.rows, cell.mode) for cell in headline.cells("cpu", ["glu"], **selection)]
+
+    assert chosen(rows=[64]) == [(64, "forward")]
+    assert chosen(modes=["forces"]) == [(4096, "forces")]
+    assert chosen(rows=[64], modes=["training"]) == [(64, "training")]
+
+
+def test_an_unknown_case_names_the_choices(capsys):
+    with pytest.raises(SystemExit):
+        main(["headline", "--cases", "gul@wide"])
+    assert "glu-bilinear" in capsys.readouterr().err
+
+
+def test_startup(bench):
+    (record,), page = bench("startup --cases equilinear@toy --rows 3")
+    assert record["empty"].keys() == record["warm"].keys() == {"construction", "first", "second"}
+    assert "`equilinear@toy`" in page
+
+
+@pytest.mark.parametrize("way", ["sequential", "recipe", "host"])
+def test_sweep(bench, way):
+    line = f"sweep --cases linear equilinear --sizes toy --rows 3 --ways {way} --count 2 --seed 5"
+    records, page = bench(f"{line} --eager-only --seconds 0")
+    assert {result["cell"]["case"]["kind"] for result in records["results"]} == {"linear", "equilinear"}
+    assert "Seed 5" in page
+    assert page.count(f"| {way} |") == 2
+
+
+def test_a_seed_fixes_the_sample_and_the_sample_covers_the_space():
+    first, again, other = (list(islice(sweep.draw(sweep.Space(), seed), n)) for seed, n in ((1, 52), (1, 3), (2, 3)))
+    assert first[:3] == again != other
+    assert {cell.way for cell in first} == set(ways.WAYS)
+    assert {cell.rows for cell in first} == set(sweep.ROWS)
+    assert len({cell.case.kind for cell in first}) == 26
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from /proc")
+def test_scaling(bench):
+    records, page = bench("scaling --cases equilinear@toy --rows 3 --seconds 0")
+    assert {part: len(rows) for part, rows in records.items()} == {"threads": 2, "width": 2, "memory": 1, "rows": 2}
+    assert "Gain on 2 threads" in page
