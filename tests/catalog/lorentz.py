@@ -1,25 +1,30 @@
 """The Lorentz layers, each beside its counterpart on lgatr."""
 
-from lgatr import MLPConfig, PrimitivesConfig, layers
+from dataclasses import is_dataclass
 
 from equifuse import lorentz
+from equifuse.lorentz import MLPConfig, PrimitivesConfig
 from tests.catalog.case import Case
-from tests.lorentz import references
 
 CONNECTED = PrimitivesConfig()
 FULL = PrimitivesConfig(subgroup=False)
 
 
 def case(name, layer, args, mv_channels, s_channels, **options):
-    """Both libraries take the same arguments. Evaluation mode makes dropout deterministic."""
-    oracle = references.EquivariantGLU if layer == "EquivariantGLU" else getattr(layers, layer)
-    constants = {key: options[key] for key in ("epsilon", "gain") if key in options}
-    return Case(
-        f"lorentz.{layer}-{name}",
-        lambda: getattr(lorentz, layer)(*args, **options).eval(),
-        lambda: references.unrounded(oracle(*args, **options), **constants).eval(),
-        ((mv_channels, 16), (s_channels,) if s_channels else None),
-    )
+    """Both libraries take the same arguments, each with its own config classes."""
+
+    def reference():
+        import lgatr  # Only the comparisons need it installed.
+
+        from tests.lorentz import references
+
+        oracle = references.EquivariantGLU if layer == "EquivariantGLU" else getattr(lgatr.layers, layer)
+        theirs = [getattr(lgatr, type(x).__name__)(**vars(x)) if is_dataclass(x) else x for x in args]
+        constants = {key: options[key] for key in ("epsilon", "gain") if key in options}
+        return references.unrounded(oracle(*theirs, **options), **constants)
+
+    shapes = (mv_channels, 16), (s_channels,) if s_channels else None
+    return Case(f"lorentz.{layer}-{name}", lambda: getattr(lorentz, layer)(*args, **options), reference, shapes)
 
 
 CASES: list[Case] = [

@@ -14,17 +14,18 @@ from equifuse.block import Block
 from equifuse.lorentz.config import count
 from equifuse.lorentz.features import Layout, Multivectors
 from equifuse.lorentz.pair import Pair, freeze_empty
-from equifuse.program.functions import maximum, rsqrt
+from equifuse.program.functions import rsqrt, where
+from equifuse.program.value import Value
 from equifuse.runtime.features import ScalarLayout, Scalars
 from equifuse.runtime.tracer import parameter
 
 _SCALAR_EPSILON = 1e-5  # That of torch.nn.functional.layer_norm.
 
 
-def layer_norm(layer: Any, x: Multivectors, s: Scalars | None, epsilon: float, gain: float) -> Pair:
+def layer_norm(layer: Any, x: Multivectors, s: Scalars | None, epsilon: Value | float, gain: Value | float) -> Pair:
     """The equation of :class:`EquiLayerNorm`, for any module with ``weight_mv`` and ``weight_s``."""
-    q = reduce(add, (x.square(grade).apply("abs") for grade in range(5))).mean()
-    y = x * (Scalars(rsqrt(maximum(q.value, epsilon))) * gain)
+    q = reduce(add, (x.square(grade).apply("abs") for grade in range(5))).mean().value
+    y = x * Scalars(rsqrt(where(q - epsilon, q, epsilon)) * gain)
     t = None if s is None else s.normalized(_SCALAR_EPSILON)
     if layer.weight_mv is not None:
         y = y.scale_grades(parameter(layer, "weight_mv", (len(y), 5)))
