@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from equifuse.runtime.call import call, known_tape, play
+from equifuse.runtime.call import call, replay
 from equifuse.runtime.checks import bind
 from equifuse.runtime.features import Layout
 from equifuse.runtime.guard import Guard, memo_of
@@ -58,8 +58,8 @@ class Sequential(Traceable, nn.Sequential):
             from equifuse.runtime import dynamo
 
             spans = dynamo.derived(_spans, self) or [(i, i + 1, None) for i in range(len(self))]
-        elif not named and (tape := known_tape(self, inputs)):
-            return play(self, tape, inputs)
+        elif not named and (result := replay(self, inputs)) is not NotImplemented:
+            return result
         else:
             spans = _spans(self)
         members, result = list(self), inputs[0] if len(inputs) == 1 else inputs

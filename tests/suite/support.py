@@ -101,7 +101,7 @@ def gradients(loss, named, **options):
 def derivatives(module, inputs, order=1, call=None):
     """The outputs, and gradients of the orders up to ``order`` for all inputs and parameters, by name."""
     named = trainable(module, inputs)
-    level = {f"output {i}": y for i, y in enumerate(present((call or module)(*inputs)))}
+    level = {f"output {i}": y for i, y in enumerate(present((module if call is None else call)(*inputs)))}
     found = dict(level)
     for n in range(1, order + 1):
         level = gradients(project(level), named, create_graph=n < order)

@@ -124,11 +124,13 @@ def test_stacked_glus_train_on_forces_through_zero_copies(backend):
 def test_massless_momenta_up_to_a_tev_lose_no_more_than_in_lgatr(name, backend):
     layers = pytest.importorskip("lgatr.layers")
     config = pytest.importorskip("lgatr").PrimitivesConfig()
-    options = {} if name == "EquiLayerNorm" else {"in_mv_channels": 4, "out_mv_channels": 4, "primitives": config}
+    options = {"in_mv_channels": 4, "out_mv_channels": 4, "primitives": config, "in_s_channels": 2}
+    options = {} if name == "EquiLayerNorm" else options
     peer, ours = getattr(layers, name)(**options), getattr(lorentz, name)(**options)
     ours.load_state_dict(peer.state_dict())
     momenta = nn.functional.normalize(normal("p", (2000, 4, 3)), dim=-1) * torch.rand(2000, 4, 1) * 1000
     x = lorentz.embed_vector(torch.cat([momenta.norm(dim=-1, keepdim=True), momenta], -1)).float()
-    got, theirs = ours.to(backend.device)(x.to(backend.device))[0].cpu(), peer(x)[0]
-    exact = peer.double()(x.double())[0]
+    s = normal("s", (2000, 2)).float()
+    got, theirs = ours.to(backend.device)(x.to(backend.device), s.to(backend.device))[0].cpu(), peer(x, s)[0]
+    exact = peer.double()(x.double(), s.double())[0]
     assert (got - exact).norm() <= 2 * (theirs - exact).norm()

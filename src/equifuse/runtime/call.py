@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from equifuse.runtime import checks, choice
-from equifuse.runtime.execute import execute
+from equifuse.runtime.execute import execute, execute_on_cpu
 from equifuse.runtime.guard import memo_of
 from equifuse.runtime.rules import Equation, Traceable, equation_of
 from equifuse.runtime.tape import Call, Draw, Expected, Parameter, Path, Piece, Run, Tape
@@ -28,15 +28,19 @@ def call(module: nn.Module, inputs: Sequence[Any], part: tuple[int, ...] = ()) -
     """Compute a module's equation, or that of a ``part`` of it, on one input for each of its layouts."""
     if is_dynamo_compiling():
         return _call_compiled(module, inputs, part)
-    return play(module, known_tape(module, inputs, part) or _new_tape(module, inputs, part), inputs)
+    result = replay(module, inputs, part)
+    return play(module, _new_tape(module, inputs, part), inputs) if result is NotImplemented else result
 
 
-def known_tape(module: nn.Module, inputs: Sequence[Any], part: tuple[int, ...] = ()) -> Tape | None:
-    """The tape of an earlier call, if it fits these inputs and the module is unchanged."""
+def replay(module: nn.Module, inputs: Sequence[Any], part: tuple[int, ...] = ()) -> Any:
+    """The result from an earlier call's tape, or ``NotImplemented`` if none fits the inputs and the module as it is."""
     for guard, tape in memo_of(module).get(part, ()):
-        if checks.all_fit(tape.inputs, inputs) and guard.holds(module):
-            return tape
-    return None
+        if guard.holds(module):
+            if (result := _shortcut(module, tape, inputs)) is not None:
+                return result
+            if checks.all_fit(tape.inputs, inputs):
+                return _play_steps(module, tape, inputs)
+    return NotImplemented
 
 
 def _new_tape(module: nn.Module, inputs: Sequence[Any], part: tuple[int, ...]) -> Tape:
@@ -54,7 +58,7 @@ def _call_compiled(module: nn.Module, inputs: Sequence[Any], part: tuple[int, ..
     tape = None if signature is None else dynamo.derived(_tape, module, part, _shapes(module, signature, inputs))
     if tape is None or not checks.all_fit(tape.inputs, inputs):
         return dynamo.eagerly(call, module, inputs, part)
-    return play(module, tape, inputs)
+    return _play_steps(module, tape, inputs)
 
 
 def _equation(module: nn.Module, part: tuple[int, ...]) -> Equation:
@@ -90,6 +94,41 @@ def _tape(module: nn.Module, part: tuple[int, ...], shapes: Shapes) -> Tape:
 
 def play(module: nn.Module, tape: Tape, inputs: Sequence[Any]) -> Any:
     """The result of a tape on inputs that fit it."""
+    result = None if is_dynamo_compiling() else _shortcut(module, tape, inputs)
+    return _play_steps(module, tape, inputs) if result is None else result
+
+
+def _shortcut(module: nn.Module, tape: Tape, inputs: Sequence[Any]) -> Any:
+    """The result of one program on plain CPU tensors that need no broadcast or conversion, or else ``None``.
+
+    The kernel checks every shape, dtype and device, so they are not checked here too. What it refuses takes the long
+    way, which names the culprit.
+    """
+    _, expected, steps, result = tape
+    step = steps[0] if len(steps) == 1 else None
+    if not isinstance(step, Run) or len(inputs) != len(expected) or LISTENERS:
+        return None
+    key, sources = step
+    # A lone program takes the inputs that are present, in order, and then the parameters.
+    tensors = list(inputs)
+    if None in expected:
+        if [x is None for x in inputs] != [x is None for x in expected]:
+            return None
+        tensors = [x for x in inputs if x is not None]
+    for path, name, _ in sources[len(tensors) :]:  # type: ignore[misc]
+        owner: Any = module
+        for child in path:
+            owner = owner._modules[child]
+        tensor = owner._parameters.get(name)
+        tensors.append(owner._buffers.get(name) if tensor is None else tensor)
+    if not choice.is_plain_cpu(tensors) or (outputs := execute_on_cpu(key, tensors)) is None:
+        return None
+    if isinstance(result, int):
+        return outputs[0]
+    return tuple(outputs) if None not in result else tuple([slot and outputs[slot - len(inputs)] for slot in result])
+
+
+def _play_steps(module: nn.Module, tape: Tape, inputs: Sequence[Any]) -> Any:
     slots = list(inputs)
     if len(slots) > 1:
         checks.broadcast_rows(tape.owner, tape.inputs, slots)
@@ -131,8 +170,7 @@ def _descend(module: Any, path: Path) -> Any:
 
 def _fetch(module: Any, tape: Tape, source: Parameter) -> Tensor:
     path, name, shape = source
-    for child in path:  # Not `_descend`: this runs for every parameter of every call.
-        module = module._modules[child]
+    module = _descend(module, path)
     tensor = module._parameters.get(name)
     if tensor is None:
         tensor = getattr(module, name)

@@ -53,7 +53,10 @@ def all_fit(expected: Sequence[Expected | None], inputs: Sequence[Any]) -> bool:
         if wanted is None:
             if x is not None:
                 return False
-        elif not isinstance(x, Tensor) or x.layout is not torch.strided or x.is_nested or (tuple(x.shape)[-len(wanted.shape) :] if wanted.per_row else x.shape) != wanted.shape:
+            continue
+        if not isinstance(x, Tensor) or x.layout is not torch.strided or x.is_nested:
+            return False
+        if (tuple(x.shape)[-len(wanted.shape) :] if wanted.per_row else x.shape) != wanted.shape:
             return False
     return True
 
@@ -84,6 +87,8 @@ def misfit(owner: str, expected: Expected, x: Any) -> ValueError:
 def unify(owner: str, names: Sequence[str], tensors: Sequence[Tensor]) -> list[Tensor]:
     """For tensors that differ in dtype or device: under autocast their common dtype, float32 or better; or an error."""
     first = tensors[0]
+    if first.dtype in FLOATS:  # As in PyTorch's own promotion, a lone number takes the call's dtype.
+        tensors = [x if x.ndim else x.to(first.dtype) for x in tensors]
     for name, x in zip(names, tensors, strict=True):
         if x.dtype not in FLOATS:
             raise TypeError(f"{owner} expects {name} to be float16, bfloat16, float32 or float64, but got {x.dtype}.")
@@ -94,11 +99,13 @@ def unify(owner: str, names: Sequence[str], tensors: Sequence[Tensor]) -> list[T
     if is_autocast(first):
         common = torch.float64 if any(x.dtype == torch.float64 for x in tensors) else torch.float32
         return [x.to(common) for x in tensors]
-    name, x = next((name, x) for name, x in zip(names, tensors, strict=True) if x.dtype != first.dtype)
-    raise TypeError(
-        f"{owner} expects {names[0]} and {name} to have one dtype, but got {first.dtype} and {x.dtype}. "
-        "Convert the input or the module with .to(dtype)."
-    )
+    for name, x in zip(names, tensors, strict=True):
+        if x.dtype != first.dtype:
+            raise TypeError(
+                f"{owner} expects {names[0]} and {name} to have one dtype, but got {first.dtype} and {x.dtype}. "
+                "Convert the input or the module with .to(dtype)."
+            )
+    return list(tensors)
 
 
 def is_autocast(x: Tensor) -> bool:

@@ -6,7 +6,6 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from importlib.util import find_spec
 
 import torch
 from torch import Tensor, nn
@@ -17,8 +16,8 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 NAMES = ("torch", "cpu", "triton")
 
 _PLAIN = frozenset((Tensor, nn.Parameter))
-_HAS_TRITON = find_spec("triton") is not None
 _TRACED = ("FakeTensor", "FunctionalTensor")
+_is_transforming, _jit_state = torch._C._are_functorch_transforms_active, torch._C._get_tracing_state
 
 
 class _Forced(threading.local):
@@ -52,8 +51,6 @@ def choose(tensors: Sequence[Tensor]) -> tuple[str, str]:
     if forced is None:
         if reason is None and first.is_cpu:
             return "cpu", "the tensors are on the CPU"
-        if reason is None and first.is_cuda and _HAS_TRITON:
-            return "triton", "the tensors are on a GPU"
         return "torch", reason or f"the tensors are on {first.device.type}"
     _check(forced)
     if reason is None and forced == "cpu" and not first.is_cpu:
@@ -65,14 +62,14 @@ def choose(tensors: Sequence[Tensor]) -> tuple[str, str]:
 
 def obstacle(tensors: Sequence[Tensor]) -> str | None:
     """Why generated kernels cannot serve this call, if they cannot."""
-    if torch._C._are_functorch_transforms_active():
+    if _is_transforming():
         return "a torch.func transform is active"
     if forward_ad._current_level >= 0:
         return "forward-mode differentiation is active"
     if is_exporting():
         return "an export must hold standard operators only"
     if not is_dynamo_compiling():
-        if torch._C._get_tracing_state():
+        if _jit_state():
             return "a TorchScript trace must hold standard operators only"
         if _PLAIN.issuperset(map(type, tensors)):
             return None
@@ -80,6 +77,17 @@ def obstacle(tensors: Sequence[Tensor]) -> str | None:
         if kind is not Tensor and kind is not nn.Parameter and kind.__name__ not in _TRACED:
             return f"a tensor is a {kind.__name__}"
     return None
+
+
+def is_plain_cpu(tensors: Sequence[Tensor]) -> bool:
+    """In one step, for the commonest call: :func:`choose` would give ``cpu``, and nothing records operators."""
+    return (
+        _PLAIN.issuperset(map(type, tensors))
+        and tensors[0].is_cpu
+        and _forced.name in (None, "cpu")
+        and forward_ad._current_level < 0
+        and not (_is_transforming() or _jit_state() or is_in_torch_dispatch_mode() or is_exporting())
+    )
 
 
 def is_traced(tensors: Sequence[Tensor]) -> bool:

@@ -9,17 +9,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
+from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from equifuse.program.program import Rows
+from equifuse.program.program import Program, Rows
 from equifuse.runtime import checks, choice
 from equifuse.runtime.registry import PROGRAMS, derivative
 
 _HALVES = (torch.float16, torch.bfloat16)
+_requires_grad = attrgetter("requires_grad")
+_will_execute = torch._C._will_engine_execute_node
 
 
 @cache
@@ -34,17 +38,29 @@ def execute(key: str, backend: str, tensors: Sequence[Tensor]) -> Sequence[Tenso
         return interpret(key, tensors)
     if choice.is_traced(tensors):
         return torch.ops.equifuse.run(key, backend, list(tensors))
-    if torch.is_grad_enabled():
-        for tensor in tensors:
-            if tensor.requires_grad:
-                return _Fused.apply((key, backend), *tensors)
+    if torch.is_grad_enabled() and any(map(_requires_grad, tensors)):
+        return _Fused.apply((key, backend), *tensors)
     return _launch(key, backend, tensors)
+
+
+def execute_on_cpu(key: str, tensors: Sequence[Tensor]) -> Sequence[Tensor] | None:
+    """The same for plain CPU tensors that nobody has checked, or ``None`` if the back end's own checks refuse them."""
+    if tensors[0].dtype in _HALVES:
+        return None
+    try:
+        if torch.is_grad_enabled() and any(map(_requires_grad, tensors)):
+            return _apply_untransformed((key, "cpu"), *tensors)
+        return load("cpu").run(PROGRAMS[key], tensors)
+    except (ValueError, TypeError, RuntimeError):
+        return None
 
 
 def interpret(key: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """The outputs of a program from ordinary operators, which PyTorch differentiates itself."""
-    # Autocast would narrow PyTorch's own backward products, both for forces and under `torch.compile`.
-    if checks.is_autocast(tensors[0]) and choice.obstacle(tensors) is None:
+    # Two cases need the derived program. Autocast would narrow the products of PyTorch's own backward pass, and
+    # `make_fx` would record that pass with detached intermediates, so that forces in its graph could not be trained.
+    recorded = is_in_torch_dispatch_mode() and not torch.compiler.is_compiling()
+    if (recorded or checks.is_autocast(tensors[0])) and choice.obstacle(tensors) is None:
         return list(_Fused.apply((key, "torch"), *tensors))
     return _launch(key, "torch", tensors)
 
@@ -56,9 +72,14 @@ def _launch(key: str, backend: str, tensors: Sequence[Tensor]) -> list[Tensor]:
     return run(PROGRAMS[key], tensors)
 
 
+def _verify(key: str, backend: str, tensors: Sequence[Tensor]) -> None:
+    if backend != "cpu":  # Its kernels check every tensor themselves.
+        checks.verify(PROGRAMS[key], tensors)
+
+
 def _pull_back(ctx: Any, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
     key, backend = ctx.call
-    wanted = [node is not None and _is_awaited(node) for node, _ in ctx.next_functions]
+    wanted = _awaited(PROGRAMS[key], ctx.next_functions)
     given = [g if g.layout is torch.strided else g.to_dense() for g in cotangents if g is not None]
     if not given or True not in wanted:
         return [None] * len(wanted)
@@ -67,17 +88,22 @@ def _pull_back(ctx: Any, cotangents: Sequence[Tensor | None]) -> list[Tensor | N
         backend = "torch"
     key = derivative(key, tuple(wanted), tuple([g is not None for g in cotangents]))
     tensors = (*ctx.saved_tensors, *given)
-    checks.verify(PROGRAMS[key], tensors)
+    _verify(key, backend, tensors)
     gradients = iter(execute(key, backend, tensors))
     return [next(gradients) if flag else None for flag in wanted]
 
 
-def _is_awaited(node: Any) -> bool:
-    """Whether this backward pass uses a gradient. ``needs_input_grad`` holds for every parameter, even for forces."""
-    try:
-        return torch._C._will_engine_execute_node(node)
-    except RuntimeError:  # Raised for exactly the leaves whose gradient `autograd.grad` returns.
-        return True
+def _awaited(program: Program, edges: Sequence[tuple[Any, int]]) -> list[bool]:
+    """The gradients that this backward pass may use. ``needs_input_grad`` holds for parameters even for forces."""
+    wanted, all_shared = [], False
+    for argument, (node, _) in zip(program.arguments, edges, strict=True):
+        try:
+            wanted.append(node is not None and ((all_shared and argument.blocks is None) or _will_execute(node)))
+        except RuntimeError:  # Raised for exactly the leaves whose gradient `autograd.grad` returns.
+            wanted.append(True)
+            # Raising takes 13 µs, and who asks for one parameter mostly asks for all.
+            all_shared = all_shared or argument.blocks is None
+    return wanted
 
 
 class _Fused(torch.autograd.Function):
@@ -93,9 +119,13 @@ class _Fused(torch.autograd.Function):
         return None, *_pull_back(ctx, cotangents)
 
 
+# Past the Python half of `apply`, which only serves `torch.func`.
+_apply_untransformed = super(torch.autograd.Function, _Fused).apply  # type: ignore[misc]
+
+
 def _run(key: str, backend: str, tensors: Sequence[Tensor]) -> list[Tensor]:
-    checks.verify(PROGRAMS[key], tensors)
-    return [y.contiguous() for y in _launch(key, backend, tensors)]
+    _verify(key, backend, tensors)
+    return _launch(key, backend, tensors)
 
 
 def _run_fake(key: str, backend: str, tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -54,8 +54,9 @@ class Guard:
         children = [module for module in dict.fromkeys(traced) if module is not root]
         self.modules = [*children, *called]
         hooks = {id(table): table for module in self.modules for table in hook_tables(module)}
-        self.live: list[dict[Any, Any]] = [*hooks.values(), *(module._modules for module in (root, *self.modules))]
-        self.live += map(vars, children)
+        tables: list[dict[Any, Any]] = [*hooks.values(), *(module._modules for module in (root, *self.modules))]
+        self.empty = [table for table in tables if not table]
+        self.live = [*filter(None, tables), *map(vars, children)]
         self.own, self.copies = _snapshot(vars(root)), list(map(_snapshot, self.live))
         self.kind, self.kinds = type(root), list(map(type, self.modules))
         self.tensors = [table for m in (root, *children) for table in (m._parameters, m._buffers) if table]
@@ -68,6 +69,7 @@ class Guard:
             return False
         return (
             same
+            and not any(self.empty)
             and self.kind is type(root)
             and self.kinds == list(map(type, self.modules))
             and self.absent == [x is None for table in self.tensors for x in table.values()]

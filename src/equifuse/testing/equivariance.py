@@ -59,7 +59,7 @@ def assert_equivariant(
     rows: int = 8,
     seed: int = 0,
 ) -> None:
-    """Raise ``AssertionError`` if :func:`equivariance_error`, after the parameters have moved, is over ``tolerance``."""
+    """Raise ``AssertionError`` if :func:`equivariance_error`, with the parameters moved, is over ``tolerance``."""
     error, where = _worst(function, inputs, outputs, subgroup, perturb, rows, seed)
     if not error <= tolerance:
         raise AssertionError(f"Not equivariant: {where} is off by {error:.3g} of its size, over {tolerance:g}.")
