@@ -83,7 +83,7 @@ def test_narrower_x86_vectors(cpu, features, width, seed, monkeypatch):
 def test_arm_code_builds(itemsize):
     tile = Tile(Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"), itemsize)
     tables = plan(derivatives(random_program(3), 1)[1], tile, pack=True)
-    for code in {Driver(), *(step.routine for step in tables.before + tables.each_tile + tables.after)}:
+    for code in {Driver(), *tables.routines}:
         binary = jit.build(code, tile, "kernel")
         assert binary[:4] == b"\x7fELF"
         assert int.from_bytes(binary[18:20], "little") == 183  # The ELF machine number of AArch64.

@@ -41,13 +41,22 @@ class Header(IntEnum):
 
 @dataclass(frozen=True)
 class Context:
-    """What a routine is called with. Lanes past the ``valid`` rows of a last tile repeat its last row."""
+    """What a routine is called with.
+
+    In a last tile, lanes past the ``valid`` rows repeat the last row, and whole vectors past them hold anything.
+    """
 
     record: Pointer
     scratch: Pointer
     frame: Pointer
     row: Int
     valid: Int
+
+    @property
+    def vectors(self) -> Int:
+        """How many vectors of a line hold valid rows."""
+        lanes = self.valid.f.tile.lanes
+        return (self.valid + (lanes - 1)) // lanes
 
     def tensor(self, number: Int) -> Pointer:
         address = self.frame[number * 2 + Frame.TENSORS]

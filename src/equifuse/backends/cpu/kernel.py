@@ -18,6 +18,8 @@ from torch import Tensor
 from equifuse.backends.cpu import jit
 from equifuse.backends.cpu.driver import Driver, Frame, Header
 from equifuse.backends.cpu.plan import plan
+from equifuse.backends.cpu.plan_products import packing_routines
+from equifuse.backends.cpu.steps import Plan
 from equifuse.backends.cpu.target import Target, Tile
 from equifuse.program.program import Program
 
@@ -30,16 +32,15 @@ _ALIGNMENT = 4096
 class _Tables:
     """A plan in memory, as the driver reads it."""
 
-    def __init__(self, program: Program, tile: Tile, pack: bool) -> None:
-        steps = plan(program, tile, pack)
-        self.work, self.scratch_bytes = steps.work, -(-steps.scratch_bytes // _ALIGNMENT) * _ALIGNMENT
+    def __init__(self, steps: Plan) -> None:
+        self.work, self.scratch_bytes = steps.work, -(-steps.scratch.size // _ALIGNMENT) * _ALIGNMENT
         words = [_parallel_for(), self.scratch_bytes, steps.total_bytes, 0, 0, 0]
         tables = {Header.BEFORE: steps.before, Header.EACH_TILE: steps.each_tile, Header.AFTER: steps.after}
         for which, table in tables.items():
             words[which] = len(words)
             words.append(len(table))
             for routine, record in table:
-                words += (jit.address(routine, tile), len(record) + 2, *record)
+                words += (jit.address(routine, steps.tile), len(record) + 2, *record)
         self.words = np.array(words, dtype=np.int64)
         self.address = self.words.ctypes.data
 
@@ -70,11 +71,14 @@ class Kernel:
         self.outputs = [(y.shape, y.argument.per_row, y.argument.size * dtype.itemsize) for y in program.outputs]
         self.frame = struct.Struct(f"{Frame.TENSORS + 2 * (len(self.arguments) + len(self.outputs))}q").pack
         self.enter = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(jit.address(Driver(), self.tile))
-        self.direct = _Tables(program, self.tile, pack=False)
+        direct = plan(program, self.tile, pack=False)
+        self.direct = _Tables(direct)
+        for routine in packing_routines(direct):  # So that no later row count waits for the compiler.
+            jit.address(routine, self.tile)
 
     @cached_property
     def packed(self) -> _Tables:
-        return _Tables(self.program, self.tile, pack=True)
+        return _Tables(plan(self.program, self.tile, pack=True))
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         position, rank = self.program.first_row_argument

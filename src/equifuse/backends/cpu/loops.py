@@ -52,7 +52,7 @@ class Loop(Routine):
             if short:
                 _Body(f, c, copy, [f.integer(v * size) for v in range(f.tile.vectors)]).emit(self.code)
             else:
-                for offset in f.range(f.tile.line, step=size):
+                for offset in f.range(c.vectors * size, step=size):
                     _Body(f, c, copy, [offset]).emit(self.code)
 
 

@@ -10,7 +10,6 @@ from equifuse.backends.cpu.driver import Context, Routine
 from equifuse.backends.cpu.emit import Function, Variable
 from equifuse.backends.cpu.target import Tile
 
-ALL_ROWS = -1  # As the depth of a term: the tile's valid rows.
 TERM_WORDS = 7
 
 
@@ -19,7 +18,8 @@ class Matmul(Routine):
     """``y[j, :] = addend[j] + Σ_terms c Σ_k a[j, k] b[k, :]``, in blocks of ``height × vectors`` accumulators.
 
     ``y`` and ``b`` are dense, ``vectors`` wide; the numbers of ``a`` are broadcast, ``stride`` bytes apart in ``j``.
-    The addend is shaped like ``y``, or is one number for each ``j``.
+    The addend is shaped like ``y``, or is one number for each ``j``. With ``over_rows``, ``k`` counts the tile's
+    valid rows; otherwise the rows lie in the lanes.
 
     Record: y, number of blocks, the addend's tensor, offset and stride in ``j``, number of terms. Then for each term:
     the tensor and offset of ``a``, its strides between blocks and in ``k``, the depth, ``b``, and a factor that
@@ -30,18 +30,28 @@ class Matmul(Routine):
     vectors: int
     stride: int
     addend: Literal["lines", "numbers"] | None
+    over_rows: bool
 
     def emit(self, f: Function, c: Context) -> None:
+        if self.over_rows:
+            self._blocks(f, c, self.vectors)
+            return
+        with f.when(c.vectors.compare(">", 1)):
+            self._blocks(f, c, self.vectors)
+        with f.when(c.vectors.compare("==", 1)):
+            self._blocks(f, c, 1)
+
+    def _blocks(self, f: Function, c: Context, vectors: int) -> None:
         size = f.tile.target.vector_bytes
         pitch = self.vectors * size
         for block in f.range(c.record[1]):
-            sums = [[Variable(f.constant(0)) for _ in range(self.vectors)] for _ in range(self.height)]
+            sums = [[Variable(f.constant(0)) for _ in range(vectors)] for _ in range(self.height)]
             for number in f.range(c.record[5]):
                 term = c.record + (number * TERM_WORDS + 6) * 8
                 a, step = Variable(c.tensor(term[0]) + (term[1] + block * term[2])), term[3]
-                depth, b = term[4].compare("==", ALL_ROWS).select(c.valid, term[4], c.valid), c.scratch + term[5]
+                depth, b = c.valid if self.over_rows else term[4], c.scratch + term[5]
                 for k in f.range(depth):
-                    line = [(b + (k * pitch + v * size)).load() for v in range(self.vectors)]
+                    line = [(b + (k * pitch + v * size)).load() for v in range(vectors)]
                     for j, row in enumerate(sums):
                         weight = (a.get() + j * self.stride).splat()
                         for total, x in zip(row, line, strict=True):

@@ -49,7 +49,7 @@ class Transfer(Routine):
 
     def emit(self, f: Function, c: Context) -> None:
         lanes, size, ahead = f.tile.lanes, f.tile.target.vector_bytes, c.record[1]
-        for vector in f.range(f.tile.vectors):
+        for vector in f.range(c.vectors):
             addresses, scratch = c.scratch + (c.record[0] + vector * (8 * lanes)), c.scratch + vector * size
             for number in f.range(c.record[2]):
                 chunk = c.record + (number * (self.width + 1) + 3) * 8
@@ -80,7 +80,7 @@ class Turn(Routine):
         lanes, size, line = f.tile.lanes, f.tile.target.vector_bytes, f.tile.line
         pitch = self.vectors * size
         for across in f.range(self.vectors):
-            for down in f.range(f.tile.vectors):
+            for down in f.range(c.vectors):
                 source = c.scratch + (c.record[0] + across * (lanes * line) + down * size)
                 target = c.scratch + (c.record[1] + down * (lanes * pitch) + across * size)
                 for row, x in enumerate(transpose(f, [(source + k * line).load() for k in range(lanes)])):

@@ -1,0 +1,56 @@
+"""Writes the step of an elementwise loop. Offsets go in the record, so that loops of one form share their code."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from equifuse.backends.cpu.fusion import Fused
+from equifuse.backends.cpu.loops import Access, Instruction, Loop, cost
+from equifuse.backends.cpu.schedule import needs_zeros
+from equifuse.backends.cpu.steps import Plan, Step
+from equifuse.backends.strips import Polynomial, Strip
+from equifuse.program.ops import Gather, Index, Map, Shared, progression
+
+
+def plan_loop(plan: Plan, fused: Fused, strips: Sequence[Strip]) -> None:
+    record = [strips[0].copies]
+    tables: dict[int, list[int]] = {}
+    code: list[Instruction] = []
+    known: dict[Strip, int | Access] = {}
+
+    def access(strip: Strip, index: Index = (0,)) -> Access:
+        word = len(record)
+        record.append(plan.line(strip, index[0]))
+        match progression(index):
+            case (_, 1):
+                return Access("lines", word)
+            case (_, 0):
+                return Access("line", word)
+        tables[word] = [plan.line(strip, u) for u in index]
+        return Access("table", word)
+
+    def operand(x: Strip) -> int | Access:
+        if isinstance(x.op, Shared):
+            record.extend(plan.matrix(x.op.vector[:, None])[:3])
+            return Access("numbers", len(record) - 3)
+        if isinstance(x.op, Polynomial) and not x.args:
+            code.append(Instruction(x.op, (), None, False))
+            return len(code) - 1
+        return access(x.args[0], x.op.index) if isinstance(x.op, Gather) else access(x)
+
+    for strip in strips:
+        assert isinstance(strip.op, Polynomial | Map)
+        for arg in strip.args:
+            if arg not in known:
+                known[arg] = operand(arg)
+        if strip in fused.parts:
+            store, adds = access(*fused.parts[strip]), needs_zeros(fused.parts[strip][0])
+        else:
+            store, adds = access(strip) if strip in fused.stored else None, False
+        code.append(Instruction(strip.op, tuple(known[arg] for arg in strip.args), store, adds))
+        known[strip] = len(code) - 1
+        plan.work += (cost(strip.op) + 1) * strip.copies * plan.tile.vectors
+    for word, lines in tables.items():
+        record[word] = len(record)
+        record += lines
+    plan.each_tile.append(Step(Loop(tuple(code)), record))
