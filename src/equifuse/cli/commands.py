@@ -1,0 +1,213 @@
+"""The commands and their options. Each imports what it needs itself, so that ``--help`` never waits for PyTorch."""
+
+import json
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from enum import Enum
+from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from equifuse import __version__
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+
+
+class Dtype(str, Enum):
+    float32 = "float32"
+    float64 = "float64"
+    float16 = "float16"
+    bfloat16 = "bfloat16"
+
+
+class Mode(str, Enum):
+    forward = "forward"
+    training = "training"
+    forces = "forces"
+
+
+Recipe = Annotated[Path, typer.Argument(help="A YAML recipe.", show_default=False)]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
+Plugins = Annotated[
+    list[str] | None,
+    typer.Option("--plugin", metavar="FILE|MODULE", help="Import this Python code first, for its transforms."),
+]
+Inputs = Annotated[
+    str | None,
+    typer.Option(metavar="YAML", help="Input specs, such as '{x: {domain: node, irreps: 8x0e+4x1o}}'."),
+]
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"equifuse {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show it and exit.")
+    ] = False,
+) -> None:
+    """Check and time recipes of fused equivariant layers."""
+
+
+@app.command()
+def check(
+    recipe: Recipe,
+    inputs: Inputs = None,
+    plugin: Plugins = None,
+    tolerance: Annotated[float, typer.Option(min=0, help="The largest relative equivariance error.")] = 1e-6,
+    as_json: Json = False,
+) -> None:
+    """Show a recipe's stages, costs and equivariance error.
+
+    Also names outputs that are always zero, and inputs that nothing reads. Exits with 1 if the recipe is invalid or
+    not equivariant.
+    """
+    from equifuse.cli import tables
+
+    with _mistakes(as_json):
+        if not tolerance < float("inf"):
+            raise ValueError(f"--tolerance must be finite, but got {tolerance}.")
+        from equifuse.pipeline import inspection
+
+        _import_plugins(plugin)
+        report = inspection.check(recipe, _input_specs(inputs), tolerance)
+    _show(report, tables.check, as_json)
+    raise typer.Exit(0 if report["ok"] else 1)
+
+
+@app.command()
+def bench(
+    recipe: Recipe,
+    rows: Annotated[
+        list[int] | None, typer.Option(min=1, help="Rows of each input. Repeat it for several.  [default: 64, 4096]")
+    ] = None,
+    dtype: Dtype = Dtype.float32,
+    device: Annotated[str, typer.Option(help="A PyTorch device, such as cpu or cuda:0.")] = "cpu",
+    mode: Annotated[Mode, typer.Option(help="No gradients, first ones, or training on forces.")] = Mode.forward,
+    threads: Annotated[int | None, typer.Option(min=1, max=1024, help="CPU threads.  [default: PyTorch's]")] = None,
+    seconds: Annotated[float, typer.Option(min=0.01, max=3600, help="How long to time each size.")] = 1.0,
+    inputs: Inputs = None,
+    plugin: Plugins = None,
+    as_json: Json = False,
+) -> None:
+    """Time a recipe on this machine."""
+    from equifuse.cli import tables
+
+    with _mistakes(as_json):
+        import torch
+
+        from equifuse.pipeline import load, timing
+
+        _import_plugins(plugin)
+        pipeline, place = load(recipe, _input_specs(inputs)), _device(device)
+        torch.set_num_threads(threads or torch.get_num_threads())
+        kind = getattr(torch, dtype.value)
+        report = {
+            "ok": True,
+            "file": str(recipe),
+            "mode": mode.value,
+            "dtype": dtype.value,
+            "device": str(place),
+            "threads": torch.get_num_threads(),
+            "results": [timing.bench(pipeline, n, kind, place, mode.value, seconds) for n in rows or (64, 4096)],
+        }
+    _show(report, tables.bench, as_json)
+
+
+@app.command()
+def transforms(plugin: Plugins = None, as_json: Json = False) -> None:
+    """List the transforms, with their options and defaults."""
+    from equifuse.cli import tables
+
+    with _mistakes(as_json):
+        from equifuse.pipeline.registry import catalogue
+
+        _import_plugins(plugin)
+        report = {"ok": True, "transforms": catalogue()}
+    _show(report, tables.transforms, as_json)
+
+
+@app.command()
+def cache(
+    clear: Annotated[bool, typer.Option("--clear", help="Delete the cached kernels.")] = False, as_json: Json = False
+) -> None:
+    """Show or clear the kernel cache. The variable EQUIFUSE_CACHE moves it."""
+    from equifuse.backends import cache as kernels
+    from equifuse.cli import tables
+
+    with _mistakes(as_json):
+        before = len(kernels.entries())
+        if clear:
+            kernels.clear()
+        sizes = [path.lstat().st_size for path in kernels.entries()]
+    report = {"ok": True, "folder": str(kernels.folder()), "kernels": len(sizes), "bytes": sum(sizes)}
+    _show(report | ({"removed": before} if clear else {}), tables.cache, as_json)
+
+
+@contextmanager
+def _mistakes(as_json: bool) -> Iterator[None]:
+    """Ends the command with a short message. Plugins may raise anything, and what they print is not our output."""
+    from equifuse.cli.tables import complain
+
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except Exception as error:
+        found = {name: getattr(error, name, None) for name in ("file", "line", "stage")}
+        if isinstance(error, OSError) and error.filename:
+            found |= {"file": str(error.filename), "message": f"{error.strerror}."}
+        else:
+            found["message"] = getattr(error, "cause", None) or str(error) or type(error).__name__
+        if as_json:
+            print(json.dumps({"ok": False, "errors": [{"kind": "invalid", **found}]}, indent=2))
+        else:
+            complain(found)
+        raise typer.Exit(1) from None
+
+
+def _show(report: dict[str, Any], table: Callable[[dict[str, Any]], None], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        table(report)
+
+
+def _import_plugins(plugins: list[str] | None) -> None:
+    for position, name in enumerate(dict.fromkeys(plugins or ())):
+        try:
+            if spec := spec_from_file_location(f"equifuse_plugin_{position}_{Path(name).stem}", name):
+                assert spec.loader is not None
+                sys.modules[spec.name] = module_from_spec(spec)
+                spec.loader.exec_module(sys.modules[spec.name])
+            else:
+                import_module(name)
+        except Exception as error:
+            raise ImportError(f"--plugin {name}: {type(error).__name__}: {error}") from error
+
+
+def _input_specs(text: str | None) -> Any:
+    from equifuse.pipeline import RecipeError, document
+    from equifuse.pipeline.recipe import read_inputs
+
+    try:
+        return None if text is None else read_inputs(document.parse(text.encode()))
+    except RecipeError as error:
+        raise ValueError(f"--inputs: {error.cause}") from None
+
+
+def _device(name: str) -> Any:
+    import torch
+
+    try:
+        torch.zeros(1, device=name).item()
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise ValueError(f"--device {name} cannot be used here: {str(error).splitlines()[0]}") from None
+    return torch.device(name)

@@ -1,0 +1,168 @@
+"""From a recipe to a pipeline: every contract and limit is checked before a built-in stage is built."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from equifuse.pipeline import document
+from equifuse.pipeline.document import Node
+from equifuse.pipeline.errors import OptionError, RecipeError, unknown
+from equifuse.pipeline.module import Pipeline, can_trace
+from equifuse.pipeline.plugins import run_factory
+from equifuse.pipeline.recipe import Recipe, located, options_of, read_inputs, read_recipe
+from equifuse.pipeline.registry import transforms
+from equifuse.pipeline.sizes import Size
+from equifuse.pipeline.specs import Spec, check_spec
+from equifuse.pipeline.transforms import BuiltIn
+from equifuse.pipeline.wiring import Stage, Wiring
+from equifuse.runtime.tracer import result_layouts
+
+
+def load(
+    source: str | os.PathLike[str] | Mapping[str, Any] | Sequence[Any],
+    inputs: Mapping[str, Spec] | None = None,
+    *,
+    options: Mapping[str, Mapping[str, Any]] | None = None,
+    mapper: Any = None,
+) -> Pipeline:
+    """The pipeline that a recipe describes. A mistake in the recipe raises :class:`RecipeError`.
+
+    Args:
+        source: the path of a YAML file, or the parsed mapping or list of stages.
+        inputs: specs by slot, which add to the recipe's or replace them.
+        options: for some stage ids, options that add to the recipe's or replace them.
+        mapper: passed to every factory.
+    """
+    return load_with_lines(source, inputs, options, mapper)[0]
+
+
+def load_with_lines(
+    source: Any, inputs: Any = None, options: Any = None, mapper: Any = None
+) -> tuple[Pipeline, dict[str, int | None]]:
+    """As :func:`load`, and the line at which each stage starts."""
+    is_path = isinstance(source, str | os.PathLike)
+    try:
+        recipe = read_recipe(document.read(Path(source)) if is_path else document.wrap(source))
+        loader = _Loader(recipe, read_inputs(document.wrap(inputs)), document.wrap(options or {}).data(), mapper)
+        return loader.pipeline(), {stage.id: node.line for stage, node in recipe.stages}
+    except RecipeError as error:
+        file = os.fspath(source) if is_path else None
+        raise RecipeError(error.cause, file, error.line, error.stage) from error.__cause__
+
+
+class _Loader:
+    def __init__(self, recipe: Recipe, inputs: dict[str, Spec], options: dict[str, Any], mapper: Any) -> None:
+        self.recipe, self.options, self.mapper = recipe, options, mapper
+        self.inputs = recipe.inputs | inputs
+        self.specs = dict(self.inputs)
+        self.factories = transforms()
+        self.size = Size()
+
+    def pipeline(self) -> Pipeline:
+        self.check_names()
+        outputs = self.outputs()
+        stages = self.recipe.stages
+        builders, modules = {}, {}
+        for stage, node in stages:
+            with located(node, stage.id):
+                builders[stage.id] = self.plan(stage, node)
+        for stage, node in stages:
+            with located(node, stage.id):
+                modules[stage.id] = builders[stage.id]()
+        pipeline = Pipeline(Wiring(self.inputs, [stage for stage, _ in stages], outputs, self.specs), modules)
+        for i, (stage, node) in enumerate(stages):
+            is_plugin = not isinstance(self.factories[stage.transform], BuiltIn)
+            if is_plugin and can_trace(pipeline.wiring, stage, modules[stage.id]):
+                with located(node, stage.id):
+                    _check_block(pipeline, i)
+        return pipeline
+
+    def check_names(self) -> None:
+        """Ids, transforms and slots, before any factory runs."""
+        ids: dict[str, Node] = {}
+        writers = dict.fromkeys(self.inputs, "it is an input")
+        for stage, node in self.recipe.stages:
+            with located(node, stage.id):
+                _check_id(stage.id, ids)
+                ids[stage.id] = node
+                if stage.transform not in self.factories:
+                    raise OptionError(unknown("transform", stage.transform, self.factories), ("transform",))
+                for position, slot in enumerate(stage.inputs):
+                    if slot not in writers:
+                        raise OptionError(self.undefined(slot, writers), ("inputs", position))
+                if not stage.outputs:
+                    raise OptionError("A stage needs at least 1 output, but got 0.", ("outputs",))
+                for position, slot in enumerate(stage.outputs):
+                    if slot in writers:
+                        cause = f"The slot {slot!r} is written twice: {writers[slot]}. Give this one a new name."
+                        raise OptionError(cause, ("outputs", position))
+                    writers[slot] = f"the stage {stage.id!r} writes it too"
+        for slot, node in (self.recipe.outputs or {}).values():
+            if slot not in writers:
+                raise RecipeError(f"outputs: {self.undefined(slot, writers)}", line=node.line)
+        for name in self.options:
+            if name not in ids:
+                raise RecipeError(f"options: {unknown('stage', name, ids)}")
+
+    def undefined(self, slot: str, defined: Mapping[str, str]) -> str:
+        for stage, _ in self.recipe.stages:
+            if slot in stage.outputs:
+                return f"The slot {slot!r} is undefined until the stage {stage.id!r} writes it. Stages run in order."
+        if not self.inputs:
+            return f"The slot {slot!r} is undefined. Declare it under inputs, or pass its spec as inputs when loading."
+        return unknown("slot", slot, defined).replace("Unknown", "Undefined", 1)
+
+    def outputs(self) -> dict[str, str]:
+        if self.recipe.outputs is not None:
+            return {name: slot for name, (slot, _) in self.recipe.outputs.items()}
+        read = {slot for stage, _ in self.recipe.stages for slot in stage.inputs}
+        return {slot: slot for stage, _ in self.recipe.stages for slot in stage.outputs if slot not in read}
+
+    def plan(self, stage: Stage, node: Node) -> Callable[[], nn.Module]:
+        """Record the specs and size of a stage, and return what gives its module."""
+        factory, inputs = self.factories[stage.transform], [self.specs[slot] for slot in stage.inputs]
+        options = options_of(node) | self.options.get(stage.id, {})
+        outputs: Sequence[Spec]
+        try:
+            if isinstance(factory, BuiltIn):
+                build, output, size = factory.plan(options, inputs)
+                outputs = [output]
+            else:
+                module, outputs, size = run_factory(factory, options, inputs, self.mapper, self.size.parameters)
+                build = lambda: module  # noqa: E731
+        except OptionError as error:
+            raise OptionError(str(error), ("options", *error.path)) from None
+        if len(outputs) != len(stage.outputs):
+            cause = f"{stage.transform} gives {len(outputs)} output{'s' * (len(outputs) != 1)}"
+            raise OptionError(f"{cause}, but the stage names {len(stage.outputs)}.", ("outputs",))
+        self.size += size
+        self.size.check()
+        for slot, spec in zip(stage.outputs, outputs, strict=True):
+            check_spec(spec)
+            self.specs[slot] = spec
+        return build
+
+
+def _check_id(name: str, earlier: Mapping[str, Node]) -> None:
+    if name in earlier:
+        where = f"line {earlier[name].line}" if earlier[name].line else "an earlier stage"
+        raise OptionError(f"Duplicate id {name!r}: {where} has it already.", ("id",))
+    if "." in name or hasattr(nn.ModuleDict(), name):
+        rule = "has no dot" if "." in name else "is no attribute of torch.nn.ModuleDict"
+        fix = name.replace(".", "_") if "." in name else name + "_1"
+        raise OptionError(f"An id names a submodule, so it {rule}, but got {name!r}. Try {fix!r}.", ("id",))
+
+
+def _check_block(pipeline: Pipeline, position: int) -> None:
+    """Trace a plugin's block, so that a broken promise about its layouts shows now."""
+    equation = pipeline.equation(position)
+    assert equation is not None
+    try:
+        result_layouts(pipeline, equation, (equation.layouts or {}).values())
+    except Exception as error:
+        raise RecipeError(f"Its block does not fit the wiring. {error}") from error

@@ -1,0 +1,222 @@
+"""The module that a recipe becomes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from equifuse.pipeline.errors import unknown
+from equifuse.pipeline.specs import Spec
+from equifuse.pipeline.wiring import Part, Stage, Wiring
+from equifuse.runtime import checks
+from equifuse.runtime.call import call, replay
+from equifuse.runtime.features import Features
+from equifuse.runtime.guard import Guard, memo_of
+from equifuse.runtime.rules import Equation, Traceable, equation_of, is_fusable
+from equifuse.runtime.tracer import trace, watch
+
+Slots = dict[str, tuple[Any, ...]]  # The tensors of each slot, or its symbolic features.
+
+
+class Step(NamedTuple):
+    """Stages that are one program if ``fused``, and else a single stage that is called."""
+
+    part: Part
+    fused: bool
+    reads: tuple[str, ...] = ()
+    writes: tuple[str, ...] = ()
+
+
+class Pipeline(Traceable):
+    """The stages of a recipe, as :func:`load` builds them. ``pipeline(slot=x, ...)`` gives a dict of the outputs.
+
+    Inputs may also be passed in the order of their declaration. A multivector slot is a pair ``(multivectors,
+    scalars)``. Neighbouring blocks that are wired to each other run as one program; any other stage is called.
+    """
+
+    def __init__(self, wiring: Wiring, modules: Mapping[str, nn.Module]) -> None:
+        super().__init__()
+        self.wiring = wiring
+        self.transforms = nn.ModuleDict(modules)
+
+    @property
+    def specs(self) -> Mapping[str, Spec]:
+        """The contract of every slot."""
+        return MappingProxyType(self.wiring.specs)
+
+    @property
+    def programs(self) -> list[tuple[str, ...]]:
+        """The ids of the stages in each fused program."""
+        return [tuple(self.wiring.stages[i].id for i in step.part) for step in _steps(self) if step.fused]
+
+    def equation(self, *part: int) -> Equation | None:
+        if not part:  # The result is a dict, which no parent block can trace through.
+            return None
+        wiring = self.wiring
+
+        def through(*inputs: Any) -> tuple[Any, ...]:
+            slots: Slots = {}
+            store(wiring, slots, wiring.reads(part), inputs)
+            for i in part:
+                self.trace_stage(wiring.stages[i], slots)
+            return tuple(gather(slots, wiring.writes(part)))
+
+        return Equation(through, wiring.named(wiring.reads(part)))
+
+    def trace_stage(self, stage: Stage, slots: Slots) -> None:
+        """Add the symbolic outputs of a stage to the slots, in the layouts that the recipe promises."""
+        watch(self.transforms)
+        result = trace(self.transforms[stage.id], *gather(slots, stage.inputs))
+        layouts = self.wiring.named(stage.outputs)
+        results = _counted(stage, result if isinstance(result, tuple) else (result,), len(layouts))
+        accepted = [
+            None if y is None else layout.accept(y) for layout, y in zip(layouts.values(), results, strict=True)
+        ]
+        for (name, layout), y, kept in zip(layouts.items(), results, accepted, strict=True):
+            if kept is None and not (y is None and layout.optional):
+                got = y.layout if isinstance(y, Features) else y
+                raise ValueError(f"The stage {stage.id!r} promises that {name} holds {layout}, but it gives {got}.")
+        store(self.wiring, slots, stage.outputs, accepted)
+
+    def forward(self, /, *inputs: Any, **named: Any) -> dict[str, Any]:
+        wiring = self.wiring
+        if is_dynamo_compiling():
+            from equifuse.runtime import dynamo
+
+            steps = dynamo.derived(_steps, self) or [Step((i,), False) for i in wiring.whole]
+        else:
+            # A small batch takes some 30 µs, so the usual pipeline goes straight to its one program.
+            if wiring.picks and len(inputs) + len(named) == 1:
+                x = inputs[0] if inputs else named.get(wiring.sole)
+                results = replay(self, x if type(x) is tuple else (x,), wiring.whole)
+                if results is not NotImplemented:
+                    outputs = {}
+                    for name, place in wiring.picks:
+                        outputs[name] = results[place]
+                    return outputs
+            steps = _steps(self)
+        slots = _bind(wiring, inputs, named)
+        for part, fused, reads, writes in steps:
+            # One program would broadcast its inputs against each other, which no single stage may have asked for.
+            if fused and (len(reads) == 1 or _have_equal_rows(wiring, slots, reads)):
+                if writes:
+                    store(wiring, slots, writes, call(self, gather(slots, reads), part))
+            else:
+                for i in part:
+                    self.call_stage(wiring.stages[i], slots)
+        return {name: slots[slot] if len(slots[slot]) > 1 else slots[slot][0] for name, slot in wiring.outputs.items()}
+
+    def call_stage(self, stage: Stage, slots: Slots) -> None:
+        """Call a stage's module as PyTorch would, and add its outputs to the slots."""
+        wiring = self.wiring
+        for slot in stage.inputs:
+            if slot in wiring.inputs:
+                _check(wiring, slots, slot, None)
+        result = self._modules["transforms"][stage.id](*gather(slots, stage.inputs))  # type: ignore[index]
+        count = sum([wiring.counts[slot] for slot in stage.outputs])
+        # A slot without a layout may itself hold a tuple or a dict.
+        if isinstance(result, (tuple, list, dict)) and (count > 1 or stage.outputs[0] in wiring.expected):
+            results = list(result.values() if isinstance(result, dict) else result)
+        else:
+            results = [result]
+        store(wiring, slots, stage.outputs, _counted(stage, results, count))
+        for slot in stage.outputs:
+            _check(wiring, slots, slot, stage)
+
+    def extra_repr(self) -> str:
+        return f"{', '.join(self.wiring.inputs)} -> {', '.join(self.wiring.outputs)}"
+
+
+def can_trace(wiring: Wiring, stage: Stage, module: nn.Module) -> bool:
+    """Whether a stage is a block that reads the kinds of features that its slots hold."""
+    equation = equation_of(module) if wiring.is_pointwise(stage) and is_fusable(module) else None
+    if equation is None or not equation.layouts:
+        return False
+    given = [layout for slot in stage.inputs for layout in wiring.layouts[slot]]
+    return all(type(a) is type(b) for a, b in zip(given, equation.layouts.values(), strict=False))
+
+
+def gather(slots: Slots, names: Sequence[str]) -> list[Any]:
+    flat: list[Any] = []
+    for name in names:
+        flat += slots[name]
+    return flat
+
+
+def store(wiring: Wiring, slots: Slots, names: Sequence[str], flat: Sequence[Any]) -> None:
+    start = 0
+    for name in names:
+        stop = start + wiring.counts[name]
+        slots[name], start = tuple(flat[start:stop]), stop
+
+
+def _steps(pipeline: Pipeline) -> tuple[Step, ...]:
+    memo = memo_of(pipeline)
+    for guard, steps in memo.get("steps", ()):
+        if guard.holds(pipeline):
+            return steps
+    wiring, modules = pipeline.wiring, [pipeline.transforms[stage.id] for stage in pipeline.wiring.stages]
+    found: list[Step] = []
+    for fused, group in groupby(wiring.whole, lambda i: can_trace(wiring, wiring.stages[i], modules[i])):
+        run = tuple(group)
+        parts = wiring.connected(run) if fused else [(i,) for i in run]
+        found += [Step(part, fused, wiring.reads(part), wiring.writes(part)) for part in parts]
+    # The attributes of other modules, which may change at every call, decide nothing here.
+    blocks = [module for module in modules if isinstance(module, Traceable)]
+    memo.remember("steps", Guard(pipeline, blocks, [pipeline.transforms, *modules]), tuple(found))
+    return tuple(found)
+
+
+def _bind(wiring: Wiring, inputs: Sequence[Any], named: Mapping[str, Any]) -> Slots:
+    if len(inputs) > len(wiring.inputs):
+        raise TypeError(f"Pipeline takes the inputs {', '.join(wiring.inputs)}, but got {len(inputs)} by position.")
+    slots: Slots = {}
+    for name, x in [*zip(wiring.inputs, inputs, strict=False), *named.items()]:
+        if name not in wiring.inputs:
+            raise TypeError(unknown("input", name, wiring.inputs))
+        if name in slots:
+            raise TypeError(f"Pipeline got the input {name!r} both by position and by name.")
+        if wiring.counts[name] == 1:
+            slots[name] = (x,)
+        elif isinstance(x, Tensor):
+            slots[name] = (x, None)
+        elif isinstance(x, (tuple, list)) and len(x) == 2:
+            slots[name] = tuple(x)
+        else:
+            raise TypeError(f"Pipeline expects {name!r} to be a pair (multivectors, scalars), but got {type(x)}.")
+    for name in wiring.required:
+        if name not in slots:
+            raise TypeError(f"Pipeline needs the input {name!r}, but got {', '.join(slots) or 'none'}.")
+    return slots
+
+
+def _have_equal_rows(wiring: Wiring, slots: Slots, names: Sequence[str]) -> bool:
+    leading = [
+        tuple(x.shape)[: -len(expected.shape)]
+        for name in names
+        for expected, x in zip(wiring.expected[name], slots[name], strict=True)
+        if isinstance(x, Tensor)
+    ]
+    return leading[1:] == leading[:-1]
+
+
+def _check(wiring: Wiring, slots: Slots, slot: str, writer: Stage | None) -> None:
+    for position, expected in enumerate(wiring.expected.get(slot, ())):
+        x = slots[slot][position]
+        if isinstance(x, Tensor) and x.shape[-len(expected.shape) :] == expected.shape:
+            continue
+        if not (x is None and wiring.layouts[slot][position].optional):
+            raise checks.misfit(
+                "Pipeline" if writer is None else f"From the stage {writer.id!r}, Pipeline", expected, x
+            )
+
+
+def _counted(stage: Stage, results: Sequence[Any], count: int) -> Sequence[Any]:
+    if len(results) != count:
+        raise ValueError(f"The outputs of the stage {stage.id!r} are {count} tensors, but it gives {len(results)}.")
+    return results

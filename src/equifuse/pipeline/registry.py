@@ -1,0 +1,90 @@
+"""Transforms by name: the built-in ones, users' and those of installed packages."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from importlib.metadata import entry_points
+from typing import Any, TypeVar
+
+from torch import nn
+
+from equifuse.pipeline.transforms import BUILT_IN, BuiltIn
+
+ENTRY_POINT_GROUP = "equifuse.transforms"
+
+Factory = Callable[[dict[str, Any], list[Any], Any], tuple[nn.Module, Sequence[Any]]]
+F = TypeVar("F", bound=Factory)
+
+_REGISTERED: dict[str, Factory] = {}
+
+
+def register_transform(name: str) -> Callable[[F], F]:
+    """Decorate a factory ``(options, inputs, mapper) -> (module, output specs)``, so that recipes can name it.
+
+    It may take the place of a built-in transform, but not of another registration.
+    """
+    if not isinstance(name, str) or not name:
+        raise TypeError(f'A transform needs a name, as in @register_transform("name"), but got {name!r}.')
+
+    def register(factory: F) -> F:
+        if not callable(factory):
+            raise TypeError(f"The transform {name!r} needs a function as its factory, but got {factory!r}.")
+        if name in _REGISTERED:
+            raise ValueError(
+                f"The transform {name!r} is already registered by {origin(_REGISTERED[name])}. Choose another name."
+            )
+        _REGISTERED[name] = factory
+        return factory
+
+    return register
+
+
+def register_o3_transforms(decorator: Callable[[str], Callable[[Any], Any]], prefix: str = "equifuse_") -> list[str]:
+    """Register the built-in O(3) factories with a host's own decorator, and return their prefixed names."""
+    factories = {prefix + name: factory for name, factory in BUILT_IN.items() if factory.takes_irreps}
+    for name, factory in factories.items():
+        decorator(name)(factory)
+    return list(factories)
+
+
+def transforms() -> dict[str, Factory]:
+    _load_entry_points()
+    return {**BUILT_IN, **_REGISTERED}
+
+
+def catalogue() -> list[dict[str, Any]]:
+    """Every transform as plain data. The options of a plugin are unknown, so they are ``None``."""
+    return [
+        {
+            "name": name,
+            "summary": (factory.__doc__ or "").strip().partition("\n")[0],
+            "origin": "built in" if isinstance(factory, BuiltIn) else origin(factory),
+            "options": _options(factory) if isinstance(factory, BuiltIn) else None,
+        }
+        for name, factory in transforms().items()
+    ]
+
+
+def _options(factory: BuiltIn) -> list[dict[str, Any]]:
+    fields = factory.options.model_fields
+    return [{"name": name, "type": field.description, "default": field.default} for name, field in fields.items()]
+
+
+def origin(factory: Factory) -> str:
+    return f"{getattr(factory, '__module__', '?')}.{getattr(factory, '__name__', type(factory).__name__)}"
+
+
+@cache
+def _load_entry_points() -> None:
+    """All of them, whatever a recipe names: what is installed decides which code is imported, and no file does."""
+    for entry in entry_points(group=ENTRY_POINT_GROUP):
+        try:
+            target = entry.load()
+            if callable(target) and _REGISTERED.get(entry.name) is not target:
+                register_transform(entry.name)(target)
+        except Exception as error:
+            raise ImportError(
+                f"The entry point {entry.name} = {entry.value} of the group {ENTRY_POINT_GROUP} failed: {error} "
+                "Repair or uninstall its package."
+            ) from error

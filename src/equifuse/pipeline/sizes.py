@@ -1,0 +1,131 @@
+"""What a stage would take to build, counted from its layouts so that a recipe past a limit allocates nothing."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import combinations_with_replacement
+from typing import Any
+
+from equifuse.o3.irreps import EVEN, ODD, Irreps, distinct
+from equifuse.pipeline import limits
+
+Options = Mapping[str, Any]
+Channels = tuple[int, int]  # Multivectors and scalars.
+
+
+@dataclass(frozen=True)
+class Size:
+    parameters: int = 0
+    layers: int = 0
+    paths: int = 0
+    components: int = 0
+
+    def __add__(self, other: Size) -> Size:
+        return Size(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+    def __mul__(self, times: int) -> Size:
+        return Size(*(a * times for a in vars(self).values()))
+
+    def check(self) -> None:
+        limits.PARAMETERS.check(self.parameters)
+        limits.LAYERS.check(self.layers)
+        limits.PATHS.check(self.paths)
+        limits.COMPONENTS.check(self.components)
+
+
+def termwise(irreps: Irreps, parameters: int = 0) -> Size:
+    return Size(parameters, 1, len(irreps), irreps.dim)
+
+
+def rms_norm(irreps: Irreps) -> Size:
+    return termwise(irreps, irreps.num_irreps + irreps.count(EVEN))
+
+
+def linear(source: Irreps, target: Irreps, biases: bool | list[bool] = False) -> Size:
+    copies: Counter[Any] = Counter()
+    terms = Counter(ir for _, ir in source)
+    for mul, ir in source:
+        copies[ir] += mul
+    flags = biases if isinstance(biases, list) else [biases] * len(target)
+    shifts = sum(mul for (mul, ir), flag in zip(target, flags, strict=False) if flag and ir == EVEN)
+    paths = sum(max(terms[ir], 1) for _, ir in target)
+    return Size(sum(mul * copies[ir] for mul, ir in target) + shifts, 1, max(paths, len(source)), target.dim)
+
+
+def glu(source: Irreps, target: Irreps, options: Options) -> Size:
+    size = linear(source, target) + _dense(source.num_irreps, options["hidden"], target.num_irreps)
+    if options.get("bilinear"):
+        products, product = _self_product(source, target, options["bilinear_width"])
+        size += product + linear(products, target)
+    return size
+
+
+def e3mlp(source: Irreps, hidden: Irreps, target: Irreps, options: Options) -> Size:
+    def block(a: Irreps, b: Irreps) -> Size:
+        return rms_norm(a) * options["pre_norm"] + _block(options["variant"], a, b, options)
+
+    blocks = options["layers"] - 1
+    size = linear(hidden if blocks else source, target, options["biases"])
+    for a, b, times in ((source, hidden, min(blocks, 1)), (hidden, hidden, blocks - 1)):
+        size += block(a, b) * times if times > 0 else Size()
+    return size + block(target, target) if options["activate_last"] else size
+
+
+def equi_linear(source: Channels, target: Channels, subgroup: bool, bias: bool = True) -> Size:
+    (mv_in, s_in), (mv_out, s_out), slots = source, target, 2 if subgroup else 1
+    weights = slots * (5 * mv_in * mv_out + s_in * mv_out + mv_in * s_out) + s_in * s_out
+    return channelwise(target, weights + bias * ((slots if s_in else 1) * mv_out + s_out))
+
+
+def channelwise(channels: Channels, parameters: int = 0) -> Size:
+    return Size(parameters, 1, 5, 16 * channels[0] + channels[1])
+
+
+def multivector_glu(source: Channels, target: Channels, subgroup: bool, hidden: int) -> Size:
+    gate = _dense(5 * source[0] + source[1], hidden, 5 * target[0] + target[1])
+    return equi_linear(source, target, subgroup, bias=False) + gate
+
+
+def geo_mlp(outer: Channels, subgroup: bool, options: Options) -> Size:
+    depth, ratio = options["num_layers_mlp"], options["mlp_ratio"]
+    inner = (ratio * outer[0], ratio * outer[1]) if depth > 1 else outer
+    size = equi_linear(outer, inner, subgroup)
+    if options["geometric_product"]:
+        size = equi_linear(outer, (inner[0], 0), subgroup) * 2 + equi_linear((inner[0], outer[1]), inner, subgroup)
+    if depth > 1:
+        size += equi_linear(inner, inner, subgroup) * (depth - 2) + equi_linear(inner, outer, subgroup)
+    return size
+
+
+def _dense(inputs: int, hidden: int, outputs: int) -> Size:
+    return Size((inputs + 1) * hidden + (hidden + 1) * outputs, 1, 2, hidden + outputs)
+
+
+def _self_product(source: Irreps, wanted: Irreps, width: int) -> tuple[Irreps, Size]:
+    targets = set(distinct(wanted))
+    reached = [ir for a, b in combinations_with_replacement(distinct(source), 2) for ir in a * b if ir in targets]
+    factors, products = (Irreps([(width, ir) for ir in irs]) for irs in (distinct(source), sorted(set(reached))))
+    return products, linear(source, factors) * 2 + Size(width * len(reached), 1, len(reached), products.dim)
+
+
+def _block(variant: str, source: Irreps, target: Irreps, options: Options) -> Size:
+    copies, even = target.num_irreps, target.count(EVEN)
+    if variant == "glu":
+        return glu(source, target, {"hidden": options["gate_hidden"]})
+    if variant == "bilinear" or variant.startswith("res"):
+        size = termwise(target, copies) + linear(source, target) * (source != target)
+        if variant != "bilinear":
+            return size + _block(variant[3:], target, target, options)
+        products, product = _self_product(target, target, options["bilinear_width"])
+        return size + product + linear(products, target)
+    if variant == "gate":
+        gates = Irreps([(copies - even - target.count(ODD), EVEN)])
+        return linear(source, target + gates, options["biases"]) + termwise(target)
+    size = linear(source, target, options["biases"]) + termwise(target)
+    if variant == "film":
+        return size + _dense(copies, options["film_hidden"], copies + even + target.count(ODD))
+    if variant == "basic" and options["nonlinearity"] == "gate_scalars_mlp":
+        return size + _dense(even, options["gate_hidden"], copies - even)
+    return size

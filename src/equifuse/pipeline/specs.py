@@ -1,0 +1,139 @@
+"""The contract of a slot: what its rows are, and how its columns transform."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from equifuse import lorentz, o3
+from equifuse.lorentz.config import count
+from equifuse.o3 import Irreps
+from equifuse.pipeline import limits
+from equifuse.pipeline.errors import brief
+from equifuse.runtime.features import Layout, ScalarLayout
+
+# A FeatureSpec, a MultivectorSpec, or a host's own dataclass with the fields of a FeatureSpec.
+Spec = Any
+
+_TERM = re.compile(r"(?:[0-9]{1,18}\s*x\s*)?[0-9]{1,18}[eoy]")
+_FLAT = ("irreps", "scalar")  # The representations whose columns are in e3nn's order.
+
+
+@dataclass(frozen=True)
+class FeatureSpec:
+    """A tensor ``(..., irreps.dim)`` with a row for each member of ``domain``, or of its subset ``support``.
+
+    ``irreps`` is kept in e3nn's spelling, so equal layouts give equal specs. ``width`` is ``None`` or the dimension.
+    """
+
+    domain: str
+    representation: str = "irreps"
+    irreps: str | None = None
+    frame: str = "global"
+    width: int | None = None
+    support: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.irreps is None:
+            return
+        irreps = parse_irreps(self.irreps)
+        object.__setattr__(self, "irreps", str(irreps))
+        if self.width not in (None, irreps.dim):
+            raise ValueError(f"width must be None or {irreps.dim}, the dimension of {irreps}, but got {self.width!r}.")
+
+
+@dataclass(frozen=True)
+class MultivectorSpec:
+    """A pair: multivectors ``(..., mv_channels, 16)``, and scalars ``(..., s_channels)`` or, with none, ``None``.
+
+    ``subgroup=True`` is the connected group SO⁺(1,3), and ``False`` the full Lorentz group.
+    """
+
+    domain: str
+    mv_channels: int
+    s_channels: int = 0
+    subgroup: bool = True
+    support: str | None = None
+
+    def __post_init__(self) -> None:
+        count("mv_channels", self.mv_channels)
+        count("s_channels", self.s_channels)
+        lorentz.PrimitivesConfig(self.subgroup)
+
+
+def global_irreps(spec: Spec, domain: str | None = None) -> Irreps:
+    """The layout of O(3) features in the global frame, which must be on ``domain`` if that is given."""
+    if not has_global_irreps(spec):
+        raise ValueError(f"Expected irreps features in the global frame, but got {describe(spec)}.")
+    if domain is not None and spec.domain != domain:
+        raise ValueError(f"Expected features on the domain {domain!r}, but got {spec.domain!r}.")
+    return Irreps(spec.irreps)
+
+
+def has_global_irreps(spec: Spec) -> bool:
+    return getattr(spec, "irreps", None) is not None and spec.frame == "global" and spec.representation in _FLAT
+
+
+def parse_irreps(layout: Any) -> Irreps:
+    """e3nn's parser, with an error that names the term at fault."""
+    if isinstance(layout, str) and layout.strip():
+        for term in map(str.strip, layout.split("+")):
+            if not _TERM.fullmatch(term):
+                raise ValueError(
+                    f"Malformed layout {brief(layout)}: a term is multiplicity, x, degree and parity (e or o), "
+                    f"as in 32x0e+16x1o, but got {brief(term)}."
+                )
+    return Irreps(layout)
+
+
+def is_spec(x: Any) -> bool:
+    fields = getattr(x, "__dataclass_fields__", {})
+    return isinstance(x, MultivectorSpec) or (not isinstance(x, type) and fields.keys() >= _FIELDS)
+
+
+def rows_of(spec: Spec) -> tuple[str, str | None]:
+    """Only slots that agree in this have the same rows."""
+    return spec.domain, spec.support
+
+
+def layouts_of(spec: Spec) -> tuple[Layout, ...] | None:
+    """The layout of each tensor of a slot, or ``None`` if only a plugin knows what the slot holds."""
+    if isinstance(spec, MultivectorSpec):
+        scalars = ScalarLayout(spec.s_channels, optional=not spec.s_channels)
+        return lorentz.Layout(spec.mv_channels, subgroup=spec.subgroup), scalars
+    return (o3.Layout(spec.irreps),) if has_global_irreps(spec) else None
+
+
+def width_of(spec: Spec) -> int:
+    """The numbers in one row."""
+    if isinstance(spec, MultivectorSpec):
+        return 16 * spec.mv_channels + spec.s_channels
+    return (spec.width or 0) if spec.irreps is None else Irreps(spec.irreps).dim
+
+
+def check_irreps(irreps: Irreps) -> Irreps:
+    limits.TERMS.check(len(irreps))
+    limits.DEGREE.check(max((ir.l for _, ir in irreps), default=0))
+    limits.WIDTH.check(irreps.dim)
+    return irreps
+
+
+def check_spec(spec: Spec) -> None:
+    if isinstance(spec, MultivectorSpec):
+        limits.WIDTH.check(width_of(spec))
+    elif spec.irreps is not None:
+        check_irreps(Irreps(spec.irreps))
+
+
+def describe(spec: Spec) -> str:
+    if isinstance(spec, MultivectorSpec):
+        group = "" if spec.subgroup else " (full Lorentz group)"
+        return f"{spec.mv_channels} multivectors + {spec.s_channels} scalars{group}"
+    if has_global_irreps(spec):
+        return spec.irreps or "an empty layout"
+    content = "no irreps" if spec.irreps is None else spec.irreps
+    return f"{content} (representation {spec.representation}, frame {spec.frame})"
+
+
+_FIELDS = FeatureSpec.__dataclass_fields__.keys()

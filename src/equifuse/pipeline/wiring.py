@@ -1,0 +1,87 @@
+"""Which stage reads and writes which slot. It holds no module, and never changes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from equifuse.pipeline.specs import MultivectorSpec, Spec, layouts_of, rows_of
+from equifuse.runtime.features import Layout
+from equifuse.runtime.tape import Expected
+
+Part = tuple[int, ...]  # The positions of some stages, in order.
+
+
+class Stage(NamedTuple):
+    id: str
+    transform: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
+class Wiring:
+    """A slot is one tensor, or for multivectors two. Stages take and return the tensors of their slots, flat."""
+
+    def __init__(
+        self, inputs: Iterable[str], stages: Iterable[Stage], outputs: Mapping[str, str], specs: Mapping[str, Spec]
+    ) -> None:
+        self.inputs, self.stages, self.outputs, self.specs = tuple(inputs), tuple(stages), dict(outputs), dict(specs)
+        self.whole: Part = tuple(range(len(self.stages)))
+        self.counts = {slot: 2 if isinstance(spec, MultivectorSpec) else 1 for slot, spec in specs.items()}
+        self.layouts = {slot: layouts for slot, spec in specs.items() if (layouts := layouts_of(spec))}
+        self.expected = {
+            slot: tuple(Expected(name, x.argument.shape, True, str(x)) for name, x in self.named([slot]).items())
+            for slot in self.layouts
+        }
+        used = {*self.reads(self.whole), *outputs.values()}
+        self.required = tuple(slot for slot in self.inputs if slot in used)
+
+        # For a pipeline that can be one program of one slot: that slot, and where its outputs are in the results.
+        places = self.places(self.writes(self.whole))
+        self.sole = self.inputs[0] if len(self.inputs) == 1 and places.keys() >= set(outputs.values()) else ""
+        self.picks = tuple((name, places[slot]) for name, slot in outputs.items()) if self.sole else ()
+
+    def reads(self, part: Part) -> tuple[str, ...]:
+        """The slots that these stages take from outside."""
+        inner = {slot for i in part for slot in self.stages[i].outputs}
+        return tuple(dict.fromkeys(slot for i in part for slot in self.stages[i].inputs if slot not in inner))
+
+    def writes(self, part: Part) -> tuple[str, ...]:
+        """The slots of these stages that another stage or the caller needs."""
+        needed = {*self.outputs.values(), *self.reads(tuple(set(self.whole).difference(part)))}
+        return tuple(slot for i in part for slot in self.stages[i].outputs if slot in needed)
+
+    def places(self, slots: Sequence[str]) -> dict[str, int | slice]:
+        """Where each slot's tensor or pair lies among the tensors of all."""
+        places: dict[str, int | slice] = {}
+        start = 0
+        for slot in slots:
+            places[slot] = start if self.counts[slot] == 1 else slice(start, start + 2)
+            start += self.counts[slot]
+        return places
+
+    def named(self, slots: Iterable[str]) -> dict[str, Layout]:
+        """The layouts of the slots' tensors, under the names that errors give them."""
+        titles = {1: ("",), 2: ("the multivectors of ", "the scalars of ")}
+        return {
+            f"{title}{slot!r}": layout
+            for slot in slots
+            for title, layout in zip(titles[self.counts[slot]], self.layouts[slot], strict=True)
+        }
+
+    def is_pointwise(self, stage: Stage) -> bool:
+        """Whether all slots of a stage have known layouts and the same rows."""
+        slots = stage.inputs + stage.outputs
+        known = all(slot in self.layouts for slot in slots)
+        return bool(stage.inputs) and known and len({rows_of(self.specs[slot]) for slot in slots}) == 1
+
+    def connected(self, part: Part) -> list[Part]:
+        """The groups of these stages that share slots. Different groups may have different numbers of rows."""
+        groups: list[tuple[set[str], list[int]]] = []
+        for i in part:
+            slots, members = {*self.stages[i].inputs, *self.stages[i].outputs}, [i]
+            for group in [group for group in groups if not slots.isdisjoint(group[0])]:
+                groups.remove(group)
+                slots, members = slots | group[0], members + group[1]
+            groups.append((slots, members))
+        return sorted(tuple(sorted(members)) for _, members in groups)
