@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from equifuse.block import Block
     from equifuse.explanation import explain
+    from equifuse.hosts.convert import accelerate, restore
     from equifuse.runtime.choice import backend
     from equifuse.runtime.features import ScalarLayout, Scalars, SymmetryError
     from equifuse.runtime.tracer import parameter, trace
@@ -22,9 +23,11 @@ __all__ = [
     "Scalars",
     "Sequential",
     "SymmetryError",
+    "accelerate",
     "backend",
     "explain",
     "parameter",
+    "restore",
     "trace",
 ]
 
@@ -34,9 +37,11 @@ _HOMES = {
     "Scalars": "runtime.features",
     "Sequential": "sequential",
     "SymmetryError": "runtime.features",
+    "accelerate": "hosts.convert",
     "backend": "runtime.choice",
     "explain": "explanation",
     "parameter": "runtime.tracer",
+    "restore": "hosts.convert",
     "trace": "runtime.tracer",
 }
 

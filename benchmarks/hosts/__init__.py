@@ -1,0 +1,1 @@
+"""Whole models of other libraries, before and after ``accelerate``: ``python -m benchmarks.hosts``."""

@@ -1,0 +1,196 @@
+"""Times each model whose library is installed, and renews its section of the page. The other sections stay."""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import re
+import shlex
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib import metadata
+from importlib.util import find_spec
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import equifuse
+from benchmarks import modes, report, ways
+from benchmarks.hosts import models
+from benchmarks.timing import compare, interleave
+
+OURS = "accelerated"
+TITLE = "# Whole models, before and after `accelerate`\n"
+
+Races = Iterator[tuple[str, dict[str, Callable[[], Any]]]]  # What is timed, and the entrants with ours first.
+
+
+def _accelerated(model: nn.Module) -> nn.Module:
+    model = copy.deepcopy(model)
+    equifuse.accelerate(model)
+    return model
+
+
+def _transformer(peers: dict[str, nn.Module], inputs: list[Tensor], compiled: bool) -> Races:
+    first = next(iter(peers.values()))
+    for peer in peers.values():
+        peer.load_state_dict(first.state_dict())
+    entrants = {OURS: _accelerated(first), **peers}
+    if compiled:
+        entrants |= {f"{name}, compiled": ways.compiled(peer) for name, peer in peers.items()}
+    cotangents = modes.random_cotangents(first, inputs)
+    for mode in ("forward", "training"):
+        torch.compiler.reset()
+        yield mode, {name: modes.step(mode, model, inputs, cotangents) for name, model in entrants.items()}
+
+
+def _lgatr(size: models.Size, compiled: bool) -> Races:
+    peers = {
+        f"sparse_linear={linear}, sparse_gp={gp}": models.lgatr(size, linear, gp)
+        for linear, gp in product((False, True), repeat=2)
+    }
+    return _transformer(peers, models.particles(size, 16), compiled)
+
+
+def _slim(compiled: bool) -> Races:
+    return _transformer({"stock": models.slim()}, models.particles(models.SIZES["tagging"], 4), compiled)
+
+
+def _sevennet(_: bool) -> Races:
+    def evaluate(calculator: Any, atoms: Any) -> list[Tensor]:
+        calculator.calculate(atoms)
+        return [torch.tensor(calculator.results[key], dtype=torch.float32) for key in ("energy", "forces", "stress")]
+
+    calculators = {OURS: models.sevennet(), "stock": models.sevennet()}
+    equifuse.accelerate(calculators[OURS].model)
+    for symbols in ("MgO", "Si"):
+        atoms = models.crystal(symbols=symbols)
+        yield f"energy and forces, {symbols}", {name: partial(evaluate, c, atoms) for name, c in calculators.items()}
+
+
+def _force_field(model: nn.Module, predict: Callable[[nn.Module], tuple[Tensor, Tensor]]) -> Races:
+    def train(model: nn.Module) -> list[Tensor]:
+        energy, forces = predict(model)
+        weights = [x for x in modes.parameters(model) if x.requires_grad]
+        return [forces, *torch.autograd.grad(energy.sum() + forces.square().sum(), weights, materialize_grads=True)]
+
+    entrants = {OURS: _accelerated(model), "stock": model}
+    yield "energy and forces", {name: partial(predict, entrant.eval()) for name, entrant in entrants.items()}
+    yield "training on forces", {name: partial(train, entrant.train()) for name, entrant in entrants.items()}
+
+
+def _nequip(_: bool) -> Races:
+    model, graph = models.nequip(), models.nequip_graph(models.crystal())
+
+    def predict(model: nn.Module) -> tuple[Tensor, Tensor]:
+        result = model(dict(graph))
+        return result["total_energy"].float(), result["forces"].float()
+
+    return _force_field(model, predict)
+
+
+def _mace(_: bool) -> Races:
+    model, graph = models.mace(), models.mace_graph(models.crystal())
+
+    def predict(model: nn.Module) -> tuple[Tensor, Tensor]:
+        result = model(dict(graph), training=model.training)
+        return result["energy"], result["forces"]
+
+    return _force_field(model, predict)
+
+
+class Model(NamedTuple):
+    title: str
+    package: str
+    distribution: str
+    description: str
+    races: Callable[[bool], Races]
+    target: float | None = None
+
+
+def _sized(name: str, target: float) -> Model:
+    size = models.SIZES[name]
+    description = (
+        f"{models.BLOCKS} blocks, {size.mv_channels} multivector and {size.s_channels} scalar channels, 8 heads, "
+        f"MLP and attention ratio 2; {size.events} events of {size.particles} particles."
+    )
+    return Model(f"L-GATr, {name} size", "lgatr", "lgatr", description, partial(_lgatr, size), target)
+
+
+MODELS = {
+    "tagging": _sized("tagging", 4),
+    "amplitude": _sized("amplitude", 3),
+    "slim": Model(
+        "L-GATr-slim",
+        "lgatr",
+        "lgatr",
+        f"{models.BLOCKS} blocks, 32 vector and 96 scalar channels, 8 heads; 128 events of 50 particles.",
+        _slim,
+    ),
+    "sevennet": Model(
+        "SevenNet-0",
+        "sevenn",
+        "sevenn",
+        "Published weights; 64 rattled atoms through the ASE calculator, its neighbour list included.",
+        _sevennet,
+        2.5,
+    ),
+    "nequip": Model("NequIP", "nequip", "nequip", "4 layers, 32 features, l ≤ 2, 4 Å; 64 atoms of MgO.", _nequip),
+    "mace": Model("MACE", "mace", "mace-torch", "2 layers, 64x0e+64x1o, correlation 3, 4 Å; 64 atoms of MgO.", _mace),
+}
+
+
+def _rows(model: Model, options: argparse.Namespace) -> Iterator[dict[str, str]]:
+    torch.manual_seed(0)
+    for mode, entrants in model.races(not options.eager_only):
+        compare(entrants)
+        if options.warm_only:
+            continue
+        seconds = {name: timing.seconds for name, timing in interleave(entrants, options.seconds).items()}
+        print(f"{model.title}, {mode}:", *(f"\n    {report.duration(t):>8}  {name}" for name, t in seconds.items()))
+        ours, fastest = seconds.pop(OURS), min(seconds, key=seconds.__getitem__)
+        row = {
+            "Mode": mode,
+            "Accelerated": report.duration(ours),
+            "Fastest without": f"{report.duration(seconds[fastest])} ({fastest})",
+            "Speed-up": f"**{report.times(seconds[fastest] / ours)}**",
+        }
+        if eager := len(seconds) > 1 and min(t for name, t in seconds.items() if "compiled" not in name):
+            row["Over the fastest eager"] = report.times(eager / ours)
+        yield row | ({"Target": f"{model.target:g}×"} if model.target else {})
+
+
+def _publish(page: Path, model: Model, body: str) -> None:
+    text = page.read_text(encoding="utf-8") if page.exists() else ""
+    sections = dict(re.findall(r"^## (.*?)\n\n(.*?)\n(?=\n## |\Z)", text, re.MULTILINE | re.DOTALL))
+    sections[model.title] = body
+    kept = [f"\n## {each.title}\n\n{sections[each.title]}\n" for each in MODELS.values() if each.title in sections]
+    page.parent.mkdir(parents=True, exist_ok=True)
+    page.write_text("".join([TITLE, *kept]), encoding="utf-8")
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.hosts", description=__doc__)
+    parser.add_argument("models", nargs="*", help=f"any of {', '.join(MODELS)}; by default all that are installed")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--seconds", type=float, default=5.0, help="the least time for each row")
+    parser.add_argument("--eager-only", action="store_true", help="leave out the peers under torch.compile")
+    parser.add_argument("--warm-only", action="store_true", help="compile and compare, and time nothing")
+    parser.add_argument("--page", type=Path, default=report.DOCS / "hosts.md")
+    options = parser.parse_args(argv)
+    if unknown := [name for name in options.models if name not in MODELS]:
+        parser.error(f"Unknown model {unknown[0]!r}. The choices are {', '.join(MODELS)}.")
+    torch.set_num_threads(options.threads)
+    for name in options.models or [name for name, model in MODELS.items() if find_spec(model.package)]:
+        model = MODELS[name]
+        if rows := list(_rows(model, options)):
+            command = shlex.join([*parser.prog.split(), name, *["--eager-only"] * options.eager_only])
+            origin = f"Measured in float32 by `{command}` on {report.machine(torch.device('cpu'))}"
+            origin += (
+                f", {model.distribution} {metadata.version(model.distribution)}." * (model.package != "lgatr") or "."
+            )
+            _publish(options.page, model, "\n\n".join([model.description, report.table(rows), origin]))
+            print(f"\n{report.table(rows)}\n", flush=True)

@@ -1,0 +1,233 @@
+"""e3nn's layers, with the numbers that the live module computes with."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from functools import partial
+from typing import Any
+
+import torch
+from e3nn import nn, o3
+from e3nn.math import normalize2mom
+from e3nn.nn import _fc, _gate
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from equifuse.hosts.activations import known
+from equifuse.hosts.fused import Fused, converts, plain, run
+from equifuse.o3.activations import rescaled
+from equifuse.o3.clebsch_gordan import Degrees
+from equifuse.o3.features import Features, Layout
+from equifuse.o3.gate import activate_terms, gate
+from equifuse.o3.linear import linear, linear_layouts
+from equifuse.o3.norm_activation import norm_factors
+from equifuse.o3.paths import MODES, degrees_of, product_layouts, tensor_product
+from equifuse.o3.saved_tables import reads_table, table_name, table_sign
+from equifuse.o3.weights import Weights
+from equifuse.program.activations import Activation
+from equifuse.program.value import mix
+from equifuse.runtime.features import ScalarLayout, Scalars
+from equifuse.runtime.guard import memo_of
+from equifuse.runtime.rules import Equation
+from equifuse.runtime.tracer import parameter, trace
+
+
+def _given_or_own(module: Any, name: str, given: Weights, size: int) -> Weights:
+    return parameter(module, name, (size,)) if given is None and size else given
+
+
+@converts
+class Linear(Fused, o3.Linear):
+    ranks = (1, 1, 1)
+
+    def forward(self, features: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
+        return run(self, super().forward, features, weight, bias)
+
+    def equations(self) -> list[Equation]:
+        # e3nn keeps neither option, but they show in the shape of the weights, be those its own or passed in.
+        if self.weight.ndim > 1:
+            raise ValueError("it has the options f_in and f_out")
+        if not self.weight_numel:
+            raise ValueError("it has no weights")
+
+        def equation(x: Features, weight: Weights, bias: Weights) -> Features:
+            weight = _given_or_own(self, "weight", weight, self.weight_numel)
+            bias = _given_or_own(self, "bias", bias, self.bias_numel)
+            return linear(x, self.irreps_out, self.instructions, weight, bias)
+
+        layouts = linear_layouts(self.irreps_in, self.instructions, self.shared_weights, self.internal_weights)
+        return [Equation(equation, layouts)]
+
+
+class _Product(Fused):
+    ranks: Any = (1, 1, 1)
+    broadcasts = True
+
+    def forward(self, x: Tensor, y: Tensor, weight: Any = None) -> Tensor:
+        return run(self, super().forward, x, y, weight)  # type: ignore[misc]
+
+    def equations(self) -> list[Equation]:
+        if unknown := {ins.connection_mode for ins in self.instructions} - MODES.keys():
+            raise ValueError(f"its connection mode {min(unknown)} is unknown")
+        tables = dict(_signs(self))
+        signs = [1.0 if degrees is None else tables.get(table_name(degrees)) for degrees in _tables_read(self)]
+        if None in signs:
+            raise ValueError("its Clebsch–Gordan tables are not e3nn's, or hold no data")
+
+        def equation(x: Features, y: Features, weight: Weights = None) -> Features:
+            weight = _given_or_own(self, "weight", weight, self.weight_numel)
+            return tensor_product(x, y, self.irreps_out, self.instructions, weight, signs)  # type: ignore[arg-type]
+
+        layouts = product_layouts(
+            self.irreps_in1, self.irreps_in2, self.instructions, self.shared_weights, self.internal_weights
+        )
+        return [Equation(equation, layouts)]
+
+    def live_constants(self) -> Hashable:
+        return _signs(self)
+
+
+def _tables_read(product: Any) -> list[Degrees | None]:
+    """For each path, the degrees of the saved table that e3nn computes it from, if it does."""
+    tables = []
+    for ins in product.instructions:
+        degrees = degrees_of(ins, product.irreps_in1, product.irreps_in2, product.irreps_out)
+        reads = reads_table(ins, degrees) if product._specialized_code else 0 not in ins.path_shape
+        tables.append(degrees if reads else None)
+    return tables
+
+
+def _signs(product: Any) -> tuple[tuple[str, float | None], ...]:
+    """The sign of each saved table. Loading a checkpoint may flip one in place, which its version counter shows."""
+    code = product._modules.get("_compiled_main_left_right")
+    tables = [(name, x) for name, x in code._buffers.items() if name.startswith("_w3j_")] if code else []
+    if not tables:
+        return ()
+    # An inference tensor has no counter, so it is read at every call.
+    stamps = [(id(x), object() if x.is_inference() else x._version) for _, x in tables]
+    memo: Any = memo_of(product)
+    if memo.get("signs", [None])[0] != stamps:
+        with _disable_current_modes(), torch._C._DisableFuncTorch():
+            signs = tuple((name, _sign(name, x)) for name, x in tables)
+        memo["signs"] = stamps, signs, tables  # The tables are kept, so that their ids are not used again.
+    return memo["signs"][1]
+
+
+def _sign(name: str, table: Tensor) -> float | None:
+    l1, l2, l3 = map(int, name.split("_")[2:])
+    return table_sign(table, (l1, l2, l3)) if type(table) is Tensor and not table.is_meta else None
+
+
+@converts
+class TensorProduct(_Product, o3.TensorProduct):
+    pass
+
+
+@converts
+class FullyConnectedTensorProduct(_Product, o3.FullyConnectedTensorProduct):
+    pass
+
+
+@converts
+class ElementwiseTensorProduct(_Product, o3.ElementwiseTensorProduct):
+    pass
+
+
+@converts
+class FullTensorProduct(_Product, o3.FullTensorProduct):
+    pass
+
+
+@converts
+class TensorSquare(_Product, o3.TensorSquare):
+    ranks = (1, 1)
+
+    def forward(self, x: Tensor, weight: Any = None) -> Tensor:  # type: ignore[override]
+        return run(self, partial(o3.TensorSquare.forward, self), x, weight)
+
+    def equations(self) -> list[Equation]:
+        ((product, layouts),) = super().equations()
+        assert layouts is not None
+        return [Equation(lambda x, weight: product(x, x, weight), {name: layouts[name] for name in ("x", "weight")})]
+
+
+class _Unary(Fused):
+    def forward(self, features: Tensor) -> Tensor:
+        return run(self, super().forward, features)  # type: ignore[misc]
+
+
+def _normalized(parent: Any, name: str) -> Activation:
+    """The activation of a ``normalize2mom``, whose constant is in no checkpoint."""
+    module = plain(parent, name, normalize2mom)
+    return rescaled(known(module.f), 1.0 if module._is_id else module.cst)
+
+
+def _term_activations(parent: Any, name: str) -> partial[Features]:
+    module = plain(parent, name, nn.Activation)
+    if [act for *_, act in getattr(module, "paths", [(act,) for act in module.acts])] != list(module.acts):
+        raise ValueError(f"e3nn does not call the activations that {name}.acts lists")
+    acts = [None if act is None else _normalized(parent, f"{name}.acts.{i}") for i, act in enumerate(module.acts)]
+    return partial(activate_terms, irreps=module.irreps_in, activations=acts)
+
+
+@converts
+class Gate(_Unary, nn.Gate):
+    def equations(self) -> list[Equation]:
+        plain(self, "sc.cut", nn.Extract)
+        scalars, gates, gated = plain(self, "sc", _gate._Sortcut).irreps_outs
+        act_scalars, act_gates = _term_activations(self, "act_scalars"), _term_activations(self, "act_gates")
+
+        def equation(x: Features) -> Features:
+            y = gate(x, scalars, act_scalars, gates, act_gates, gated, partial(trace, self.mul))
+            return y.regroup(self.irreps_out)
+
+        return [Equation(equation, {"features": Layout(self.irreps_in)})]
+
+
+@converts
+class NormActivation(_Unary, nn.NormActivation):
+    def equations(self) -> list[Equation]:
+        norm, activation = plain(self, "norm", o3.Norm), known(self.scalar_nonlinearity)
+        if norm.squared != (self._eps_squared > 0):
+            raise ValueError("its epsilon does not fit its norm")
+
+        def equation(x: Features) -> Features:
+            copies = self.irreps_in.num_irreps
+            squares = trace(norm.tp, x, x, like=Layout(norm.irreps_out)).scalars()
+            bias = parameter(self, "biases", (copies,)) if self.bias else None
+            factors = norm_factors(squares, activation, self.normalize, math.sqrt(self._eps_squared) or None, bias)
+            return trace(self.scalar_multiplier, factors, x, like=x.layout).regroup(self.irreps_out)
+
+        return [Equation(equation, {"features": Layout(self.irreps_in)})]
+
+
+@converts
+class _Layer(Fused, _fc._Layer):
+    """``y = √var_out φ(W x / √(h_in var_in))``, one layer of a ``FullyConnectedNet``."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return run(self, super().forward, x)
+
+    def equations(self) -> list[Equation]:
+        activation = "identity" if self.act is None else _normalized(self, "act")
+
+        def equation(x: Scalars) -> Scalars:
+            y = Scalars(mix(parameter(self, "weight", (self.h_in, self.h_out)), x.value))
+            return (y * (max(self.h_in, 1) * self.var_in) ** -0.5).apply(activation) * self.var_out**0.5
+
+        return [Equation(equation, {"x": ScalarLayout(self.h_in)})]
+
+
+@converts
+class FullyConnectedNet(Fused, nn.FullyConnectedNet):
+    def forward(self, input: Tensor) -> Tensor:
+        return run(self, super().forward, input)
+
+    def equations(self) -> list[Equation]:
+        def equation(x: Scalars) -> Scalars:
+            for layer in self:
+                x = trace(layer, x)
+            return x
+
+        return [Equation(equation, {"input": ScalarLayout(self.hs[0])})]

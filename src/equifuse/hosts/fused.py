@@ -1,0 +1,204 @@
+"""What every converted class shares: a call plays tapes if they are sure to do as the host would, else the host's code.
+
+A converted class derives from the host's and adds no state, so converting a module only sets its ``__class__``.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+from torch.nn.utils.parametrize import type_before_parametrizations
+
+from equifuse.hosts.libraries import untested
+from equifuse.runtime import checks, torch_rules  # noqa: F401  (registers the equations of torch.nn)
+from equifuse.runtime.call import Shapes, play
+from equifuse.runtime.guard import Guard, memo_of
+from equifuse.runtime.rules import RULES, Equation, hook_tables
+from equifuse.runtime.tape import Call, Parameter, Run, Tape
+from equifuse.runtime.tracer import record, watch
+
+# What reading a module that is not as its constructor left it may raise. The message is the reason in the report.
+NOT_UNDERSTOOD = (ValueError, TypeError, AttributeError)
+
+# The converted class of each host class.
+CLASSES: dict[type, type[Fused]] = {}
+
+F = TypeVar("F", bound="type[Fused]")
+
+
+class Fused:
+    """Comes first among the bases of a converted class, and the host's class last."""
+
+    ranks: ClassVar[tuple[int, ...]] = (1,)  # The trailing rank of each input.
+    broadcasts: ClassVar[bool] = False  # Whether the host broadcasts its inputs' leading axes as the runtime does.
+    draws: ClassVar[bool] = False  # Whether it is a dropout.
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    def equations(self) -> Sequence[Equation]:
+        """One equation, or one on either side of an attention. Raises if an option is not understood."""
+        raise NotImplementedError
+
+    def live_constants(self) -> Hashable:
+        """What the equations read from the values of tensors, which a guard cannot see change."""
+        return ()
+
+    def __prepare_scriptable__(self) -> None:
+        raise RuntimeError(
+            f"TorchScript cannot compile an accelerated {type(self).__name__}. Call equifuse.restore(model) first."
+        )
+
+
+def converts(kind: F) -> F:
+    """Register a converted class. Modules that keep the host's class are not affected."""
+    CLASSES[kind.__bases__[-1]] = kind
+    RULES[kind] = _as_child
+    return kind
+
+
+def _equations(module: Any) -> Any:
+    if reason := untested(type(module)):  # A pickle may be loaded beside another version of its host.
+        raise ValueError(reason)
+    return module.equations()
+
+
+def _as_child(module: Any) -> Equation | None:
+    """The equation that a parent may trace through."""
+    try:
+        first, *others = _equations(module)
+        return None if others or module.live_constants() else _watching(module, first)
+    except NOT_UNDERSTOOD:
+        return None
+
+
+def _watching(module: nn.Module, equation: Equation) -> Equation:
+    def trace(*inputs: Any) -> Any:
+        watch(*tree(module))
+        return equation.trace(*inputs)
+
+    return Equation(trace, equation.layouts)
+
+
+def tree(module: nn.Module) -> Iterator[nn.Module]:
+    """A module and its descendants, without the code that e3nn generates."""
+    yield module
+    for name, child in module.named_children():
+        if name not in vars(module).get("__codegen__", ()) and not isinstance(child, torch.jit.ScriptModule):
+            yield from tree(child)
+
+
+def plain(parent: Any, name: str, *kinds: type) -> Any:
+    """A child whose ``forward`` an equation stands in for. It must be of a host's own class, and have no hook."""
+    child = parent.get_submodule(name)
+    if type_before_parametrizations(child) not in (*kinds, *map(CLASSES.get, kinds)) or is_wrapped(child):
+        raise ChildError(name, child)
+    return child
+
+
+def is_wrapped(module: nn.Module) -> bool:
+    return "forward" in vars(module) or any(hook_tables(module))
+
+
+class ChildError(ValueError):
+    """A child has to be called, so its parent runs the host's code. That ends when the child is put back as it was."""
+
+    def __init__(self, name: str, child: nn.Module) -> None:
+        state = "is hooked" if any(hook_tables(child)) else f"({type(child).__name__}) is not fused"
+        super().__init__(f"its child {name} {state}")
+
+
+class Plan(NamedTuple):
+    """The tapes of a call and where their tensors lie, or why there are none."""
+
+    tapes: tuple[Tape, ...] = ()
+    tensors: tuple[tuple[dict[str, Any], str, tuple[int, ...]], ...] = ()
+    obstacle: str = ""
+
+
+def plan(module: Any, shapes: Shapes) -> Plan:
+    """For inputs of these trailing shapes. It is remembered until the module changes."""
+    memo, key = memo_of(module), (shapes, module.live_constants())
+    for guard, known in memo.get(key, ()):
+        if guard.holds(module):
+            return known
+    try:
+        tapes = tuple(_tapes(module, shapes))
+        new = Plan(tapes, tuple(_tensors(module, tapes)))
+    except NOT_UNDERSTOOD as error:
+        new = Plan(obstacle=str(error))
+    memo.remember(key, Guard(module, tree(module), ()), new)
+    return new
+
+
+def _tapes(module: Any, shapes: Shapes) -> Iterator[Tape]:
+    equations = _equations(module)
+    given = dict(zip(equations[0].layouts, shapes, strict=True))
+    for equation in equations:
+        layouts = {
+            name: checks.closed_layout(type(module).__name__, name, layout, given.get(name, layout.shape))
+            for name, layout in equation.layouts.items()
+        }
+        _, tape = record(module, equation, layouts)
+        # The host's own code calls such a child with the very arguments that a hook or a subclass expects.
+        for step in tape.steps:
+            if isinstance(step, Call):
+                raise ChildError(name := ".".join(step.path), module.get_submodule(name))
+        yield tape
+
+
+def _tensors(module: nn.Module, tapes: Sequence[Tape]) -> Iterator[tuple[dict[str, Any], str, tuple[int, ...]]]:
+    for source in (x for tape in tapes for step in tape.steps if isinstance(step, Run) for x in step.sources):
+        if isinstance(source, Parameter):
+            owner = module.get_submodule(".".join(source.path))
+            yield owner._buffers if source.name in owner._buffers else owner._parameters, source.name, source.shape
+
+
+def _tapes_in(module: Any, shapes: Shapes, dtype: torch.dtype, device: torch.device) -> tuple[Tape, ...]:
+    """The plan's tapes, if its tensors are as it expects them. A parametrized one does not exist until it is read."""
+    tapes, tensors, _ = plan(module, shapes)
+    for table, name, shape in tensors:
+        x = table.get(name)
+        if x is not None and (x.shape != shape or (shape and x.dtype is not dtype) or x.device != device):
+            return ()
+    return tapes
+
+
+def tapes_for(module: Any, inputs: Sequence[Any]) -> tuple[Tape, ...]:
+    """The tapes that compute this call. There are none where the host would promote, broadcast, cast or raise."""
+    first = inputs[0]
+    if not isinstance(first, Tensor) or first.dtype not in checks.FLOATS or checks.is_autocast(first):
+        return ()
+    dtype, device = first.dtype, first.device
+    for x in inputs:
+        if x is not None and not (_is_dense(x) and x.dtype is dtype and x.device == device):
+            return ()
+    shapes = tuple([checks.trailing_shape("", "", rank, x) for rank, x in zip(module.ranks, inputs, strict=True)])
+    if is_dynamo_compiling():
+        from equifuse.runtime import dynamo
+
+        tapes = dynamo.derived(_tapes_in, module, shapes, dtype, device)
+    else:
+        tapes = _tapes_in(module, shapes, dtype, device)
+    if not tapes or not checks.all_fit(tapes[0].inputs, inputs):
+        return ()
+    if len(inputs) > 1 and not module.broadcasts:
+        rows = [x.shape[: -len(e.shape)] for x, e in zip(inputs, tapes[0].inputs, strict=True) if e and e.per_row]
+        if rows[1:] != rows[:-1]:
+            return ()
+    return tapes
+
+
+def _is_dense(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.layout is torch.strided and not x.is_nested
+
+
+def run(module: Any, stock: Any, *inputs: Any) -> Any:
+    """A call of a module with one equation. ``stock`` is the host's ``forward``."""
+    tapes = tapes_for(module, inputs)
+    return play(module, tapes[0], inputs) if tapes else stock(*inputs)

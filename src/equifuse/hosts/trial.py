@@ -1,0 +1,205 @@
+"""Runs a model on an example without changing it: to compare it before and after, and to see where its time goes."""
+
+from __future__ import annotations
+
+import copy
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map
+
+from equifuse.hosts.fused import CLASSES, tree
+from equifuse.hosts.report import Agreement, Entry, Share
+
+# A .double() e3nn model keeps tables that were rounded to float32, and lgatr rounds some constants in any model.
+_TOLERANCES = {torch.float64: 1e-5, torch.float32: 2e-3, torch.float16: 5e-2, torch.bfloat16: 2e-1}
+
+# A gradient that is zero in exact arithmetic holds rounding noise from the others, up to this share of the largest.
+_NOISE_FLOOR = 1e-3
+
+
+class MismatchError(RuntimeError):
+    """The accelerated model differs from the original on the example. It has been restored."""
+
+
+class Results(NamedTuple):
+    outputs: dict[str, Tensor]
+    gradients: dict[str, Tensor | None]
+
+
+class Trial:
+    def __init__(self, model: nn.Module, inputs: Any, named: Mapping[str, Any]) -> None:
+        self.model = model
+        self.example = () if inputs is None else inputs if type(inputs) is tuple else (inputs,), dict(named)
+
+    def inputs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """A copy of the example, since graph networks write into theirs."""
+        return tree_map(_copied, self.example)
+
+    @contextmanager
+    def harmless(self) -> Iterator[None]:
+        """Leaves buffers and random generators as they were. Host dropouts are off: a GPU would draw other masks."""
+        buffers = [(x, x.clone()) for x in self.model.buffers()]
+        kinds = tuple(kind for kind, converted in CLASSES.items() if converted.draws)
+        dropouts = [module for module in self.model.modules() if isinstance(module, kinds) and module.training]
+        gpus = {x.device.index for x in self.model.parameters() if x.is_cuda}
+        try:
+            for module in dropouts:
+                module.eval()
+            with torch.random.fork_rng(gpus), torch.enable_grad(), torch.compiler.set_stance("force_eager"):
+                yield
+        finally:
+            for module in dropouts:
+                module.train()
+            for buffer, saved in buffers:
+                buffer.data.copy_(saved)
+
+    def run(self) -> Results:
+        """The outputs, and the gradients of a fixed random sum of them for whatever requires one."""
+        inputs = self.inputs()
+        leaves = dict(self.model.named_parameters()) | _tensors("input", inputs)
+        leaves = {name: x for name, x in leaves.items() if x.requires_grad}
+        with self.harmless():
+            outputs = _tensors("output", self.model(*inputs[0], **inputs[1]))
+            if not outputs:
+                raise ValueError(f"{type(self.model).__name__} returned no tensor on the example, so none is compared.")
+            gradients = _gradients([y for y in outputs.values() if y.requires_grad], leaves)
+            return Results({name: y.detach().clone() for name, y in outputs.items()}, gradients)
+
+
+def _copied(x: Any) -> Any:
+    return x.detach().clone().requires_grad_(x.requires_grad) if isinstance(x, Tensor) else copy.deepcopy(x)
+
+
+def _tensors(name: str, nest: Any) -> dict[str, Tensor]:
+    """The tensors in containers, in graph objects such as PyTorch Geometric's, and in dataclasses."""
+    found = {}
+    for path, x in tree_leaves_with_path(nest):
+        if isinstance(x, Tensor):
+            found[name + keystr(path)] = x
+        elif isinstance(x, Mapping) or hasattr(x, "to_dict") or hasattr(x, "__dataclass_fields__"):
+            fields = dict(x) if isinstance(x, Mapping) else x.to_dict() if hasattr(x, "to_dict") else vars(x)
+            found |= _tensors(name + keystr(path), fields)
+    return found
+
+
+def _gradients(outputs: Sequence[Tensor], leaves: Mapping[str, Tensor]) -> dict[str, Tensor | None]:
+    if not outputs or not leaves:
+        return {}
+    generator = torch.Generator().manual_seed(0)
+    cotangents = [torch.randn(y.shape, generator=generator, device="cpu").to(y) for y in outputs]
+    try:
+        gradients = torch.autograd.grad(outputs, list(leaves.values()), cotangents, allow_unused=True)
+    except RuntimeError as error:
+        # A force field in evaluation mode has used up its graph. Its forces, which are outputs, are the gradients.
+        if "a second time" not in str(error):
+            raise
+        return {}
+    return {f"the gradient of {name}": g for name, g in zip(leaves, gradients, strict=True)}
+
+
+def compare(before: Results, after: Results, tolerance: float | None) -> Agreement:
+    """Raise unless the results agree. A gradient that is ``None`` counts as zero."""
+    if before.outputs.keys() != after.outputs.keys():
+        raise _mismatch(f"it returns {', '.join(after.outputs)} instead of {', '.join(before.outputs)}")
+    floats = [x.dtype for x in (*before.outputs.values(), *before.gradients.values()) if _is_float(x)]
+    allowed = max((_TOLERANCES.get(dtype, 0.0) for dtype in floats), default=0.0) if tolerance is None else tolerance
+    floor = _NOISE_FLOOR * max((_size(g) for g in before.gradients.values() if g is not None), default=0.0)
+    pairs = [(name, x, after.outputs[name], 0.0) for name, x in before.outputs.items()]
+    pairs += [
+        (name, g, torch.zeros_like(g) if (h := after.gradients.get(name)) is None else h, floor)
+        for name, g in before.gradients.items()
+        if g is not None
+    ]
+    worst = 0.0
+    for name, x, y, least in pairs:
+        if (x.shape, x.dtype) != (y.shape, y.dtype):
+            raise _mismatch(f"{name} is {y.dtype} {tuple(y.shape)} instead of {x.dtype} {tuple(x.shape)}")
+        # Where the original has no finite number there is nothing to match: lgatr and e3nn give NaN at zero norms.
+        finite = x.isfinite()
+        error = _size(y[finite].double() - x[finite].double()) if y[finite].isfinite().all() else float("inf")
+        difference = error and error / (max(_size(x), least) or 1.0)
+        if difference > (allowed if _is_float(x) else 0.0):
+            raise _mismatch(f"{name} differs by {difference:.1e} of its size, and the tolerance is {allowed:.0e}")
+        worst = max(worst, difference)
+    return Agreement(len(before.outputs), len(pairs) - len(before.outputs), worst)
+
+
+def _is_float(x: Tensor | None) -> bool:
+    return x is not None and x.is_floating_point()
+
+
+def _size(x: Tensor) -> float:
+    """The largest finite magnitude."""
+    return float(x.double().nan_to_num(0, 0, 0).abs().max()) if x.numel() else 0.0
+
+
+def _mismatch(what: str) -> MismatchError:
+    return MismatchError(
+        f"The accelerated model must match the original on the example, but {what}. The model was restored. "
+        "If the model amplifies rounding, try it in float64 or pass a tolerance."
+    )
+
+
+class _Clock:
+    """Books time to the module that is running, and that of a backward step to the module that made the step.
+
+    A force field differentiates itself, so most of its call is such steps.
+    """
+
+    def __init__(self, root: tuple[str, bool]) -> None:
+        self.seconds: dict[tuple[str, bool], float] = defaultdict(float)
+        self.owners = [root]
+        self.claimed: set[Any] = set()
+        self.last = time.perf_counter()
+
+    def book(self, made: Any = None) -> None:
+        """Up to now. The running module also owns the new steps that lead to the tensors ``made``."""
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        self.seconds[owner := self.owners[-1]] += time.perf_counter() - self.last
+        pending = [x.grad_fn for x in _tensors("", made).values()]
+        while pending:
+            if (node := pending.pop()) is not None and node not in self.claimed and node.next_functions:
+                self.claimed.add(node)
+                node.register_prehook(lambda _: self.enter(owner))
+                node.register_hook(lambda *_: self.leave())
+                pending += [following for following, _ in node.next_functions]
+        self.last = time.perf_counter()
+
+    def enter(self, owner: tuple[str, bool], made: Any = None) -> None:
+        self.book(made)
+        self.owners.append(owner)
+
+    def leave(self, made: Any = None) -> None:
+        self.book(made)
+        self.owners.pop()
+
+
+def profile(trial: Trial, entries: Sequence[Entry]) -> tuple[Share, ...]:
+    """The time of one call by class. Only modules outside the fused ones are hooked, since a hook ends fusion."""
+    model = trial.model
+    roots = {model.get_submodule(entry.name) for entry in entries if entry.fused}
+    inside = {module for root in roots for module in root.modules() if module is not root}
+
+    def owner(module: nn.Module) -> tuple[str, bool]:
+        return type(module).__name__, module in roots
+
+    with ExitStack() as hooks:
+        for module in set(tree(model)) - inside - {model}:
+            if not isinstance(module, torch.fx.GraphModule):  # Generated code counts as its parent's.
+                hooks.enter_context(module.register_forward_pre_hook(lambda m, args: clock.enter(owner(m), args)))
+                hooks.enter_context(module.register_forward_hook(lambda m, args, result: clock.leave(result)))
+        for _ in range(2):  # The hooks make the first call trace again.
+            args, kwargs = trial.inputs()
+            with trial.harmless():
+                clock = _Clock(owner(model))
+                model(*args, **kwargs)
+                clock.book()
+                clock.claimed.clear()  # The steps refer to the clock.
+    return tuple(Share(*key, value) for key, value in clock.seconds.items())
