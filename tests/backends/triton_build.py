@@ -1,6 +1,6 @@
 """Builds the kernels of some layers for sm_90 with no GPU, through the back end's own launches.
 
-``python -m tests.backends.triton_build glu@reference float32 2`` prints a JSON line for each kernel of that layer and
+``python -m tests.backends.triton_build glu@reference:float32:2`` prints a JSON line for each kernel of that layer and
 its derivatives up to order 2. It needs a process of its own, without ``TRITON_INTERPRET``.
 """
 
@@ -50,14 +50,14 @@ def build(program, dtype, rows=3):
     reports, launch = [], triton.JITFunction.run
 
     def build_only(function, *args, warmup, **options):
-        start = time.perf_counter()
+        start = time.process_time()
         with contextlib.redirect_stdout(io.StringIO()) as stream:
             kernel = launch(function, *args, warmup=True, **options)
         if log := stream.getvalue():
             reports.append(
                 {
                     "kernel": kernel.name,
-                    "seconds": round(time.perf_counter() - start, 1),
+                    "seconds": round(time.process_time() - start, 1),
                     "registers": int(re.search(r"Used (\d+) registers", log)[1]),
                     "spilled": sum(map(int, re.findall(r"(\d+) bytes spill", log))),
                     "shared": kernel.metadata.shared,
@@ -74,13 +74,14 @@ def build(program, dtype, rows=3):
     return reports
 
 
-def main(name, precision, order):
-    torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
-    dtype = torch.float32 if precision == "tf32" else getattr(torch, precision)
-    for program in programs_of(name):
-        for i, derived in enumerate(derivatives(program, int(order))):
-            for report in build(derived, dtype):
-                print(json.dumps({"order": i, **report}), flush=True)
+def main(*jobs):
+    for name, precision, order in (job.split(":") for job in jobs):
+        torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+        dtype = torch.float32 if precision == "tf32" else getattr(torch, precision)
+        for program in programs_of(name):
+            for i, derived in enumerate(derivatives(program, int(order))):
+                for report in build(derived, dtype):
+                    print(json.dumps({"layer": name, "precision": precision, "order": i, **report}), flush=True)
 
 
 if __name__ == "__main__":

@@ -109,6 +109,11 @@ def concatenate(axis: int, *parts: Tensor) -> Tensor:
     return torch.cat(parts, axis)
 
 
+def flatten(x: Tensor, axis: int) -> Tensor:
+    """Merge an axis with the next. The batching of ``is_grads_batched`` has no rule for ``torch.flatten``."""
+    return x.reshape(*x.shape[:axis], x.shape[axis] * x.shape[axis + 1], *x.shape[axis + 2 :])
+
+
 def fold(x: Tensor, axis: int, times: int, tiled: bool) -> Tensor:
     """Sum the ``times`` repeats along an axis: the transpose of repeating."""
     if x.shape[axis] == times:

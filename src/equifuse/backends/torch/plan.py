@@ -10,7 +10,7 @@ from torch import Tensor
 from equifuse.backends.torch import tables
 from equifuse.backends.torch.functions import FUNCTIONS
 from equifuse.backends.torch.graph import Node, Schedule, numbers, placeholder, window
-from equifuse.backends.torch.indexing import concatenate, gather, grid, positions, scatter, strided
+from equifuse.backends.torch.indexing import concatenate, flatten, gather, grid, positions, scatter, strided
 from equifuse.backends.torch.tables import Block
 from equifuse.program import ops
 from equifuse.program.program import Program, Rows, Total
@@ -69,7 +69,7 @@ class _Planner:
         others = [((c,), self.nodes[x]) for c, x in terms if x not in mixes]
         if not mixes:
             return tables.combine(others)
-        total = Node(torch.flatten, tables.combine(others), 0, 1) if others else None
+        total = Node(flatten, tables.combine(others), 0) if others else None
         for c, x in terms:
             if x in mixes:
                 assert isinstance(x.op, ops.Mix)
@@ -86,7 +86,7 @@ class _Planner:
         for x, pattern in ((a, left), (b, right)):
             distinct = gather(self.nodes[x.args[0]], 2, x.args[0].copies, pattern.distinct)
             blocks.append(Block(Node(torch.unsqueeze, distinct, 2 if pattern.tiled else 3), x.dim))
-        return Node(torch.flatten, tables.product(table, blocks[0], blocks[1], dim, rank=4), 2)
+        return Node(flatten, tables.product(table, blocks[0], blocks[1], dim, rank=4), 2)
 
     def rows_output(self, output: Rows) -> Node:
         """Always a new contiguous tensor, so that it aliases no input and nothing saved for the backward pass."""
@@ -108,7 +108,7 @@ class _Planner:
         return Node(_shaped_copy, scatter(parts, 0, output.argument.size), output.shape)
 
     def flat(self, value: Value) -> Node:
-        return Node(torch.flatten, self.nodes[value], 0, 1)
+        return Node(flatten, self.nodes[value], 0)
 
     def view(self, view: View) -> Node:
         return strided(placeholder(view.argument), self.arguments[view.argument].size, view)
@@ -139,7 +139,7 @@ def _unflatten(x: Tensor, dim: int, rows: int) -> Tensor:
 
 
 def _interleaved(x: Tensor) -> Tensor:
-    return x.permute(1, 2, 0).flatten(1)
+    return flatten(x.permute(1, 2, 0), 1)
 
 
 def _interleaved_copy(x: Tensor) -> Tensor:
@@ -151,7 +151,7 @@ def _with_leading(x: Tensor, leading: tuple[int, ...], shape: tuple[int, ...]) -
 
 
 def _outer(a: Tensor, b: Tensor) -> Tensor:
-    return torch.mm(a.t(), b).flatten()
+    return flatten(torch.mm(a.t(), b), 0)
 
 
 def _shaped_copy(x: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby
@@ -71,7 +72,7 @@ def product(table: Table, a: Block, b: Block, dim: int, rank: int = 3) -> Node:
     matrices: dict[int, list[float]] = defaultdict(lambda: [0.0] * (dim * b.dim))
     for k, i, j, c in table:
         matrices[i][k * b.dim + j] = c
-    total, flat = None, Node(torch.flatten, b.node, 1)
+    total, flat = None, Node(_as_matrix, b.node)
     for i, matrix in matrices.items():
         factors = window(a.node, 0, a.dim, i, i + 1), Node(_transform, numbers(matrix, dim, b.dim), flat, b.node)
         total = Node(torch.mul, *factors) if total is None else Node(torch.addcmul, total, *factors)
@@ -81,6 +82,10 @@ def product(table: Table, a: Block, b: Block, dim: int, rank: int = 3) -> Node:
 
 def _add(a: Tensor, b: Tensor, c: float) -> Tensor:
     return a + b if c == 1 else torch.add(a, b, alpha=c)
+
+
+def _as_matrix(x: Tensor) -> Tensor:
+    return x.reshape(x.shape[0], math.prod(x.shape[1:]))
 
 
 def _transform(matrix: Tensor, flat: Tensor, like: Tensor) -> Tensor:

@@ -84,7 +84,7 @@ def _entered(device: torch.device) -> AbstractContextManager[Any]:
 
 
 def _checked(x: Tensor, argument: Argument, leading: tuple[int, ...], like: Tensor) -> Tensor:
-    """A per-row tensor with two axes and any strides, or a contiguous shared one."""
+    """A contiguous shared tensor, or a per-row one with two axes whose rows are contiguous but any distance apart."""
     shape = leading + argument.shape if argument.per_row else argument.shape
     if x.shape != shape or x.dtype != like.dtype or x.device != like.device:
         raise ValueError(
@@ -94,4 +94,9 @@ def _checked(x: Tensor, argument: Argument, leading: tuple[int, ...], like: Tens
     if x.numel() and not x.untyped_storage().data_ptr():
         raise ValueError(f"A tensor of shape {shape} has no memory. Was its storage freed?")
     x = x.resolve_neg()
-    return x.reshape(math.prod(leading), argument.size) if argument.per_row else x.contiguous()
+    if not argument.per_row:
+        return x.contiguous()
+    x = x.reshape(math.prod(leading), argument.size)
+    if x.stride(1) == 1:
+        return x
+    return x[:1].contiguous().expand_as(x) if x.stride(0) == 0 else x.contiguous()

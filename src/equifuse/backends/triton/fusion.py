@@ -40,7 +40,7 @@ def fuse(lowered: Lowered) -> dict[Strip, list[Strip]]:
         owner = strip
         if isinstance(strip.op, Polynomial | Map) and strip.args and not is_long(strip):
             user = next(iter(users[strip])) if len(users[strip]) == 1 and strip not in stored else None
-            if user in clusters and _fits([strip, *clusters[user]]):
+            if user in clusters and fits([strip, *clusters[user]]):
                 owner = user
             clusters[owner] = [strip, *clusters.get(owner, ())]
         for arg in strip.args:
@@ -50,8 +50,8 @@ def fuse(lowered: Lowered) -> dict[Strip, list[Strip]]:
 
 def formula(members: Sequence[Strip], results: Sequence[Strip]) -> tuple[Formula, list[Strip], tuple[float, ...]]:
     """The formula of some strips in order, with its inputs and its coefficients."""
-    inputs = _inputs(members)
-    number = {strip: i for i, strip in enumerate((*inputs, *members))}
+    given = inputs(members)
+    number = {strip: i for i, strip in enumerate((*given, *members))}
     steps, coefficients = [], []
     for strip in members:
         args = tuple(number[x] for x in strip.args)
@@ -61,7 +61,7 @@ def formula(members: Sequence[Strip], results: Sequence[Strip]) -> tuple[Formula
         else:
             assert isinstance(strip.op, Map)
             steps.append(Step(strip.op.function, (args,)))
-    return Formula(len(inputs), tuple(steps), tuple(number[x] for x in results)), inputs, tuple(coefficients)
+    return Formula(len(given), tuple(steps), tuple(number[x] for x in results)), given, tuple(coefficients)
 
 
 def worth_unrolling(products: Sequence[Sequence[Strip]]) -> set[Strip]:
@@ -85,9 +85,9 @@ def _terms(formula: Formula) -> int:
     return sum(len(step.operands) for step in formula.steps)
 
 
-def _inputs(members: Sequence[Strip]) -> list[Strip]:
+def inputs(members: Sequence[Strip]) -> list[Strip]:
     return list(dict.fromkeys(x for strip in members for x in strip.args if x not in members))
 
 
-def _fits(members: Sequence[Strip]) -> bool:
-    return len(members) <= tuning.FORMULA_STEPS and len(_inputs(members)) <= tuning.FORMULA_INPUTS
+def fits(members: Sequence[Strip]) -> bool:
+    return len(members) <= tuning.FORMULA_STEPS and len(inputs(members)) <= tuning.FORMULA_INPUTS

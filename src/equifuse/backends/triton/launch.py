@@ -61,7 +61,7 @@ class Launcher:
                     *(scratch, packed, sums, self.integers, self.numbers),
                     *[tensors[position] for position in loads + stores],
                     *(first, stop),
-                    *[stride for position in loads for stride in tensors[position].stride()],
+                    *[tensors[position].stride(0) for position in loads],
                     "tf32" if tf32 else "ieee",
                     **self.options,
                 )

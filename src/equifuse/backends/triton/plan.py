@@ -226,7 +226,7 @@ class _Planner:
             tiles = (_padded(lines, side).reshape(-1, side) for lines in (task.writes, task.reads[-copies:]))
             offset = self.pack_tiles(task.terms, side)
             for i, (targets, addends) in enumerate(zip(*tiles, strict=True)):
-                jobs.append((rounds(task), offset + i * side * len(sources), targets, addends, sources))
+                jobs.append((rounds(task), (offset + i * side * len(sources)) // depth, targets, addends, sources))
         batches = list(_batches(jobs))
         call = self.call("mix", len(batches), side)
         for lengths, offsets, targets, addends, sources in batches:
@@ -249,7 +249,7 @@ class _Planner:
         return self.packed[terms, side]
 
     def align(self) -> None:
-        self.pack(-1, np.zeros(-self.scales.size % 16), 0.0)
+        self.pack(-1, np.zeros(-self.scales.size % tuning.DEPTH), 0.0)
 
     def outer(self, group: list[tasks.Outer]) -> Call:
         def corners(task: tasks.Outer, side: int) -> list[tuple[int, int]]:

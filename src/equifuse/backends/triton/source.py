@@ -32,7 +32,9 @@ def tensors_of(kernel: Kernel, step: str) -> list[int]:
 def _formula(name: str, formula: Formula, literals: list[float | None], floor: float) -> Iterator[str]:
     """Table, per batch: the lines of each input, then of each result. Numbers: each coefficient that is no literal."""
     yield "@triton.jit(noinline=True)"
-    yield f"def {name}(lines, pitch, table, numbers, count, WIDTH: tl.constexpr):"
+    yield f"def {name}(lines, pitch, table, at, count, numbers, numbers_at, WIDTH: tl.constexpr):"
+    yield "    table += at"
+    yield "    numbers += numbers_at"
     yield "    e = tl.arange(0, WIDTH)[:, None]"
     yield "    row = lines + tl.arange(0, ROWS)[None, :]"
     yield "    while count > 0:"
@@ -62,7 +64,7 @@ def _kernel(plan: Plan, index: int, kernel: Kernel, names: dict[Formula, str]) -
     """Each block takes every ``num_programs``-th tile of the rows from ``first`` to ``stop``."""
     loads = tensors_of(kernel, "load")
     pointers = [f"t{i}" for i in loads + tensors_of(kernel, "store")]
-    sizes = ["first", "stop", *(f"t{i}_{axis}" for i in loads for axis in ("row", "column"))]
+    sizes = ["first", "stop", *(f"t{i}_stride" for i in loads)]
     parameters = ["scratch", "packed", "partial", "integers", "numbers", *pointers, *(f"{x}: tl.int64" for x in sizes)]
     # Neither sizes nor the alignment of the caller's tensors may cause another build.
     yield f"@triton.jit(do_not_specialize={pointers + sizes})"
@@ -93,22 +95,22 @@ def _kernel(plan: Plan, index: int, kernel: Kernel, names: dict[Formula, str]) -
 
 
 def _call(call: Call, pitch: str, names: dict[Formula, str]) -> str:
-    start = f"lines, {pitch}, integers + {call.integers}"
-    numbers, count, tensor = f"numbers + {call.numbers}", _variable(call.count), f"t{call.position}"
+    start = f"lines, {pitch}, integers, {_variable(call.integers)}, {_variable(call.count)}"
+    numbers, tensor = f"numbers, {_variable(call.numbers)}", f"t{call.position}"
     match call.step:
         case "load":
-            return f"steps.load({start}, {count}, {tensor} + row * {tensor}_row, {tensor}_row, {tensor}_column, rows)"
+            return f"steps.load({start}, {tensor}, {tensor}_stride, row, rows)"
         case "store":
-            return f"steps.store({start}, {count}, {tensor} + row * {call.count}, rows)"
+            return f"steps.store({start}, {tensor}, row, rows)"
         case "sums":
-            return f"steps.sums({start}, {numbers}, {count})"
+            return f"steps.sums({start}, {numbers})"
         case "mix":
-            return f"steps.mix({start}, {count}, packed, {call.width}, PRECISION)"
+            return f"steps.mix({start}, packed, {call.width}, PRECISION)"
         case "outer":
-            partial = f"partial + {call.position}"
-            return f"steps.outer({start}, {numbers}, {count}, {partial}, rows, adds, {call.width}, PRECISION)"
+            partial = f"partial, {_variable(call.position)}"
+            return f"steps.outer({start}, {numbers}, {partial}, rows, adds, {call.width}, PRECISION)"
     assert isinstance(call.step, Formula)
-    return f"{names[call.step]}({start}, {numbers}, {count}, {call.width})"
+    return f"{names[call.step]}({start}, {numbers}, {call.width})"
 
 
 def _variable(count: int) -> str:

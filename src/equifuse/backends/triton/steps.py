@@ -2,7 +2,9 @@
 
 Line ``n`` of a tile starts at ``lines + n * pitch * ROWS``. Line 0 holds zeros: it pads operands, and as a target
 it is skipped. Steps are not inlined, so each is compiled once however often a kernel calls it, and each has the
-registers to itself. Loops with a run-time bound use ``while``, which Triton's interpreter runs under every NumPy.
+registers to itself. They add ``at`` and ``numbers_at`` to the tables themselves: the caller would compute all those
+pointers ahead of its loop, and spill them. Loops use ``while``, since under NumPy 2.4 Triton's interpreter cannot
+run ``range`` to a run-time bound.
 """
 
 import triton
@@ -72,39 +74,40 @@ def fill(lines, pitch, packed, count):
 
 
 @triton.jit(noinline=True)
-def load(lines, pitch, table, count, tile, row_stride, column_stride, rows):
+def load(lines, pitch, table, at, count, tensor, stride, first, rows):
     """Transpose a tile of rows into lines, reading along the rows. Table: the line of each column."""
     r = tl.arange(0, ROWS)
+    row = tensor + (first + r[:, None]) * stride
     start = 0
     while start < count:
         c = start + tl.arange(0, COLUMNS)
-        line = tl.load(table + c)
-        places = tile + r[:, None].to(tl.int64) * row_stride + c[None, :].to(tl.int64) * column_stride
+        line = tl.load(table + at + c)[:, None]
         # Rows are read once, so they should not push the scratch out of the cache.
-        x = tl.load(places, (r[:, None] < rows) & (c[None, :] < count), 0.0, eviction_policy="evict_first")
-        x = tl.trans(x).to(lines.dtype.element_ty)
-        tl.store(lines + line[:, None] * pitch * ROWS + r[None, :], x, line[:, None] > 0)
+        x = tl.load(row + c[None, :], (r[:, None] < rows) & (c[None, :] < count), 0.0, eviction_policy="evict_first")
+        tl.store(lines + line * pitch * ROWS + r[None, :], tl.trans(x), line > 0)
         start += COLUMNS
     tl.debug_barrier()
 
 
 @triton.jit(noinline=True)
-def store(lines, pitch, table, count, tile, rows):
+def store(lines, pitch, table, at, count, tensor, first, rows):
     """Transpose lines into a tile of contiguous rows. Table: the line of each column."""
     r = tl.arange(0, ROWS)
+    row = tensor + (first + r[:, None]) * count
     start = 0
     while start < count:
         c = start + tl.arange(0, COLUMNS)
-        y = tl.load(lines + tl.load(table + c)[:, None] * pitch * ROWS + r[None, :])
-        mask = (r[:, None] < rows) & (c[None, :] < count)
-        tl.store(tile + r[:, None].to(tl.int64) * count + c[None, :], tl.trans(y), mask, eviction_policy="evict_first")
+        y = tl.trans(tl.load(lines + tl.load(table + at + c)[:, None] * pitch * ROWS + r[None, :]))
+        tl.store(row + c[None, :], y, (r[:, None] < rows) & (c[None, :] < count), eviction_policy="evict_first")
         start += COLUMNS
     tl.debug_barrier()
 
 
 @triton.jit(noinline=True)
-def sums(lines, pitch, table, numbers, count):
+def sums(lines, pitch, table, at, count, numbers, numbers_at):
     """``y[e] = Σ_t c[t, e] a[t, e] b[t, e]``. Table, per batch: the terms, ``y``, then ``a`` and ``b`` of each term."""
+    table += at
+    numbers += numbers_at
     e = tl.arange(0, SUM_LINES)[:, None]
     row = lines + tl.arange(0, ROWS)[None, :]
     while count > 0:
@@ -125,62 +128,71 @@ def sums(lines, pitch, table, numbers, count):
 
 
 @triton.jit(noinline=True)
-def mix(lines, pitch, table, count, packed, SIDE: tl.constexpr, PRECISION: tl.constexpr):
+def mix(lines, pitch, table, at, count, packed, SIDE: tl.constexpr, PRECISION: tl.constexpr):
     """``y[v] = addend[v] + Σ_u weights[u, v] x[u]``: each warp takes ``SIDE`` copies of one strip.
 
     Table, per batch: the most rounds; by warp its rounds, weights, ``y`` and addend; then by round and warp, ``x``.
+    Tiles move with two axes, which gives each warp whole cache lines.
     """
-    warp = tl.arange(0, WARPS)[:, None, None]
-    v = tl.arange(0, SIDE)[None, :, None]
-    u = tl.arange(0, DEPTH)
-    row = lines + tl.arange(0, ROWS)[None, None, :]
+    table += at
+    warp = tl.arange(0, WARPS)[:, None]
+    v = tl.arange(0, WARPS * SIDE)[:, None]
+    u = tl.arange(0, WARPS * DEPTH)[:, None]
+    row = lines + tl.arange(0, ROWS)[None, :]
     while count > 0:
         longest = tl.load(table)
         rounds = tl.load(table + 1 + warp)
-        weights = tl.load(table + 1 + WARPS + warp) // 16 * 16  # No change: it tells the compiler the alignment.
-        targets = table + 1 + 2 * WARPS + warp * SIDE + v
-        y = tl.load(row + tl.load(targets + WARPS * SIDE) * pitch * ROWS)
-        table += 1 + 2 * WARPS + 2 * WARPS * SIDE
+        weights = tl.load(table + 1 + WARPS + warp) * DEPTH + tl.arange(0, DEPTH * SIDE)[None, :]
+        targets = table + 1 + 2 * WARPS
+        y = tl.load(row + tl.load(targets + WARPS * SIDE + v) * pitch * ROWS).reshape(WARPS, SIDE, ROWS)
+        table = targets + 2 * WARPS * SIDE
         done = 0
         while done < longest:
-            w = tl.load(packed + weights + (done * DEPTH + u[None, None, :]) * SIDE + v, done < rounds, 0.0)
-            x = tl.load(row + tl.load(table + warp * DEPTH + u[None, :, None]) * pitch * ROWS)
-            y = tl.dot(w, x, y, input_precision=PRECISION, out_dtype=y.dtype)
+            w = tl.load(packed + weights + done * DEPTH * SIDE, done < rounds, 0.0).reshape(WARPS, DEPTH, SIDE)
+            x = tl.load(row + tl.load(table + u) * pitch * ROWS).reshape(WARPS, DEPTH, ROWS)
+            y = tl.dot(w.permute(0, 2, 1), x, y, input_precision=PRECISION, out_dtype=y.dtype)
             table += WARPS * DEPTH
             done += 1
-        target = tl.load(targets)
-        tl.store(row + target * pitch * ROWS, y, target > 0)
+        target = tl.load(targets + v)
+        tl.store(row + target * pitch * ROWS, y.reshape(WARPS * SIDE, ROWS), target > 0)
         count -= 1
     tl.debug_barrier()
 
 
 @triton.jit(noinline=True)
-def outer(lines, pitch, table, numbers, count, partial, rows, adds, SIDE: tl.constexpr, PRECISION: tl.constexpr):
-    """``partial[job, u, v] += Σ_t c[t] Σ_rows a[t, u] b[t, v]``, one job for each warp. Only this block has ``partial``.
+def outer(
+    lines, pitch, table, at, count, numbers, numbers_at, partial, partial_at, rows, adds,
+    SIDE: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """``partial[job, u, v] += Σ_t c[t] Σ_rows a[t, u] b[t, v]``, one job for each warp, in this block's own sums.
 
     Table, per batch: the terms, then ``a`` and ``b`` of each by warp.
     """
+    table += at
+    numbers += numbers_at
+    partial += partial_at
     warp = tl.arange(0, WARPS)[:, None, None]
-    u = tl.arange(0, SIDE)[None, :, None]
-    element = (warp * SIDE + u) * SIDE + tl.arange(0, SIDE)[None, None, :]
+    u = warp * SIDE + tl.arange(0, SIDE)[None, :, None]
+    element = u * SIDE + tl.arange(0, SIDE)[None, None, :]
     while count > 0:
         terms = tl.load(table)
         table += 1
         y = tl.full((WARPS, SIDE, SIDE), 0, lines.dtype.element_ty)
         while terms > 0:
-            for start in tl.static_range(0, ROWS, DEPTH):
+            start = 0
+            while start < rows:
                 r = start + tl.arange(0, DEPTH)[None, None, :]
+                a = tl.load(lines + tl.load(table + u) * pitch * ROWS + r) * tl.load(numbers + warp)
+                b = tl.load(lines + tl.load(table + WARPS * SIDE + u) * pitch * ROWS + r)
                 # Past the last row, lines hold what the program makes of zeros, which may not even be finite.
-                a = tl.load(lines + tl.load(table + warp * SIDE + u) * pitch * ROWS + r)
-                b = tl.load(lines + tl.load(table + (WARPS + warp) * SIDE + u) * pitch * ROWS + r)
-                a = tl.where(r < rows, a * tl.load(numbers + warp), 0.0)
-                b = tl.permute(tl.where(r < rows, b, 0.0), (0, 2, 1))
-                y = tl.dot(a, b, y, input_precision=PRECISION, out_dtype=y.dtype)
+                a = tl.where(r < rows, a, 0.0)
+                b = tl.where(r < rows, b, 0.0)
+                y = tl.dot(a, b.permute(0, 2, 1), y, input_precision=PRECISION, out_dtype=y.dtype)
+                start += DEPTH
             table += 2 * WARPS * SIDE
             numbers += WARPS
             terms -= 1
-        y += tl.load(partial + element, (warp < count) & adds, 0.0)
-        tl.store(partial + element, y, warp < count)
+        tl.store(partial + element, y + tl.load(partial + element, (warp < count) & adds, 0.0), warp < count)
         partial += WARPS * SIDE * SIDE
         count -= WARPS
     tl.debug_barrier()

@@ -110,6 +110,7 @@ def divide(program: Program) -> Work:
     divider.store(lowered.writes)
     for accumulation in lowered.accumulations:
         divider.accumulate(accumulation)
+    divider.finish_groups()
     divider.finish_products()
     return Work([*divider.loads.values(), *divider.tasks, *divider.library_mixes()], divider.constants, divider.count)
 
@@ -127,6 +128,12 @@ def by_target(targets: Lines, sources: Lines, count: int, padding: int) -> Lines
     return table
 
 
+@dataclass(eq=False)
+class _Group:
+    members: list[Strip]
+    results: list[Strip]
+
+
 class _Divider:
     def __init__(self, program: Program, clusters: dict[Strip, list[Strip]]) -> None:
         self.widths = [x.size for x in (*program.arguments, *(output.argument for output in program.outputs))]
@@ -137,6 +144,7 @@ class _Divider:
         self.level: dict[Strip, int] = {}
         self.loads: dict[int, Load] = {}
         self.tasks: list[Task] = []
+        self.groups: dict[Strip, _Group] = {}
         self.products: dict[tuple[int, int, int], dict[Strip, Sum]] = defaultdict(dict)
         self.large: dict[tuple[int, Mixes], list[tuple[Lines, Lines]]] = defaultdict(list)
 
@@ -158,8 +166,7 @@ class _Divider:
             case Polynomial() if fusion.is_long(strip):
                 self.lines[strip], self.level[strip] = self.polynomial(strip, strip.op)
             case _ if strip in self.clusters:
-                self.lines[strip] = self.new(strip.copies)
-                self.level[strip] = self.apply(self.clusters[strip], [strip])
+                self.lines[strip], self.level[strip] = self.new(strip.copies), self.group(self.clusters[strip])
 
     def new(self, count: int) -> Lines:
         self.count += count
@@ -181,11 +188,22 @@ class _Divider:
         lines[lines == ZERO] = self.new(int(np.sum(lines == ZERO)))
         return lines.copy()
 
-    def apply(self, members: Sequence[Strip], results: Sequence[Strip]) -> int:
+    def group(self, members: list[Strip]) -> int:
+        """The level of a cluster. One that would wait for a single other formula alone continues that formula."""
+        inputs = fusion.inputs(members)
+        level = self.latest(inputs)
+        host, *others = {self.groups.get(x) for x in inputs if self.level[x] == level}
+        if host is None or others or not fusion.fits(host.members + members):
+            host, level = _Group([], []), level + 1
+        host.members += members
+        host.results.append(members[-1])
+        self.groups[members[-1]] = host
+        return level
+
+    def apply(self, members: Sequence[Strip], results: Sequence[Strip]) -> None:
         formula, inputs, coefficients = fusion.formula(members, results)
         reads, writes = (np.stack([self.lines[x] for x in group]) for group in (inputs, results))
-        self.tasks.append(Apply(self.latest(inputs) + 1, reads, writes, formula, coefficients))
-        return self.tasks[-1].level
+        self.tasks.append(Apply(self.level[results[0]], reads, writes, formula, coefficients))
 
     def scatter(self, strip: Strip, targets: Lines) -> tuple[Lines, int]:
         terms = by_target(targets, np.concatenate([self.lines[x] for x in strip.args]), strip.copies, ZERO)
@@ -215,6 +233,18 @@ class _Divider:
         task = Sum(level, factors, self.new(strip.copies), coefficients)
         self.products[level, strip.origin, strip.copies][strip] = task
         return task.writes, level
+
+    def finish_groups(self) -> None:
+        """Make a task of each formula. It stores only those of its results that some task reads."""
+        groups = dict.fromkeys(self.groups.values())
+        operands = [self.lines[x] for group in groups for x in fusion.inputs(group.members)]
+        operands += [task.reads.ravel() for task in (*self.tasks, *self.library_mixes())]
+        operands += [task.reads.ravel() for product in self.products.values() for task in product.values()]
+        read = np.zeros(self.count, bool)
+        read[np.concatenate([NOTHING, *operands])] = True
+        for group in groups:
+            if results := [x for x in group.results if read[self.lines[x]].any()]:
+                self.apply(group.members, results)
 
     def finish_products(self) -> None:
         """Unroll the products whose components share operands, and leave the other polynomials as looped sums."""
