@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 from equifuse import o3
-from equifuse.o3.per_copy import CopyInvariants
 from tests.catalog.case import Case
 from tests.o3 import references
 
@@ -90,5 +89,4 @@ CASES = [
         shared=(2,),
     ),
     case("FullyConnectedTensorProduct", "FullyConnectedTensorProduct", HIDDEN, "2x0e+1x1o", OUT, shapes=((17,), (5,))),
-    Case("o3.copy_invariants", partial(CopyInvariants, IN), partial(references.CopyInvariants, IN), ((DIM,),)),
 ]

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from fractions import Fraction
 from functools import cache
-from math import comb, factorial, sqrt
+from math import comb, copysign, factorial, isclose, sqrt
 
 import numpy as np
 
@@ -35,9 +35,14 @@ def wigner_3j(l1: int, l2: int, l3: int) -> np.ndarray:
 
 
 def couple(degrees: Degrees, a: Value, b: Value) -> Value:
-    """``y[u, k] = Σ_ij C[i, j, k] a[u, i] b[u, j]``. A single copy broadcasts."""
-    factor, table = _sparse(degrees)
-    return product(table, a, b, 2 * degrees[2] + 1) * factor
+    """``y[u, k] = Σ_ij C[i, j, k] a[u, i] b[u, j]``, once it is scaled by :func:`factor`. A single copy broadcasts."""
+    return product(_sparse(degrees)[1], a, b, 2 * degrees[2] + 1)
+
+
+def factor(degrees: Degrees, weight: float) -> float:
+    """What :func:`couple` must be multiplied by to give ``weight · C``. Roots that cancel give exactly ±1."""
+    scale = weight * _sparse(degrees)[0]
+    return copysign(1, scale) if isclose(abs(scale), 1, rel_tol=1e-15) else scale
 
 
 def entries(degrees: Degrees) -> int:
@@ -54,8 +59,8 @@ def _sparse(degrees: Degrees) -> tuple[float, Table]:
         (int(k), int(i), int(j), float(np.sign(c)) * sizes.setdefault(round(abs(c), 14), float(abs(c))))
         for (i, j, k), c in zip(np.argwhere(dense), dense[dense != 0], strict=True)
     ]
-    factor = Counter(abs(c) for *_, c in table).most_common(1)[0][0]
-    return factor, tuple((k, i, j, c / factor) for k, i, j, c in table)
+    unit = Counter(abs(c) for *_, c in table).most_common(1)[0][0]
+    return unit, tuple((k, i, j, c / unit) for k, i, j, c in table)
 
 
 def _racah(l1: int, l2: int, l3: int, m1: int, m2: int) -> float:

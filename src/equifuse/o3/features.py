@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import nn
 
-from equifuse.o3 import clebsch_gordan
+from equifuse.o3.clebsch_gordan import couple, factor
 from equifuse.o3.irreps import EVEN, ODD, Irrep, Irreps, IrrepsLike, Selection, chooser, selected
 from equifuse.o3.options import check_choice
 from equifuse.program import functions as f
@@ -138,6 +138,9 @@ class Features(runtime.Features):
         chosen, new = chooser(selection), iter(after.terms)
         return Features.from_terms([next(new) if chosen(ir) else (ir, x) for ir, x in self.terms])
 
+    def __getitem__(self, key: object) -> NoReturn:
+        raise SymmetryError("Rotations mix a copy's components, so features have no index. Use select or split.")
+
     # Invariants
 
     def scalars(self) -> Scalars:
@@ -202,7 +205,8 @@ class Features(runtime.Features):
                         f"A channel-wise product into {mul}x{ir} pairs {mul} copies with {mul} or 1, but got "
                         f"{a.copies} and {b.copies}. Bring them to one width with o3.Linear."
                     )
-            terms.append((ir, v.add(*(clebsch_gordan.couple(*p) for p in paths)) * math.sqrt(ir.dim / len(paths))))
+            weight = math.sqrt(ir.dim / len(paths))
+            terms.append((ir, v.add(*(couple(table, a, b) * factor(table, weight) for table, a, b in paths))))
         return Features.from_terms(terms)
 
     def __add__(self, other: Features | Scalars | View | float) -> Features:

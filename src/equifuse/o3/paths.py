@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import combinations, product
 from math import comb
 from typing import NamedTuple
 
-from equifuse.o3.clebsch_gordan import Degrees, couple, entries
+from equifuse.o3.clebsch_gordan import Degrees, couple, entries, factor
 from equifuse.o3.features import Features, Layout
 from equifuse.o3.irreps import Irreps
 from equifuse.o3.weights import PathWeights, Shape, Weights, split_weights, weight_layout
-from equifuse.program.value import Value, add, concat, gather, scatter, sum_copies, zeros
+from equifuse.program.value import Value, add, concat, gather, scatter, split, sum_copies, zeros
 from equifuse.runtime import features as runtime
 
 # What one more mix in a program is worth, in multiply-adds per row: it takes time to build and to enter.
 _MIX_OVERHEAD = 500
+# Table entries beyond which building kernels takes several seconds, so that shorter code is worth some copying.
+_LONG_PROGRAM = 8000
 
 
 class Instruction(NamedTuple):
@@ -40,13 +43,19 @@ def tensor_product(
 ) -> Features:
     """The sum of the paths. ``signs`` holds each path's table relative to e3nn 0.6's: 1 or -1."""
     weights = iter(split_weights(weight, _weight_shapes(instructions)))
+    degrees = [degrees_of(ins, x.irreps, y.irreps, irreps_out) for ins in instructions]
+    operands = [(x.blocks[ins.i_in1], y.blocks[ins.i_in2]) for ins in instructions]
+    ready = _coupled_together(instructions, degrees, operands)
     sums = [[zeros(mul, ir.dim)] for mul, ir in irreps_out]
-    for ins, sign in zip(instructions, signs, strict=True):
+    for i, (ins, sign) in enumerate(zip(instructions, signs, strict=True)):
         w = next(weights) if ins.has_weight else None
-        if 0 not in ins.path_shape:
-            degrees = degrees_of(ins, x.irreps, y.irreps, irreps_out)
-            z = MODES[ins.connection_mode].path(degrees, x.blocks[ins.i_in1], y.blocks[ins.i_in2], w)
-            sums[ins.i_out].append(z * (sign * ins.path_weight))
+        if 0 in ins.path_shape:
+            continue
+        if i in ready:
+            z = ready[i] if w is None else ready[i] * w.vector()
+        else:
+            z = MODES[ins.connection_mode].path(degrees[i], *operands[i], w)
+        sums[ins.i_out].append(z * factor(degrees[i], sign * ins.path_weight))
     return Features(irreps_out, tuple(add(*terms) for terms in sums))
 
 
@@ -64,6 +73,23 @@ def degrees_of(ins: Instruction, irreps_in1: Irreps, irreps_in2: Irreps, irreps_
 
 def _weight_shapes(instructions: Sequence[Instruction]) -> list[Shape]:
     return [ins.path_shape for ins in instructions if ins.has_weight]
+
+
+def _coupled_together(
+    instructions: Sequence[Instruction], degrees: Sequence[Degrees], operands: Sequence[tuple[Value, Value]]
+) -> dict[int, Value]:
+    """In a very long program, the unweighted results of the ``uuu`` paths, from one product for each table."""
+    groups: dict[Degrees, list[int]] = defaultdict(list)
+    for i, ins in enumerate(instructions):
+        if ins.connection_mode == "uuu":
+            groups[degrees[i]].append(i)
+    results: dict[int, Value] = {}
+    if sum(entries(table) * len(group) for table, group in groups.items()) > _LONG_PROGRAM:
+        for table, group in groups.items():
+            left, right = zip(*(operands[i] for i in group), strict=True)
+            parts = split(couple(table, concat(left), concat(right)), [a.copies for a in left])
+            results.update(zip(group, parts, strict=True))
+    return results
 
 
 def _uuu(degrees: Degrees, x: Value, y: Value, w: PathWeights | None) -> Value:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
-
 from torch import Tensor
 
-from equifuse.block import Block
-from equifuse.o3.features import Features, Layout
+from equifuse.o3.features import SIZES, Features, Layout
 from equifuse.o3.irreps import Irreps, IrrepsLike
+from equifuse.o3.options import check_choice
 from equifuse.program.value import fill
-from equifuse.runtime.call import constant_when_compiled
-from equifuse.runtime.features import ScalarLayout, Scalars
+from equifuse.runtime.call import call, constant_when_compiled
+from equifuse.runtime.features import ScalarLayout
+from equifuse.runtime.rules import Equation, Traceable
 
 
 def copy_invariants(x: Tensor, irreps: IrrepsLike, invariants: str = "norm") -> Tensor:
@@ -20,39 +19,38 @@ def copy_invariants(x: Tensor, irreps: IrrepsLike, invariants: str = "norm") -> 
     The norm has no epsilon. At an all-zero copy it and its derivatives of every order are 0. With
     ``invariants="smooth"`` it is replaced by ``√(1 + |v|²) − 1``.
     """
-    return _block(CopyInvariants, irreps, invariants)(x)
+    kind = _KINDS.index(check_choice("invariants", invariants, _KINDS))
+    return call(_INVARIANTS, (x,), (kind, *_numbers(irreps)))
 
 
 def expand_per_copy(values: Tensor, irreps: IrrepsLike) -> Tensor:
     """``y[..., (u, m)] = values[..., u]``: one number per copy, repeated over that copy's components."""
-    return _block(ExpandPerCopy, irreps)(values)
+    return call(_EXPAND, (values,), _numbers(irreps))
 
 
-class CopyInvariants(Block):
-    def __init__(self, irreps: IrrepsLike, kind: str = "norm") -> None:
-        super().__init__(x=Layout(irreps))
-        self.irreps_in = Irreps(irreps)
-        self.irreps_out = Irreps([(self.irreps_in.num_irreps, "0e")])
-        self.kind = kind
+class CopyInvariants(Traceable):
+    """One equation for each kind and layout, all remembered by one module that ``torch.compile`` can name."""
 
-    def trace(self, x: Features) -> Scalars:
-        return x.invariants(self.kind)
+    def equation(self, *part: int) -> Equation:
+        return Equation(lambda x: x.invariants(_KINDS[part[0]]), {"x": Layout(_irreps(part[1:]))})
 
 
-class ExpandPerCopy(Block):
-    def __init__(self, irreps: Irreps) -> None:
-        super().__init__(values=ScalarLayout(irreps.num_irreps))
-        self.irreps = irreps
+class ExpandPerCopy(Traceable):
+    def equation(self, *part: int) -> Equation:
+        irreps = _irreps(part)
+        ones = Features(irreps, tuple(fill(1.0, mul, ir.dim) for mul, ir in irreps))
+        return Equation(ones.scale_copies, {"values": ScalarLayout(irreps.num_irreps)})
 
-    def trace(self, values: Scalars) -> Features:
-        return Features(self.irreps, tuple(fill(1.0, mul, ir.dim) for mul, ir in self.irreps)).scale_copies(values)
+
+_KINDS = tuple(SIZES)
+_INVARIANTS, _EXPAND = CopyInvariants(), ExpandPerCopy()
 
 
 @constant_when_compiled
-def _block(kind: type, irreps: IrrepsLike, *options: str) -> Block:
-    return _cached(kind, irreps if isinstance(irreps, str | Irreps) else Irreps(irreps), *options)
+def _numbers(irreps: IrrepsLike) -> tuple[int, ...]:
+    """``mul, l, p`` of each term, end to end. The compiler cannot read an ``Irrep`` itself."""
+    return tuple(n for mul, ir in Irreps(irreps) for n in (mul, ir.l, ir.p))
 
 
-@lru_cache(maxsize=256)
-def _cached(kind: type, irreps: str | Irreps, *options: str) -> Block:
-    return kind(Irreps(irreps), *options)
+def _irreps(numbers: tuple[int, ...]) -> Irreps:
+    return Irreps([(numbers[i], numbers[i + 1 : i + 3]) for i in range(0, len(numbers), 3)])

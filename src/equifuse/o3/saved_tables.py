@@ -60,6 +60,7 @@ class SavedTables(nn.Module):
     def path_signs(self) -> list[float]:
         return [-1.0 if degrees in self.flipped else 1.0 for degrees in self.tables]
 
+    @torch.inference_mode(False)
     def reset_parameters(self) -> None:
         for name, exact in self._exact().items():
             setattr(self, name, exact.to(self.get_buffer(name)))

@@ -1,0 +1,38 @@
+import pytest
+import torch
+
+from equifuse import o3
+from tests.o3.support import rows
+
+
+def test_rms_norm_gives_each_term_unit_mean_square():
+    norm = o3.RMSNorm("3x1o+2x0e+1x1o", eps=1e-30)
+    y = norm(rows(norm.irreps_in) * torch.logspace(-3, 3, 14))
+    for part in norm.irreps_out.slices():
+        torch.testing.assert_close(y[:, part].square().mean(-1), torch.ones(3))
+    assert (norm.weight.shape, norm.bias.shape) == ((6,), (2,))
+
+
+def test_dropout_drops_whole_copies_by_pytorchs_generator(backend):
+    dropout, x = o3.Dropout("4x1o+4x0e", 0.25), torch.ones(20, 50, 16, requires_grad=True)
+    torch.manual_seed(3)
+    y = dropout(x)
+    vectors = y[..., :12].unflatten(-1, (4, 3))
+    assert torch.equal(vectors, vectors[..., :1].expand_as(vectors))
+    assert y.unique().tolist() == pytest.approx([0, 4 / 3])
+    assert (y == 0).double().mean().item() == pytest.approx(0.25, abs=0.02)
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
+    assert not torch.equal(dropout(x), y)
+    torch.manual_seed(3)
+    assert torch.equal(dropout(x), y)
+    assert torch.equal(dropout.eval()(x), x)
+    assert not o3.Dropout("4x1o+4x0e", 1)(x).any()
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [(lambda: o3.RMSNorm("1o", eps=0), "positive"), (lambda: o3.Dropout("1o", 1.5), "from 0 to 1")],
+)
+def test_bad_arguments(build, message):
+    with pytest.raises(ValueError, match=message):
+        build()
