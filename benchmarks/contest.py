@@ -71,10 +71,10 @@ class Result:
     def ours(self) -> float:
         return self.timings[OURS].seconds
 
-    def fastest(self, condition: object = None) -> tuple[str, float] | None:
-        """The fastest peer and its time, among those whose name meets a condition."""
-        names = [name for name in filter(condition, self.timings) if name != OURS]  # type: ignore[call-overload]
-        return min(((name, self.timings[name].seconds) for name in names), key=lambda x: x[1], default=None)
+    def fastest(self) -> tuple[str, float] | None:
+        """The fastest peer and its time."""
+        rivals = [(name, timing.seconds) for name, timing in self.timings.items() if name != OURS]
+        return min(rivals, key=lambda rival: rival[1], default=None)
 
     @property
     def ratio(self) -> float | None:

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 import equifuse
 from benchmarks.timing import interleave
-from equifuse.backends.cpu.target import host
 from equifuse.program.derive import backward
 from equifuse.program.program import Program, Total
 from equifuse.runtime.call import LISTENERS
@@ -47,7 +46,7 @@ def floor(module: nn.Module, inputs: Sequence[Tensor | None], mode: str) -> Floo
     target = torch.empty_like(source)
     copy = interleave({"copy": lambda: target.copy_(source)}, seconds=0)["copy"]
     multiply_adds = len(like) * sum(program.multiply_adds for program in programs)
-    return Floor(multiply_adds / peak(like.device, like.dtype, torch.get_num_threads()), min(copy.samples))
+    return Floor(multiply_adds / peak(like.device.type, like.dtype, torch.get_num_threads()), min(copy.samples))
 
 
 def _programs(module: nn.Module, inputs: Sequence[Tensor | None], mode: str) -> list[Program]:
@@ -75,9 +74,9 @@ def _shared_numbers(program: Program) -> int:
 
 
 @cache
-def peak(device: torch.device, dtype: torch.dtype, threads: int) -> float:
+def peak(device: str, dtype: torch.dtype, threads: int) -> float:
     """Multiply-adds per second."""
-    if device.type == "cpu":
+    if device == "cpu":
         return _register_peak(dtype, threads)
     a = torch.randn(8192, 8192, device=device, dtype=dtype)
     return len(a) ** 3 / min(interleave({"product": lambda: a @ a}, seconds=0.5)["product"].samples)
@@ -85,6 +84,8 @@ def peak(device: torch.device, dtype: torch.dtype, threads: int) -> float:
 
 def _register_peak(dtype: torch.dtype, threads: int) -> float:
     """From a loop that never leaves the registers, since BLAS stays far below the peak on some processors."""
+    from equifuse.backends.cpu.target import host  # A GPU run must not need what that back end imports.
+
     target = host()
     lanes = target.vector_bytes // dtype.itemsize
     llvm.initialize_native_asmprinter()

@@ -14,8 +14,9 @@ import torch
 
 from benchmarks.cases import VARIANTS, named
 from benchmarks.contest import OURS, Cell, Result, Settings, measure, problems
+from benchmarks.floor import peak
 from benchmarks.modes import MODES
-from benchmarks.report import Report, duration, hardware, section, table
+from benchmarks.report import Report, duration, hardware, section, table, times
 
 _BOTH = ("forward", "training")
 _BLOCKS = ("feedforward", *(f"e3mlp-{v}" for v in VARIANTS if v != "bilinear"), "glu-bilinear", "e3mlp-bilinear")
@@ -71,9 +72,11 @@ def run(chosen: Sequence[Cell], settings: Settings, report: Report, jobs: int) -
             report.save(results)
     failed, absent = problems(results)
     if timed := [result for result in results if result.floor]:
+        rate = 2e-9 * peak(settings.device.type, torch.float32, torch.get_num_threads())
         report.publish(
             "Headline speed",
-            METHOD + " Compiled peers were left out of this run." * settings.eager_only,
+            f"{METHOD} All is in float32, where the peak was {rate:,.0f} GFLOP/s."
+            + " Compiled peers were left out of this run." * settings.eager_only,
             table([result.row() for result in timed]),
             _plot(timed, report) if find_spec("matplotlib") else "",
             *(_all_peers([r for r in timed if r.cell.case.group == group], group) for group in ("o3", "lorentz")),
@@ -99,20 +102,19 @@ def _all_peers(results: Sequence[Result], group: str) -> str:
 def _plot(results: Sequence[Result], report: Report) -> str:
     from matplotlib.figure import Figure
 
-    results = [result for result in results if result.ratio]
-    if not results:
+    bars = [(r.cell, r.ratio, r.ratio * r.ours / r.floor.seconds) for r in results if r.ratio and r.floor]
+    if not bars:
         return ""
-    figure = Figure(figsize=(8.5, 1.8 + 0.24 * len(results)), layout="constrained")
-    axes, places = figure.subplots(), range(len(results))
+    figure = Figure(figsize=(8.5, 1.8 + 0.24 * len(bars)), layout="constrained")
+    axes, places = figure.subplots(), range(len(bars))
     for mode, colour in zip(MODES, ("#0072b2", "#e69f00", "#009e73"), strict=True):
-        if shown := {i: result.ratio for i, result in enumerate(results) if result.cell.mode == mode}:
-            bars = axes.barh(list(shown), list(shown.values()), color=colour, label=mode)  # type: ignore[arg-type]
-            axes.bar_label(bars, fmt="{:.1f}×", padding=2, fontsize=8)
-    limits = [result.ratio * result.ours / result.floor.seconds for result in results]  # type: ignore[operator, union-attr]
-    axes.scatter(limits, places, marker="|", color="black", label="at the floor")
+        if shown := {i: ratio for i, (cell, ratio, _) in enumerate(bars) if cell.mode == mode}:
+            drawn = axes.barh(list(shown), [ratio - 1 for ratio in shown.values()], left=1, color=colour, label=mode)
+            axes.bar_label(drawn, [times(ratio) for ratio in shown.values()], padding=2, fontsize=8)
+    axes.scatter([limit for *_, limit in bars], places, marker="|", color="black", label="at the floor")
     axes.axvline(1, color="grey", linewidth=0.8)
-    axes.set_yticks(places, [f"{r.cell.case.name}, {r.cell.rows:,} rows" for r in results], fontsize=8)
-    axes.set(xscale="log", xlim=(0.5 * min(1, *(r.ratio or 1 for r in results)), None), ylim=(len(results), -1))
+    axes.set_yticks(places, [f"{cell.case.name}, {cell.rows:,} rows" for cell, *_ in bars], fontsize=8)
+    axes.set(xscale="log", ylim=(len(bars), -1))
     axes.set(xlabel="Speed-up over the fastest peer", title=hardware(report.device))
     axes.xaxis.set_major_formatter("{x:g}×")
     figure.legend(loc="outside lower center", ncols=4, frameon=False)

@@ -65,8 +65,8 @@ def _case(kind: str, size: str, rng: random.Random) -> Case | None:
     if kind in lorentz_cases(CHANNELS["toy"]):
         if size != "random":
             return lorentz_cases(CHANNELS[size], size)[kind] if size in CHANNELS else None
-        # lgatr's GeoMLP needs scalar channels.
-        return lorentz_cases((rng.randint(1, 48), rng.randint(1, 70) * (kind == "geomlp" or rng.random() < 0.7)))[kind]
+        has_scalars = kind in ("geomlp", "geometric-bilinear") or rng.random() < 0.7  # lgatr needs them for these two.
+        return lorentz_cases((rng.randint(1, 48), rng.randint(1, 70) * has_scalars))[kind]
     if size != "random":
         return o3_cases(LAYOUTS[size], size)[kind] if size in LAYOUTS else None
     # Odd multiplicities, unsorted and unmerged; a third of the layouts have no scalars.
