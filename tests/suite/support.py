@@ -15,6 +15,14 @@ CASES = [*o3.CASES, *lorentz.CASES]
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
 
+def some_cases(test):
+    """For costly checks: every eighth case, from a start that differs between tests. ``--exhaustive`` runs all."""
+    start = zlib.crc32(test.__name__.encode())
+    marks = [[pytest.mark.exhaustive] if (start + i) % 8 else [] for i in range(len(CASES))]
+    cases = [pytest.param(case, id=case.name, marks=mark) for case, mark in zip(CASES, marks, strict=True)]
+    return pytest.mark.parametrize("case", cases)(test)
+
+
 @contextlib.contextmanager
 def default_dtype(dtype):
     previous = torch.get_default_dtype()

@@ -14,6 +14,7 @@ from tests.suite.support import (
     present,
     project,
     sample,
+    some_cases,
     trainable,
 )
 
@@ -22,7 +23,7 @@ def loss_of(module, inputs):
     return project({f"output {i}": y for i, y in enumerate(present(module(*inputs)))})
 
 
-@every_case
+@some_cases
 def test_some_tensors_frozen_and_backward_twice(case, backend):
     module, inputs = build(case, backend), sample(case, backend)
     named = trainable(module, inputs)
@@ -37,7 +38,7 @@ def test_some_tensors_frozen_and_backward_twice(case, backend):
         assert_close(got, {name: 2 * expected[name] for name in names})
 
 
-@every_case
+@some_cases
 def test_an_unused_output(case, backend):
     module, inputs = build(case, backend), sample(case, backend)
     named, (*others, last) = trainable(module, inputs), present(module(*inputs))
@@ -45,7 +46,7 @@ def test_an_unused_output(case, backend):
     assert_close(gradients(last.square().sum(), named), expected)
 
 
-@every_case
+@some_cases
 def test_gradcheck_and_gradgradcheck(case, backend):
     module, inputs = build(case, backend), sample(case, backend, (2,))
 

@@ -4,7 +4,7 @@ import pytest
 from torch import nn
 from torch.nn.modules import module as torch_module
 
-from tests.suite.support import assert_close, build, derivatives, every_case, present, sample
+from tests.suite.support import assert_close, build, derivatives, every_case, present, sample, some_cases
 
 
 class Wrapper(nn.Module):
@@ -26,7 +26,7 @@ def layers(module):
     ]
 
 
-@every_case
+@some_cases
 def test_a_global_hook_sees_every_layer(case, backend):
     module, inputs, seen = build(case, backend), sample(case, backend), []
     expected = derivatives(module, inputs)

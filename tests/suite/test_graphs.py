@@ -5,19 +5,22 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from tests.suite.support import assert_close, build, derivatives, every_case, present, sample, unforced
+import equifuse
+from tests.suite.support import assert_close, build, derivatives, every_case, present, sample, some_cases, unforced
 
 # No layer has an axis this long. PyTorch gives equal lengths one symbol, and would then fix the row count.
 ROWS = 211
 
 
-@every_case
-def test_compile_gives_one_graph_for_all_row_counts(case, backend):
+@pytest.fixture
+def place(request):
+    """The device, for checks that involve no generated kernel."""
+    return torch.empty(0, device=request.config.getoption("device"))
+
+
+def assert_one_graph_for_all_row_counts(case, backend):
     torch.compiler.reset()
-    module, counter = (
-        build(case, backend),
-        CompileCounterWithBackend("aot_eager" if backend.name != "torch" else "eager"),
-    )
+    module, counter = build(case, backend), CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(module, fullgraph=True, dynamic=True, backend=counter)
     for rows in (ROWS, 2, 33):
         inputs = sample(case, backend, (rows,))
@@ -26,6 +29,19 @@ def test_compile_gives_one_graph_for_all_row_counts(case, backend):
 
 
 @every_case
+def test_compile_with_kernels(case, backend):
+    if backend.name == "torch":
+        pytest.skip("Its far larger graphs are compiled for a sample of the layers.")
+    assert_one_graph_for_all_row_counts(case, backend)
+
+
+@some_cases
+def test_compile_with_standard_operators(case, place):
+    with equifuse.backend("torch"):
+        assert_one_graph_for_all_row_counts(case, place)
+
+
+@some_cases
 def test_make_fx_with_forces_inside(case, backend):
     module = build(case, backend)
     weights = dict(module.named_parameters())
@@ -41,10 +57,9 @@ def test_make_fx_with_forces_inside(case, backend):
     assert_close(got, derivatives(module, inputs, call=lambda *x: energy_and_forces(weights, *x)))
 
 
-@every_case
+@some_cases
 @pytest.mark.parametrize("strict", [False, True], ids=["nonstrict", "strict"])
-def test_export_holds_standard_operators_only(case, strict, request):
-    place = torch.empty(0, device=request.config.getoption("device"))
+def test_export_holds_standard_operators_only(case, strict, place):
     module, rows = build(case, place), torch.export.Dim("rows")
     example = tuple(sample(case, place, (ROWS,)))
     axes = torch.export.ShapesCollection()

@@ -4,7 +4,17 @@ import torch
 from torch import func
 from torch.autograd import forward_ad
 
-from tests.suite.support import assert_close, build, derivatives, every_case, normal, present, sample, unforced
+from tests.suite.support import (
+    assert_close,
+    build,
+    derivatives,
+    every_case,
+    normal,
+    present,
+    sample,
+    some_cases,
+    unforced,
+)
 
 
 def of_first_input(module, inputs):
@@ -40,7 +50,7 @@ def test_functional_call(case, backend):
     assert_close(module(*inputs), before, 0)
 
 
-@every_case
+@some_cases
 def test_jacobians_and_hessians(case, backend):
     inputs = sample(case, backend, (1,))
     function, x = of_first_input(build(case, backend), inputs), inputs[0]
