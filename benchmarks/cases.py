@@ -148,10 +148,11 @@ def lorentz_cases(channels: tuple[int, int], size: str | None = None) -> dict[st
         shapes = ((mv, 16), (s,) if s else None)
         return Case(kind, size or f"{mv}mv+{s}s", "lorentz", layer, options, shapes, is_block)
 
-    square = {"in_mv_channels": mv, "out_mv_channels": mv, "in_s_channels": s, "out_s_channels": s, "primitives": {}}
+    square: dict[str, Any] = {"in_mv_channels": mv, "out_mv_channels": mv, "in_s_channels": s, "out_s_channels": s}
+    square["primitives"] = None  # Each library puts its own here.
     cases = [
         case("equilinear", "EquiLinear", **square),
-        case("geomlp", "GeoMLP", True, config={"mv_channels": mv, "s_channels": s, "mlp_ratio": 2}, primitives={}),
+        case("geomlp", "GeoMLP", True, config={"mv_channels": mv, "s_channels": s, "mlp_ratio": 2}, primitives=None),
         case("multivector-glu", "EquivariantGLU", True, **square),
         case("geometric-bilinear", "GeometricBilinear", True, **square),
         case("layernorm", "EquiLayerNorm"),

@@ -1,5 +1,7 @@
 """O(3) peers that hold each term as ``(2l+1, mul)``, so that a mix of copies is one plain matrix product."""
 
+# mypy: disable-error-code=import-untyped
+
 from __future__ import annotations
 
 from typing import Any

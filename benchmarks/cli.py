@@ -7,6 +7,7 @@ import os
 import random
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -20,7 +21,7 @@ _SELECTIONS = ("cases", "rows", "modes", "eager_only", "backend", "sizes", "ways
 
 
 def main(argv: Sequence[str]) -> int:
-    """The exit status: 1 if a case failed or a peer's results differed."""
+    """The exit status: 1 if a case failed, results differed, or a headline peer could not run."""
     parser = _parser()
     args = parser.parse_args(argv)
     if args.device == "cuda" and not torch.cuda.is_available():
@@ -72,7 +73,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     sizes = list(dict.fromkeys([*cases.LAYOUTS, *cases.CHANNELS]))
-    many = {"nargs": "+", "default": ()}
+    many: dict[str, Any] = {"nargs": "+", "default": ()}
     on = {}
     for module, run in ((headline, _headline), (startup, _startup), (sweep, _sweep), (scaling, _scaling)):
         name = module.__name__.rpartition(".")[2]

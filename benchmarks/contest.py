@@ -91,7 +91,7 @@ class Result:
             "Mode": self.cell.mode,
             OURS: duration(self.ours),
             "Fastest peer": f"{duration(fastest[1])} ({fastest[0]})" if fastest else "none installed",
-            "Speed-up": f"**{times(self.ratio)}**" if self.ratio else "",
+            "Speed-up": f"**{times(self.ratio)}**{' (a peer could not run)' * bool(self.absent)}" if self.ratio else "",
             "Floor": f"{duration(self.floor.seconds)} ({bound})",
             "Over the floor": times(self.ours / self.floor.seconds),
         }
@@ -107,7 +107,7 @@ def measure(cell: Cell, settings: Settings) -> Result:
         result.error = _summary(error)
     outcome = f"FAILED: {result.error}" if result.error else "results agree"
     if result.timings and not result.error:
-        outcome = ", ".join(f"{key}: {value.strip('*')}" for key, value in list(result.row().items())[3:])
+        outcome = ", ".join(f"{key}: {value.replace('*', '')}" for key, value in list(result.row().items())[3:])
     print(f"{cell}: {outcome} [{time.perf_counter() - start:.0f} s]", flush=True)
     for name, reason in result.absent.items():
         print(f"    {name} cannot run: {reason}", flush=True)

@@ -83,7 +83,7 @@ def run(chosen: Sequence[Cell], settings: Settings, report: Report, jobs: int) -
             section("Peers that could not run", absent),
             section("Failures", failed),
         )
-    return not failed
+    return not failed and not absent  # A missing peer may have been the fastest.
 
 
 def _warm(cell: Cell, settings: Settings) -> None:

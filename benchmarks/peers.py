@@ -59,10 +59,10 @@ def _o3_peers(case: Case, weights: dict[str, Tensor], device: torch.device) -> l
     kinds = {type(module) for module in stock.modules()}
     is_product = case.layer == "FullyConnectedTensorProduct"
 
-    def converted(linear: Callable[..., nn.Module], native: bool, **more: Any) -> nn.Module:
-        rules = {references.Linear: partial(linear, native=native)}
+    def converted(linear: Callable[..., nn.Module], native: bool, full: Any = None) -> nn.Module:
+        rules: dict[Any, Any] = {references.Linear: partial(linear, native=native)}
         rules |= {references.EquivariantGLU: channel_last.GLU} if native else {}
-        rules |= {references.FullyConnectedTensorProduct: more["product"]} if more else {}
+        rules |= {references.FullyConnectedTensorProduct: full} if full else {}
         return _replaced(copy.deepcopy(stock), rules)
 
     found = [Peer("e3nn", partial(copy.deepcopy, stock))]
@@ -81,7 +81,7 @@ def _o3_peers(case: Case, weights: dict[str, Tensor], device: torch.device) -> l
             linear = partial(channel_last.CuEquivarianceLinear, method=method)
             full = partial(channel_last.CuEquivarianceProduct, method=method)
             name = "cuEquivariance" + ", fused" * (method != "naive") + OWN_LAYOUT * (order is not None)
-            found.append(Peer(name, partial(converted, linear, order is not None, product=full), order=order))
+            found.append(Peer(name, partial(converted, linear, order is not None, full), order=order))
     return found
 
 

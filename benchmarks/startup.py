@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -22,7 +23,8 @@ Each time is from a fresh process: the first forward and backward pass of a laye
 
 
 def run(names: Sequence[str], rows: int, backend: str | None, report: Report) -> bool:
-    records, failed = [], []
+    records: list[dict[str, Any]] = []
+    failed = []
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
             try:

@@ -62,10 +62,12 @@ class _Recipe(nn.Module):
         from equifuse import pipeline
 
         super().__init__()
+        spec: Any
         if case.group == "o3":
             spec = pipeline.FeatureSpec("node", irreps=str(module.irreps_in))
         else:
-            spec = pipeline.MultivectorSpec("node", *(shape[0] if shape else 0 for shape in case.shapes))
+            mv_channels, s_channels = (shape[0] if shape else 0 for shape in case.shapes)
+            spec = pipeline.MultivectorSpec("node", mv_channels, s_channels)
         options = {k: x for k, x in case.options.get("config", case.options).items() if k not in _FROM_THE_WIRING}
         stage = {"id": "layer", "transform": _TRANSFORMS[case.group, case.layer], "inputs": ["x"], "outputs": ["y"]}
         self.pipeline = pipeline.load([stage | {"options": options}], inputs={"x": spec})

@@ -87,3 +87,11 @@ def test_scaling(bench):
     records, page = bench("scaling --cases equilinear@toy --rows 3 --seconds 0")
     assert {part: len(rows) for part, rows in records.items()} == {"threads": 2, "width": 2, "memory": 1, "rows": 2}
     assert "Gain on 2 threads" in page
+
+
+def test_a_peer_that_cannot_run_marks_the_row_and_fails_the_run(bench, monkeypatch):
+    monkeypatch.setattr(channel_last.Linear, "forward", lambda self, x: 1 / 0)
+    line = "headline --cases linear@toy --rows 3 --modes forward --eager-only --seconds 0"
+    (record,), page = bench(line, status=1)
+    assert "ZeroDivisionError" in record["absent"]["channel-last"]
+    assert "(a peer could not run)" in page
