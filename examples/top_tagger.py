@@ -11,8 +11,8 @@ import sys
 from pathlib import Path
 
 import lgatr
+import lgatr_peer
 import numpy as np
-import peers
 import report
 import torch
 from matplotlib.figure import Figure
@@ -94,12 +94,16 @@ class Tagger(nn.Module):
         return lorentz.extract_scalar(x).flatten()
 
 
+def lgatr_tagger() -> Tagger:
+    return Tagger(lgatr_peer.EquivariantGLU, lgatr.layers.EquiLinear, lgatr_peer.PairSequential, lgatr.PrimitivesConfig)
+
+
 def loss(model: nn.Module, inputs: list[Tensor], labels: Tensor, batch: Tensor | slice) -> Tensor:
     return nn.functional.binary_cross_entropy_with_logits(model(*(x[batch] for x in inputs)), labels[batch])
 
 
-def train(model: nn.Module, inputs: list[Tensor], labels: Tensor, name: str = "Training") -> None:
-    batches = [batch for _ in range(EPOCHS) for batch in torch.randperm(len(labels)).split(BATCH)]
+def train(model: nn.Module, inputs: list[Tensor], labels: Tensor, epochs: int = EPOCHS, name: str = "Training") -> None:
+    batches = [batch for _ in range(epochs) for batch in torch.randperm(len(labels)).split(BATCH)]
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, max_lr=1e-2, total_steps=len(batches))
     for step in report.progress(len(batches), name):
@@ -152,11 +156,11 @@ def main() -> None:
     baseline = nn.Sequential(nn.Linear(1, 32), nn.SiLU(), nn.Linear(32, 32), nn.SiLU(), nn.Linear(32, 1), nn.Flatten(0))
     curves = {}
     for name, network, data in ("GLU tagger", model, inputs), ("Mass alone", baseline, mass):
-        train(network, [x[:split] for x in data], labels[:split], f"Jets: {name}")
+        train(network, [x[:split] for x in data], labels[:split], name=f"Jets: {name}")
         curves[name] = roc(network, [x[split:] for x in data], labels[split:])
     auc, mass_auc = (torch.trapezoid(*curve) for curve in curves.values())
 
-    peer = Tagger(peers.LgatrGLU, lgatr.layers.linear.EquiLinear, peers.PairSequential, lgatr.PrimitivesConfig)
+    peer = lgatr_tagger()
     peer.load_state_dict(model.state_dict(), strict=True)
     seconds = report.step_times([model, peer], lambda m: loss(m, inputs, labels, slice(BATCH)))
     sample = momenta[split : split + 256]

@@ -11,6 +11,9 @@ import torch
 from e3nn.o3 import FullyConnectedTensorProduct, Irreps, Linear, TensorProduct
 from torch import nn
 
+from examples import e3nn_peer
+from examples.e3nn_peer import CopyInvariants, Terms, dense, norm
+
 __all__ = [
     "E3MLP",
     "CopyInvariants",
@@ -39,61 +42,8 @@ ACTIVATIONS = {
 }
 
 
-def norm(copies):
-    """The norm over the last axis, with derivatives of every order 0 at 0."""
-    square = copies.square().sum(-1)
-    vanishes = square == 0
-    return square.masked_fill(vanishes, 1).sqrt().masked_fill(vanishes, 0)
-
-
-def dense(inputs, hidden, outputs, activation="silu"):
-    return nn.Sequential(nn.Linear(inputs, hidden), ACTIVATIONS[activation](), nn.Linear(hidden, outputs))
-
-
 def chain(**steps):
     return nn.Sequential(OrderedDict(steps))
-
-
-class Terms(nn.Module):
-    """A module that works term by term. It keeps the layout as plain numbers, which torch.compile can trace."""
-
-    def __init__(self, irreps):
-        super().__init__()
-        self.irreps_in = self.irreps_out = Irreps(irreps)
-        self.kinds = [str(ir) for _, ir in self.irreps_in]
-        self.muls = [mul for mul, _ in self.irreps_in]
-        self.dims = [ir.dim for _, ir in self.irreps_in]
-        self.widths = [term.dim for term in self.irreps_in]
-
-    def count(self, kind):
-        return [mul * (name == kind) for mul, name in zip(self.muls, self.kinds, strict=True)]
-
-    def split(self, x):
-        parts = zip(x.split(self.widths, -1), self.muls, self.dims, strict=True)
-        return [part.unflatten(-1, (mul, dim)) for part, mul, dim in parts]
-
-    def join(self, terms):
-        return torch.cat([term.flatten(-2) for term in terms], -1)
-
-    def per_term(self, numbers, sizes=None):
-        return numbers.unsqueeze(-1).split(sizes or self.muls, -2)
-
-    def scale_copies(self, x, factors):
-        return self.join([term * s for term, s in zip(self.split(x), self.per_term(factors), strict=True)])
-
-
-class CopyInvariants(Terms):
-    def __init__(self, irreps, invariants="norm"):
-        super().__init__(irreps)
-        self.smooth = {"norm": False, "smooth": True}[invariants]
-
-    def invariant(self, term, kind):
-        if kind in ("0e", "0o"):
-            return term[..., 0] if kind == "0e" else term[..., 0].square()
-        return (1 + term.square().sum(-1)).sqrt() - 1 if self.smooth else norm(term)
-
-    def forward(self, x):
-        return torch.cat([self.invariant(*pair) for pair in zip(self.split(x), self.kinds, strict=True)], -1)
 
 
 class SelfProduct(nn.Module):
@@ -117,24 +67,16 @@ class SelfProduct(nn.Module):
         return self.product(self.left(x), self.right(x))
 
 
-class EquivariantGLU(nn.Module):
-    def __init__(self, irreps_in, irreps_out=None, hidden=32, *, invariants="norm", bilinear=False, bilinear_width=8):
-        super().__init__()
-        self.irreps_in = Irreps(irreps_in)
-        self.irreps_out = self.irreps_in if irreps_out is None else Irreps(irreps_out)
-        self.residual = self.irreps_in == self.irreps_out
-        self.invariants, self.terms = CopyInvariants(irreps_in, invariants), Terms(self.irreps_out)
-        self.value = Linear(self.irreps_in, self.irreps_out)
-        self.gate = dense(self.irreps_in.num_irreps, hidden, self.irreps_out.num_irreps)
+class EquivariantGLU(e3nn_peer.EquivariantGLU):
+    def __init__(self, *args, bilinear=False, bilinear_width=8, **options):
+        super().__init__(*args, **options)
         self.bilinear = None
         if bilinear:
             product = SelfProduct(self.irreps_in, self.irreps_out, bilinear_width)
             self.bilinear = nn.Sequential(product, Linear(product.irreps_out, self.irreps_out))
 
-    def forward(self, x):
-        value = self.value(x) if self.bilinear is None else self.value(x) + self.bilinear(x)
-        y = self.terms.scale_copies(value, self.gate(self.invariants(x)).sigmoid())
-        return x + y if self.residual else y
+    def values(self, x):
+        return self.value(x) if self.bilinear is None else self.value(x) + self.bilinear(x)
 
 
 class GLUFeedForward(nn.Module):
@@ -202,7 +144,7 @@ class GateByScalars(Terms):
         super().__init__(irreps)
         self.f, self.g = ACTIVATIONS[f](), ACTIVATIONS[g]()
         self.others = [mul - even for mul, even in zip(self.muls, self.count("0e"), strict=True)]
-        self.mlp = dense(sum(self.count("0e")), hidden, sum(self.others), f)
+        self.mlp = dense(sum(self.count("0e")), hidden, sum(self.others), ACTIVATIONS[f])
 
     def forward(self, z):
         terms = list(zip(self.split(z), self.kinds, strict=True))
@@ -217,7 +159,7 @@ class FiLM(Terms):
         self.f, self.invariants = ACTIVATIONS[f](), CopyInvariants(irreps, invariants)
         self.even, self.odd = self.count("0e"), self.count("0o")
         self.sizes = [sum(self.muls), sum(self.even), sum(self.odd)]
-        self.mlp = dense(self.sizes[0], hidden, sum(self.sizes), f)
+        self.mlp = dense(self.sizes[0], hidden, sum(self.sizes), ACTIVATIONS[f])
 
     def forward(self, z):
         a, b_even, b_odd = self.mlp(self.invariants(z)).split(self.sizes, -1)
