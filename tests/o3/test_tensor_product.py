@@ -145,11 +145,14 @@ def test_rounded_tables_are_made_exact_and_others_refused():
         layer.load_state_dict(state | {TABLE: exact.roll(1, 0)})
 
 
-def test_right_and_weight_views_equal_e3nns():
-    arguments = "2x0e+1x1o", "2x1o", "1x0e+2x1o"
-    ours = o3.FullyConnectedTensorProduct(*arguments, shared_weights=False)
-    theirs = references.FullyConnectedTensorProduct(*arguments, shared_weights=False, compile_right=True)
-    y, weight = rows("2x1o"), torch.randn(3, ours.weight_numel)
+@pytest.mark.parametrize("mode", ["uvv", "uuw", "uuu"])
+def test_right_and_weights_by_path_equal_e3nns(mode):
+    ours, theirs = every_path(mode, MULTIPLICITIES[mode], True, shared_weights=False, compile_right=True)
+    exchange(ours, theirs)
+    x, y, weight = rows(ours.irreps_in1), rows(ours.irreps_in2), torch.randn(3, ours.weight_numel)
+    torch.testing.assert_close(ours(x, y, list(ours.weight_views(weight))), theirs(x, y, weight))
+    with pytest.raises(ValueError, match="list of weights that end in"):
+        ours(x, y, [weight])
     torch.testing.assert_close(ours.right(y, weight), theirs.right(y, weight))
     torch.testing.assert_close(list(ours.weight_views(weight)), list(theirs.weight_views(weight)))
 

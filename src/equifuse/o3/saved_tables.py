@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -26,6 +26,12 @@ def reads_table(ins: Instruction, degrees: Degrees) -> bool:
     return not (has_formula and 0 in degrees)
 
 
+def right_reads_table(ins: Instruction, degrees: Degrees) -> bool:
+    """The same for e3nn's ``right`` method, whose tables are saved apart."""
+    has_formula = ins.connection_mode in ("uvw", "uuu") or (ins.connection_mode in ("uvu", "uvv") and ins.has_weight)
+    return 0 not in ins.path_shape and not (has_formula and 0 in degrees)
+
+
 def table_sign(table: Tensor, degrees: Degrees) -> float | None:
     """1 or -1 if this is the exact table or its negative, up to its rounding. Otherwise ``None``."""
     exact = torch.tensor(wigner_3j(*degrees), device="cpu")
@@ -41,7 +47,12 @@ class SavedTables(nn.Module):
     """Saves e3nn's buffers. Loading takes only each table's sign, so no rounded value ever enters a product."""
 
     def __init__(
-        self, irreps_in1: Irreps, irreps_in2: Irreps, irreps_out: Irreps, instructions: Sequence[Instruction]
+        self,
+        irreps_in1: Irreps,
+        irreps_in2: Irreps,
+        irreps_out: Irreps,
+        instructions: Sequence[Instruction],
+        reads: Callable[[Instruction, Degrees], bool] = reads_table,
     ) -> None:
         super().__init__()
         self.tables: list[Degrees | None] = []  # For each path.
@@ -49,7 +60,7 @@ class SavedTables(nn.Module):
         self.triangles: dict[str, int] = {}
         for ins in instructions:
             degrees = degrees_of(ins, irreps_in1, irreps_in2, irreps_out)
-            self.tables.append(degrees if reads_table(ins, degrees) else None)
+            self.tables.append(degrees if reads(ins, degrees) else None)
             if "<" in ins.connection_mode and 0 not in ins.path_shape:
                 mul = irreps_in1[ins.i_in1].mul
                 self.triangles[f"_triu_indices_{mul}"] = mul

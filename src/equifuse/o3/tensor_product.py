@@ -14,7 +14,7 @@ from equifuse.o3.features import COUPLING_RULE, Features
 from equifuse.o3.irreps import Irreps, IrrepsLike
 from equifuse.o3.options import check_choice, check_index
 from equifuse.o3.paths import MODES, Instruction, product_layouts, tensor_product
-from equifuse.o3.saved_tables import SavedTables
+from equifuse.o3.saved_tables import SavedTables, right_reads_table
 from equifuse.o3.weights import Weighted, Weights, weight_modes
 from equifuse.runtime.features import SymmetryError
 from equifuse.runtime.tracer import watch
@@ -36,6 +36,7 @@ class TensorProduct(Weighted):
         path_normalization: ``"element"``, ``"path"`` or ``"none"``.
         internal_weights: if false, the layer is called as ``layer(x, y, weight)``.
         shared_weights: if false, those weights have leading axes, like ``x`` and ``y``.
+        compile_right: also save the tables that e3nn saves with this option. :meth:`right` works either way.
     """
 
     def __init__(
@@ -51,6 +52,8 @@ class TensorProduct(Weighted):
         path_normalization: str | None = None,
         internal_weights: bool | None = None,
         shared_weights: bool | None = None,
+        *,
+        compile_right: bool = False,
     ) -> None:
         irreps = Irreps(irreps_in1), Irreps(irreps_in2), Irreps(irreps_out)
         variances = list(map(_variances, ("in1_var", "in2_var", "out_var"), (in1_var, in2_var, out_var), irreps))
@@ -70,6 +73,8 @@ class TensorProduct(Weighted):
         self._hold("weight", self.weight_numel)
         self.register_buffer("output_mask", torch.empty(self.irreps_out.dim))
         self._compiled_main_left_right = SavedTables(*irreps, paths)
+        if compile_right:
+            self._compiled_main_right = SavedTables(*irreps, paths, right_reads_table)
         self.reset_parameters()
 
     @property
@@ -81,15 +86,28 @@ class TensorProduct(Weighted):
         super().reset_parameters()
         self._compiled_main_left_right.reset_parameters()
 
+    def forward(self, x: Tensor, y: Tensor, weight: Tensor | list[Tensor] | None = None) -> Tensor:
+        return super().forward(x, y, self._flat(weight))
+
     def trace(self, x: Features, y: Features, weight: Weights = None) -> Features:
         watch(tables := self._compiled_main_left_right)
         weight = self._given_or_own("weight", weight, self.weight_numel)
         return tensor_product(x, y, self.irreps_out, self.instructions, weight, tables.path_signs())
 
-    def right(self, y: Tensor, weight: Tensor | None = None) -> Tensor:
+    def right(self, y: Tensor, weight: Tensor | list[Tensor] | None = None) -> Tensor:
         """The matrices ``M`` of shape ``(..., irreps_in1.dim, irreps_out.dim)`` with ``layer(x, y) = x M``."""
-        basis = torch.eye(self.irreps_in1.dim, dtype=y.dtype, device=y.device)
+        basis, weight = torch.eye(self.irreps_in1.dim, dtype=y.dtype, device=y.device), self._flat(weight)
         return self(basis, y.unsqueeze(-2), weight if weight is None or self.shared_weights else weight.unsqueeze(-2))
+
+    def _flat(self, weight: Tensor | list[Tensor] | None) -> Tensor | None:
+        """One vector from a list with a tensor of shape ``(..., *path_shape)`` for each weighted path."""
+        if not isinstance(weight, list):
+            return weight
+        shapes = [ins.path_shape for ins in self.instructions if ins.has_weight]
+        if len(weight) != len(shapes) or any(w.shape[-len(s) :] != s for w, s in zip(weight, shapes, strict=True)):
+            got = [tuple(w.shape) for w in weight]
+            raise ValueError(f"{type(self).__name__} expects a list of weights that end in {shapes}, but got {got}.")
+        return torch.cat([w.flatten(-len(s)) for w, s in zip(weight, shapes, strict=True)], -1) if weight else None
 
     def _weighted(self) -> list[int]:
         return [i for i, ins in enumerate(self.instructions) if ins.has_weight]
