@@ -13,14 +13,21 @@ from typing import Any
 import torch
 from torch import nn
 from torch._dynamo.comptime import ComptimeContext, comptime
+from torch._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo.guards import GuardBuilder, _get_closure_vars, get_verbose_code_parts, install_guard
 from torch._dynamo.source import LocalSource, NNModuleSource
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.variables.builder import SourcelessBuilder
 
-from equifuse.runtime.execute import interpret
+from equifuse.runtime import call, execute
 
 # Dynamo need not read the interpreter: the next stage of the compiler records the operators that it runs.
-torch.compiler.allow_in_graph(interpret)
+torch.compiler.allow_in_graph(execute.interpret)
+
+# After a graph break these run eagerly. Dynamo would else try to compile each function under them, down to LLVM.
+_EAGER = (call.replay, call._new_tape, call.play, call._play_steps, execute._Fused.backward)
+for _function in _EAGER:
+    set_code_exec_strategy(_function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
 
 def derived(function: Callable[..., Any], module: nn.Module, *arguments: Any) -> Any:

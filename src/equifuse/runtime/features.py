@@ -69,6 +69,10 @@ class Features(ABC):
         """An elementwise function, where the symmetry allows it."""
         raise SymmetryError(f"Elementwise functions apply to invariants only, not to {self.layout}.")
 
+    def as_scalars(self) -> Scalars | None:
+        """The same numbers as scalars, if they are all invariant."""
+        return None
+
     def layout_after(self, module: nn.Module) -> Layout:
         """The layout to expect from a module that cannot be traced, when the equation does not say."""
         return self.layout
@@ -93,7 +97,8 @@ class ScalarLayout(Layout):
         return Scalars(*self.argument.read(position))
 
     def accept(self, features: Any) -> Scalars | None:
-        return features if isinstance(features, Scalars) and self.channels in (None, len(features)) else None
+        scalars = features.as_scalars() if isinstance(features, Features) else None
+        return scalars if scalars is not None and self.channels in (None, len(scalars)) else None
 
     def closed(self, shape: tuple[int, ...]) -> ScalarLayout:
         return replace(self, channels=shape[0]) if self.channels is None else self
@@ -170,6 +175,9 @@ class Scalars(Features):
 
     def apply(self, function: str | Activation) -> Scalars:
         return Scalars(activation(function)(self.value))
+
+    def as_scalars(self) -> Scalars:
+        return self
 
     def sum(self) -> Scalars:
         return Scalars(v.sum_copies(self.value))

@@ -40,9 +40,9 @@ def activation_of(module: object) -> Activation | None:
 
 
 def _invariant(module: nn.Module, x: Features) -> Scalars:
-    if not isinstance(x, Scalars):
+    if (scalars := x.as_scalars()) is None:
         raise SymmetryError(f"nn.{type(module).__name__} may only read invariants, but got {x.layout}.")
-    return x
+    return scalars
 
 
 @rule(*_ACTIVATIONS)
