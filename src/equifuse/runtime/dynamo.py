@@ -43,7 +43,7 @@ def eagerly(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _evaluate(context: ComptimeContext) -> None:
-    tx = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    tx: Any = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     variable = tx.symbolic_locals["module"].realize()
     if variable.source is None:
         return

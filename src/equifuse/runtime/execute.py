@@ -120,7 +120,7 @@ class _Fused(torch.autograd.Function):
 
 
 # Past the Python half of `apply`, which only serves `torch.func`.
-_apply_untransformed = super(torch.autograd.Function, _Fused).apply  # type: ignore[misc]
+_apply_untransformed = super(torch.autograd.Function, _Fused).apply
 
 
 def _run(key: str, backend: str, tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -79,7 +79,7 @@ def _worst(
             weight.data = weight.data + _STEP * size * normal(generator, *weight.shape).to(device)
 
     def evaluate(arguments: Tensors) -> Tensors:
-        moved = {key: x if x is None else x.to(device, copy=True) for key, x in arguments.items()}
+        moved: dict[Any, Any] = {key: x if x is None else x.to(device, copy=True) for key, x in arguments.items()}
         with _seeded(seed, device):
             if any(isinstance(key, str) for key in moved):
                 return _by_key(function(**moved))

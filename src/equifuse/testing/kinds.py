@@ -91,7 +91,7 @@ def declared_outputs(function: Any, inputs: list[Kind], results: Mapping[int | s
 
 def declares_subgroup(function: Any, inputs: Any) -> bool:
     """False if a part asks for the full Lorentz group and no layer's ``primitives`` asks for less."""
-    modules = list(function.modules()) if isinstance(function, nn.Module) else []
+    modules: list[Any] = list(function.modules()) if isinstance(function, nn.Module) else []
     flags = [module.primitives.subgroup for module in modules if hasattr(getattr(module, "primitives", 0), "subgroup")]
     stated = inputs.values() if isinstance(inputs, Mapping) else inputs if isinstance(inputs, list) else [inputs]
     return any(flags or [all(getattr(layout, "subgroup", True) for layout in stated)])
