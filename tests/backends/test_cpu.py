@@ -41,6 +41,7 @@ def guarded_copy(x, rng, at_end):
 
 
 def check_with_guards(seed, target, monkeypatch, steps=10):
+    monkeypatch.setattr("equifuse.backends.cpu.outputs.IDLE_LIMIT", 0)  # Every output then comes from `new_empty`.
     rng, dtype = random.Random(seed), (torch.float32, torch.float64)[seed % 2]
     for program in derivatives(random_program(seed, steps), 2):
         compiled = Kernel(program, dtype, target)

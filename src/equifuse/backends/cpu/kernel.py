@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import math
-import mmap
 import os
 import struct
 import threading
@@ -15,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from equifuse.backends.cpu import jit
+from equifuse.backends.cpu import jit, outputs
 from equifuse.backends.cpu.driver import Driver, Frame, Header
 from equifuse.backends.cpu.plan import plan
 from equifuse.backends.cpu.plan_products import packing_routines
@@ -25,7 +24,6 @@ from equifuse.program.program import Program
 
 _WORK_PER_THREAD = 12_000  # Vector operations that take about as long as starting a thread on them.
 _TILES_TO_PACK = 6  # With fewer tiles for each thread, repacking the weights does not pay.
-_HUGE = 4 << 20  # Bytes from which an output's page faults matter.
 _ALIGNMENT = 4096
 
 
@@ -102,10 +100,8 @@ class Kernel:
             words += (address, stride)
         results = []
         for shape, per_row, size in self.outputs:
-            results.append(y := like.new_empty(leading + shape if per_row else shape))
+            results.append(y := outputs.empty(like, leading + shape, rows * size) if per_row else like.new_empty(shape))
             words += (y.data_ptr(), size)
-            if per_row and rows * size >= _HUGE:
-                _advise_huge_pages(words[-2], rows * size)
 
         tiles = -(-rows // self.tile.rows)
         parts = min(torch.get_num_threads(), tiles, tiles * self.direct.work // _WORK_PER_THREAD) or 1
@@ -129,14 +125,3 @@ def _parallel_for() -> int:
     """From PyTorch's stable C interface: runs a function on PyTorch's own threads."""
     library = ctypes.CDLL("torch_cpu.dll" if os.name == "nt" else torch._C.__file__)
     return ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value or 0
-
-
-def _advise_huge_pages(address: int, size: int) -> None:
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        skipped = -address % mmap.PAGESIZE
-        _libc().madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(size - skipped), mmap.MADV_HUGEPAGE)
-
-
-@cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)

@@ -10,7 +10,8 @@ from equifuse.backends.cpu.driver import Context, Routine
 from equifuse.backends.cpu.emit import Function, Variable
 from equifuse.backends.cpu.target import Tile
 
-TERM_WORDS = 7
+PREFETCH_STRIDE = 128  # The bytes that one iteration of the inner loop can prefetch.
+_HEAD_WORDS, _TERM_WORDS = 9, 7
 
 
 @dataclass(frozen=True)
@@ -21,9 +22,10 @@ class Matmul(Routine):
     The addend is shaped like ``y``, or is one number for each ``j``. With ``over_rows``, ``k`` counts the tile's
     valid rows; otherwise the rows lie in the lanes.
 
-    Record: y, number of blocks, the addend's tensor, offset and stride in ``j``, number of terms. Then for each term:
-    the tensor and offset of ``a``, its strides between blocks and in ``k``, the depth, ``b``, and a factor that
-    multiplies everything so far.
+    Record: y, number of blocks, the addend's tensor, offset and stride in ``j``, number of terms; a tensor to
+    prefetch, from what offset after the tile's first row, and how far in each iteration. Then for each term: the tensor
+    and offset of ``a``, its strides between blocks and in ``k``, the depth, ``b``, and a factor that multiplies
+    everything so far.
     """
 
     height: int
@@ -44,10 +46,12 @@ class Matmul(Routine):
     def _blocks(self, f: Function, c: Context, vectors: int) -> None:
         size = f.tile.target.vector_bytes
         pitch = self.vectors * size
+        stride, half = c.record[8], c.record[8] // 2
+        ahead = Variable(c.tensor(c.record[6]) + (c.row * c.row_stride(c.record[6]) + c.record[7]))
         for block in f.range(c.record[1]):
             sums = [[Variable(f.constant(0)) for _ in range(vectors)] for _ in range(self.height)]
             for number in f.range(c.record[5]):
-                term = c.record + (number * TERM_WORDS + 6) * 8
+                term = c.record + (number * _TERM_WORDS + _HEAD_WORDS) * 8
                 a, step = Variable(c.tensor(term[0]) + (term[1] + block * term[2])), term[3]
                 depth, b = c.valid if self.over_rows else term[4], c.scratch + term[5]
                 for k in f.range(depth):
@@ -57,6 +61,9 @@ class Matmul(Routine):
                         for total, x in zip(row, line, strict=True):
                             total.set(total.get() + weight * x)
                     a.set(a.get() + step)
+                    ahead.get().prefetch()
+                    (ahead.get() + half).prefetch()
+                    ahead.set(ahead.get() + stride)
                 with f.when(term[6].compare("!=", encode(1.0, f.tile))):
                     factor = (term + 6 * 8).splat()
                     for total in (total for row in sums for total in row):
@@ -72,6 +79,11 @@ class Matmul(Routine):
                     elif self.addend == "numbers":
                         x += (addend + step * j).splat()
                     (y + (j * pitch + v * size)).store(x)
+
+
+def iterations(record: list[int]) -> int:
+    """Of the inner loop, on a full tile."""
+    return record[1] * sum(record[_HEAD_WORDS + 4 :: _TERM_WORDS])
 
 
 def encode(number: float, tile: Tile) -> int:

@@ -40,7 +40,7 @@ class Locate(Routine):
 class Transfer(Routine):
     """Loads or stores chunks of ``width`` adjacent columns of the tile's rows.
 
-    Record: offset of the row addresses, distance to prefetch at, number of chunks; then for each chunk its offset
+    Record: offset of the row addresses, distance to prefetch at or 0, number of chunks; then for each chunk its offset
     within a row, and the line of each of its columns.
     """
 
@@ -54,18 +54,15 @@ class Transfer(Routine):
             for number in f.range(c.record[2]):
                 chunk = c.record + (number * (self.width + 1) + 3) * 8
                 column = chunk[0]
+                with f.when(ahead.compare("!=", 0)):
+                    for row in range(lanes):
+                        (addresses[row].pointer() + (column + ahead)).prefetch()
                 if self.store:
                     lines = [(scratch + chunk[1 + k]).load() for k in range(self.width)]
                     for row, x in enumerate(transpose(f, lines + [f.constant(0)] * (lanes - self.width))):
-                        address = addresses[row].pointer() + column
-                        address.store(x, self.width)
-                        (address + ahead).prefetch()
+                        (addresses[row].pointer() + column).store(x, self.width)
                 else:
-                    rows = []
-                    for row in range(lanes):
-                        address = addresses[row].pointer() + column
-                        rows.append(address.load(self.width))
-                        (address + ahead).prefetch()
+                    rows = [(addresses[row].pointer() + column).load(self.width) for row in range(lanes)]
                     for k, x in enumerate(transpose(f, rows)[: self.width]):
                         (scratch + chunk[1 + k]).store(x)
 

@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 
 from equifuse.backends.cpu.driver import SCRATCH
 from equifuse.backends.cpu.fusion import fuse
 from equifuse.backends.cpu.moves import Clear, Locate, Transfer
 from equifuse.backends.cpu.plan_loops import plan_loop
 from equifuse.backends.cpu.plan_products import Products
+from equifuse.backends.cpu.prefetch import plan_prefetches
 from equifuse.backends.cpu.schedule import Chunk, Members, Start, Task, schedule
 from equifuse.backends.cpu.steps import Plan, Step
 from equifuse.backends.cpu.target import Tile
 from equifuse.backends.strips import Accumulation, Strip, lower
 from equifuse.program.program import Program
-
-# A tile whose rows take more than this would push itself out of the cache by prefetching the next tile.
-_PREFETCH_BYTES = 256 << 10
-_PREFETCH_ALONG_ROW = 256
 
 
 def plan(program: Program, tile: Tile, pack: bool) -> Plan:
@@ -42,7 +39,7 @@ def plan(program: Program, tile: Tile, pack: bool) -> Plan:
     for key, task in last_use.items():
         released[task].append(key)
 
-    transfers = _Transfers(result, widths, next_tile=program.traffic * tile.line <= _PREFETCH_BYTES)
+    transfers = _Transfers(result)
     for task in tasks:
         for strip in task.touches:
             scratch.acquire(strip, strip.copies * tile.line)
@@ -60,15 +57,15 @@ def plan(program: Program, tile: Tile, pack: bool) -> Plan:
         for key in released[task]:
             scratch.release(key)
     scratch.reserve(tile.lanes * tile.line)  # Turning a strip reads whole squares, past its last line.
+    plan_prefetches(result, {tensor: widths[tensor] * tile.line for tensor in sorted(transfers.addresses)})
     return result
 
 
 class _Transfers:
     """Writes the loads and stores. Successive chunks of one tensor share a step."""
 
-    def __init__(self, plan: Plan, widths: Sequence[int], next_tile: bool) -> None:
+    def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.ahead = [width * plan.tile.line if next_tile else _PREFETCH_ALONG_ROW for width in widths]
         self.addresses: dict[int, int] = {}
         self.unread = plan.scratch.reserve(plan.tile.line)
 
@@ -79,7 +76,7 @@ class _Transfers:
             steps.append(Step(Locate(), [chunk.tensor, self.addresses[chunk.tensor]]))
         routine, addresses = Transfer(len(chunk.cells), chunk.store), self.addresses[chunk.tensor]
         if steps[-1].routine != routine or steps[-1].record[0] != addresses:
-            steps.append(Step(routine, [addresses, self.ahead[chunk.tensor], 0]))
+            steps.append(Step(routine, [addresses, 0, 0]))
         record = steps[-1].record
         record[2] += 1
         record.append(chunk.start * plan.tile.itemsize)

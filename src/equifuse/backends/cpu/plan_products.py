@@ -102,7 +102,7 @@ class Products:
             kind: Literal["lines", "numbers"] | None = None
             if addend is not None:
                 kind = "lines" if addend.tensor == SCRATCH else "numbers"
-            record = [y, count, *(addend[:3] if addend else (SCRATCH, 0, 0)), len(group)]
+            record = [y, count, *(addend[:3] if addend else (SCRATCH, 0, 0)), len(group), 0, 0, 0]
             # The sum is rescaled between terms, so that the inner loop needs no coefficient.
             for term, following in zip(group, [*(term.coefficient for term in group[1:]), 1.0], strict=True):
                 factor = encode(term.coefficient / following, self.tile)

@@ -1,0 +1,55 @@
+"""Memory for large outputs, used again once their tensors are gone.
+
+The system allocator hands large blocks back to the operating system, and touching fresh pages can take longer than
+the kernel that fills them. The price is that such a tensor's storage cannot be resized.
+"""
+
+from __future__ import annotations
+
+import os
+import weakref
+
+import numpy as np
+import torch
+from torch import Tensor
+
+IDLE_LIMIT = int(os.environ.get("EQUIFUSE_IDLE_MB", "512")) << 20
+_SMALLEST = 1 << 20
+_ALIGNMENT = 64
+
+# Oldest first. A tensor may die in any thread at any time, so there is no lock: a block is owned by who pops it.
+_idle: dict[int, np.ndarray] = {}
+
+
+def empty(like: Tensor, shape: tuple[int, ...], size: int) -> Tensor:
+    """An uninitialised tensor of ``size`` bytes. Its storage covers no more than those."""
+    if not _SMALLEST <= size < IDLE_LIMIT:
+        return like.new_empty(shape)
+    block = _take(size)
+    lease = np.ndarray(shape, f"f{like.itemsize}", block)
+    weakref.finalize(lease, _give_back, block).atexit = False
+    return torch.from_numpy(lease)
+
+
+def _take(size: int) -> np.ndarray:
+    blocks = _idle.copy()
+    for key, block in reversed(blocks.items()):
+        if size <= block.size <= 2 * size and _idle.pop(key, None) is not None:
+            return block
+    for key, block in blocks.items():
+        if size // 2 <= block.size < size:  # The new block will serve these sizes too.
+            _idle.pop(key, None)
+    room = size + size // 16  # Row counts vary from batch to batch. Pages that are never touched cost nothing.
+    memory = np.empty(room + _ALIGNMENT, dtype=np.uint8)  # NumPy asks for huge pages.
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:room]
+
+
+def _give_back(block: np.ndarray) -> None:
+    _idle[id(block)] = block
+    blocks = _idle.copy()
+    excess = sum(other.size for other in blocks.values()) - IDLE_LIMIT
+    for key, other in blocks.items():
+        if excess <= 0:
+            break
+        _idle.pop(key, None)
+        excess -= other.size
