@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from equifuse.hosts import fused, libraries
 from equifuse.hosts.fused import CLASSES, NOT_UNDERSTOOD, ChildError, Fused
 from equifuse.hosts.report import Entry, Report
 from equifuse.hosts.trial import Trial, compare, profile
+from equifuse.runtime.call import Shapes
 from equifuse.runtime.guard import MEMO
 
 
@@ -39,7 +41,7 @@ def accelerate(
     for kind in set(map(type, model.modules())):
         libraries.load(kind)
     if example_inputs is None and example_kwargs is None:
-        return Report(type(model).__name__, _convert(model))
+        return Report(type(model).__name__, _convert(model), _idle_device(model))
 
     trial = Trial(model, example_inputs, example_kwargs or {})
     was_fused = {module: type(module) for module in model.modules() if isinstance(module, Fused)}
@@ -53,7 +55,7 @@ def accelerate(
     try:
         entries = _convert(model)
         agreement = compare(before, trial.run(), tolerance)
-        return Report(type(model).__name__, entries, agreement, profile(trial, entries))
+        return Report(type(model).__name__, entries, _idle_device(model), agreement, profile(trial, entries))
     except BaseException:
         restore(model)
         raise
@@ -65,6 +67,12 @@ def restore(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, Fused):
             _restore(module)
+
+
+def _idle_device(model: nn.Module) -> str | None:
+    """The model's device, if kernels do not run there."""
+    x = next(model.parameters(), None)
+    return None if x is None or x.is_cpu or fused.runs_kernels(x) else x.device.type
 
 
 def _check_module(caller: str, model: Any) -> None:
@@ -108,7 +116,7 @@ def _convert_one(module: Any) -> str | None:
         return reason
     if kind not in CLASSES and kind not in CLASSES.values():
         base = next((base for base in kind.__mro__ if base in CLASSES), None)
-        return base and f"it is a subclass of {base.__name__}, and may compute anything"
+        return None if base is None else f"it is a subclass of {base.__name__}, and may compute anything"
     if "forward" in vars(module):
         return "its forward method was replaced"
     if kind in CLASSES:
@@ -130,26 +138,35 @@ def _entries(module: Any, name: str, reasons: Mapping[nn.Module, str | None], se
     seen.add(module)
     reason, kind = reasons[module], _written_type(module).__name__
     if reason is None and isinstance(module, Fused):
-        # Open axes get the width of the module's own weights, if it has any.
-        layouts = module.equations()[0].layouts or {}
-        widths = [len(x) for x in module.parameters(recurse=False)]
-        shapes = tuple(
-            None if layout.optional else tuple(n if n is not None else [*widths, 1, 1][i] for n in layout.shape)
-            for i, layout in enumerate(layouts.values())
-        )
-        reason = fused.plan(module, shapes).obstacle or None
+        reason = fused.plan(module, _likely_shapes(module)).obstacle or None
         if reason is None:
-            yield Entry(name, kind, sum(x.numel() for x in module.parameters()), fused=True)
+            yield Entry(name, kind, _size(module), fused=True)
             return
-    if isinstance(module, torch.jit.ScriptModule):
-        yield Entry(
-            name, getattr(module, "original_name", kind), sum(x.numel() for x in module.parameters()), False, reason
-        )
-        return
-    generated = vars(module).get("__codegen__", ())
-    children = [(key, child) for key, child in module.named_children() if key not in generated]
-    own = sum(x.numel() for x in module.parameters(recurse=False))
-    if reason or own or not children:
+    children = {key: child for key, child in module.named_children() if not _is_part(module, key, child)}
+    own = _size(module) - _size(nn.ModuleList(children.values()))
+    if reason or own or not (children or isinstance(module, nn.ModuleList | nn.ModuleDict)):
         yield Entry(name, kind, own, False, reason)
-    for key, child in children:
+    for key, child in children.items():
         yield from _entries(child, f"{name}.{key}" if name else key, reasons, seen)
+
+
+def _likely_shapes(module: Any) -> Shapes:
+    """Trailing shapes of inputs that fit. An open axis is as wide as the module's weights for it, if it has any."""
+    widths = [len(x) for x in module.parameters(recurse=False) if x.ndim]
+    return tuple(
+        None if layout.optional else tuple([*widths, 1, 1][i] if n is None else n for n in layout.shape)
+        for i, layout in enumerate(module.equations()[0].layouts.values())
+    )
+
+
+def _is_part(parent: nn.Module, name: str, child: nn.Module) -> bool:
+    """Whether a user thinks of a child as its parent's own code or weights."""
+    return (
+        isinstance(parent, torch.jit.ScriptModule)
+        or name in (*vars(parent).get("__codegen__", ()), "parametrizations")
+        or isinstance(child, torch.fx.GraphModule | nn.ParameterList | nn.ParameterDict)
+    )
+
+
+def _size(module: nn.Module) -> int:
+    return sum(x.numel() for x in module.parameters() if not is_lazy(x))

@@ -61,7 +61,7 @@ class Linear(Fused, o3.Linear):
 
 
 class _Product(Fused):
-    ranks: Any = (1, 1, 1)
+    ranks: tuple[int, ...] = (1, 1, 1)
     broadcasts = True
 
     def forward(self, x: Tensor, y: Tensor, weight: Any = None) -> Tensor:

@@ -6,7 +6,8 @@ A converted class derives from the host's and adds no state, so converting a mod
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
+from itertools import zip_longest
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from equifuse.hosts.libraries import untested
-from equifuse.runtime import checks, torch_rules  # noqa: F401  (registers the equations of torch.nn)
+from equifuse.runtime import checks, choice, torch_rules  # noqa: F401  (registers the equations of torch.nn)
 from equifuse.runtime.call import Shapes, play
 from equifuse.runtime.guard import Guard, memo_of
 from equifuse.runtime.rules import RULES, Equation, hook_tables
@@ -33,9 +34,9 @@ F = TypeVar("F", bound="type[Fused]")
 class Fused:
     """Comes first among the bases of a converted class, and the host's class last."""
 
-    ranks: ClassVar[tuple[int, ...]] = (1,)  # The trailing rank of each input.
-    broadcasts: ClassVar[bool] = False  # Whether the host broadcasts its inputs' leading axes as the runtime does.
-    draws: ClassVar[bool] = False  # Whether it is a dropout.
+    ranks: tuple[int, ...] = (1,)  # The trailing rank of each input.
+    broadcasts = False  # Whether the host broadcasts its inputs' leading axes as the runtime does.
+    draws = False  # Whether it is a dropout.
 
     if TYPE_CHECKING:
 
@@ -174,6 +175,8 @@ def tapes_for(module: Any, inputs: Sequence[Any]) -> tuple[Tape, ...]:
     first = inputs[0]
     if not isinstance(first, Tensor) or first.dtype not in checks.FLOATS or checks.is_autocast(first):
         return ()
+    if not runs_kernels(first):
+        return ()
     dtype, device = first.dtype, first.device
     for x in inputs:
         if x is not None and not (_is_dense(x) and x.dtype is dtype and x.device == device):
@@ -187,11 +190,19 @@ def tapes_for(module: Any, inputs: Sequence[Any]) -> tuple[Tape, ...]:
         tapes = _tapes_in(module, shapes, dtype, device)
     if not tapes or not checks.all_fit(tapes[0].inputs, inputs):
         return ()
-    if len(inputs) > 1 and not module.broadcasts:
-        rows = [x.shape[: -len(e.shape)] for x, e in zip(inputs, tapes[0].inputs, strict=True) if e and e.per_row]
-        if rows[1:] != rows[:-1]:
-            return ()
-    return tapes
+    rows = [tuple(x.shape)[: -len(e.shape)] for x, e in zip(inputs, tapes[0].inputs, strict=True) if e and e.per_row]
+    return tapes if rows[1:] == rows[:-1] or (module.broadcasts and _broadcast(rows)) else ()
+
+
+def runs_kernels(x: Tensor) -> bool:
+    """Where the runtime would interpret a program, the host's own operators are as good, unless that is forced."""
+    backend, reason = choice.choose([x])
+    return backend != "torch" or reason == "it is forced"
+
+
+def _broadcast(shapes: Sequence[tuple[int, ...]]) -> bool:
+    axes = zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
+    return all(n == 1 or n == max(axis) for axis in axes for n in axis)
 
 
 def _is_dense(x: Any) -> bool:

@@ -42,6 +42,7 @@ class Report:
 
     model: str
     entries: tuple[Entry, ...]
+    idle_device: str | None = None
     agreement: Agreement | None = None
     times: tuple[Share, ...] = ()
 
@@ -57,6 +58,10 @@ class Report:
         inside, total = (sum(entry.parameters for entry in entries) for entries in (self.fused, self.entries))
         lines = [f"{self.model}: fused {len(self.fused)} module{'s' * (len(self.fused) != 1)}"]
         lines[0] += f", with {inside / total:.0%} of the parameters." if total else "."
+        if self.idle_device:
+            lines.append(f"The model is on {self.idle_device}, where these modules still run their library's own code.")
+        if self.idle_device == "cuda":
+            lines.append('Only `with equifuse.backend("triton"):` runs fused kernels there.')
         others = [entry for entry in self.entries if not entry.fused and not entry.reason]
         lines += _table("Fused:", self.fused)
         lines += _table("Left alone:", self.skipped)

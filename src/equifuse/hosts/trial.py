@@ -107,7 +107,8 @@ def compare(before: Results, after: Results, tolerance: float | None) -> Agreeme
     """Raise unless the results agree. A gradient that is ``None`` counts as zero."""
     if before.outputs.keys() != after.outputs.keys():
         raise _mismatch(f"it returns {', '.join(after.outputs)} instead of {', '.join(before.outputs)}")
-    floats = [x.dtype for x in (*before.outputs.values(), *before.gradients.values()) if _is_float(x)]
+    floats = [x.dtype for x in before.outputs.values() if x.is_floating_point()]
+    floats += [g.dtype for g in before.gradients.values() if g is not None]
     allowed = max((_TOLERANCES.get(dtype, 0.0) for dtype in floats), default=0.0) if tolerance is None else tolerance
     floor = _NOISE_FLOOR * max((_size(g) for g in before.gradients.values() if g is not None), default=0.0)
     pairs = [(name, x, after.outputs[name], 0.0) for name, x in before.outputs.items()]
@@ -124,14 +125,10 @@ def compare(before: Results, after: Results, tolerance: float | None) -> Agreeme
         finite = x.isfinite()
         error = _size(y[finite].double() - x[finite].double()) if y[finite].isfinite().all() else float("inf")
         difference = error and error / (max(_size(x), least) or 1.0)
-        if difference > (allowed if _is_float(x) else 0.0):
+        if difference > (allowed if x.is_floating_point() else 0.0):
             raise _mismatch(f"{name} differs by {difference:.1e} of its size, and the tolerance is {allowed:.0e}")
         worst = max(worst, difference)
     return Agreement(len(before.outputs), len(pairs) - len(before.outputs), worst)
-
-
-def _is_float(x: Tensor | None) -> bool:
-    return x is not None and x.is_floating_point()
 
 
 def _size(x: Tensor) -> float:
@@ -190,6 +187,7 @@ def profile(trial: Trial, entries: Sequence[Entry]) -> tuple[Share, ...]:
     def owner(module: nn.Module) -> tuple[str, bool]:
         return type(module).__name__, module in roots
 
+    clock: _Clock
     with ExitStack() as hooks:
         for module in set(tree(model)) - inside - {model}:
             if not isinstance(module, torch.fx.GraphModule):  # Generated code counts as its parent's.

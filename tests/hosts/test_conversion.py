@@ -1,0 +1,200 @@
+"""What hosts rely on when their modules are converted and restored, and the check on an example."""
+
+import copy
+import inspect
+import io
+import pickle
+
+import e3nn.util.jit
+import pytest
+import torch
+from e3nn import nn, o3
+from torch.nn.functional import silu
+from torch.nn.utils import parametrize, prune
+
+import equifuse
+from equifuse.hosts import e3nn as conversions
+from equifuse.hosts.trial import MismatchError
+from tests.hosts.agreement import assert_same, assert_same_training, twins
+
+
+@e3nn.util.jit.compile_mode("script")
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate = nn.Gate("2x0e", [silu], "2x0e", [torch.sigmoid], "2x1o")
+        self.first = o3.Linear("2x0e+2x1o", self.gate.irreps_in)
+        self.product = o3.FullyConnectedTensorProduct("2x0e+2x1o", "2x0e+2x1o", "2x0e+2x1o")
+        self.again = self.first
+        self.head = torch.nn.Linear(10, 1)
+
+    def forward(self, x):
+        return self.head(self.again(self.product(self.gate(self.first(x)), x)))
+
+
+@pytest.fixture(scope="module")
+def prototype():
+    return Net().double()
+
+
+@pytest.fixture
+def net(prototype):
+    return copy.deepcopy(prototype)
+
+
+def state(model):
+    modules = [module for module in model.modules() if not isinstance(module, torch.jit.ScriptModule)]
+    return [(type(module), sorted(vars(module))) for module in modules]
+
+
+def test_parameters_attributes_and_classes_stay(net):
+    kinds = [type(module) for module in net.modules()]
+    parameters, keys, text = dict(net.named_parameters()), list(net.state_dict()), repr(net)
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+    report = equifuse.accelerate(net)
+
+    assert [entry.name for entry in report.fused] == ["gate", "first", "product"]
+    assert all(map(isinstance, net.modules(), kinds))
+    assert all(x is parameters[name] for name, x in net.named_parameters())
+    assert (list(net.state_dict()), repr(net)) == (keys, text)
+    assert net.first is net.again
+    assert net.first.__dict__["irreps_out"] == net.gate.irreps_in
+    assert list(inspect.signature(net.first.forward).parameters) == ["features", "weight", "bias"]
+
+    x = torch.randn(4, 8)
+    (before := net(x)).sum().backward()
+    optimizer.step()
+    assert not torch.allclose(net(x), before)
+
+
+def test_a_second_call_changes_nothing_and_restore_leaves_no_trace(net):
+    x = torch.randn(4, 8)
+    expected, original = net(x), state(net)
+    report = equifuse.accelerate(net)
+    converted = state(net)
+    assert equifuse.accelerate(net) == report
+    assert state(net) == converted
+
+    net(x)
+    equifuse.restore(net)
+    assert state(net) == original
+    assert torch.equal(net(x), expected)
+    assert b"equifuse" not in pickle.dumps(net)
+
+
+def test_other_instances_are_untouched(net):
+    other, forward = copy.deepcopy(net), o3.Linear.forward
+    equifuse.accelerate(net)
+    assert not equifuse.explain(other, torch.randn(4, 8)).programs
+    assert o3.Linear.forward is forward
+
+
+def test_copies_and_pickles_are_accelerated_and_have_their_own_weights(net):
+    stock, ours, _ = twins(net)
+    x = torch.randn(4, 8)
+    ours(x)
+    torch.save(ours, file := io.BytesIO())
+    copies = [copy.deepcopy(ours), torch.load(io.BytesIO(file.getvalue()), weights_only=False)]
+    ours.first.weight.data.zero_()
+    for model in copies:
+        assert_same(stock, model, [x], programs=4, tolerance=1e-6)
+
+
+def test_torchscript_needs_a_restore(net):
+    x = torch.randn(4, 8)
+    equifuse.accelerate(net)
+    expected = net(x)
+    with pytest.raises(RuntimeError, match=r"equifuse\.restore"):
+        torch.jit.script(net)
+    equifuse.restore(net)
+    scripted = e3nn.util.jit.script(net)
+    torch.testing.assert_close(scripted(x), expected, rtol=1e-5, atol=1e-6)
+    assert "equifuse" not in str(scripted.inlined_graph).replace(equifuse.__path__[0], "")
+    assert [entry.reason[:17] for entry in equifuse.accelerate(scripted).entries] == ["it is TorchScript"]
+
+
+@pytest.mark.parametrize("before", [True, False])
+def test_parametrized_and_pruned_weights(net, before):
+    ours, x = copy.deepcopy(net), torch.randn(4, 8)
+    if not before:
+        equifuse.accelerate(ours)
+    for model in (net, ours):
+        parametrize.register_parametrization(model.first, "weight", torch.nn.Tanh())
+        prune.l1_unstructured(model.product, "weight", 0.5)
+    if before:
+        equifuse.accelerate(ours)
+    assert_same(net, ours, [x], programs=4, tolerance=1e-6)
+    equifuse.restore(ours)
+    assert torch.equal(ours(x), net(x))
+    parametrize.remove_parametrizations(ours.first, "weight")
+    assert type(ours.first) is o3.Linear
+
+
+def test_training_on_forces_follows_the_same_loss_curve():
+    stock, ours, _ = twins(Net())
+    x, target = torch.randn(16, 8, requires_grad=True), torch.randn(16, 8)
+
+    def loss(model):
+        (forces,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        return (forces - 0.1 * target).square().mean()
+
+    assert_same_training(stock, ours, loss, 1e-10)
+
+
+def test_an_example_is_compared_and_leaves_the_model_as_it_was(net):
+    model = torch.nn.Sequential(net, torch.nn.Dropout(0.5), torch.nn.BatchNorm1d(1))
+    x = torch.randn(6, 8, requires_grad=True)
+    weights, generator = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    report = equifuse.accelerate(model, x)
+
+    assert report.agreement[:2] == (1, 7)
+    assert 0 < report.agreement.difference < 1e-6
+    assert {(share.kind, share.fused) for share in report.times} >= {("Gate", True), ("BatchNorm1d", False)}
+    assert "outside the fused modules" in str(report)
+    torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), generator)
+    assert all(y.grad is None for y in (x, *model.parameters()))
+    assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+    assert len(equifuse.explain(model, x).programs) == 4
+
+
+def test_a_different_output_restores_and_raises(net):
+    # e3nn goes on with the code that it generated from the old path.
+    net.first.instructions[0] = net.first.instructions[0]._replace(path_weight=3.0)
+    original = state(net)
+    with pytest.raises(MismatchError, match="output differs"):
+        equifuse.accelerate(net, example_kwargs={"x": torch.randn(4, 8)})
+    assert state(net) == original
+    assert equifuse.accelerate(net, torch.randn(4, 8), tolerance=1e3).fused
+
+
+def test_a_different_gradient_restores_and_raises(net, monkeypatch):
+    monkeypatch.setattr(conversions.Gate, "forward", lambda self, x: nn.Gate.forward(self, 2 * x - x.detach()))
+    with pytest.raises(MismatchError, match=r"the gradient of first\.weight differs"):
+        equifuse.accelerate(net, (torch.randn(4, 8),))
+    assert type(net.gate) is nn.Gate
+
+
+def test_a_bad_example_changes_nothing(net):
+    equifuse.accelerate(net)
+    with pytest.raises(TypeError, match="positional"):
+        equifuse.accelerate(net, (torch.randn(4, 8), 2))
+    assert len(equifuse.explain(net, torch.randn(4, 8)).programs) == 4
+
+
+def test_the_report_names_a_device_without_kernels():
+    layer = nn.FullyConnectedNet([3, 4]).to("meta")
+    assert "The model is on meta" in str(equifuse.accelerate(layer))
+    assert not equifuse.explain(layer, torch.empty(2, 3, device="meta")).programs
+
+
+def test_bad_arguments():
+    class Calculator:
+        model = torch.nn.Identity()
+
+    with pytest.raises(TypeError, match=r"Pass its \.model"):
+        equifuse.accelerate(Calculator())
+    with pytest.raises(ValueError, match="at least 0"):
+        equifuse.accelerate(Calculator.model, tolerance=-1)
+    with pytest.raises(ValueError, match="returned no tensor"):
+        equifuse.accelerate(Calculator.model, "text")

@@ -1,0 +1,175 @@
+"""Converted lgatr networks compute what lgatr's do."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import equifuse
+from tests.hosts.agreement import assert_close, assert_same, assert_same_training, derivatives, twins
+
+lgatr = pytest.importorskip("lgatr")
+
+TOLERANCE = 2e-6  # lgatr rounds the constants of its linear maps to float32.
+
+
+def network(s=4, attention=(), mlp=(), **options):
+    attention, mlp = {"num_heads": 2, **dict(attention)}, {"mlp_ratio": 2, **dict(mlp)}
+    return lgatr.LGATr(1, 2, 1, 4, s and 3, s and 2, s, attention, mlp, **options)
+
+
+def slim(**options):
+    return lgatr.LGATrSlim(1, 2, 1, 4, 3, 2, 6, num_heads=2, **options)
+
+
+def particles(components=16, scalars=True):
+    return [torch.randn(2, 5, 2, components), torch.randn(2, 5, 3) if scalars else None]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"s": 0, "primitives": {"subgroup": False, "geometric_product": False}, "mlp": {"nonlinearity": "relu"}},
+        {
+            "attention": {"multi_query": True, "head_scale": True},
+            "primitives": {"bivector": False},
+            "reinsert_mv_channels": (1,),
+            "reinsert_s_channels": (0, 2),
+            "dropout_prob": 0.2,
+            "norm_elementwise_affine": False,
+            "checkpoint_blocks": True,
+        },
+    ],
+    ids=["default", "no scalars", "every option"],
+)
+def test_a_block_is_two_programs(options):
+    stock, ours, report = twins(network(**options))
+    assert [entry.name for entry in report.entries] == ["linear_in", "blocks.0", "linear_out"]
+    mask = (torch.rand(2, 1, 5, 5) < 0.7) | torch.eye(5, dtype=torch.bool)
+    assert_same(stock, ours, particles(scalars=options.get("s", 1)), 4, tolerance=TOLERANCE, attn_mask=mask)
+
+
+@pytest.mark.parametrize("options", [{}, {"dropout_prob": 0.2, "nonlinearity_v": None, "num_layers_mlp": 3}])
+def test_slim_network(options):
+    stock, ours, report = twins(slim(norm_elementwise_affine=not options, **options))
+    assert [entry.name for entry in report.fused] == ["linear_in", "blocks.0", "linear_out"]
+    assert_same(stock, ours, particles(4), 4, is_causal=True)
+
+
+def test_conditional_networks_fuse_all_but_cross_attention():
+    full = lgatr.ConditionalLGATr(
+        num_blocks=1,
+        in_mv_channels=2,
+        out_mv_channels=1,
+        hidden_mv_channels=4,
+        mv_channels_cond=2,
+        in_s_channels=3,
+        out_s_channels=2,
+        hidden_s_channels=4,
+        s_channels_cond=3,
+        attention={"num_heads": 2},
+        crossattention={"num_heads": 2},
+        mlp={"mlp_ratio": 2},
+    )
+    stock, ours, report = twins(full)
+    assert {"SelfAttention", "GeoMLP", "EquiLayerNorm"} < {entry.kind for entry in report.fused}
+    assert not report.skipped
+    (x, s), (y, t) = particles(), particles()
+    assert_close(derivatives(ours, [x, y, s, t], 0), derivatives(stock, [x, y, s, t], 0), TOLERANCE)
+
+
+def test_training_follows_the_same_loss_curve():
+    stock, ours, _ = twins(network())
+    inputs, target = particles(), torch.randn(2, 5, 2)
+    assert_same_training(stock, ours, lambda model: (model(*inputs)[1] - target).square().mean(), TOLERANCE)
+
+
+class Loud(lgatr.layers.EquiLinear):
+    def forward(self, multivectors, scalars=None):
+        return super().forward(2 * multivectors, scalars)
+
+
+def hook(name):
+    return lambda block: block.get_submodule(name).register_forward_hook(lambda m, x, y: (2 * y[0], *y[1:]))
+
+
+CHANGES = {
+    "hook on the attention": hook("attention"),
+    "hook on the projection": hook("attention.qkv_module"),
+    "hook that reads keywords": lambda block: block.norm2.register_forward_pre_hook(
+        lambda m, args, named: (args, {"scalars": named["scalars"].flip(-1)}), with_kwargs=True
+    ),
+    "subclass": lambda block: setattr(block.mlp.layers[2], "__class__", Loud),
+    "replaced forward": lambda block: setattr(block.norm1, "forward", lambda x, scalars: (x, scalars)),
+    "replaced dense layer": lambda block: setattr(
+        linear := block.attention.out_linear, "s2s", nn.Sequential(linear.s2s, nn.Hardtanh(-0.1, 0.1))
+    ),
+    "unknown activation": lambda block: setattr(block.mlp.layers[1], "nonlinearity", torch.sin),
+    "option": lambda block: setattr(block.mlp.layers[0].primitives, "bivector", False),
+    "buffer": lambda block: block.norm1.epsilon.data.fill_(30.0),
+    "norm over particles": lambda block: setattr(block.norm2, "mv_channel_dim", -3),
+}
+
+
+@pytest.fixture(scope="module")
+def pair():
+    return twins(network().double())[:2]
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_changes_after_the_first_call_are_honoured(pair, change):
+    stock, ours = copy.deepcopy(pair)
+    inputs = particles()
+    before = derivatives(ours, inputs, 0)
+    for model in (stock, ours):
+        CHANGES[change](model.blocks[0])
+    expected = derivatives(stock, inputs, 0)
+    assert (expected[0] - before[0]).abs().max() > 1e-3
+    assert_close(derivatives(ours, inputs, 0), expected, TOLERANCE)
+
+
+def test_a_hook_is_reported_and_fusion_resumes_without_it():
+    model = network()
+    handle = hook("mlp.layers.0.linear_left")(model.blocks[0])
+    reasons = {entry.name: entry.reason for entry in equifuse.accelerate(model).skipped}
+    assert reasons["blocks.0.mlp.layers.0"] == "its child linear_left is hooked"
+    handle.remove()
+    assert len(equifuse.explain(model, *particles()).programs) == 4
+
+
+def test_calls_that_are_not_fused_are_the_hosts(pair):
+    stock, ours = (copy.deepcopy(model).float() for model in pair)
+    x, s = (y.float() for y in particles())
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_close(ours(x, s), stock(x, s), 0)
+    assert_close(ours.linear_in(x, s[0]), stock.linear_in(x, s[0]), 0)
+    wide = torch.randn(3, 4, 16), torch.randn(4)
+    assert_close(ours.blocks[0].norm1(*wide), stock.blocks[0].norm1(*wide), 0)
+    with pytest.raises(ValueError, match="called with scalars=None"):
+        ours(x)
+
+
+def test_compiles_to_one_graph(pair):
+    stock, ours = pair
+    compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend=(graphs := Graphs()))
+    for rows in ((5, 7), (6, 9)):
+        inputs = [torch.randn(*rows, 2, 16), torch.randn(*rows, 3)]
+        assert_close(derivatives(compiled, inputs), derivatives(stock, inputs), TOLERANCE)
+    assert [graph.code.count("equifuse.run") for graph in graphs] == [4]
+
+
+class Graphs(list):
+    def __call__(self, graph, inputs):
+        self.append(graph)
+        return graph
+
+
+def test_an_untested_version_is_left_alone(pair, monkeypatch):
+    monkeypatch.setattr(lgatr, "__version__", "1.4.4")
+    report = equifuse.accelerate(model := network())
+    assert not report.fused
+    assert "lgatr 1.4.4 is untested" in str(report)
+    assert type(model.linear_in) is lgatr.layers.EquiLinear
+    assert not equifuse.explain(copy.deepcopy(pair[1]), *particles()).programs
