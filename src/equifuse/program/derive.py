@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from equifuse.program.functions import DERIVATIVES, where
-from equifuse.program.ops import Gather, Map, Mix, Product, Project, Scatter, Shared, Sum
+from equifuse.program.ops import Gather, Map, Mix, Op, Product, Project, Read, Scatter, Shared, Sum
 from equifuse.program.program import Outer, Program, Rows, Total, source
 from equifuse.program.value import Value, add, fill, gather, mix, product, project, scatter, zeros
 
@@ -28,11 +28,14 @@ def backward(program: Program, wanted: Sequence[int], given: Sequence[int]) -> P
             cotangents[x].append(g)
 
     totals: dict[int, list[Outer]] = defaultdict(list)
+    reads: dict[Op, list[Value]] = defaultdict(list)  # By operation: threads that race can build one value twice.
     for x in reversed(program.values):
         if x not in active or x not in cotangents or (g := add(*cotangents[x])).is_zero:
             continue
         if isinstance(x.op, Mix):
             totals[x.op.matrix.argument].append(Outer(x.op.matrix, x.args[0], g))
+        elif isinstance(x.op, Read):
+            reads[x.op].append(g)
         elif isinstance(x.op, Shared):
             totals[x.op.vector.argument].append(Outer(x.op.vector[None], fill(1.0), g))
         for operand, arg in enumerate(x.args):
@@ -43,7 +46,7 @@ def backward(program: Program, wanted: Sequence[int], given: Sequence[int]) -> P
         argument = program.arguments[position]
         if not argument.per_row:
             return Total(argument.shape, tuple(totals[position]))
-        return Rows(argument.shape, tuple(add(zeros(*x.shape), *cotangents[x]) for x in argument.read(position)))
+        return Rows(argument.shape, tuple(add(zeros(*x.shape), *reads[x.op]) for x in argument.read(position)))
 
     arguments = program.arguments + tuple(program.outputs[i].argument for i in given)
     return Program(arguments, tuple(map(gradient, wanted)))
