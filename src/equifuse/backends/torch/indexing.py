@@ -91,7 +91,10 @@ def strided(x: Node, size: int, view: View) -> Node:
         start, shape = fitting[0], (*shape, count)
         x = Node(torch.reshape, window(x, depth, length, start, start + count * stride), (*shape, stride))
         offset, length = offset - start, stride
-    x = Node(torch.reshape, window(x, len(axes), length, offset, offset + 1), shape)
+    last = len(axes)
+    if last == 2 and length > 1:  # A matrix product would copy each of several interleaved matrices by itself.
+        x, last = Node(packed, Node(torch.permute, x, (2, 0, 1))), 0
+    x = Node(torch.reshape, window(x, last, length, offset, offset + 1), shape)
     if axes != sorted(axes):
         return Node(torch.t, x)
     return x if shape == view.shape else Node(torch.reshape, x, view.shape)
@@ -107,6 +110,10 @@ def positions(view: View) -> Index:
 
 def concatenate(axis: int, *parts: Tensor) -> Tensor:
     return torch.cat(parts, axis)
+
+
+def packed(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 def flatten(x: Tensor, axis: int) -> Tensor:
@@ -136,6 +143,9 @@ def _without_repeats(index: Index, x: Node, axis: int) -> tuple[Index, Node]:
 
 def _place(parts: Sequence[tuple[Index, Node]], axis: int, length: int) -> Node:
     """A scatter in which no target repeats."""
+    combs = [tuple(range(p, length, len(parts))) for p in range(len(parts))]
+    if 1 < len(parts) < length and length % len(parts) == 0 and [index for index, _ in parts] == combs:
+        return Node(_interleave, axis, *(x for _, x in parts))
     origin = {target: (p, u) for p, (index, _) in enumerate(parts) for u, target in enumerate(index)}
     runs: list[list[int]] = []  # The part (or -1 for zeros), its first entry and the count.
     for target in range(length):
@@ -177,6 +187,10 @@ def _distinct_places(index: Sequence[int], length: int) -> tuple[Index, int]:
         places.append(seen[u] * length + u)
         seen[u] += 1
     return tuple(places), max(seen.values())
+
+
+def _interleave(axis: int, *parts: Tensor) -> Tensor:
+    return flatten(torch.stack(parts, axis + 1), axis)
 
 
 def _every(x: Tensor, axis: int, step: int) -> Tensor:

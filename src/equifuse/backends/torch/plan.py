@@ -3,14 +3,27 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from equifuse.backends.torch import tables
+from equifuse.backends.torch import patterns, tables
 from equifuse.backends.torch.functions import FUNCTIONS
 from equifuse.backends.torch.graph import Node, Schedule, numbers, placeholder, window
-from equifuse.backends.torch.indexing import concatenate, flatten, gather, grid, positions, scatter, strided
+from equifuse.backends.torch.indexing import (
+    Grid,
+    concatenate,
+    flatten,
+    gather,
+    grid,
+    join,
+    packed,
+    positions,
+    scatter,
+    strided,
+)
 from equifuse.backends.torch.tables import Block
 from equifuse.program import ops
 from equifuse.program.program import Program, Rows, Total
@@ -30,20 +43,29 @@ class _Planner:
         self.arguments = program.arguments
         self.rows, self.leading = placeholder(len(self.arguments)), placeholder(len(self.arguments) + 1)
         self.uses = Counter(arg for x in (*program.values, *program.outputs) for arg in _operands(x))
-        self.mixed = {x.args[0] for x in program.values if isinstance(x.op, ops.Mix)}
+        self.dots = patterns.sibling_dots(program.values)
+        self.mixed: set[Value] = set()  # The values whose components reach a mix.
+        for x in reversed(program.values):
+            if isinstance(x.op, ops.Mix) or x in self.mixed:
+                self.mixed.update(x.args if x.dim > 1 else ())
         self.nodes: dict[Value, Node] = {}
         for value in program.values:
             self.nodes[value] = self.evaluate(value, [self.nodes[arg] for arg in value.args])
 
     def evaluate(self, value: Value, args: list[Node]) -> Node:
         copies, dim = value.shape
+        if found := patterns.activation(value):
+            return Node(found[0], self.nodes[found[1]])
+        if value in self.dots:
+            family, k = self.dots[value]
+            return window(self.product(*family), 0, family.dim, k, k + 1)
         match value.op:
             case ops.Read(argument, start):
                 size = self.arguments[argument].size
                 row = Node(_as_rows, placeholder(argument), self.rows, size)
                 block = Node(_block, window(row, 1, size, start, start + copies * dim), copies, dim)
                 # A mix needs the transposed copy anyway, and every other user runs faster on it.
-                return Node(_packed, block) if value in self.mixed and dim > 1 else block
+                return Node(packed, block) if value in self.mixed else block
             case ops.Shared(vector):
                 return Node(_in_every_row, self.view(vector), dim, self.rows, copies)
             case ops.Fill(number):
@@ -51,9 +73,12 @@ class _Planner:
             case ops.Mix():
                 return self.sum([(1.0, value)], [value])
             case ops.Sum(coefficients):
-                private = [x for x in value.args if isinstance(x.op, ops.Mix) and self.uses[x] == 1]
-                return self.sum(list(zip(coefficients, value.args, strict=True)), private)
+                mixes = [x for x in value.args if isinstance(x.op, ops.Mix) and self.uses[x] == 1]
+                return self.sum(list(zip(coefficients, value.args, strict=True)), mixes)
             case ops.Project(table):
+                private = all(self.uses[x] == 1 for x in value.args)
+                if len(args) > 1 and private and (joined := patterns.joined_product(table, value.args, dim)):
+                    return self.product(*joined)
                 return tables.project(table, [Block(self.nodes[x], x.dim) for x in value.args], dim)
             case ops.Product(table):
                 return self.product(table, value.args[0], value.args[1], dim)
@@ -62,11 +87,11 @@ class _Planner:
             case ops.Gather(index):
                 return gather(args[0], 2, value.args[0].copies, index)
             case ops.Scatter(indices):
-                return scatter(list(zip(indices, args, strict=True)), 2, copies)
+                return scatter(list(self.scatter_parts(indices, value.args)), 2, copies)
 
     def sum(self, terms: list[tuple[float, Value]], mixes: list[Value]) -> Node:
         """``Σ c x``. The terms in ``mixes`` accumulate in their matrix products, with ``c`` on the small matrix."""
-        others = [((c,), self.nodes[x]) for c, x in terms if x not in mixes]
+        others = [self.term(c, x) for c, x in terms if x not in mixes]
         if not mixes:
             return tables.combine(others)
         total = Node(flatten, tables.combine(others), 0) if others else None
@@ -77,16 +102,59 @@ class _Planner:
                 total = Node(torch.mm, *factors) if total is None else Node(torch.addmm, total, *factors)
         return Node(_unflatten, total, mixes[0].dim, self.rows)
 
+    def term(self, c: float, x: Value) -> tables.Term:
+        """``c x``, with the coefficients of ``x`` and of the sum that it goes into applied as one."""
+        match x.op:
+            case _ if self.uses[x] > 1 or x in self.dots or patterns.activation(x):
+                pass
+            case ops.Product(table) if x.dim > 1 and c != 1:
+                return (1.0,), self.product(
+                    tuple((k, i, j, c * d) for k, i, j, d in table), x.args[0], x.args[1], x.dim
+                )
+            case ops.Project(table) if [(k, p) for k, p, _, _ in table] == [(k, 0) for k in range(x.dim)]:
+                source, index = x.args[0], tuple(i for _, _, i, _ in table)
+                return [c * d for *_, d in table], gather(self.nodes[source], 0, source.dim, index)
+        return (c,), self.nodes[x]
+
+    def scatter_parts(
+        self, indices: tuple[ops.Index, ...], parts: tuple[Value, ...]
+    ) -> Iterator[tuple[ops.Index, Node]]:
+        """Neighbours that apply the same function are joined first, so that it runs once."""
+
+        def shared_function(part: tuple[ops.Index, Value]) -> object:
+            x = part[1]
+            return x.op if isinstance(x.op, ops.Map) and len(x.args) == self.uses[x] == 1 else x
+
+        for function, neighbours in groupby(zip(indices, parts, strict=True), shared_function):
+            group = list(neighbours)
+            if isinstance(function, ops.Map):
+                operand = join([self.nodes[x.args[0]] for _, x in group], 2)
+                yield tuple(u for index, _ in group for u in index), Node(FUNCTIONS[function.function], operand)
+            else:
+                yield from ((index, self.nodes[x]) for index, x in group)
+
     def product(self, table: ops.Table, a: Value, b: Value, dim: int) -> Node:
-        """Pairs of copies stay on two axes that broadcast, so that neither operand is repeated in memory."""
-        left, right = (grid(x.op.index) if isinstance(x.op, ops.Gather) else None for x in (a, b))
-        if not (left and right and left.tiled != right.tiled and left.times == len(right.distinct)):
+        """Repeated copies stay on axes that broadcast, so that neither operand is repeated in memory."""
+        (left, x), (right, y) = self.repeats(a), self.repeats(b)
+        if left.times != len(right.distinct) or right.times != len(left.distinct) or left.tiled == right.tiled:
             return tables.product(table, Block(self.nodes[a], a.dim), Block(self.nodes[b], b.dim), dim)
-        blocks = []
-        for x, pattern in ((a, left), (b, right)):
-            distinct = gather(self.nodes[x.args[0]], 2, x.args[0].copies, pattern.distinct)
-            blocks.append(Block(Node(torch.unsqueeze, distinct, 2 if pattern.tiled else 3), x.dim))
-        return Node(flatten, tables.product(table, blocks[0], blocks[1], dim, rank=4), 2)
+        if tables.is_pairwise(table, a.dim, b.dim, dim):
+            x, y = (
+                Block(Node(torch.unsqueeze, z.node, 2 if side.tiled else 3), z.dim)
+                for side, z in ((left, x), (right, y))
+            )
+            return Node(flatten, tables.product(table, x, y, dim, rank=4), 2)
+        if len(left.distinct) < len(right.distinct):
+            table, left, x, y = tuple((k, j, i, c) for k, i, j, c in table), right, y, x
+        pairs = tables.product_with_each(table, x, y, dim)
+        return Node(flatten, Node(torch.transpose, pairs, 2, 3) if left.tiled else pairs, 2)
+
+    def repeats(self, value: Value) -> tuple[Grid, Block]:
+        """How a value repeats copies, and each of them once. A broadcast counts as tiled, and no repetition does not."""
+        if isinstance(value.op, ops.Gather) and (pattern := grid(value.op.index)):
+            (source,) = value.args
+            return pattern, Block(gather(self.nodes[source], 2, source.copies, pattern.distinct), value.dim)
+        return Grid(tuple(range(value.copies)), 1, False), Block(self.nodes[value], value.dim)
 
     def rows_output(self, output: Rows) -> Node:
         """Always a new contiguous tensor, so that it aliases no input and nothing saved for the backward pass."""
@@ -126,10 +194,6 @@ def _block(columns: Tensor, copies: int, dim: int) -> Tensor:
     return columns.unsqueeze(0) if dim == 1 else columns.reshape(columns.shape[0], copies, dim).permute(2, 0, 1)
 
 
-def _packed(x: Tensor) -> Tensor:
-    return x.clone(memory_format=torch.contiguous_format)
-
-
 def _in_every_row(x: Tensor, dim: int, rows: int, copies: int) -> Tensor:
     return x.expand(dim, rows, copies)
 
@@ -143,7 +207,7 @@ def _interleaved(x: Tensor) -> Tensor:
 
 
 def _interleaved_copy(x: Tensor) -> Tensor:
-    return _packed(x.permute(1, 2, 0))
+    return packed(x.permute(1, 2, 0))
 
 
 def _with_leading(x: Tensor, leading: tuple[int, ...], shape: tuple[int, ...]) -> Tensor:
@@ -155,4 +219,4 @@ def _outer(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _shaped_copy(x: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return _packed(x.reshape(shape))
+    return packed(x.reshape(shape))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -14,6 +14,9 @@ from torch import Tensor
 from equifuse.backends.torch.graph import Node, numbers, window
 from equifuse.backends.torch.indexing import fold, gather, join
 from equifuse.program.ops import Table
+
+# The most pairs of components that a product forms at once. It bounds the memory, at a few more calls.
+_PAIRS = 64
 
 Term = tuple[Sequence[float], Node]  # One coefficient for each component, or one for all.
 
@@ -58,38 +61,70 @@ def project(table: Table, parts: Sequence[Block], dim: int, rank: int = 3) -> No
     return join(segments, 0)
 
 
+def is_pairwise(table: Table, left: int, right: int, dim: int) -> bool:
+    """Whether a product needs no more pairs of components than it has components: scalings, diagonals and dots."""
+    return len({(i, j) for _, i, j, _ in table}) <= max(left, right, dim)
+
+
 def product(table: Table, a: Block, b: Block, dim: int, rank: int = 3) -> Node:
     """``y[k] = Σ c a[i] b[j]`` over the entries ``(k, i, j, c)``. The other axes broadcast."""
-    pairs = sorted({(i, j) for _, i, j, _ in table})
-    if len(pairs) <= max(a.dim, b.dim, dim):  # Scalings, diagonals and dot products.
-        number = {pair: t for t, pair in enumerate(dict.fromkeys((i, j) for _, i, j, _ in table))}
-        left, right = (gather(x.node, 0, x.dim, index) for x, index in zip((a, b), zip(*number), strict=True))  # noqa: B905
-        terms = Block(Node(torch.mul, left, right), len(number))
-        return project(tuple((k, 0, number[i, j], c) for k, i, j, c in table), [terms], dim, rank)
-    if len({i for i, _ in pairs}) > len({j for _, j in pairs}):
-        table, a, b = tuple((k, j, i, c) for k, i, j, c in table), b, a
-    # y = Σ_i a[i] (C_i b): two calls for each i, and no intermediate larger than y.
-    matrices: dict[int, list[float]] = defaultdict(lambda: [0.0] * (dim * b.dim))
-    for k, i, j, c in table:
-        matrices[i][k * b.dim + j] = c
-    total, flat = None, Node(_as_matrix, b.node)
-    for i, matrix in matrices.items():
-        factors = window(a.node, 0, a.dim, i, i + 1), Node(_transform, numbers(matrix, dim, b.dim), flat, b.node)
-        total = Node(torch.mul, *factors) if total is None else Node(torch.addcmul, total, *factors)
+    if is_pairwise(table, a.dim, b.dim, dim):
+        return _pairwise(table, a, b, dim, rank)
+    total, step = None, max(_PAIRS // b.dim, 1)
+    for start in sorted({i - i % step for _, i, _, _ in table}):
+        stop = min(start + step, a.dim)
+        entries = [(k, (i - start) * b.dim + j, c) for k, i, j, c in table if start <= i < stop]
+        matrix = _dense(entries, dim, (stop - start) * b.dim)
+        term = Node(_transform, matrix, Node(_all_pairs, window(a.node, 0, a.dim, start, stop), b.node))
+        total = term if total is None else Node(torch.add, total, term)
     assert total is not None
     return total
+
+
+def product_with_each(table: Table, a: Block, b: Block, dim: int) -> Node:
+    """The product of every copy of ``a`` with every copy of ``b``, on axes 2 and 3: the table meets ``b`` alone."""
+    matrix = _dense([(j, i * dim + k, c) for k, i, j, c in table], b.dim, a.dim * dim)
+    return Node(_with_each, a.node, b.node, matrix, dim)
+
+
+def _pairwise(table: Table, a: Block, b: Block, dim: int, rank: int) -> Node:
+    number = {pair: t for t, pair in enumerate(dict.fromkeys((i, j) for _, i, j, _ in table))}
+    scales = {c for *_, c in table}
+    if len(scales) == 1 and b.dim < dim:  # The coefficient goes where there are fewest components.
+        b, table = Block(combine([([*scales], b.node)]), b.dim), tuple((k, i, j, 1.0) for k, i, j, _ in table)
+    left, right = (gather(x.node, 0, x.dim, tuple(pair[side] for pair in number)) for side, x in enumerate((a, b)))
+    terms = Node(torch.mul, left, right)
+    if len(table) > dim and (dim > 1 or len(scales) > 1):
+        return Node(_transform, _dense([(k, number[i, j], c) for k, i, j, c in table], dim, len(number)), terms)
+    return project(tuple((k, 0, number[i, j], c) for k, i, j, c in table), [Block(terms, len(number))], dim, rank)
+
+
+def _dense(entries: Iterable[tuple[int, int, float]], height: int, width: int) -> Node:
+    matrix = [0.0] * (height * width)
+    for row, column, c in entries:
+        matrix[row * width + column] += c
+    return numbers(matrix, height, width)
 
 
 def _add(a: Tensor, b: Tensor, c: float) -> Tensor:
     return a + b if c == 1 else torch.add(a, b, alpha=c)
 
 
-def _as_matrix(x: Tensor) -> Tensor:
-    return x.reshape(x.shape[0], math.prod(x.shape[1:]))
+def _all_pairs(a: Tensor, b: Tensor) -> Tensor:
+    pairs = a.unsqueeze(1) * b
+    return pairs.reshape(a.shape[0] * b.shape[0], *pairs.shape[2:])
 
 
-def _transform(matrix: Tensor, flat: Tensor, like: Tensor) -> Tensor:
-    return torch.mm(matrix, flat).reshape(matrix.shape[0], *like.shape[1:])
+def _transform(matrix: Tensor, x: Tensor) -> Tensor:
+    flat = x.reshape(x.shape[0], math.prod(x.shape[1:]))
+    return torch.mm(matrix, flat).reshape(matrix.shape[0], *x.shape[1:])
+
+
+def _with_each(a: Tensor, b: Tensor, matrix: Tensor, dim: int) -> Tensor:
+    (left, rows, u), (right, _, v) = a.shape, b.shape
+    per_row = torch.mm(b.permute(1, 2, 0).reshape(rows * v, right), matrix).reshape(rows, v, left, dim)
+    y = torch.bmm(a.permute(1, 2, 0), per_row.transpose(1, 2).reshape(rows, left, v * dim))
+    return y.reshape(rows, u, v, dim).permute(3, 0, 1, 2)
 
 
 def _zeros(like: Tensor, dim: int) -> Tensor:

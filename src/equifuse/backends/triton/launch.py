@@ -46,8 +46,8 @@ class Launcher:
         plan, empty = self.plan, self.numbers.new_empty
         tiles = -(-rows // tuning.ROWS)
         blocks = min(self.blocks, tiles)
-        packed, sums = self.pack(tensors), empty(plan.library_sums + blocks * plan.block_sums)
-        scratch = empty(plan.lines * tuning.ROWS * (blocks if plan.resident else min(tiles, self.tiles)))
+        packed, sums = self.pack(tensors), empty((plan.library_sums + blocks * plan.block_sums,))
+        scratch = empty((plan.lines * tuning.ROWS * (blocks if plan.resident else min(tiles, self.tiles)),))
         tf32 = scratch.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
         chunk = rows if plan.resident else self.tiles * tuning.ROWS
         for first in range(0, rows, chunk):
@@ -74,7 +74,7 @@ class Launcher:
         call = self.plan.pack
         if not self.plan.shared:
             return self.numbers[call.numbers : call.numbers + call.count]
-        packed, shared = self.numbers.new_empty(call.count), tuple([tensors[i] for i in self.plan.shared])
+        packed, shared = self.numbers.new_empty((call.count,)), tuple([tensors[i] for i in self.plan.shared])
         grid = (-(-call.count // tuning.BLOCK),)
         steps.pack[grid](packed, self.integers, self.numbers, call.integers, call.numbers, call.count, shared)
         return packed

@@ -164,7 +164,7 @@ class _Divider:
             case Mixes():
                 self.lines[strip], self.level[strip] = self.mix(strip, strip.op)
             case Polynomial() if fusion.is_long(strip):
-                self.lines[strip], self.level[strip] = self.polynomial(strip, strip.op)
+                self.lines[strip], self.level[strip] = self.long_polynomial(strip)
             case _ if strip in self.clusters:
                 self.lines[strip], self.level[strip] = self.new(strip.copies), self.group(self.clusters[strip])
 
@@ -224,11 +224,16 @@ class _Divider:
             self.tasks.append(Sum(level, factors[:, chosen], parts[-1], coefficients[chosen]))
         return (parts[0], level) if len(parts) == 1 else self.add_up(np.stack(parts), level + 1)
 
-    def polynomial(self, strip: Strip, op: Polynomial) -> tuple[Lines, int]:
+    def terms(self, strip: Strip) -> tuple[Lines, list[float]]:
+        """The two factors and the coefficient of each term of a polynomial."""
+        assert isinstance(strip.op, Polynomial)
         operands = np.stack([*(self.lines[x] for x in strip.args), np.full(strip.copies, ONE)])
-        factors = operands[np.array([(*factors, -1, -1)[:2] for _, factors in op.terms]).T]
-        coefficients, level = [c for c, _ in op.terms], self.latest(strip.args) + 1
-        if len(op.terms) > tuning.SUM_LENGTH:
+        pairs = np.array([(*factors, -1, -1)[:2] for _, factors in strip.op.terms])
+        return operands[pairs.T], [c for c, _ in strip.op.terms]
+
+    def long_polynomial(self, strip: Strip) -> tuple[Lines, int]:
+        (factors, coefficients), level = self.terms(strip), self.latest(strip.args) + 1
+        if len(coefficients) > tuning.SUM_LENGTH:
             return self.sum(factors, coefficients, level)
         task = Sum(level, factors, self.new(strip.copies), coefficients)
         self.products[level, strip.origin, strip.copies][strip] = task
@@ -242,9 +247,21 @@ class _Divider:
         operands += [task.reads.ravel() for product in self.products.values() for task in product.values()]
         read = np.zeros(self.count, bool)
         read[np.concatenate([NOTHING, *operands])] = True
+        alike: dict[tuple[int, Formula], list[_Group]] = defaultdict(list)
         for group in groups:
-            if results := [x for x in group.results if read[self.lines[x]].any()]:
-                self.apply(group.members, results)
+            group.results = [x for x in group.results if read[self.lines[x]].any()]
+            if group.results:
+                alike[self.level[group.results[0]], fusion.formula(group.members, group.results)[0]].append(group)
+        for (level, formula), batch in alike.items():
+            # A lone polynomial on a few lines joins the looped sums of its level, which saves a call.
+            is_polynomial = len(formula.steps) == 1 and formula.steps[0].function is None
+            looped = is_polynomial and sum(group.members[0].copies for group in batch) < 2 * tuning.SUM_LINES
+            for group in batch:
+                if looped:
+                    factors, coefficients = self.terms(group.members[0])
+                    self.tasks.append(Sum(level, factors, self.lines[group.members[0]], coefficients))
+                else:
+                    self.apply(group.members, group.results)
 
     def finish_products(self) -> None:
         """Unroll the products whose components share operands, and leave the other polynomials as looped sums."""
