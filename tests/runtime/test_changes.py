@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import equifuse
 from equifuse import o3, parameter, trace
-from tests.runtime.blocks import CHANGES, Gated, results
+from tests.runtime.blocks import CHANGES, Gated, Wrapper, results
 
 every_change = pytest.mark.parametrize("change", CHANGES)
 
@@ -116,6 +116,16 @@ def test_a_hooked_child_gets_part_of_a_parameter():
     block.linear.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[1]))
     assert_close(results(block, block, x), fused)
     assert_close(seen, [block.weights[1]])
+
+
+def test_a_called_child_need_not_keep_its_width_nor_merely_wrap():
+    class Pooled(Wrapper):
+        def forward(self, x):
+            return x * self.inner(x[:, :2])
+
+    block, x = Gated(), torch.randn(6, 4)
+    for block.value in (Wrapper(nn.Linear(4, 1)), Pooled(nn.Linear(2, 1))):
+        assert_close(results(block, block, x), results(block.plain, block, x))
 
 
 def test_a_child_whose_result_does_not_fit_is_named():

@@ -7,10 +7,11 @@ import pytest
 import torch
 from torch import nn
 
-from equifuse import o3
+from equifuse import lorentz, o3
 from equifuse.testing import assert_equivariant
 from tests.suite.support import (
     assert_close,
+    assert_finite,
     build,
     derivatives,
     every_case,
@@ -112,8 +113,8 @@ def test_an_input_that_does_not_fit_is_named(case, backend):
                     attempt(x.new_zeros(shape))
         with pytest.raises(TypeError, match=f"expects {name} to be float.*int64"):
             attempt(x.long())
-        with pytest.raises(TypeError, match=f"expects {name} to be a tensor, but got list"):
-            attempt(x.tolist())
+        with pytest.raises(TypeError, match=f"expects {name} to be a tensor, but got ndarray"):
+            attempt(x.detach().cpu().numpy())
         with pytest.raises(TypeError, match=f"expects {name} to be a dense tensor"):
             attempt(x.detach().to_sparse())
         if len(trainable(module, inputs)) > 1:
@@ -149,6 +150,23 @@ def test_a_parameter_changed_before_backward_is_refused(backend):
     layer.weight.data = layer.weight.data[:1]
     with pytest.raises(ValueError, match=r"\(12,\).*\(1,\)"):
         loss.backward()
+
+
+@pytest.mark.parametrize(
+    ("make", "shapes", "results"),
+    [
+        (lambda: o3.EquivariantGLU("0x1o", "2x0e+0x2e"), [(0,)], [(2,)]),
+        (lambda: o3.Linear("2x1o", ""), [(6,)], [(0,)]),
+        (lambda: lorentz.EquiLinear(0, 2, lorentz.PrimitivesConfig(), 3, 0), [(0, 16), (3,)], [(2, 16)]),
+        (lambda: lorentz.EquiLinear(2, 0, lorentz.PrimitivesConfig(), 0, 3), [(2, 16), (0,)], [(0, 16), (3,)]),
+    ],
+    ids=["no copies in", "no copies out", "no multivectors in", "no multivectors out"],
+)
+def test_zero_channels(make, shapes, results, backend):
+    module = make().to(backend.device).double()
+    inputs = leaves([normal(i, (5, *shape)).to(backend.device) for i, shape in enumerate(shapes)])
+    assert [y.shape[1:] for y in present(module(*inputs))] == results
+    assert_finite(derivatives(module, inputs, 2))
 
 
 def test_many_unmerged_terms(backend):

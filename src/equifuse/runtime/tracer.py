@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -25,7 +26,8 @@ def trace(module: nn.Module, *inputs: Any, like: Like | None = None) -> Any:
 
     The child's equation becomes part of the caller's program. A child that is hooked, or has no equation, is called
     as usual between two programs. ``like`` is then the layout of its result; without it, the child's own
-    description (``irreps_out``, ``out_features``) or else the layout of its inputs is expected.
+    description (``irreps_out``, ``out_features``) is expected, or that of the one module it wraps, or else the layout
+    of its inputs.
     """
     return _tracer().child(module, inputs, like)
 
@@ -130,15 +132,17 @@ class _Tracer:
 
     def result_layouts(self, module: nn.Module, equation: Equation | None, inputs: tuple[Any, ...]) -> Like:
         if equation is None and (inner := _wrapped(module)) is not None:
-            return self.result_layouts(inner, equation_of(inner), inputs)
+            with suppress(ValueError, TypeError):  # Then the child reads something else, and is not merely wrapped.
+                return self.result_layouts(inner, equation_of(inner), inputs)
         if equation is None:
             layouts = tuple(None if x is None else x.layout_after(module) for x in inputs if not isinstance(x, View))
             return layouts[0] if len(layouts) == 1 and layouts[0] else layouts
         arguments, slots, steps = len(self.arguments), self.slots, len(self.steps)
-        result = equation.trace(*self.accepted(module, equation, inputs))
-        del self.arguments[arguments:], self.sources[arguments:], self.steps[steps:]
-        self.slots = slots
-        return _layouts(result)
+        try:
+            return _layouts(equation.trace(*self.accepted(module, equation, inputs)))
+        finally:
+            del self.arguments[arguments:], self.sources[arguments:], self.steps[steps:]
+            self.slots = slots
 
     def accepted(self, module: nn.Module, equation: Equation, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         """A child's inputs, in the layouts that it declares."""
