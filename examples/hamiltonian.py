@@ -8,7 +8,7 @@ For another molecule or basis, change DATA, ORBITALS and BLOCKS. Shells must be 
 import copy
 import itertools
 import sys
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -22,9 +22,11 @@ from e3nn.o3 import Irrep, Irreps, spherical_harmonics, wigner_3j
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
-from equifuse import Sequential, o3
+from equifuse import o3
+from equifuse.pipeline import FeatureSpec, load
 
 DATA = Path(__file__).parent / "data" / "water.npz"
+RECIPE = Path(__file__).parent / "recipes" / "hamiltonian_readout.yaml"
 ORBITALS = [Irreps("3x0e+2x1o+1x2e"), Irreps("2x0e+1x1o"), Irreps("2x0e+1x1o")]  # def2-SVP on O, H, H
 BLOCKS = {"O": [(0, 0)], "H": [(1, 1), (2, 2)], "OH": [(0, 1), (0, 2)], "HH": [(1, 2), (2, 1)]}  # a head for each
 RADII, WIDTH = torch.linspace(0.8, 2.0, 4), 0.4  # centres and width of the Gaussians, in ångström
@@ -142,19 +144,37 @@ class FockModel(nn.Module):
         return (fock + fock.mT) / 2
 
 
-def glu_readout(
-    irreps_in: Irreps,
-    irreps_out: Irreps,
-    glu: type[nn.Module] = o3.EquivariantGLU,
-    linear: type[nn.Module] = o3.Linear,
-    sequential: type[nn.Module] = Sequential,
-) -> nn.Module:
-    """A GLU, then a Linear: as the last layer, a GLU would saturate its gates."""
-    hidden = Irreps([(16, ir) for _, ir in irreps_in])
-    return sequential(glu(irreps_in, hidden, hidden=32), linear(hidden, irreps_out, biases=True))
+def hidden_layout(irreps_in: Irreps) -> Irreps:
+    return Irreps([(16, ir) for _, ir in irreps_in])
 
 
-e3nn_readout = partial(glu_readout, glu=peers.E3nnGLU, linear=e3nn.o3.Linear, sequential=nn.Sequential)
+class RecipeReadout(nn.Module):
+    """The stages of RECIPE, with the layouts of one head."""
+
+    def __init__(self, irreps_in: Irreps, irreps_out: Irreps) -> None:
+        super().__init__()
+        inputs = {"descriptors": FeatureSpec("block", irreps=str(irreps_in))}
+        options = {"glu": {"irreps_out": hidden_layout(irreps_in)}, "linear": {"irreps_out": irreps_out}}
+        self.pipeline = load(RECIPE, inputs, options=options)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.pipeline(descriptors=x)["coefficients"]
+
+
+class E3nnReadout(nn.Module):
+    """The same function on e3nn, with the same state dict."""
+
+    def __init__(self, irreps_in: Irreps, irreps_out: Irreps) -> None:
+        super().__init__()
+        hidden = hidden_layout(irreps_in)
+        glu, linear = peers.E3nnGLU(irreps_in, hidden, hidden=32), e3nn.o3.Linear(hidden, irreps_out, biases=True)
+        self.pipeline = nn.ModuleDict({"transforms": nn.Sequential(OrderedDict(glu=glu, linear=linear))})
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.pipeline["transforms"](x)
+
+
+glu_readout, e3nn_readout = RecipeReadout, E3nnReadout
 linear_readout = partial(o3.Linear, biases=True)
 
 

@@ -31,6 +31,7 @@ _PLAIN: dict[str, Callable[[str], Any]] = {
     r"[-+]?\.(inf|Inf|INF|nan|NaN|NAN)": lambda text: float(text.replace(".", "")),
 }
 _SCALARS = [(re.compile(pattern).fullmatch, convert) for pattern, convert in _PLAIN.items()]
+_FIXES = {"'\\t'": "Use spaces, not tabs.", "'`'": "Remove the Markdown code fence."}
 _SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
 
 
@@ -75,7 +76,7 @@ def parse(text: bytes) -> Node:
         starts = (event for event in stream if isinstance(event, events.DocumentStartEvent))
         documents = [node for _ in starts if (node := reader.node(next(stream), 0)).value is not None]
     except MarkedYAMLError as error:
-        raise reader.error(_syntax(error), (error.problem_mark or error.context_mark).line + 1) from None
+        raise reader.error(_syntax(error, text), (error.problem_mark or error.context_mark).line + 1) from None
     except ReaderError as error:
         cause = f"Not readable as text: {error.reason}. Save the file as UTF-8."
         raise RecipeError(cause, line=text.count(b"\n", 0, error.position) + 1) from None
@@ -199,7 +200,10 @@ def _scalar(event: Any, line: int) -> Node:
     return Node(next((convert(text) for matches, convert in _SCALARS if matches(text)), text), line, text)
 
 
-def _syntax(error: MarkedYAMLError) -> str:
+def _syntax(error: MarkedYAMLError, text: bytes) -> str:
     context = f"{error.context} from line {error.context_mark.line + 1}, " if error.context_mark else ""
-    fix = " Use spaces, not tabs." if "'\\t'" in error.problem else ""
-    return f"Not valid YAML: {context}{error.problem[:200]}.{fix}"
+    fixes = [fix for found, fix in _FIXES.items() if found in error.problem]
+    if pasted := re.search(rb"^[^#\n]*\xc2\xa0", text, re.MULTILINE):
+        line = text.count(b"\n", 0, pasted.start()) + 1
+        fixes.append(f"Line {line} has a no-break space: type an ordinary one.")
+    return " ".join([f"Not valid YAML: {context}{error.problem[:200]}.", *fixes])

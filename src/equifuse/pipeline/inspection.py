@@ -141,7 +141,7 @@ class _Alone(nn.Module):
         specs = {slot: whole.specs[slot] for slot in (*reads, *stage.outputs)}
         self.pipeline = Pipeline(Wiring(reads, [stage], {}, specs), {stage.id: whole.transforms[stage.id]})
 
-    def forward(self, *inputs: Any) -> list[Any]:
+    def forward(self, *inputs: Any) -> tuple[Any, ...]:
         wiring = self.pipeline.wiring
         slots: Slots = {}
         store(wiring, slots, wiring.inputs, inputs)

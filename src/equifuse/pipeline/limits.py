@@ -30,6 +30,6 @@ TERMS = Limit(256, "terms in a layout")
 WIDTH = Limit(100_000, "components in a layout")
 
 LAYERS = Limit(2_000, "linear maps and other layers in all stages")
-PATHS = Limit(50_000, "paths between terms in all layers")
+PATHS = Limit(100_000, "paths between terms in all layers")
 COMPONENTS = Limit(10_000_000, "components in all layers")
 PARAMETERS = Limit(100_000_000, "parameters")

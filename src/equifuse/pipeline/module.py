@@ -59,12 +59,13 @@ class Pipeline(Traceable):
             return None
         wiring = self.wiring
 
-        def through(*inputs: Any) -> tuple[Any, ...]:
+        def through(*inputs: Any) -> Any:
             slots: Slots = {}
             store(wiring, slots, wiring.reads(part), inputs)
             for i in part:
                 self.trace_stage(wiring.stages[i], slots)
-            return tuple(gather(slots, wiring.writes(part)))
+            results = gather(slots, wiring.writes(part))
+            return results[0] if wiring.lone and part == wiring.whole else results
 
         return Equation(through, wiring.named(wiring.reads(part)))
 
@@ -90,22 +91,22 @@ class Pipeline(Traceable):
 
             steps = dynamo.derived(_steps, self) or [Step((i,), False) for i in wiring.whole]
         else:
-            # A small batch takes some 30 µs, so the usual pipeline goes straight to its one program.
-            if wiring.picks and len(inputs) + len(named) == 1:
+            # A small batch takes some 20 µs, so the usual pipeline goes straight to its one program.
+            if len(inputs) + len(named) == wiring.direct:
                 x = inputs[0] if inputs else named.get(wiring.sole)
                 results = replay(self, x if type(x) is tuple else (x,), wiring.whole)
                 if results is not NotImplemented:
-                    outputs = {}
-                    for name, place in wiring.picks:
-                        outputs[name] = results[place]
-                    return outputs
+                    if wiring.lone:
+                        return {wiring.lone: results}
+                    return {name: results[place] for name, place in wiring.picks}
             steps = _steps(self)
         slots = _bind(wiring, inputs, named)
         for part, fused, reads, writes in steps:
             # One program would broadcast its inputs against each other, which no single stage may have asked for.
             if fused and (len(reads) == 1 or _have_equal_rows(wiring, slots, reads)):
                 if writes:
-                    store(wiring, slots, writes, call(self, gather(slots, reads), part))
+                    results = call(self, gather(slots, reads), part)
+                    store(wiring, slots, writes, results if isinstance(results, tuple) else (results,))
             else:
                 for i in part:
                     self.call_stage(wiring.stages[i], slots)
@@ -118,7 +119,7 @@ class Pipeline(Traceable):
             if slot in wiring.inputs:
                 _check(wiring, slots, slot, None)
         result = self._modules["transforms"][stage.id](*gather(slots, stage.inputs))  # type: ignore[index]
-        count = sum([wiring.counts[slot] for slot in stage.outputs])
+        count = sum(map(wiring.counts.__getitem__, stage.outputs))
         # A slot without a layout may itself hold a tuple or a dict.
         if isinstance(result, (tuple, list, dict)) and (count > 1 or stage.outputs[0] in wiring.expected):
             results = list(result.values() if isinstance(result, dict) else result)
@@ -141,14 +142,17 @@ def can_trace(wiring: Wiring, stage: Stage, module: nn.Module) -> bool:
     return all(type(a) is type(b) for a, b in zip(given, equation.layouts.values(), strict=False))
 
 
-def gather(slots: Slots, names: Sequence[str]) -> list[Any]:
-    flat: list[Any] = []
+def gather(slots: Slots, names: Sequence[str]) -> tuple[Any, ...]:
+    flat: tuple[Any, ...] = ()
     for name in names:
         flat += slots[name]
     return flat
 
 
 def store(wiring: Wiring, slots: Slots, names: Sequence[str], flat: Sequence[Any]) -> None:
+    if len(names) == 1:
+        slots[names[0]] = tuple(flat)
+        return
     start = 0
     for name in names:
         stop = start + wiring.counts[name]
@@ -168,7 +172,8 @@ def _steps(pipeline: Pipeline) -> tuple[Step, ...]:
         found += [Step(part, fused, wiring.reads(part), wiring.writes(part)) for part in parts]
     # The attributes of other modules, which may change at every call, decide nothing here.
     blocks = [module for module in modules if isinstance(module, Traceable)]
-    memo.remember("steps", Guard(pipeline, blocks, [pipeline.transforms, *modules]), tuple(found))
+    others = [module for module in modules if not isinstance(module, Traceable)]
+    memo.remember("steps", Guard(pipeline, blocks, [pipeline.transforms, *others]), tuple(found))
     return tuple(found)
 
 
@@ -176,7 +181,7 @@ def _bind(wiring: Wiring, inputs: Sequence[Any], named: Mapping[str, Any]) -> Sl
     if len(inputs) > len(wiring.inputs):
         raise TypeError(f"Pipeline takes the inputs {', '.join(wiring.inputs)}, but got {len(inputs)} by position.")
     slots: Slots = {}
-    for name, x in [*zip(wiring.inputs, inputs, strict=False), *named.items()]:
+    for name, x in [*zip(wiring.inputs, inputs, strict=False), *named.items()] if inputs else named.items():
         if name not in wiring.inputs:
             raise TypeError(unknown("input", name, wiring.inputs))
         if name in slots:
@@ -208,7 +213,7 @@ def _have_equal_rows(wiring: Wiring, slots: Slots, names: Sequence[str]) -> bool
 def _check(wiring: Wiring, slots: Slots, slot: str, writer: Stage | None) -> None:
     for position, expected in enumerate(wiring.expected.get(slot, ())):
         x = slots[slot][position]
-        if isinstance(x, Tensor) and x.shape[-len(expected.shape) :] == expected.shape:
+        if isinstance(x, Tensor) and tuple(x.shape)[-len(expected.shape) :] == expected.shape:
             continue
         if not (x is None and wiring.layouts[slot][position].optional):
             raise checks.misfit(

@@ -74,7 +74,11 @@ def read_inputs(node: Node) -> dict[str, Spec]:
 
 def options_of(stage: Node) -> dict[str, Any]:
     node = stage.value.get("options", Node(None))
-    return {} if node.value is None else Node(_entries(node, "options")).data()
+    entries = {} if node.value is None else _entries(node, "options")
+    for name, entry in entries.items():
+        if entry.bare == "":
+            raise RecipeError(f"The option {brief(name)} has no value. Give one, or remove it.", line=entry.line)
+    return Node(entries).data()
 
 
 def _spec(node: Node, name: str) -> Spec:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from equifuse import lorentz, o3
@@ -68,7 +69,7 @@ def global_irreps(spec: Spec, domain: str | None = None) -> Irreps:
         raise ValueError(f"Expected irreps features in the global frame, but got {describe(spec)}.")
     if domain is not None and spec.domain != domain:
         raise ValueError(f"Expected features on the domain {domain!r}, but got {spec.domain!r}.")
-    return Irreps(spec.irreps)
+    return parse_irreps(spec.irreps)
 
 
 def has_global_irreps(spec: Spec) -> bool:
@@ -77,13 +78,17 @@ def has_global_irreps(spec: Spec) -> bool:
 
 def parse_irreps(layout: Any) -> Irreps:
     """e3nn's parser, with an error that names the term at fault."""
-    if isinstance(layout, str) and layout.strip():
-        for term in map(str.strip, layout.split("+")):
-            if not _TERM.fullmatch(term):
-                raise ValueError(
-                    f"Malformed layout {brief(layout)}: a term is multiplicity, x, degree and parity (e or o), "
-                    f"as in 32x0e+16x1o, but got {brief(term)}."
-                )
+    return _parsed(layout) if isinstance(layout, str) else Irreps(layout)
+
+
+@lru_cache(maxsize=256)  # Specs hold text, which each stage would otherwise parse several times.
+def _parsed(layout: str) -> Irreps:
+    for term in map(str.strip, layout.split("+") if layout.strip() else ()):
+        if not _TERM.fullmatch(term):
+            raise ValueError(
+                f"Malformed layout {brief(layout)}: a term is multiplicity, x, degree and parity (e or o), "
+                f"as in 32x0e+16x1o, but got {brief(term)}."
+            )
     return Irreps(layout)
 
 
@@ -109,7 +114,7 @@ def width_of(spec: Spec) -> int:
     """The numbers in one row."""
     if isinstance(spec, MultivectorSpec):
         return 16 * spec.mv_channels + spec.s_channels
-    return (spec.width or 0) if spec.irreps is None else Irreps(spec.irreps).dim
+    return (spec.width or 0) if spec.irreps is None else parse_irreps(spec.irreps).dim
 
 
 def check_irreps(irreps: Irreps) -> Irreps:
@@ -123,7 +128,7 @@ def check_spec(spec: Spec) -> None:
     if isinstance(spec, MultivectorSpec):
         limits.WIDTH.check(width_of(spec))
     elif spec.irreps is not None:
-        check_irreps(Irreps(spec.irreps))
+        check_irreps(parse_irreps(spec.irreps))
 
 
 def describe(spec: Spec) -> str:

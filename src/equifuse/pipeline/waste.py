@@ -40,7 +40,7 @@ def find_waste(pipeline: Pipeline) -> list[Waste]:
         for stage in wiring.stages:
             if stage.id in traced:
                 pipeline.trace_stage(stage, slots)
-        return tuple(gather(slots, [slot for slot in needed if slot in slots]))
+        return gather(slots, [slot for slot in needed if slot in slots])
 
     _, tape = record(pipeline, Equation(through), dict(wiring.named(given)))
     read = {

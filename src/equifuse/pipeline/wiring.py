@@ -36,10 +36,13 @@ class Wiring:
         used = {*self.reads(self.whole), *outputs.values()}
         self.required = tuple(slot for slot in self.inputs if slot in used)
 
-        # For a pipeline that can be one program of one slot: that slot, and where its outputs are in the results.
+        # For a pipeline that can be one program of one slot: the number of its arguments (else -1), that slot, and
+        # where its outputs are among the results. `lone` names the output if that is a single tensor.
         places = self.places(self.writes(self.whole))
-        self.sole = self.inputs[0] if len(self.inputs) == 1 and places.keys() >= set(outputs.values()) else ""
-        self.picks = tuple((name, places[slot]) for name, slot in outputs.items()) if self.sole else ()
+        is_direct = len(self.inputs) == 1 and places.keys() >= set(outputs.values())
+        self.direct, self.sole = (1, self.inputs[0]) if is_direct else (-1, "")
+        self.picks = tuple((name, places[slot]) for name, slot in outputs.items()) if is_direct else ()
+        self.lone = self.picks[0][0] if [place for _, place in self.picks] == [0] else ""
 
     def reads(self, part: Part) -> tuple[str, ...]:
         """The slots that these stages take from outside."""
