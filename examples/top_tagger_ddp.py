@@ -2,7 +2,7 @@
 
     torchrun --nproc-per-node 2 examples/top_tagger_ddp.py [--epochs N] [--fsdp]
 
-Nothing here knows about fusion. Every process takes an equal share of each batch, so the steps are those of one process.
+Nothing here knows about fusion. Each process takes an equal share of every batch, so the steps are a single one's.
 """
 
 import argparse

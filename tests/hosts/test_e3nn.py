@@ -159,6 +159,6 @@ def test_converted_layers_fuse_with_ours_and_others_stay_as_they_are():
     expected = stack(x)
     equifuse.accelerate(o3.Linear("2x1o", "3x1o"))
     assert equifuse.explain(stack, x).multiply_adds == 6
-    equifuse.accelerate(stack)
+    assert len(equifuse.accelerate(stack).fused) == 3
     assert len(equifuse.explain(stack, x).programs) == 1
     torch.testing.assert_close(stack(x), expected)

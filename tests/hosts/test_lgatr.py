@@ -160,6 +160,13 @@ def test_compiles_to_one_graph(pair):
     assert [graph.code.count("equifuse.run") for graph in graphs] == [4]
 
 
+def test_an_export_holds_standard_operators(pair):
+    stock, ours = (model.linear_in for model in pair)
+    exported = torch.export.export(ours, inputs := tuple(particles()))
+    assert "equifuse" not in str([node.target for node in exported.graph.nodes])
+    assert_close(exported.module()(*inputs), stock(*inputs), TOLERANCE)
+
+
 class Graphs(list):
     def __call__(self, graph, inputs):
         self.append(graph)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from equifuse.block import Block
 from equifuse.hosts import fused, libraries
 from equifuse.hosts.fused import CLASSES, NOT_UNDERSTOOD, ChildError, Fused
 from equifuse.hosts.report import Entry, Report
@@ -137,6 +138,9 @@ def _entries(module: Any, name: str, reasons: Mapping[nn.Module, str | None], se
         return
     seen.add(module)
     reason, kind = reasons[module], _written_type(module).__name__
+    if isinstance(module, Block):
+        yield Entry(name, kind, _size(module), fused=True)
+        return
     if reason is None and isinstance(module, Fused):
         reason = fused.plan(module, _likely_shapes(module)).obstacle or None
         if reason is None:

@@ -100,8 +100,8 @@ def _tables_read(product: Any) -> list[Degrees | None]:
 
 def _signs(product: Any) -> tuple[tuple[str, float | None], ...]:
     """The sign of each saved table. Loading a checkpoint may flip one in place, which its version counter shows."""
-    code = product._modules.get("_compiled_main_left_right")
-    tables = [(name, x) for name, x in code._buffers.items() if name.startswith("_w3j_")] if code else []
+    code = product._modules["_compiled_main_left_right"]
+    tables = [(name, x) for name, x in code._buffers.items() if name.startswith("_w3j_")]
     if not tables:
         return ()
     # An inference tensor has no counter, so it is read at every call.

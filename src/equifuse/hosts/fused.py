@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from equifuse.hosts.libraries import untested
@@ -175,7 +175,8 @@ def tapes_for(module: Any, inputs: Sequence[Any]) -> tuple[Tape, ...]:
     first = inputs[0]
     if not isinstance(first, Tensor) or first.dtype not in checks.FLOATS or checks.is_autocast(first):
         return ()
-    if not runs_kernels(first):
+    # Exporting lgatr's own code would leave fake tensors in its caches, which fused calls have not filled.
+    if not (runs_kernels(first) or is_exporting()):
         return ()
     dtype, device = first.dtype, first.device
     for x in inputs:

@@ -30,6 +30,7 @@ class MismatchError(RuntimeError):
 class Results(NamedTuple):
     outputs: dict[str, Tensor]
     gradients: dict[str, Tensor | None]
+    tolerance: float  # For the least precise dtype among the weights and the outputs.
 
 
 class Trial:
@@ -44,6 +45,7 @@ class Trial:
     @contextmanager
     def harmless(self) -> Iterator[None]:
         """Leaves buffers and random generators as they were. Host dropouts are off: a GPU would draw other masks."""
+        tables = [(module._buffers, dict(module._buffers.items())) for module in tree(self.model)]
         buffers = [(x, x.clone()) for x in self.model.buffers()]
         kinds = tuple(kind for kind, converted in CLASSES.items() if converted.draws)
         dropouts = [module for module in self.model.modules() if isinstance(module, kinds) and module.training]
@@ -56,8 +58,12 @@ class Trial:
         finally:
             for module in dropouts:
                 module.train()
+            for table, entries in tables:
+                for name, buffer in entries.items():
+                    table[name] = buffer
             for buffer, saved in buffers:
-                buffer.data.copy_(saved)
+                if not torch.equal(buffer, saved):
+                    buffer.data.copy_(saved)
 
     def run(self) -> Results:
         """The outputs, and the gradients of a fixed random sum of them for whatever requires one."""
@@ -69,7 +75,9 @@ class Trial:
             if not outputs:
                 raise ValueError(f"{type(self.model).__name__} returned no tensor on the example, so none is compared.")
             gradients = _gradients([y for y in outputs.values() if y.requires_grad], leaves)
-            return Results({name: y.detach().clone() for name, y in outputs.items()}, gradients)
+            dtypes = {x.dtype for x in (*outputs.values(), *self.model.parameters())}
+            tolerance = max(_TOLERANCES.get(dtype, 0.0) for dtype in dtypes)
+            return Results({name: y.detach().clone() for name, y in outputs.items()}, gradients, tolerance)
 
 
 def _copied(x: Any) -> Any:
@@ -107,9 +115,7 @@ def compare(before: Results, after: Results, tolerance: float | None) -> Agreeme
     """Raise unless the results agree. A gradient that is ``None`` counts as zero."""
     if before.outputs.keys() != after.outputs.keys():
         raise _mismatch(f"it returns {', '.join(after.outputs)} instead of {', '.join(before.outputs)}")
-    floats = [x.dtype for x in before.outputs.values() if x.is_floating_point()]
-    floats += [g.dtype for g in before.gradients.values() if g is not None]
-    allowed = max((_TOLERANCES.get(dtype, 0.0) for dtype in floats), default=0.0) if tolerance is None else tolerance
+    allowed = before.tolerance if tolerance is None else tolerance
     floor = _NOISE_FLOOR * max((_size(g) for g in before.gradients.values() if g is not None), default=0.0)
     pairs = [(name, x, after.outputs[name], 0.0) for name, x in before.outputs.items()]
     pairs += [
