@@ -1,6 +1,7 @@
 """The torch back end against dense NumPy arithmetic, and under everything that traces or transforms it."""
 
 import itertools
+import math
 import random
 
 import numpy as np
@@ -10,7 +11,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from equifuse.backends import torch as backend
+from equifuse.program import functions
 from equifuse.program import value as v
+from equifuse.program.activations import ACTIVATIONS
 from equifuse.program.derive import backward
 from equifuse.program.program import Argument, Program, Rows
 from equifuse.program.view import View
@@ -18,6 +21,10 @@ from equifuse.program.view import View
 INDICES = {
     "slice": [2, 3, 4],
     "strided": [1, 3, 5],
+    "strided to the end": [2, 5, 8, 11],
+    "strided past the end": [1, 6, 11],
+    "interleaving": list(range(0, 12, 2)),
+    "interleaved": list(range(1, 12, 2)),
     "reversed": [5, 3, 1],
     "broadcast": [4] * 5,
     "tiled": [1, 2, 4] * 3,
@@ -72,9 +79,9 @@ def test_scatter_is_the_transposed_product(first):
     for second in INDICES:
         indices = INDICES[first], INDICES[second]
         argument = rows_of(*((len(index), 2) for index in indices))
-        program = program_of([argument], v.scatter(list(zip(indices, argument.read(0), strict=True)), 13))
+        program = program_of([argument], v.scatter(list(zip(indices, argument.read(0), strict=True)), 12))
         (x,) = tensors_for(program)
-        assert_runs_to(program, [x], np.eye(13)[indices[0] + indices[1]].T @ x.numpy().reshape(5, -1, 2))
+        assert_runs_to(program, [x], np.eye(12)[indices[0] + indices[1]].T @ x.numpy().reshape(5, -1, 2))
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -91,9 +98,31 @@ def test_tables_equal_dense_contractions(seed):
     assert_runs_to(program_of(arguments, v.product(table, a, b, dim)), tensors, np.einsum("kij,rui,ruj->ruk", c, x, y))
     pairs = v.product(table, v.gather(a, [0, 0, 1, 1, 2, 2]), v.gather(b, [2, 0] * 3), dim)
     assert_runs_to(program_of(arguments, pairs), tensors, np.einsum("kij,rui,rvj->ruvk", c, x, y[:, [2, 0]]))
+    one = v.product(table, v.gather(a, [1]), b, dim)
+    assert_runs_to(program_of(arguments, one), tensors, np.einsum("kij,ri,ruj->ruk", c, x[:, 1], y))
     p = dense(projection, (dim, 2, 9))
     expected = x @ p[:, 0, :left].T + y @ p[:, 1, :right].T
     assert_runs_to(program_of(arguments, v.project(projection, [a, b], dim)), tensors, expected)
+
+
+def test_patterns_keep_their_values():
+    """Dots over parts of one block, scalings of its parts joined again, and the activations that PyTorch has."""
+    argument = rows_of((3, 7))
+    (x,) = argument.read(0)
+    first, second, last = (v.components(x, slots) for slots in ([0, 1, 2], [3, 4, 5], [6]))
+    squares = v.product([(0, i, i, (-1.0) ** i) for i in range(3)], first, first, 1), v.dot(second, second)
+    scaled = v.stack([second * squares[0], first * squares[0] * 2])
+    activated = [ACTIVATIONS[name](last) for name in ("silu", "gelu", "gelu_tanh")]
+    program = program_of(
+        [argument], scaled, squares[1], v.concat([functions.tanh(last), functions.tanh(squares[1])]), *activated
+    )
+    (t,) = tensors_for(program)
+    a, b, c = np.split(t.numpy().reshape(5, 3, 7), [3, 6], 2)
+    signed, plain = (a * a * [1, -1, 1]).sum(2, keepdims=True), (b * b).sum(2, keepdims=True)
+    expected = [np.concatenate([b, 2 * a], 2) * signed, plain, np.tanh(c), np.tanh(plain), c / (1 + np.exp(-c))]
+    expected += [c * (1 + np.vectorize(math.erf)(c / 2**0.5)) / 2]
+    expected += [c * (1 + np.tanh((2 / np.pi) ** 0.5 * (c + 0.044715 * c**3))) / 2]
+    assert_runs_to(program, [t], np.concatenate([y.reshape(5, -1) for y in expected], 1))
 
 
 VIEWS = {
@@ -168,6 +197,16 @@ def test_export_keeps_rows_symbolic():
         torch.testing.assert_close(exported(*tensors), Module()(*tensors))
 
 
+def test_only_untraced_calls_split():
+    """A split makes the eager backward pass cheap, but Inductor's overwrites a saved piece of one."""
+    program = busy_program()
+    f, tensors = function_of(program), tensors_for(program)
+    with torch.profiler.profile() as profile:
+        f(*tensors)
+    assert "aten::split_with_sizes" in {event.name for event in profile.events()}
+    assert "split" not in make_fx(f)(*tensors).code
+
+
 def test_zero_rows_and_unused_arguments_give_zero_gradients():
     program = busy_program()
     tensors = [x.requires_grad_() for x in tensors_for(program, rows=0)]
@@ -208,4 +247,4 @@ def test_a_full_table_takes_calls_in_proportion_to_its_side():
     tensors = tensors_for(program)
     with Count() as count:
         backend.run(program, tensors)
-    assert count.calls <= 2 * 16 + 4
+    assert count.calls <= 16 + 4

@@ -7,16 +7,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from weakref import WeakKeyDictionary
+from functools import cache
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from equifuse.backends.torch.graph import Schedule
 from equifuse.backends.torch.plan import plan
 from equifuse.program.program import Program
 
-_SCHEDULES: WeakKeyDictionary[Program, Schedule] = WeakKeyDictionary()
+_schedule = cache(plan)
 
 
 def run(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -27,7 +27,8 @@ def run(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
         with torch.autocast(device, enabled=False):
             return run(program, tensors)
-    schedule = _SCHEDULES.get(program) or _SCHEDULES.setdefault(program, plan(program))
+    traced = is_in_torch_dispatch_mode() or type(like) not in (Tensor, nn.Parameter) or torch.jit.is_tracing()
+    schedule = _schedule(program, traced)
     leading = like.shape[: like.ndim - rank]
     outputs = schedule([*tensors, math.prod(leading), leading], like)
     return [_tied(output, program, tensors) for output in outputs] if torch.is_grad_enabled() else outputs

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from equifuse.program.program import in_order
 
@@ -49,9 +48,12 @@ def window(x: Node, axis: int, length: int, start: int, stop: int) -> Node:
 class Schedule:
     """Computes each distinct call once, and drops each result after its last use."""
 
-    def __init__(self, outputs: Sequence[Node], inputs: int) -> None:
-        outputs = _merged(outputs)
-        _share_splits(in_order(outputs))
+    def __init__(self, outputs: Sequence[Node], inputs: int, traced: bool) -> None:
+        outputs, self.traced = _merged(outputs), traced
+        # PyTorch 2.13's compiler saves a piece of a split beside the whole tensor, and then its backward pass
+        # overwrites one while it still needs the other. It recomputes a plain slice instead.
+        if not traced:
+            _share_splits(in_order(outputs))
         nodes = in_order(outputs)
         self.blank: list[Any] = [None] * inputs
         self.constants: dict[int, _Constant] = {}
@@ -84,7 +86,7 @@ class Schedule:
 
     def _with_constants(self, like: Tensor) -> list[Any]:
         # A tracer must see each constant being made, and what it makes is no real tensor, so none is kept.
-        if is_in_torch_dispatch_mode() or type(like) not in (Tensor, torch.nn.Parameter) or torch.jit.is_tracing():
+        if self.traced:
             return self._upload(like)
         key = (like.device, like.dtype)
         if key not in self.uploaded:

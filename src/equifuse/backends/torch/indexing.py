@@ -47,9 +47,13 @@ def join(parts: Sequence[Node], axis: int) -> Node:
 def gather(x: Node, axis: int, length: int, index: Index) -> Node:
     """``y[u] = x[index[u]]`` along an axis of this length."""
     start, step = progression(index) or (0, 0)
-    if step > 0:
-        span = window(x, axis, length, start, index[-1] + 1)
-        return span if step == 1 else Node(_every, span, axis, step)
+    if step == 1:
+        return window(x, axis, length, start, index[-1] + 1)
+    if step > 1 and len(index) * step <= length:
+        # A column of a table, so that the combs of one tensor share a split.
+        first = min(start - start % step, length - len(index) * step)
+        table = Node(_unflatten, window(x, axis, length, first, first + len(index) * step), axis, (len(index), step))
+        return Node(flatten, window(table, axis + 1, step, start - first, start - first + 1), axis)
     if step < 0:
         return Node(torch.flip, gather(x, axis, length, index[::-1]), (axis,))
     if pattern := grid(index):
@@ -191,10 +195,6 @@ def _distinct_places(index: Sequence[int], length: int) -> tuple[Index, int]:
 
 def _interleave(axis: int, *parts: Tensor) -> Tensor:
     return flatten(torch.stack(parts, axis + 1), axis)
-
-
-def _every(x: Tensor, axis: int, step: int) -> Tensor:
-    return x[(slice(None),) * axis + (slice(None, None, step),)]
 
 
 def _repeat(x: Tensor, axis: int, times: int, tiled: bool) -> Tensor:

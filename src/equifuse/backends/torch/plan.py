@@ -31,11 +31,11 @@ from equifuse.program.value import Value
 from equifuse.program.view import View
 
 
-def plan(program: Program) -> Schedule:
+def plan(program: Program, traced: bool) -> Schedule:
     """The schedule from the arguments, the row count and the leading shape to the outputs."""
     planner = _Planner(program)
     outputs = [planner.rows_output(x) if isinstance(x, Rows) else planner.total(x) for x in program.outputs]
-    return Schedule(outputs, len(program.arguments) + 2)
+    return Schedule(outputs, len(program.arguments) + 2, traced)
 
 
 class _Planner:
@@ -150,7 +150,7 @@ class _Planner:
         return Node(flatten, Node(torch.transpose, pairs, 2, 3) if left.tiled else pairs, 2)
 
     def repeats(self, value: Value) -> tuple[Grid, Block]:
-        """How a value repeats copies, and each of them once. A broadcast counts as tiled, and no repetition does not."""
+        """How a value repeats copies, and each of them once. A broadcast counts as tiled; no repetition does not."""
         if isinstance(value.op, ops.Gather) and (pattern := grid(value.op.index)):
             (source,) = value.args
             return pattern, Block(gather(self.nodes[source], 2, source.copies, pattern.distinct), value.dim)

@@ -33,6 +33,9 @@ class Call(NamedTuple):
     position: int = 0  # The tensor of a load or store; the first partial sum of a weight gradient.
 
 
+_NO_CALL = Call("", 0, 0, 0)
+
+
 class Kernel(NamedTuple):
     """The calls of each level. A barrier separates levels."""
 
@@ -96,12 +99,12 @@ class Plan:
     #: The coefficients of each formula. ``None`` stands for one that differs among its uses, and is in the table.
     literals: dict[Formula, list[float | None]] = field(default_factory=dict)
     shared: list[int] = field(default_factory=list)  # The positions of the arguments to pack.
-    pack: Call = Call("pack", 0, 0, 0)
-    fill: Call = Call("fill", 0, 0, 0)
+    pack: Call = _NO_CALL
+    fill: Call = _NO_CALL
     stages: list[Kernel | MatrixProduct | MatrixGradient] = field(default_factory=list)
     library_sums: int = 0
     block_sums: int = 0
-    reduce: Call = Call("reduce", 0, 0, 0)
+    reduce: Call = _NO_CALL
 
     @property
     def resident(self) -> bool:
