@@ -174,6 +174,8 @@ def test_hooks_and_replacements_after_the_first_call():
         assert_close(pipeline(x=x), {"y": by_hand(pipeline, x)})
     pipeline.transforms["y"].forward = lambda first, second: first
     assert_close(pipeline(x=x), {"y": x})
+    pipeline.transforms = nn.ModuleDict(residual().transforms.items())
+    assert_close(pipeline(x=x), {"y": by_hand(pipeline, x)})
 
 
 def test_a_replacement_must_keep_the_contract():
@@ -236,6 +238,14 @@ def test_compiles_to_one_graph(chosen):
                 got, expected = compiled(**inputs), pipeline(**inputs)
             assert_close(got, expected)
             assert_close(*(torch.autograd.grad(y["y"].sum(), list(pipeline.parameters())) for y in (got, expected)))
+
+
+def test_a_compiled_chain_sees_a_replacement():
+    pipeline, x = residual(), torch.randn(5, 9)
+    compiled = torch.compile(pipeline, fullgraph=True, backend="eager")
+    for _ in range(2):
+        assert_close(compiled(x=x), {"y": by_hand(pipeline, x)})
+        pipeline.transforms["a"] = o3.RMSNorm(LAYOUT)
 
 
 def test_exports():

@@ -90,7 +90,7 @@ def _slot(pipeline: Pipeline, slot: str) -> dict[str, str]:
 
 
 def _multiply_adds(pipeline: Pipeline, position: int) -> int:
-    equation = pipeline.equation(position)
+    equation = pipeline.transforms.equation(position)
     assert equation is not None
     _, tape = record(pipeline, equation, dict(equation.layouts or {}))
     return sum(PROGRAMS[step.program].multiply_adds for step in tape.steps if isinstance(step, Run))

@@ -12,7 +12,7 @@ from torch import nn
 from equifuse.pipeline import document
 from equifuse.pipeline.document import Node
 from equifuse.pipeline.errors import OptionError, RecipeError, unknown
-from equifuse.pipeline.module import Pipeline, can_trace
+from equifuse.pipeline.module import Pipeline, can_trace, is_free_id
 from equifuse.pipeline.plugins import run_factory
 from equifuse.pipeline.recipe import Recipe, located, options_of, read_inputs, read_recipe
 from equifuse.pipeline.registry import transforms
@@ -152,17 +152,17 @@ def _check_id(name: str, earlier: Mapping[str, Node]) -> None:
     if name in earlier:
         where = f"line {earlier[name].line}" if earlier[name].line else "an earlier stage"
         raise OptionError(f"Duplicate id {name!r}: {where} has it already.", ("id",))
-    if "." in name or hasattr(nn.ModuleDict(), name):
-        rule = "has no dot" if "." in name else "is no attribute of torch.nn.ModuleDict"
+    if "." in name or not is_free_id(name):
+        rule = "has no dot" if "." in name else "is no attribute of their ModuleDict"
         fix = name.replace(".", "_") if "." in name else name + "_1"
         raise OptionError(f"An id names a submodule, so it {rule}, but got {name!r}. Try {fix!r}.", ("id",))
 
 
 def _check_block(pipeline: Pipeline, position: int) -> None:
     """Trace a plugin's block, so that a broken promise about its layouts shows now."""
-    equation = pipeline.equation(position)
+    equation = pipeline.transforms.equation(position)
     assert equation is not None
     try:
-        result_layouts(pipeline, equation, (equation.layouts or {}).values())
+        result_layouts(pipeline.transforms, equation, (equation.layouts or {}).values())
     except Exception as error:
         raise RecipeError(f"Its block does not fit the wiring. {error}") from error

@@ -16,9 +16,9 @@ from equifuse.pipeline.wiring import Part, Stage, Wiring
 from equifuse.runtime import checks
 from equifuse.runtime.call import call, replay
 from equifuse.runtime.features import Features
-from equifuse.runtime.guard import Guard, memo_of
+from equifuse.runtime.guard import MEMO, Guard, memo_of
 from equifuse.runtime.rules import Equation, Traceable, equation_of, is_fusable
-from equifuse.runtime.tracer import trace, watch
+from equifuse.runtime.tracer import trace
 
 Slots = dict[str, tuple[Any, ...]]  # The tensors of each slot, or its symbolic features.
 
@@ -32,7 +32,30 @@ class Step(NamedTuple):
     writes: tuple[str, ...] = ()
 
 
-class Pipeline(Traceable):
+class PipelineStages(Traceable, nn.ModuleDict):
+    """The stages' modules by id. Programs are traced from here, so a call has one level less to descend."""
+
+    def __init__(self, wiring: Wiring, modules: Mapping[str, nn.Module]) -> None:
+        super().__init__(modules)
+        self._wiring = wiring
+
+    def equation(self, *part: int) -> Equation | None:
+        if not part:
+            return None
+        wiring = self._wiring
+
+        def through(*inputs: Any) -> Any:
+            slots: Slots = {}
+            store(wiring, slots, wiring.reads(part), inputs)
+            for i in part:
+                trace_stage(wiring, wiring.stages[i], self[wiring.stages[i].id], slots)
+            results = gather(slots, wiring.writes(part))
+            return results[0] if wiring.lone and part == wiring.whole else results
+
+        return Equation(through, wiring.named(wiring.reads(part)))
+
+
+class Pipeline(nn.Module):
     """The stages of a recipe, as :func:`load` builds them. ``pipeline(slot=x, ...)`` gives a dict of the outputs.
 
     Inputs may also be passed in the order of their declaration. A multivector slot is a pair ``(multivectors,
@@ -42,7 +65,7 @@ class Pipeline(Traceable):
     def __init__(self, wiring: Wiring, modules: Mapping[str, nn.Module]) -> None:
         super().__init__()
         self.wiring = wiring
-        self.transforms = nn.ModuleDict(modules)
+        self.transforms = PipelineStages(wiring, modules)
 
     @property
     def specs(self) -> Mapping[str, Spec]:
@@ -54,38 +77,9 @@ class Pipeline(Traceable):
         """The ids of the stages in each fused program."""
         return [tuple(self.wiring.stages[i].id for i in step.part) for step in _steps(self) if step.fused]
 
-    def equation(self, *part: int) -> Equation | None:
-        if not part:  # The result is a dict, which no parent block can trace through.
-            return None
-        wiring = self.wiring
-
-        def through(*inputs: Any) -> Any:
-            slots: Slots = {}
-            store(wiring, slots, wiring.reads(part), inputs)
-            for i in part:
-                self.trace_stage(wiring.stages[i], slots)
-            results = gather(slots, wiring.writes(part))
-            return results[0] if wiring.lone and part == wiring.whole else results
-
-        return Equation(through, wiring.named(wiring.reads(part)))
-
-    def trace_stage(self, stage: Stage, slots: Slots) -> None:
-        """Add the symbolic outputs of a stage to the slots, in the layouts that the recipe promises."""
-        watch(self.transforms)
-        result = trace(self.transforms[stage.id], *gather(slots, stage.inputs))
-        layouts = self.wiring.named(stage.outputs)
-        results = _counted(stage, result if isinstance(result, tuple) else (result,), len(layouts))
-        accepted = [
-            None if y is None else layout.accept(y) for layout, y in zip(layouts.values(), results, strict=True)
-        ]
-        for (name, layout), y, kept in zip(layouts.items(), results, accepted, strict=True):
-            if kept is None and not (y is None and layout.optional):
-                got = y.layout if isinstance(y, Features) else y
-                raise ValueError(f"The stage {stage.id!r} promises that {name} holds {layout}, but it gives {got}.")
-        store(self.wiring, slots, stage.outputs, accepted)
-
     def forward(self, /, *inputs: Any, **named: Any) -> dict[str, Any]:
         wiring = self.wiring
+        stages: Any = self._modules["transforms"]  # Attribute access to a submodule takes a microsecond.
         if is_dynamo_compiling():
             from equifuse.runtime import dynamo
 
@@ -94,7 +88,7 @@ class Pipeline(Traceable):
             # A small batch takes some 20 µs, so the usual pipeline goes straight to its one program.
             if len(inputs) + len(named) == wiring.direct:
                 x = inputs[0] if inputs else named.get(wiring.sole)
-                results = replay(self, x if type(x) is tuple else (x,), wiring.whole)
+                results = replay(stages, x if type(x) is tuple else (x,), wiring.whole)
                 if results is not NotImplemented:
                     if wiring.lone:
                         return {wiring.lone: results}
@@ -105,7 +99,7 @@ class Pipeline(Traceable):
             # One program would broadcast its inputs against each other, which no single stage may have asked for.
             if fused and (len(reads) == 1 or _have_equal_rows(wiring, slots, reads)):
                 if writes:
-                    results = call(self, gather(slots, reads), part)
+                    results = call(stages, gather(slots, reads), part)
                     store(wiring, slots, writes, results if isinstance(results, tuple) else (results,))
             else:
                 for i in part:
@@ -131,6 +125,19 @@ class Pipeline(Traceable):
 
     def extra_repr(self) -> str:
         return f"{', '.join(self.wiring.inputs)} -> {', '.join(self.wiring.outputs)}"
+
+
+def trace_stage(wiring: Wiring, stage: Stage, module: nn.Module, slots: Slots) -> None:
+    """Add the symbolic outputs of a stage to the slots, in the layouts that the recipe promises."""
+    result = trace(module, *gather(slots, stage.inputs))
+    layouts = wiring.named(stage.outputs)
+    results = _counted(stage, result if isinstance(result, tuple) else (result,), len(layouts))
+    accepted = [None if y is None else layout.accept(y) for layout, y in zip(layouts.values(), results, strict=True)]
+    for (name, layout), y, kept in zip(layouts.items(), results, accepted, strict=True):
+        if kept is None and not (y is None and layout.optional):
+            got = y.layout if isinstance(y, Features) else y
+            raise ValueError(f"The stage {stage.id!r} promises that {name} holds {layout}, but it gives {got}.")
+    store(wiring, slots, stage.outputs, accepted)
 
 
 def can_trace(wiring: Wiring, stage: Stage, module: nn.Module) -> bool:
@@ -159,14 +166,20 @@ def store(wiring: Wiring, slots: Slots, names: Sequence[str], flat: Sequence[Any
         slots[name], start = tuple(flat[start:stop]), stop
 
 
+def is_free_id(name: str) -> bool:
+    return name not in ("_wiring", MEMO) and not hasattr(PipelineStages, name) and not hasattr(nn.Module(), name)
+
+
 def _steps(pipeline: Pipeline) -> tuple[Step, ...]:
     memo = memo_of(pipeline)
     for guard, steps in memo.get("steps", ()):
         if guard.holds(pipeline):
             return steps
     wiring, modules = pipeline.wiring, [pipeline.transforms[stage.id] for stage in pipeline.wiring.stages]
+    is_own = isinstance(pipeline.transforms, PipelineStages)
+    traced = [is_own and can_trace(wiring, *entry) for entry in zip(wiring.stages, modules, strict=True)]
     found: list[Step] = []
-    for fused, group in groupby(wiring.whole, lambda i: can_trace(wiring, wiring.stages[i], modules[i])):
+    for fused, group in groupby(wiring.whole, traced.__getitem__):
         run = tuple(group)
         parts = wiring.connected(run) if fused else [(i,) for i in run]
         found += [Step(part, fused, wiring.reads(part), wiring.writes(part)) for part in parts]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from equifuse import lorentz, o3
 from equifuse.o3.irreps import Irrep, Irreps, distinct
-from equifuse.pipeline.module import Pipeline, Slots, gather, store
+from equifuse.pipeline.module import Pipeline, Slots, gather, store, trace_stage
 from equifuse.pipeline.specs import width_of
 from equifuse.pipeline.wiring import Stage, Wiring
 from equifuse.program.ops import Read
@@ -39,7 +39,7 @@ def find_waste(pipeline: Pipeline) -> list[Waste]:
         store(wiring, slots, given, inputs)
         for stage in wiring.stages:
             if stage.id in traced:
-                pipeline.trace_stage(stage, slots)
+                trace_stage(wiring, stage, pipeline.transforms[stage.id], slots)
         return gather(slots, [slot for slot in needed if slot in slots])
 
     _, tape = record(pipeline, Equation(through), dict(wiring.named(given)))
