@@ -141,7 +141,7 @@ def _entries(module: Any, name: str, reasons: Mapping[nn.Module, str | None], se
     if isinstance(module, Block):
         yield Entry(name, kind, _size(module), fused=True)
         return
-    if reason is None and isinstance(module, Fused):
+    if reason is None and issubclass(type(module), Fused):
         reason = fused.plan(module, _likely_shapes(module)).obstacle or None
         if reason is None:
             yield Entry(name, kind, _size(module), fused=True)
