@@ -130,7 +130,9 @@ def test_a_checkpoint_decides_each_sign():
         torch.testing.assert_close(layer(x, y), theirs(x, y), rtol=0, atol=1e-13)
         torch.testing.assert_close(layer.state_dict(), theirs.state_dict(), rtol=0, atol=1e-15)
     assert not torch.allclose(ours(x, y), before)
-    ours.load_state_dict(original)
+    assert torch.equal(torch.func.functional_call(ours, original, (x, y)), before)
+    for name, buffer in ours.named_buffers():  # As DDP's broadcast from the process that loaded a checkpoint does.
+        buffer.copy_(original[name])
     assert torch.equal(ours(x, y), before)
 
 

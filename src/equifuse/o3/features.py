@@ -143,6 +143,9 @@ class Features(runtime.Features):
 
     # Invariants
 
+    def as_scalars(self) -> Scalars | None:
+        return self.scalars() if all(ir == EVEN for mul, ir in self.irreps if mul) else None
+
     def scalars(self) -> Scalars:
         """The ``0e`` copies."""
         return _joined(self.select([EVEN]).blocks)
@@ -264,11 +267,11 @@ def _joined(values: Sequence[Value]) -> Scalars:
 
 
 def _invariant(x: object) -> Scalars:
-    if isinstance(x, Features) and all(ir == EVEN for mul, ir in x.irreps if mul):
-        return x.scalars()
-    if isinstance(x, runtime.Features) and not isinstance(x, Scalars):
+    if isinstance(x, runtime.Features):
+        if (scalars := x.as_scalars()) is not None:
+            return scalars
         raise SymmetryError(f"Copies are scaled and shifted by invariants only, but got {x.layout}. Use couple or dot.")
-    if not isinstance(x, Scalars | View):
+    if not isinstance(x, View):
         raise TypeError(f"Expected invariants, a number or equifuse.parameter(...), but got {type(x).__name__}.")
     return Scalars.of(x)
 

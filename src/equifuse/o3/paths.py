@@ -39,7 +39,7 @@ def tensor_product(
     irreps_out: Irreps,
     instructions: Sequence[Instruction],
     weight: Weights,
-    signs: Sequence[float],
+    signs: Sequence[Value | float],
 ) -> Features:
     """The sum of the paths. ``signs`` holds each path's table relative to e3nn 0.6's: 1 or -1."""
     weights = iter(split_weights(weight, _weight_shapes(instructions)))
@@ -55,7 +55,7 @@ def tensor_product(
             z = ready[i] if w is None else ready[i] * w.vector()
         else:
             z = MODES[ins.connection_mode].path(degrees[i], *operands[i], w)
-        sums[ins.i_out].append(z * factor(degrees[i], sign * ins.path_weight))
+        sums[ins.i_out].append(z * (sign * factor(degrees[i], ins.path_weight)))
     return Features(irreps_out, tuple(add(*terms) for terms in sums))
 
 

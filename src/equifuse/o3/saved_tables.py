@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,9 @@ from torch import Tensor, nn
 from equifuse.o3.clebsch_gordan import Degrees, wigner_3j
 from equifuse.o3.irreps import Irreps
 from equifuse.o3.paths import Instruction, degrees_of
+from equifuse.program.functions import where
+from equifuse.program.value import Value, shared
+from equifuse.runtime.tracer import parameter
 
 
 def table_name(degrees: Degrees) -> str:
@@ -44,7 +47,7 @@ def table_sign(table: Tensor, degrees: Degrees) -> float | None:
 
 
 class SavedTables(nn.Module):
-    """Saves e3nn's buffers. Loading takes only each table's sign, so no rounded value ever enters a product."""
+    """Saves e3nn's buffers. A product reads only each table's sign, so no rounded value ever enters it."""
 
     def __init__(
         self,
@@ -56,7 +59,6 @@ class SavedTables(nn.Module):
     ) -> None:
         super().__init__()
         self.tables: list[Degrees | None] = []  # For each path.
-        self.flipped: frozenset[Degrees] = frozenset()
         self.triangles: dict[str, int] = {}
         for ins in instructions:
             degrees = degrees_of(ins, irreps_in1, irreps_in2, irreps_out)
@@ -64,42 +66,52 @@ class SavedTables(nn.Module):
             if "<" in ins.connection_mode and 0 not in ins.path_shape:
                 mul = irreps_in1[ins.i_in1].mul
                 self.triangles[f"_triu_indices_{mul}"] = mul
-        for name, exact in self._exact().items():
+        for name, exact in self._exact({}).items():
             self.register_buffer(name, torch.empty(exact.shape, dtype=torch.long if name in self.triangles else None))
-        self.reset_parameters()
+        self._refill({})
 
-    def path_signs(self) -> list[float]:
-        return [-1.0 if degrees in self.flipped else 1.0 for degrees in self.tables]
+    def path_signs(self) -> list[Value | float]:
+        """While a product is traced. Every call reads the buffers, however they were set: by DDP's broadcast, say."""
+        return [1.0 if degrees is None else self._traced_sign(degrees) for degrees in self.tables]
 
-    @torch.inference_mode(False)
+    def _traced_sign(self, degrees: Degrees) -> Value:
+        exact = wigner_3j(*degrees)
+        largest = int(exact.argmax()) if exact.max() > 0 else int(exact.argmin())
+        entry = parameter(self, table_name(degrees), exact.shape).reshape(exact.size)[largest : largest + 1]
+        return where(shared(entry) * float(exact.flat[largest]), 1.0, -1.0)
+
     def reset_parameters(self) -> None:
-        for name, exact in self._exact().items():
-            setattr(self, name, exact.to(self.get_buffer(name)))
+        self._refill(self._signs())
 
     def _degrees(self) -> list[Degrees]:
         return list(dict.fromkeys(filter(None, self.tables)))
 
-    def _exact(self) -> dict[str, Tensor]:
-        tables = {table_name(d): wigner_3j(*d) * (-1 if d in self.flipped else 1) for d in self._degrees()}
+    def _signs(self) -> dict[Degrees, float | None]:
+        tables = {degrees: self.get_buffer(table_name(degrees)) for degrees in self._degrees()}
+        return {degrees: table_sign(table, degrees) for degrees, table in tables.items() if not table.is_meta}
+
+    def _exact(self, signs: Mapping[Degrees, float | None]) -> dict[str, Tensor]:
+        tables = {table_name(d): wigner_3j(*d) * (signs.get(d) or 1) for d in self._degrees()}
         triangles = {name: torch.triu_indices(n, n, 1, device="cpu") for name, n in self.triangles.items()}
         return {name: torch.as_tensor(table, device="cpu") for name, table in tables.items()} | triangles
 
+    @torch.inference_mode(False)
+    def _refill(self, signs: Mapping[Degrees, float | None]) -> None:
+        for name, exact in self._exact(signs).items():
+            setattr(self, name, exact.to(self.get_buffer(name)))
+
     def _apply(self, *args: Any, **kwargs: Any) -> SavedTables:
         # After .double() or .to_empty(), a saved table must again be exact to the last digit of its dtype.
+        signs = self._signs()
         super()._apply(*args, **kwargs)
-        self.reset_parameters()
+        self._refill(signs)
         return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        errors, flipped = args[-1], set(self.flipped)
+        errors = args[-1]
         for degrees in self._degrees():
             table = state_dict.get(key := prefix + table_name(degrees))
-            if not isinstance(table, Tensor) or table.is_meta:
-                continue
-            if (sign := table_sign(table, degrees)) is None:
+            if isinstance(table, Tensor) and not table.is_meta and table_sign(table, degrees) is None:
                 errors.append(f"{key} must be the Clebsch–Gordan table of degrees {degrees}, up to its sign.")
-            else:
-                (flipped.add if sign < 0 else flipped.discard)(degrees)
-        self.flipped = frozenset(flipped)
         super()._load_from_state_dict(state_dict, prefix, *args)
         self.reset_parameters()
