@@ -14,6 +14,10 @@ test: .venv/dev.ready
 test-exhaustive: .venv/dev.ready
 	$(BIN)/pytest -q -m exhaustive
 
+test-hosts: .venv-hosts/ready .venv-e3nn04/ready
+	.venv-hosts/bin/pytest -q tests/hosts/test_models.py -k "not mace"
+	.venv-e3nn04/bin/pytest -q tests/hosts tests/o3
+
 test-install: .venv/dev.ready
 	.ci/install $(BIN)/python
 
@@ -34,4 +38,12 @@ bench: .venv/dev.ready
 .venv/dev.ready: .venv/demo.ready requirements/dev.txt
 	$(BIN)/pip install -q -r requirements/dev.txt
 	$(BIN)/pip show -q triton || $(BIN)/pip install -q 'triton==3.6.*; sys_platform == "linux"'
+	touch $@
+
+# Other people's models, which pin their own e3nn.
+.venv-hosts/ready: requirements/hosts.txt pyproject.toml
+.venv-e3nn04/ready: requirements/e3nn-0.4.txt pyproject.toml
+.venv-hosts/ready .venv-e3nn04/ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q -e . pytest $(shell grep '^torch' requirements/demo.txt) -r $(filter %.txt,$^)
 	touch $@

@@ -25,7 +25,7 @@ class _Scheme(NamedTuple):
     mean: float
 
 
-_SCHEMES = {
+SCHEMES = {
     "default": _Scheme(1.0, 1.0, 0.0),
     "small": _Scheme(math.sqrt(0.1), math.sqrt(0.1), 0.0),
     "unit_scalar": _Scheme(0.1, 1.0, 1.0),
@@ -104,9 +104,9 @@ class EquiLinear(Block):
         variance, times the scheme's factor. Where multivectors and scalars both feed an output, each gives half.
         """
         name = self.initialization if initialization is None else initialization
-        if name not in _SCHEMES:
-            raise ValueError(f"Unknown initialization {name!r}. The choices are {', '.join(_SCHEMES)}.")
-        scheme, bias = _SCHEMES[name], self.bias if self.s2mvs is None else self.s2mvs.bias
+        if name not in SCHEMES:
+            raise ValueError(f"Unknown initialization {name!r}. The choices are {', '.join(SCHEMES)}.")
+        scheme, bias = SCHEMES[name], self.bias if self.s2mvs is None else self.s2mvs.bias
         if scheme.mean and bias is None:
             raise ValueError(f"The initialization {name!r} puts its mean in the bias, so it needs bias=True.")
         scale = abs(gain * (1 / math.sqrt(3) if additional_factor is None else additional_factor))

@@ -8,14 +8,14 @@ from equifuse.lorentz.pair import Pair, pair_layouts
 from equifuse.program.activations import ACTIVATIONS, Activation
 from equifuse.runtime.features import Scalars
 
-_NAMES = {"relu": "relu", "sigmoid": "sigmoid", "tanh": "tanh", "gelu": "gelu_tanh", "silu": "silu"}
+NAMES = {"relu": "relu", "sigmoid": "sigmoid", "tanh": "tanh", "gelu": "gelu_tanh", "silu": "silu"}
 
 
 def named_activation(name: str) -> Activation:
     """The function that lgatr means by this name."""
-    if name not in _NAMES:
-        raise ValueError(f"Unknown nonlinearity {name!r}. The choices are {', '.join(_NAMES)}.")
-    return ACTIVATIONS[_NAMES[name]]
+    if name not in NAMES:
+        raise ValueError(f"Unknown nonlinearity {name!r}. The choices are {', '.join(NAMES)}.")
+    return ACTIVATIONS[NAMES[name]]
 
 
 def scalar_gate(x: Multivectors, s: Scalars | None, function: str | Activation) -> Pair:

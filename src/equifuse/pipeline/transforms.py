@@ -11,8 +11,8 @@ from pydantic import BaseModel
 from torch import nn
 
 from equifuse import lorentz, o3
-from equifuse.lorentz.linear import _SCHEMES as INITIALIZATIONS
-from equifuse.lorentz.nonlinearity import _NAMES as LORENTZ_NONLINEARITIES
+from equifuse.lorentz.linear import SCHEMES as INITIALIZATIONS
+from equifuse.lorentz.nonlinearity import NAMES as LORENTZ_NONLINEARITIES
 from equifuse.o3 import Irreps
 from equifuse.o3.activations import NAMED
 from equifuse.o3.e3mlp import NONLINEARITIES, VARIANTS
