@@ -14,8 +14,8 @@ from functools import partial
 from pathlib import Path
 
 import e3nn.o3
+import e3nn_peer
 import numpy as np
-import peers
 import report
 import torch
 from e3nn.o3 import Irrep, Irreps, spherical_harmonics, wigner_3j
@@ -167,7 +167,8 @@ class E3nnReadout(nn.Module):
     def __init__(self, irreps_in: Irreps, irreps_out: Irreps) -> None:
         super().__init__()
         hidden = hidden_layout(irreps_in)
-        glu, linear = peers.E3nnGLU(irreps_in, hidden, hidden=32), e3nn.o3.Linear(hidden, irreps_out, biases=True)
+        glu = e3nn_peer.EquivariantGLU(irreps_in, hidden, hidden=32)
+        linear = e3nn.o3.Linear(hidden, irreps_out, biases=True)
         self.pipeline = nn.ModuleDict({"transforms": nn.Sequential(OrderedDict(glu=glu, linear=linear))})
 
     def forward(self, x: Tensor) -> Tensor:
