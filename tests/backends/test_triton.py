@@ -246,4 +246,4 @@ def test_layers_to_second_order(name, device):
 @pytest.mark.exhaustive
 def test_the_shared_suite_through_the_interpreter(request):
     command = [sys.executable, "-m", "pytest", "-q", "tests/suite", "--backends", "triton", "-k", "triton"]
-    subprocess.run(command, cwd=request.config.rootpath, check=True)
+    subprocess.run([*command, "-p", "tests.backends.triton_speed"], cwd=request.config.rootpath, check=True)

@@ -1,5 +1,9 @@
 """The elementwise primitives in Triton, from operations that its interpreter has too, so that both run one code."""
 
+# Triton reads annotations as its own types, and infers those that are left out.
+# ruff: noqa: ANN
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 

@@ -7,6 +7,10 @@ pointers ahead of its loop, and spill them. Loops use ``while``, since under Num
 run ``range`` to a run-time bound.
 """
 
+# Triton reads annotations as its own types, and infers those that are left out.
+# ruff: noqa: ANN
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 
@@ -33,7 +37,7 @@ def pack(packed, integers, numbers, table, scales, count, tensors):
     tl.store(packed + i, y, i < count)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["blocks"])
 def reduce(sums, integers, table, single, spacing, blocks, outputs):
     """Add up partial sums in a fixed order. Those from ``single`` on exist once for each block, ``spacing`` apart.
 
