@@ -60,7 +60,7 @@ def run(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
 def kernel_count(program: Program, dtype: torch.dtype) -> int:
     """The launches of a call: packing the weights, the stages, and reducing the weight gradients."""
     steps = _plan(program)
-    return bool(steps.shared) + len(steps.stages) + bool(steps.reduce.count)
+    return bool(steps.shared) + len(steps.stages) + bool(steps.reduce.length)
 
 
 @cache

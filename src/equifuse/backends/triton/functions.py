@@ -1,7 +1,7 @@
 """The elementwise primitives in Triton, from operations that its interpreter has too, so that both run one code."""
 
 # Triton reads annotations as its own types, and infers those that are left out.
-# ruff: noqa: ANN
+# ruff: noqa: ANN001, ANN201, ANN202
 # mypy: allow-untyped-defs
 
 import triton

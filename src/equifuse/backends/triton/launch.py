@@ -65,18 +65,18 @@ class Launcher:
                     "tf32" if tf32 else "ieee",
                     **self.options,
                 )
-        if plan.reduce.count:
+        if plan.reduce.length:
             sizes = plan.reduce.integers, plan.library_sums, plan.block_sums, blocks
-            steps.reduce[(plan.reduce.count,)](sums, self.integers, *sizes, tuple(totals), num_warps=tuning.WARPS)
+            steps.reduce[(plan.reduce.length,)](sums, self.integers, *sizes, tuple(totals), num_warps=tuning.WARPS)
 
     def pack(self, tensors: Sequence[Tensor]) -> Tensor:
         """The weights, scaled and laid out for this call alone."""
         call = self.plan.pack
         if not self.plan.shared:
-            return self.numbers[call.numbers : call.numbers + call.count]
-        packed, shared = self.numbers.new_empty((call.count,)), tuple([tensors[i] for i in self.plan.shared])
-        grid = (-(-call.count // tuning.BLOCK),)
-        steps.pack[grid](packed, self.integers, self.numbers, call.integers, call.numbers, call.count, shared)
+            return self.numbers[call.numbers : call.numbers + call.length]
+        packed, shared = self.numbers.new_empty((call.length,)), tuple([tensors[i] for i in self.plan.shared])
+        grid = (-(-call.length // tuning.BLOCK),)
+        steps.pack[grid](packed, self.integers, self.numbers, call.integers, call.numbers, call.length, shared)
         return packed
 
     def multiply(
@@ -105,7 +105,7 @@ class Launcher:
         gradient.addmm_(a.view(height, -1), b.view(width, -1).T, beta=int(first > 0), alpha=stage.coefficient)
 
     def lines(self, lines: Tensor, span: Span) -> Tensor:
-        chosen = slice(span.start, span.start + span.count)
+        chosen = slice(span.start, span.start + span.length)
         return lines.index_select(0, self.integers[chosen]) if span.listed else lines[chosen]
 
 

@@ -28,7 +28,7 @@ class Call(NamedTuple):
     step: str | Formula
     integers: int
     numbers: int
-    count: int
+    length: int
     width: int = 0
     position: int = 0  # The tensor of a load or store; the first partial sum of a weight gradient.
 
@@ -43,10 +43,10 @@ class Kernel(NamedTuple):
 
 
 class Span(NamedTuple):
-    """``count`` lines: consecutive from ``start``, or if ``listed``, those in the integer table from ``start``."""
+    """``length`` lines: consecutive from ``start``, or if ``listed``, those in the integer table from ``start``."""
 
     start: int
-    count: int
+    length: int
     listed: bool
 
 
@@ -173,9 +173,9 @@ class _Planner:
             stages[-1].levels.append(calls)
         stages += library
 
-    def call(self, step: str | Formula, count: int, width: int = 0, position: int = 0) -> Call:
+    def call(self, step: str | Formula, length: int, width: int = 0, position: int = 0) -> Call:
         """A call whose tables are those added next."""
-        return Call(step, self.integers.size, self.numbers.size, count, width, position)
+        return Call(step, self.integers.size, self.numbers.size, length, width, position)
 
     def transpose(self, step: str, task: tasks.Load | tasks.Store, lines: Lines) -> Call:
         call = self.call(step, len(lines), position=task.position)
@@ -192,7 +192,7 @@ class _Planner:
         width = min(max(1 << room.bit_length() >> 1, tuning.WARPS), 8 * tuning.WARPS)
         call = self.call(formula, math.ceil(lines.shape[1] / width), width)
         for table, array in ((self.integers, lines), (self.numbers, np.concatenate(numbers, 1))):
-            table.add(_padded(array, 1, width).reshape(len(array), call.count, width).swapaxes(0, 1))
+            table.add(_padded(array, 1, width).reshape(len(array), call.length, width).swapaxes(0, 1))
         return call
 
     def sum(self, group: list[tasks.Sum]) -> Call:

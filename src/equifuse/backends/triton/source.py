@@ -73,7 +73,7 @@ def _kernel(plan: Plan, index: int, kernel: Kernel, names: dict[Formula, str]) -
     yield f"    partial += {plan.library_sums} + block * {plan.block_sums}"
     yield "    row = first + block * ROWS"
     pitch = "1" if plan.resident else "pitch"
-    fill = f"steps.fill(lines, {pitch}, packed, {_variable(plan.fill.count)})"
+    fill = f"steps.fill(lines, {pitch}, packed, {_variable(plan.fill.length)})"
     if plan.resident:
         yield f"    lines = scratch + block * {plan.lines} * ROWS"
         yield f"    {fill}"
@@ -95,7 +95,7 @@ def _kernel(plan: Plan, index: int, kernel: Kernel, names: dict[Formula, str]) -
 
 
 def _call(call: Call, pitch: str, names: dict[Formula, str]) -> str:
-    start = f"lines, {pitch}, integers, {_variable(call.integers)}, {_variable(call.count)}"
+    start = f"lines, {pitch}, integers, {_variable(call.integers)}, {_variable(call.length)}"
     numbers, tensor = f"numbers, {_variable(call.numbers)}", f"t{call.position}"
     match call.step:
         case "load":

@@ -8,7 +8,7 @@ run ``range`` to a run-time bound.
 """
 
 # Triton reads annotations as its own types, and infers those that are left out.
-# ruff: noqa: ANN
+# ruff: noqa: ANN001, ANN201
 # mypy: allow-untyped-defs
 
 import triton
