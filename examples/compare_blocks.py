@@ -130,8 +130,9 @@ def plot(results: list[Result]) -> Figure:
         style = {"marker": "osD^"[i % 4], "color": colormaps["tab10"](i % 10), "linestyle": "none", "capsize": 3}
         axes.errorbar(1e3 * result.seconds, result.error, spread, label=result.name, **style)
     axes.set(xlabel="time per training step (ms)", ylabel="held-out mean absolute error (mHa)", yscale="log")
-    axes.set(title="Readouts for the Fock matrix of water: mean and range over seeds")
-    axes.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter=NullFormatter())
+    axes.set(title="The Fock matrix of water: mean and range over seeds")
+    ticks = LogLocator(subs=(1, 1.5, 2, 3, 4, 5, 7))
+    axes.yaxis.set(major_locator=ticks, major_formatter="{x:g}", minor_formatter=NullFormatter())
     axes.grid(alpha=0.3)
     figure.legend(loc="outside right center", title="most accurate first")
     return figure

@@ -64,7 +64,7 @@ class CopyInvariants(Terms):
 
 
 class EquivariantGLU(nn.Module):
-    """y = [x +] values(x) ⊙ sigmoid(gate(ι(x)))."""
+    """y = [x +] value(x) ⊙ sigmoid(gate(ι(x)))."""
 
     def __init__(
         self, irreps_in: Irreps, irreps_out: Irreps | None = None, hidden: int = 32, *, invariants: str = "norm"
@@ -77,9 +77,9 @@ class EquivariantGLU(nn.Module):
         self.value = Linear(self.irreps_in, self.irreps_out)
         self.gate = dense(self.irreps_in.num_irreps, hidden, self.irreps_out.num_irreps)
 
-    def values(self, x: Tensor) -> Tensor:
+    def ungated(self, x: Tensor) -> Tensor:
         return self.value(x)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.terms.scale_copies(self.values(x), self.gate(self.invariants(x)).sigmoid())
+        y = self.terms.scale_copies(self.ungated(x), self.gate(self.invariants(x)).sigmoid())
         return x + y if self.residual else y

@@ -75,7 +75,7 @@ class EquivariantGLU(e3nn_peer.EquivariantGLU):
             product = SelfProduct(self.irreps_in, self.irreps_out, bilinear_width)
             self.bilinear = nn.Sequential(product, Linear(product.irreps_out, self.irreps_out))
 
-    def values(self, x):
+    def ungated(self, x):
         return self.value(x) if self.bilinear is None else self.value(x) + self.bilinear(x)
 
 
