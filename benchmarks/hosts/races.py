@@ -6,6 +6,7 @@ import argparse
 import copy
 import re
 import shlex
+import timeit
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import metadata
@@ -143,13 +144,22 @@ MODELS = {
 }
 
 
+def _finalists(entrants: dict[str, Callable[[], Any]]) -> dict[str, Callable[[], Any]]:
+    """Ours, the two fastest peers and the fastest eager one. A full race of eight peers would take minutes."""
+    peers = [name for name in entrants if name != OURS]
+    if len(peers) > 2:
+        peers.sort(key=lambda name: min(timeit.repeat(entrants[name], number=1, repeat=2)))
+    eager = next(name for name in peers if "compiled" not in name)
+    return {name: entrants[name] for name in (OURS, *peers[:2], eager)}
+
+
 def _rows(model: Model, options: argparse.Namespace) -> Iterator[dict[str, str]]:
     torch.manual_seed(0)
     for mode, entrants in model.races(not options.eager_only):
         compare(entrants)
         if options.warm_only:
             continue
-        seconds = {name: timing.seconds for name, timing in interleave(entrants, options.seconds).items()}
+        seconds = {name: timing.seconds for name, timing in interleave(_finalists(entrants), options.seconds).items()}
         print(f"{model.title}, {mode}:", *(f"\n    {report.duration(t):>8}  {name}" for name, t in seconds.items()))
         ours, fastest = seconds.pop(OURS), min(seconds, key=seconds.__getitem__)
         row = {
