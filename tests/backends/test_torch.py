@@ -98,6 +98,8 @@ def test_tables_equal_dense_contractions(seed):
     assert_runs_to(program_of(arguments, v.product(table, a, b, dim)), tensors, np.einsum("kij,rui,ruj->ruk", c, x, y))
     pairs = v.product(table, v.gather(a, [0, 0, 1, 1, 2, 2]), v.gather(b, [2, 0] * 3), dim)
     assert_runs_to(program_of(arguments, pairs), tensors, np.einsum("kij,rui,rvj->ruvk", c, x, y[:, [2, 0]]))
+    total = v.sum_copies(v.product(table, a, b, dim))
+    assert_runs_to(program_of(arguments, total), tensors, np.einsum("kij,rui,ruj->rk", c, x, y))
     one = v.product(table, v.gather(a, [1]), b, dim)
     assert_runs_to(program_of(arguments, one), tensors, np.einsum("kij,ri,ruj->ruk", c, x[:, 1], y))
     p = dense(projection, (dim, 2, 9))
@@ -223,6 +225,18 @@ def test_an_identity_returns_new_memory(blocks):
     assert torch.equal(x, y)
     assert y.is_contiguous()
     assert y.untyped_storage().data_ptr() != x.untyped_storage().data_ptr()
+
+
+def test_outputs_may_be_changed_in_place():
+    argument = rows_of((4, 1))
+    (x,) = argument.read(0)
+    square = x * x
+    values = functions.tanh(x), square, square * x, x * 2, x * 2, v.dot(x + 1, x), v.sum_copies(square)
+    program = Program((argument,), tuple(Rows((y.copies,), (y,)) for y in values))
+    (t,) = (t.requires_grad_() for t in tensors_for(program))
+    expected = torch.autograd.grad(sum(y.sum() * 3 for y in backend.run(program, [t])), t)
+    changed = [y.mul_(3) for y in backend.run(program, [t])]
+    torch.testing.assert_close(torch.autograd.grad(sum(y.sum() for y in changed), t), expected)
 
 
 def test_later_calls_upload_nothing(monkeypatch):

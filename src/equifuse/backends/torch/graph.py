@@ -119,13 +119,13 @@ def _window(x: Tensor, axis: int, length: int, start: int, stop: int) -> Tensor:
 
 
 def _merged(outputs: Sequence[Node]) -> list[Node]:
-    """The same graph, with equal calls as one node."""
+    """The same graph, with equal calls as one node. The call that makes an output stays its own: it allocates."""
     distinct: dict[tuple[Any, ...], Node] = {}
     merged: dict[Node, Node] = {}
     for node in in_order(outputs):
         key = (node.function, *(merged[x] if isinstance(x, Node) else x for x in node.operands))
         merged[node] = distinct.setdefault(key, Node(node.function, *key[1:]))
-    return [merged[node] for node in outputs]
+    return [Node(node.function, *merged[node].operands) for node in outputs]
 
 
 def _share_splits(nodes: Sequence[Node]) -> None:

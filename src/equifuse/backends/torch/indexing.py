@@ -41,7 +41,7 @@ def grid(index: Index) -> Grid | None:
 
 
 def join(parts: Sequence[Node], axis: int) -> Node:
-    return parts[0] if len(parts) == 1 else Node(concatenate, axis, *parts)
+    return parts[0] if len(parts) == 1 else Node(_concatenate, axis, *parts)
 
 
 def gather(x: Node, axis: int, length: int, index: Index) -> Node:
@@ -112,7 +112,7 @@ def positions(view: View) -> Index:
     return tuple(places)
 
 
-def concatenate(axis: int, *parts: Tensor) -> Tensor:
+def _concatenate(axis: int, *parts: Tensor) -> Tensor:
     return torch.cat(parts, axis)
 
 
@@ -138,6 +138,8 @@ def _without_repeats(index: Index, x: Node, axis: int) -> tuple[Index, Node]:
     distinct = tuple(dict.fromkeys(index))
     if len(distinct) == len(index):
         return index, x
+    if len(distinct) == 1 and axis == 2 and x.function is fold and x.operands[1] == 0 and not x.operands[3]:
+        return distinct, Node(_fold_with_copies, x.operands[0], x.operands[2])
     if pattern := grid(index):
         return distinct, Node(fold, x, axis, pattern.times, pattern.tiled)
     rank = {target: i for i, target in enumerate(distinct)}
@@ -191,6 +193,11 @@ def _distinct_places(index: Sequence[int], length: int) -> tuple[Index, int]:
         places.append(seen[u] * length + u)
         seen[u] += 1
     return tuple(places), max(seen.values())
+
+
+def _fold_with_copies(x: Tensor, times: int) -> Tensor:
+    """A sum over components and then over all copies, as one long sum: short ones are slow."""
+    return _unflatten(x, 0, (x.shape[0] // times, times)).sum((1, 3)).unsqueeze(2)
 
 
 def _interleave(axis: int, *parts: Tensor) -> Tensor:

@@ -14,7 +14,6 @@ from equifuse.backends.torch.functions import FUNCTIONS
 from equifuse.backends.torch.graph import Node, Schedule, numbers, placeholder, window
 from equifuse.backends.torch.indexing import (
     Grid,
-    concatenate,
     flatten,
     gather,
     grid,
@@ -43,11 +42,16 @@ class _Planner:
         self.arguments = program.arguments
         self.rows, self.leading = placeholder(len(self.arguments)), placeholder(len(self.arguments) + 1)
         self.uses = Counter(arg for x in (*program.values, *program.outputs) for arg in _operands(x))
+        self.output_shapes = Counter(x.shape for output in program.outputs for x in output.values)
         self.dots = patterns.sibling_dots(program.values)
         self.mixed: set[Value] = set()  # The values whose components reach a mix.
         for x in reversed(program.values):
             if isinstance(x.op, ops.Mix) or x in self.mixed:
                 self.mixed.update(x.args if x.dim > 1 else ())
+        # The values that get memory of their own from an operation whose backward pass does not read its result.
+        self.unsaved = {
+            x for x in program.values if isinstance(x.op, ops.Sum | ops.Product | ops.Mix)
+        } - self.dots.keys()
         self.nodes: dict[Value, Node] = {}
         for value in program.values:
             self.nodes[value] = self.evaluate(value, [self.nodes[arg] for arg in value.args])
@@ -78,6 +82,7 @@ class _Planner:
             case ops.Project(table):
                 private = all(self.uses[x] == 1 for x in value.args)
                 if len(args) > 1 and private and (joined := patterns.joined_product(table, value.args, dim)):
+                    self.unsaved.add(value)
                     return self.product(*joined)
                 return tables.project(table, [Block(self.nodes[x], x.dim) for x in value.args], dim)
             case ops.Product(table):
@@ -158,12 +163,15 @@ class _Planner:
 
     def rows_output(self, output: Rows) -> Node:
         """Always a new contiguous tensor, so that it aliases no input and nothing saved for the backward pass."""
-        blocks = [self.nodes[x] for x in output.values if x.copies * x.dim]
-        if len(blocks) > 1:
-            row = Node(concatenate, 1, *(Node(_interleaved, x) for x in blocks))
-        else:
-            row = Node(_interleaved_copy, blocks[0] if blocks else Node(_in_every_row, numbers(0.0), 1, self.rows, 0))
-        return Node(_with_leading, row, self.leading, output.shape)
+        values = [x for x in output.values if x.copies * x.dim]
+        if len(values) > 1:
+            return Node(_joined_rows, self.leading, output.shape, *(self.nodes[x] for x in values))
+        if not values:
+            return Node(_zero_rows, self.leading, output.shape, numbers(0.0))
+        (x,) = values
+        # Values that differ may still come out of one call, but only if their shapes agree.
+        is_new = x in self.unsaved and self.uses[x] == self.output_shapes[x.shape] == 1
+        return Node(_block_as_rows, self.leading, output.shape, self.nodes[x], is_new)
 
     def total(self, output: Total) -> Node:
         parts = [
@@ -202,16 +210,17 @@ def _unflatten(x: Tensor, dim: int, rows: int) -> Tensor:
     return x.reshape(dim, rows, x.shape[1])
 
 
-def _interleaved(x: Tensor) -> Tensor:
-    return flatten(x.permute(1, 2, 0), 1)
+def _joined_rows(leading: tuple[int, ...], shape: tuple[int, ...], *blocks: Tensor) -> Tensor:
+    return torch.cat([flatten(x.permute(1, 2, 0), 1) for x in blocks], 1).reshape((*leading, *shape))
 
 
-def _interleaved_copy(x: Tensor) -> Tensor:
-    return packed(x.permute(1, 2, 0))
+def _block_as_rows(leading: tuple[int, ...], shape: tuple[int, ...], x: Tensor, is_new: bool) -> Tensor:
+    x = x.permute(1, 2, 0)
+    return (x.contiguous() if is_new else packed(x)).reshape((*leading, *shape))
 
 
-def _with_leading(x: Tensor, leading: tuple[int, ...], shape: tuple[int, ...]) -> Tensor:
-    return x.reshape((*leading, *shape))
+def _zero_rows(leading: tuple[int, ...], shape: tuple[int, ...], like: Tensor) -> Tensor:
+    return like.new_zeros((*leading, *shape))
 
 
 def _outer(a: Tensor, b: Tensor) -> Tensor:
