@@ -25,7 +25,7 @@ class Register:
         if isinstance(other, Register):
             return other.value
         kind = self.value.type
-        return ir.Constant(kind, [other] * kind.count if isinstance(kind, ir.VectorType) else other)
+        return _Splat(kind, other) if isinstance(kind, ir.VectorType) else ir.Constant(kind, other)
 
     def binary(self: T, operation: str, other: Register | float, *flags: str) -> T:
         return type(self)(self.f, getattr(self.f.builder, operation)(self.value, self.operand(other), flags=flags))
@@ -206,7 +206,7 @@ class Function:
         return Pointer(self, self.function)
 
     def constant(self, number: float) -> Real:
-        return Real(self, ir.Constant(self.vector, [float(number)] * self.tile.lanes))
+        return Real(self, _Splat(self.vector, float(number)))
 
     def integer(self, number: Int | int) -> Int:
         return number if isinstance(number, Int) else Int(self, I64(number))
@@ -240,6 +240,16 @@ class Function:
     def when(self, condition: Flag) -> Iterator[None]:
         with self.builder.if_then(condition.value):
             yield
+
+
+class _Splat(ir.Value):
+    """A constant vector, spelled once and not lane by lane."""
+
+    def __init__(self, kind: Any, number: float) -> None:
+        self.type, self.text = kind, f"splat ({kind.element(number)})"
+
+    def get_reference(self) -> str:
+        return self.text
 
 
 def _mangle(kind: Any) -> str:

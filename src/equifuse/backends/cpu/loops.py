@@ -50,13 +50,13 @@ class Loop(Routine):
         short = sum(cost(instruction.op) for instruction in self.code) <= _SHORT
         for copy in f.range(c.record[0]):
             if short:
-                _Body(f, c, copy, [f.integer(v * size) for v in range(f.tile.vectors)]).emit(self.code)
+                _Body(f, c, copy, 0, f.tile.vectors).emit(self.code)
             else:
                 for offset in f.range(c.vectors * size, step=size):
-                    _Body(f, c, copy, [offset]).emit(self.code)
+                    _Body(f, c, copy, offset, 1).emit(self.code)
 
 
-_SHORT = 48  # A body of up to this many operations handles a whole line at once, to share its address arithmetic.
+_SHORT = 32  # A body of up to this many operations handles a whole line at once, to share its address arithmetic.
 _CHAINS = 8  # Independent sums in flight: two multiply-add units, times four cycles of latency.
 
 
@@ -68,11 +68,12 @@ def cost(op: Polynomial | Map) -> int:
 
 
 class _Body:
-    """One copy. Each value is a list, with a vector for each of the ``offsets`` within the line."""
+    """One copy. Each value is a list of the ``vectors`` that follow ``offset`` within the line."""
 
-    def __init__(self, f: Function, c: Context, copy: Int, offsets: Sequence[Int]) -> None:
-        self.f, self.c, self.copy, self.offsets = f, c, copy, offsets
-        self.here = c.scratch + copy * f.tile.line
+    def __init__(self, f: Function, c: Context, copy: Int, offset: Int | int, vectors: int) -> None:
+        self.f, self.c, self.copy, self.vectors = f, c, copy, vectors
+        self.anywhere = c.scratch + offset
+        self.here = self.anywhere + copy * f.tile.line
         self.results: dict[int, list[Real]] = {}
         self.loaded: dict[Access, list[Real]] = {}
 
@@ -82,7 +83,7 @@ class _Body:
                 pass
             for position in batch:
                 self.store(code[position], self.results[position])
-            if len(self.loaded) * len(self.offsets) > self.f.tile.target.registers // 2:
+            if len(self.loaded) * self.vectors > self.f.tile.target.registers // 2:
                 self.loaded.clear()  # Loading again is cheaper than spilling.
 
     def addresses(self, access: Access) -> list[Pointer]:
@@ -90,8 +91,8 @@ class _Body:
         if access.mode == "lines":
             line = self.here + word
         else:
-            line = self.c.scratch + (word if access.mode == "line" else record[word + self.copy])
-        return [line + offset for offset in self.offsets]
+            line = self.anywhere + (word if access.mode == "line" else record[word + self.copy])
+        return [line, *(line + v * self.f.tile.target.vector_bytes for v in range(1, self.vectors))]
 
     def get(self, operand: int | Access) -> list[Real]:
         if isinstance(operand, int):
@@ -100,7 +101,7 @@ class _Body:
             if operand.mode == "numbers":
                 tensor, offset, stride = (self.c.record[operand.word + k] for k in range(3))
                 number = (self.c.tensor(tensor) + (offset + self.copy * stride)).splat()
-                self.loaded[operand] = [number] * len(self.offsets)
+                self.loaded[operand] = [number] * self.vectors
             else:
                 self.loaded[operand] = [address.load() for address in self.addresses(operand)]
         return self.loaded[operand]
@@ -124,13 +125,13 @@ class _Body:
         for magnitude in sorted(groups, key=lambda magnitude: magnitude != 1):
             partial: list[Real] | None = None
             for c, factors in groups[magnitude]:
-                values = [self.get(operands[i]) for i in factors] or [[self.f.constant(abs(c))] * len(self.offsets)]
+                values = [self.get(operands[i]) for i in factors] or [[self.f.constant(abs(c))] * self.vectors]
                 term = values[0] if len(values) == 1 else list(map(Real.__mul__, *values))
                 partial = _accumulate(partial, term, c < 0)
                 yield
             assert partial is not None
             total = _accumulate(total, partial if magnitude == 1 else [x * magnitude for x in partial], False)
-        self.results[position] = total or [self.f.constant(0)] * len(self.offsets)
+        self.results[position] = total or [self.f.constant(0)] * self.vectors
 
 
 def _accumulate(total: list[Real] | None, term: list[Real], subtract: bool) -> list[Real]:
