@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+from itertools import combinations
 from typing import Any
 
 from equifuse.runtime import torch_rules  # noqa: F401  (registers the equations of torch.nn)
@@ -23,10 +25,26 @@ class Block(Traceable):
         super().__init__()
         for name, layout in layouts.items():
             if not isinstance(layout, Layout):
-                raise TypeError(f"{type(self).__name__} needs a layout for {name}, but got {type(layout).__name__}.")
+                raise TypeError(
+                    f"{type(self).__name__} needs a layout for {name}, but got {type(layout).__name__}. "
+                    "Use o3.Layout(irreps), lorentz.Layout(channels) or equifuse.ScalarLayout(channels)."
+                )
         if all(isinstance(layout, SharedLayout) for layout in layouts.values()):
             raise TypeError(f"{type(self).__name__} needs an input with rows: call super().__init__(x=layout).")
+        for first, second in combinations(layouts.values(), 2):
+            first.check_beside(second)
+        if len(layouts) > 1:
+            self._check_order(list(layouts))
         self.layouts = layouts
+
+    def _check_order(self, declared: list[str]) -> None:
+        """``trace`` gets its inputs by position, so a name in another place would silently get another input."""
+        taken = list(inspect.signature(self.trace).parameters)
+        if any(name in declared and name != given for name, given in zip(taken, declared, strict=False)):
+            raise TypeError(
+                f"{type(self).__name__} declares its inputs as {', '.join(declared)}, but its trace takes "
+                f"{', '.join(taken)}. List them in the same order."
+            )
 
     def trace(self, *inputs: Any, **named: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must define its equation in a trace method.")

@@ -51,7 +51,7 @@ class Sequential(Traceable, nn.Sequential):
                 inputs = result if isinstance(result, tuple) else (result,)
             return result
 
-        return Equation(through, layouts[0])
+        return Equation(through, {name: layout.loosened() for name, layout in layouts[0].items()})
 
     def forward(self, /, *inputs: Any, **named: Any) -> Any:
         if is_dynamo_compiling():

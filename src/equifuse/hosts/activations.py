@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 
 from equifuse.hosts.fused import is_wrapped
-from equifuse.o3.activations import identify
 from equifuse.program.activations import Activation
+from equifuse.runtime.activations import identify
 
 
 def known(given: Any) -> Activation:

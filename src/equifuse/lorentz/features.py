@@ -15,7 +15,7 @@ from equifuse.program.program import Argument
 from equifuse.program.value import Value
 from equifuse.program.view import View
 from equifuse.runtime import features
-from equifuse.runtime.features import Features, Scalars, SymmetryError
+from equifuse.runtime.features import Features, Scalars, SymmetryError, refuse_tensor
 
 Factor = Scalars | View | float
 
@@ -24,7 +24,7 @@ Factor = Scalars | View | float
 class Layout(features.Layout):
     """``(..., channels, 16)`` multivectors. With ``channels=None`` the input decides how many.
 
-    ``subgroup=False`` holds whatever is computed from them to the full Lorentz group, so steps that only the
+    ``subgroup=False`` holds the block and its children to the full Lorentz group, so steps that only the
     connected group SO⁺(1,3) allows are refused.
     """
 
@@ -55,11 +55,18 @@ class Layout(features.Layout):
     def closed(self, shape: tuple[int, ...]) -> Layout:
         return replace(self, channels=shape[0]) if self.channels is None else self
 
+    def loosened(self) -> Layout:
+        return replace(self, subgroup=True)
+
+    def check_beside(self, other: features.Layout) -> None:
+        if isinstance(other, Layout) and other.subgroup != self.subgroup:
+            raise SymmetryError("A block has one group, but its multivector layouts differ in subgroup. Set it on all.")
+
     def __str__(self) -> str:
         return "multivector channels" if self.channels is None else f"{self.channels} multivector channels"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Multivectors(Features):
     """One row's channels. Below, ``⟨x⟩_k`` is the grade-k part of ``x``, and ``I`` the unit pseudoscalar.
 
@@ -83,6 +90,10 @@ class Multivectors(Features):
     @property
     def values(self) -> tuple[Value]:
         return (v.stack(self.grades),)
+
+    def returned_to(self, inputs: Sequence[Any]) -> Multivectors:
+        """A child's promise of the full group ends with the child, and the caller's goes on."""
+        return replace(self, subgroup=all(x.subgroup for x in inputs if isinstance(x, Multivectors)))
 
     def __len__(self) -> int:
         return self.grades[0].copies
@@ -122,6 +133,7 @@ class Multivectors(Features):
 
         ``W`` has shape ``(out, in, 10)``; or ``(out, in, 5)``, with no second term; or ``(out, in)`` for all grades.
         """
+        refuse_tensor(weight)
         if weight.shape[1:] not in ((len(self),), (len(self), 5), (len(self), 10)):
             raise SymmetryError(
                 f"A linear map weighs whole grades, so for {self.layout} its weight has shape (out, {len(self)}), "
@@ -212,7 +224,7 @@ class Multivectors(Features):
     def _per_channel(self, x: Factor) -> Value | float:
         if isinstance(x, int | float):
             return x
-        if isinstance(x, Scalars) or (isinstance(x, View) and len(x.shape) == 1):
+        if isinstance(x, Scalars) or (isinstance(x, View) and len(x.shape) <= 1):
             value = Scalars.of(x).value
             if value.copies in (1, len(self)):
                 return value
@@ -247,6 +259,9 @@ def _grade(grade: int) -> int:
 
 
 def _describe(x: Any) -> str:
+    refuse_tensor(x)
+    if isinstance(x, tuple):
+        return "a tuple (a Lorentz layer returns the pair of multivectors and scalars)"
     if isinstance(x, Features):
         return str(x.layout)
     return f"a parameter of shape {x.shape}" if isinstance(x, View) else f"a {type(x).__name__}"

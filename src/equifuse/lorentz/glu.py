@@ -11,6 +11,7 @@ from equifuse.lorentz.config import PrimitivesConfig, count
 from equifuse.lorentz.features import Multivectors, interleave
 from equifuse.lorentz.linear import EquiLinear
 from equifuse.lorentz.pair import Pair, freeze_empty, trace_pair
+from equifuse.runtime.dense import mlp
 from equifuse.runtime.features import ScalarLayout, Scalars
 from equifuse.runtime.tracer import trace
 
@@ -45,11 +46,8 @@ class EquivariantGLU(Block):
         self.in_s_channels, self.out_s_channels = value.in_s_channels, value.out_s_channels
         self.primitives = value.primitives
         self.value = value
-        self.gate = nn.Sequential(
-            nn.Linear(5 * self.in_mv_channels + self.in_s_channels, count("hidden", hidden, least=1)),
-            nn.SiLU(),
-            nn.Linear(hidden, 5 * self.out_mv_channels + self.out_s_channels),
-        )
+        invariants, gates = 5 * self.in_mv_channels + self.in_s_channels, 5 * self.out_mv_channels + self.out_s_channels
+        self.gate = mlp(invariants, count("hidden", hidden, least=1), gates, nn.SiLU())
         freeze_empty(self)
 
     def trace(self, x: Multivectors, s: Scalars | None) -> Pair:

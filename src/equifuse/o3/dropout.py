@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from equifuse.block import Block
 from equifuse.o3.features import Features, Layout
-from equifuse.o3.irreps import Irreps, IrrepsLike
+from equifuse.o3.irreps import IrrepsLike, as_irreps
 from equifuse.runtime.tracer import dropout_mask
 
 
@@ -15,7 +15,7 @@ class Dropout(Block):
         super().__init__(x=Layout(irreps))
         if not 0 <= p <= 1:
             raise ValueError(f"p is a probability, from 0 to 1, but got {p}.")
-        self.irreps_in = self.irreps_out = Irreps(irreps)
+        self.irreps_in = self.irreps_out = as_irreps(irreps)
         self.p = float(p)
 
     def trace(self, x: Features) -> Features:

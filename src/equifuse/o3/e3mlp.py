@@ -11,15 +11,15 @@ from itertools import pairwise
 from torch import nn
 
 from equifuse.block import Block
-from equifuse.o3.activations import NAMED
 from equifuse.o3.bilinear import SelfProduct
 from equifuse.o3.features import SIZES, Features, Layout
 from equifuse.o3.glu import EquivariantGLU
-from equifuse.o3.irreps import Irreps, IrrepsLike
+from equifuse.o3.irreps import Irreps, IrrepsLike, as_irreps
 from equifuse.o3.linear import Linear
 from equifuse.o3.nonlinearities import FiLM, GateByScalars, GateInto, GateMagnitudes, Radial, Residual
-from equifuse.o3.options import check_choice, check_count
 from equifuse.o3.rms_norm import RMSNorm
+from equifuse.runtime.activations import NAMED
+from equifuse.runtime.options import check_choice, check_count, check_flag
 from equifuse.runtime.tracer import trace
 from equifuse.sequential import Sequential
 
@@ -87,9 +87,9 @@ class E3MLP(Block):
         invariants: str = "norm",
     ) -> None:
         super().__init__(x=Layout(irreps_in))
-        self.irreps_in = Irreps(irreps_in)
-        self.irreps_hidden = self.irreps_in if irreps_hidden is None else Irreps(irreps_hidden)
-        self.irreps_out = self.irreps_in if irreps_out is None else Irreps(irreps_out)
+        self.irreps_in = as_irreps(irreps_in)
+        self.irreps_hidden = self.irreps_in if irreps_hidden is None else as_irreps(irreps_hidden)
+        self.irreps_out = self.irreps_in if irreps_out is None else as_irreps(irreps_out)
         self.variant = check_choice("variant", variant, VARIANTS)
         if not math.isfinite(residual_scale):
             raise ValueError(f"residual_scale must be finite, but got {residual_scale}.")
@@ -98,7 +98,7 @@ class E3MLP(Block):
             check_choice("scalar_activation", scalar_activation, NAMED),
             check_choice("gate_activation", gate_activation, NAMED),
             check_choice("norm_activation", norm_activation, NAMED),
-            bool(biases),
+            check_flag("biases", biases),
             float(residual_scale),
             check_count("film_hidden", film_hidden),
             check_count("gate_hidden", gate_hidden),
@@ -107,13 +107,13 @@ class E3MLP(Block):
         )
 
         def block(source: Irreps, target: Irreps) -> Sequential:
-            norm = {"norm": RMSNorm(source)} if pre_norm else {}
+            norm = {"norm": RMSNorm(source)} if check_flag("pre_norm", pre_norm) else {}
             return _chain(**norm, **recipe.steps(variant, source, target))
 
         layouts = [self.irreps_in] + [self.irreps_hidden] * (check_count("layers", layers) - 1)
         self.blocks = Sequential(*(block(*ends) for ends in pairwise(layouts)))
         self.blocks.append(Linear(layouts[-1], self.irreps_out, biases=recipe.biases))
-        if activate_last:
+        if check_flag("activate_last", activate_last):
             self.blocks.append(block(self.irreps_out, self.irreps_out))
 
     def trace(self, x: Features) -> Features:

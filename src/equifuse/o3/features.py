@@ -10,8 +10,7 @@ from typing import Any, NoReturn
 from torch import nn
 
 from equifuse.o3.clebsch_gordan import couple, factor
-from equifuse.o3.irreps import EVEN, ODD, Irrep, Irreps, IrrepsLike, Selection, chooser, selected
-from equifuse.o3.options import check_choice
+from equifuse.o3.irreps import EVEN, ODD, Irrep, Irreps, IrrepsLike, Selection, as_irreps, chooser, selected
 from equifuse.program import functions as f
 from equifuse.program import value as v
 from equifuse.program.activations import ACTIVATIONS, Activation, activation
@@ -20,6 +19,7 @@ from equifuse.program.value import Value
 from equifuse.program.view import View
 from equifuse.runtime import features as runtime
 from equifuse.runtime.features import Scalars, SymmetryError
+from equifuse.runtime.options import check_choice
 
 # A copy's size from its squared norm. The smooth one is sqrt(1 + q) - 1, in a form that does not cancel.
 SIZES: dict[str, f.Function] = {"norm": f.root, "smooth": lambda q: q * f.reciprocal(f.sqrt(q + 1) + 1)}
@@ -32,7 +32,7 @@ class Layout(runtime.Layout):
     irreps: IrrepsLike
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "irreps", Irreps(self.irreps))
+        object.__setattr__(self, "irreps", as_irreps(self.irreps))
 
     @property
     def shape(self) -> tuple[int]:
@@ -71,7 +71,7 @@ class Layout(runtime.Layout):
         return str(self.irreps) or "no irreps"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Features(runtime.Features):
     """One row of irreps features: a block of shape ``(mul, 2l + 1)`` for each term."""
 
@@ -110,6 +110,12 @@ class Features(runtime.Features):
         stated = [irreps for m in (*members, module) if (irreps := getattr(m, "irreps_out", None)) is not None]
         return Layout(stated[-1]) if stated else self.layout
 
+    def check_reader(self, module: nn.Module, position: int) -> None:
+        super().check_reader(module, position)
+        stated = getattr(module, f"irreps_in{position + 1}", None if position else getattr(module, "irreps_in", None))
+        if isinstance(stated, Irreps) and stated.simplify() != self.irreps.simplify():
+            raise SymmetryError(f"{type(module).__name__} reads its input as {stated}, but got {self.layout}.")
+
     # Layouts
 
     def regroup(self, irreps: IrrepsLike) -> Features:
@@ -120,7 +126,7 @@ class Features(runtime.Features):
 
     def split(self, *layouts: IrrepsLike) -> list[Features]:
         """The parts that were concatenated from these layouts."""
-        parts = [Irreps(irreps) for irreps in layouts]
+        parts = [as_irreps(irreps) for irreps in layouts]
         blocks = iter(self.regroup([term for part in parts for term in part]).blocks)
         return [Features(part, tuple(next(blocks) for _ in part)) for part in parts]
 
@@ -198,7 +204,7 @@ class Features(runtime.Features):
         """
         pairs = [(*p, *q) for p in self.terms for q in Features.of(other).terms if p[1].copies and q[1].copies]
         terms = []
-        for mul, ir in Irreps(irreps_out):
+        for mul, ir in as_irreps(irreps_out):
             paths = [((ir1.l, ir2.l, ir.l), a, b) for ir1, a, ir2, b in pairs if ir in ir1 * ir2]
             if not paths:
                 raise SymmetryError(f"{COUPLING_RULE}, so {self.layout} and {other.layout} cannot give {ir}.")
@@ -278,7 +284,7 @@ def _invariant(x: object) -> Scalars:
 
 def _per_term(numbers: object, irreps: Irreps, rule: str) -> list[Value]:
     """One invariant per copy, or a single one, as a value for each term."""
-    if isinstance(numbers, View) and len(numbers.shape) != 1:
+    if isinstance(numbers, View) and len(numbers.shape) > 1:
         raise SymmetryError(f"{rule}, but got a parameter of shape {numbers.shape}.")
     x = _invariant(numbers).value
     if x.copies == irreps.num_irreps:

@@ -8,11 +8,12 @@ from functools import partial
 from torch import nn
 
 from equifuse.block import Block
-from equifuse.o3.activations import ActivationLike, as_module, measure, rescaled, traced
+from equifuse.o3.activations import measure, rescaled
 from equifuse.o3.features import Features, Layout, irrep_after
-from equifuse.o3.irreps import Irreps, IrrepsLike
+from equifuse.o3.irreps import Irreps, IrrepsLike, as_irreps
 from equifuse.o3.tensor_product import scaling_product
 from equifuse.program.activations import Activation
+from equifuse.runtime.activations import ActivationLike, as_module, traced
 from equifuse.runtime.features import ScalarLayout, Scalars, SymmetryError
 from equifuse.runtime.rules import is_fusable
 from equifuse.runtime.tracer import trace, watch
@@ -60,7 +61,7 @@ class Gate(Block):
         act_gates: Activations,
         irreps_gated: IrrepsLike,
     ) -> None:
-        scalars, gates, gated = Irreps(irreps_scalars), Irreps(irreps_gates), Irreps(irreps_gated)
+        scalars, gates, gated = as_irreps(irreps_scalars), as_irreps(irreps_gates), as_irreps(irreps_gated)
         if gates.num_irreps != gated.num_irreps:
             raise ValueError(
                 f"Each gated copy needs one gate, but {gated} has {gated.num_irreps} copies "

@@ -8,12 +8,12 @@ from torch import nn
 
 from equifuse.block import Block
 from equifuse.o3.bilinear import SelfProduct
-from equifuse.o3.dense import mlp
 from equifuse.o3.features import SIZES, Features, Layout
-from equifuse.o3.irreps import Irreps, IrrepsLike
+from equifuse.o3.irreps import IrrepsLike, as_irreps
 from equifuse.o3.linear import Linear
-from equifuse.o3.options import check_choice, check_count
+from equifuse.runtime.dense import mlp
 from equifuse.runtime.features import ScalarLayout
+from equifuse.runtime.options import check_choice, check_count, check_flag
 from equifuse.runtime.tracer import trace
 from equifuse.sequential import Sequential
 
@@ -43,14 +43,14 @@ class EquivariantGLU(Block):
         bilinear_width: int = 8,
     ) -> None:
         super().__init__(x=Layout(irreps_in))
-        self.irreps_in = Irreps(irreps_in)
-        self.irreps_out = self.irreps_in if irreps_out is None else Irreps(irreps_out)
+        self.irreps_in = as_irreps(irreps_in)
+        self.irreps_out = self.irreps_in if irreps_out is None else as_irreps(irreps_out)
         self.residual = self.irreps_in == self.irreps_out
         self.invariants = check_choice("invariants", invariants, SIZES)
         self.value = Linear(self.irreps_in, self.irreps_out)
         self.gate = mlp(self.irreps_in.num_irreps, check_count("hidden", hidden), self.irreps_out.num_irreps, nn.SiLU())
         self.bilinear = None
-        if bilinear:
+        if check_flag("bilinear", bilinear):
             product = SelfProduct(self.irreps_in, self.irreps_out, bilinear_width)
             self.bilinear = Sequential(product, Linear(product.irreps_out, self.irreps_out))
 
@@ -76,9 +76,9 @@ class GLUFeedForward(Block):
         self, irreps: IrrepsLike, irreps_hidden: IrrepsLike | None = None, hidden: int = 32, **options: Any
     ) -> None:
         super().__init__(x=Layout(irreps))
-        self.irreps_in = self.irreps_out = Irreps(irreps)
+        self.irreps_in = self.irreps_out = as_irreps(irreps)
         doubled = [(2 * mul, ir) for mul, ir in self.irreps_in]
-        self.irreps_hidden = Irreps(doubled if irreps_hidden is None else irreps_hidden)
+        self.irreps_hidden = as_irreps(doubled if irreps_hidden is None else irreps_hidden)
         self.up = EquivariantGLU(self.irreps_in, self.irreps_hidden, hidden, **options)
         self.down = EquivariantGLU(self.irreps_hidden, self.irreps_out, hidden, **options)
 

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from equifuse.o3.features import Features, Layout
-from equifuse.o3.irreps import EVEN, Irreps, IrrepsLike
-from equifuse.o3.options import check_choice, check_index
+from equifuse.o3.irreps import EVEN, Irreps, IrrepsLike, as_irreps
 from equifuse.o3.weights import Shape, Weighted, Weights, split_weights, weight_layout, weight_modes
 from equifuse.program import value as v
 from equifuse.runtime import features as runtime
 from equifuse.runtime.features import SymmetryError
+from equifuse.runtime.options import check_choice, check_index
 
 BIAS = -1
 
@@ -79,7 +79,7 @@ class Linear(Weighted):
         internal_weights: bool | None = None,
         shared_weights: bool | None = None,
     ) -> None:
-        irreps_in, irreps_out = Irreps(irreps_in), Irreps(irreps_out)
+        irreps_in, irreps_out = as_irreps(irreps_in), as_irreps(irreps_out)
         internal, shared = weight_modes(internal_weights, shared_weights)
         paths, shifts = _paths(irreps_in, irreps_out, instructions, path_normalization), _biases(irreps_out, biases)
         super().__init__(**linear_layouts(irreps_in, paths + shifts, shared, internal))

@@ -6,13 +6,13 @@ import torch
 from torch import nn
 
 from equifuse.block import Block
-from equifuse.o3.activations import NAMED
-from equifuse.o3.dense import mlp
 from equifuse.o3.features import Features, Layout
 from equifuse.o3.gate import Gate
 from equifuse.o3.irreps import EVEN, ODD, Irrep, Irreps, selected
 from equifuse.o3.linear import Linear
 from equifuse.o3.radial import ratio
+from equifuse.runtime.activations import NAMED
+from equifuse.runtime.dense import mlp
 from equifuse.runtime.features import ScalarLayout, Scalars
 from equifuse.runtime.tracer import parameter, trace
 

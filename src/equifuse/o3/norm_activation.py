@@ -8,15 +8,15 @@ import torch
 from torch import nn
 
 from equifuse.block import Block
-from equifuse.o3.activations import ActivationLike, as_module, traced
 from equifuse.o3.features import Features, Layout
-from equifuse.o3.irreps import EVEN, Irreps, IrrepsLike
+from equifuse.o3.irreps import EVEN, Irreps, IrrepsLike, as_irreps
 from equifuse.o3.radial import RATIOS
 from equifuse.o3.tensor_product import TensorProduct, scaling_product
 from equifuse.program import functions as f
 from equifuse.program.activations import Activation
 from equifuse.program.value import shared
 from equifuse.program.view import View
+from equifuse.runtime.activations import ActivationLike, as_module, traced
 from equifuse.runtime.features import ScalarLayout, Scalars
 from equifuse.runtime.tracer import parameter, trace
 
@@ -56,7 +56,7 @@ class NormActivation(Block):
             raise ValueError("epsilon bounds the norm that normalize divides by. Leave it out with normalize=False.")
         if epsilon is not None and not 0 < epsilon < math.inf:
             raise ValueError(f"epsilon must be positive and finite, but got {epsilon}.")
-        self.irreps_in = self.irreps_out = Irreps(irreps_in)
+        self.irreps_in = self.irreps_out = as_irreps(irreps_in)
         self.normalize, self.bias = normalize, bias
         self.epsilon = 1e-8 if normalize and epsilon is None else epsilon
         self.norm = SquaredNorms(self.irreps_in)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from torch import Tensor
 
 from equifuse.o3.features import SIZES, Features, Layout
-from equifuse.o3.irreps import Irreps, IrrepsLike
-from equifuse.o3.options import check_choice
+from equifuse.o3.irreps import Irreps, IrrepsLike, as_irreps
 from equifuse.program.value import fill
 from equifuse.runtime.call import call, constant_when_compiled
 from equifuse.runtime.features import ScalarLayout
+from equifuse.runtime.options import check_choice
 from equifuse.runtime.rules import Equation, Traceable
 
 
@@ -46,10 +46,19 @@ _KINDS = tuple(SIZES)
 _INVARIANTS, _EXPAND = CopyInvariants(), ExpandPerCopy()
 
 
-@constant_when_compiled
 def _numbers(irreps: IrrepsLike) -> tuple[int, ...]:
-    """``mul, l, p`` of each term, end to end. The compiler cannot read an ``Irrep`` itself."""
-    return tuple(n for mul, ir in Irreps(irreps) for n in (mul, ir.l, ir.p))
+    """The compiler cannot read an ``Irrep`` from outside, and hands a constant function one from inside as empty."""
+    return _constant_numbers(irreps) or _flattened(() if irreps is None else irreps)
+
+
+@constant_when_compiled
+def _constant_numbers(irreps: IrrepsLike) -> tuple[int, ...]:
+    return _flattened(as_irreps(irreps))
+
+
+def _flattened(irreps: IrrepsLike) -> tuple[int, ...]:
+    """``mul, l, p`` of each term, end to end."""
+    return tuple([n for mul, ir in irreps for n in (mul, ir.l, ir.p)])
 
 
 def _irreps(numbers: tuple[int, ...]) -> Irreps:

@@ -9,7 +9,7 @@ from torch import nn
 
 from equifuse.block import Block
 from equifuse.o3.features import Features, Layout
-from equifuse.o3.irreps import EVEN, Irreps, IrrepsLike
+from equifuse.o3.irreps import EVEN, IrrepsLike, as_irreps
 from equifuse.program.functions import rsqrt
 from equifuse.program.value import dot, sum_copies
 from equifuse.runtime.features import Scalars
@@ -26,7 +26,7 @@ class RMSNorm(Block):
         super().__init__(x=Layout(irreps))
         if not 0 < eps < math.inf:
             raise ValueError(f"eps must be positive and finite, so that an all-zero term stays zero, but got {eps}.")
-        self.irreps_in = self.irreps_out = Irreps(irreps)
+        self.irreps_in = self.irreps_out = as_irreps(irreps)
         self.eps = float(eps)
         self.weight = nn.Parameter(torch.ones(self.irreps_in.num_irreps))
         self.bias = nn.Parameter(torch.zeros(self.irreps_in.count(EVEN)))

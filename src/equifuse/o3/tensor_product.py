@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from equifuse.o3.features import COUPLING_RULE, Features
-from equifuse.o3.irreps import Irreps, IrrepsLike
-from equifuse.o3.options import check_choice, check_index
+from equifuse.o3.irreps import Irreps, IrrepsLike, as_irreps
 from equifuse.o3.paths import MODES, Instruction, product_layouts, tensor_product
 from equifuse.o3.saved_tables import SavedTables, right_reads_table
 from equifuse.o3.weights import Weighted, Weights, weight_modes
 from equifuse.runtime.features import SymmetryError
+from equifuse.runtime.options import check_choice, check_index
 from equifuse.runtime.tracer import watch
 
 Variances = Sequence[float] | Tensor | None
@@ -55,7 +55,7 @@ class TensorProduct(Weighted):
         *,
         compile_right: bool = False,
     ) -> None:
-        irreps = Irreps(irreps_in1), Irreps(irreps_in2), Irreps(irreps_out)
+        irreps = as_irreps(irreps_in1), as_irreps(irreps_in2), as_irreps(irreps_out)
         variances = list(map(_variances, ("in1_var", "in2_var", "out_var"), (in1_var, in2_var, out_var), irreps))
         paths = _normalized(
             [_instruction(ins, irreps) for ins in instructions],
@@ -104,6 +104,11 @@ class TensorProduct(Weighted):
         if not isinstance(weight, list):
             return weight
         shapes = [ins.path_shape for ins in self.instructions if ins.has_weight]
+        if others := [type(w).__name__ for w in weight if not isinstance(w, Tensor)]:
+            raise TypeError(
+                f"{type(self).__name__} expects weight to be a tensor, or a list with a tensor for each path, but got "
+                f"a list that holds a {others[0]}. Use torch.tensor(weight)."
+            )
         if len(weight) != len(shapes) or any(w.shape[-len(s) :] != s for w, s in zip(weight, shapes, strict=True)):
             got = [tuple(w.shape) for w in weight]
             raise ValueError(f"{type(self).__name__} expects a list of weights that end in {shapes}, but got {got}.")
@@ -129,7 +134,7 @@ class FullyConnectedTensorProduct(TensorProduct):
         path_normalization: str | None = None,
         **options: Any,
     ) -> None:
-        irreps = Irreps(irreps_in1), Irreps(irreps_in2), Irreps(irreps_out)
+        irreps = as_irreps(irreps_in1), as_irreps(irreps_in2), as_irreps(irreps_out)
         super().__init__(
             *irreps,
             [(*terms, "uvw", True) for terms in allowed_paths(*irreps)],

@@ -14,7 +14,6 @@ from equifuse import lorentz, o3
 from equifuse.lorentz.linear import SCHEMES as INITIALIZATIONS
 from equifuse.lorentz.nonlinearity import NAMES as LORENTZ_NONLINEARITIES
 from equifuse.o3 import Irreps
-from equifuse.o3.activations import NAMED
 from equifuse.o3.e3mlp import NONLINEARITIES, VARIANTS
 from equifuse.o3.features import SIZES
 from equifuse.pipeline import sizes
@@ -33,6 +32,7 @@ from equifuse.pipeline.options import (
     validated,
 )
 from equifuse.pipeline.specs import MultivectorSpec, Spec, describe, global_irreps, layouts_of, parse_irreps, rows_of
+from equifuse.runtime.activations import NAMED
 
 Options = dict[str, Any]
 

@@ -10,14 +10,20 @@ import torch
 from torch import Tensor
 
 from equifuse.program.program import Program
-from equifuse.runtime.features import Layout, SharedLayout
+from equifuse.runtime.features import Features, Layout, SharedLayout
 from equifuse.runtime.tape import Expected
 
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
+def trimmed(inputs: Sequence[Any], count: int) -> Sequence[Any]:
+    """Without a surplus of absent inputs, so that ``(multivectors, None)`` can go to a block that takes no scalars."""
+    return inputs[:count] if all(x is None for x in inputs[count:]) else inputs
+
+
 def bind(owner: str, names: Collection[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
     """One input for each name, by position or keyword. Those left out are ``None``."""
+    args = trimmed(args, len(names))
     later = list(names)[len(args) :]
     if len(args) > len(names) or any(name not in later for name in kwargs):
         got = ", ".join([f"{len(args)} by position", *kwargs])
@@ -28,8 +34,11 @@ def bind(owner: str, names: Collection[str], args: Sequence[Any], kwargs: Mappin
 def trailing_shape(owner: str, name: str, rank: int, x: Any) -> tuple[int, ...] | None:
     if x is None:
         return None
+    if isinstance(x, Features):
+        raise TypeError(f"{owner} was called on symbolic features. Inside trace, write equifuse.trace(child, x).")
     if not isinstance(x, Tensor):
-        raise TypeError(f"{owner} expects {name} to be a tensor, but got {type(x).__name__}.")
+        fix = " Unpack it with *, or chain layers in equifuse.Sequential." if isinstance(x, tuple) else ""
+        raise TypeError(f"{owner} expects {name} to be a tensor, but got {type(x).__name__}.{fix}")
     if x.layout != torch.strided or x.is_nested:
         raise TypeError(f"{owner} expects {name} to be a dense tensor, but got a nested or sparse one.")
     return tuple([operator.index(length) for length in x.shape[max(x.ndim - rank, 0) :]])

@@ -5,12 +5,13 @@ Each symmetry group subclasses both. The invariant numbers that every group shar
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NoReturn
 
-from torch import nn
+from torch import Tensor, nn
 
 from equifuse.program import functions
 from equifuse.program import value as v
@@ -52,6 +53,14 @@ class Layout(ABC):
         """This layout with its open axes taken from ``shape``."""
         return self
 
+    def loosened(self) -> Layout:
+        """The same tensor, for a container that makes no promise of its own about the group."""
+        return self
+
+    def check_beside(self, other: Layout) -> None:
+        """Refuse another input of the same block that contradicts this one."""
+        return
+
 
 class Features(ABC):
     """One row of a tensor, as blocks of a program."""
@@ -76,6 +85,43 @@ class Features(ABC):
     def layout_after(self, module: nn.Module) -> Layout:
         """The layout to expect from a module that cannot be traced, when the equation does not say."""
         return self.layout
+
+    def check_reader(self, module: nn.Module, position: int) -> None:
+        """Refuse a module that cannot be traced, if it is known to break the symmetry of its input at ``position``."""
+        if type(module).__module__ in _COMPONENTWISE and "forward" not in vars(module):
+            self.invariants_for(module)
+
+    def invariants_for(self, module: nn.Module) -> Scalars:
+        """The input of one of PyTorch's own modules, which treat all components alike."""
+        if (scalars := self.as_scalars()) is None:
+            raise SymmetryError(f"nn.{type(module).__name__} may only read invariants, but got {self.layout}.")
+        return scalars
+
+    def returned_to(self, inputs: Sequence[Any]) -> Features:
+        """A child's result, as the caller that gave it these inputs sees it."""
+        return self
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(
+            f"PyTorch's {getattr(function, '__name__', function)} takes tensors, but inside trace features are "
+            "symbolic. Use their own steps, such as .apply(name), and equifuse.trace(child, x) for a submodule."
+        )
+
+    def _compare(self, other: object) -> NoReturn:
+        raise TypeError("Features are symbolic inside trace, so they cannot be compared. Use a gate, such as sigmoid.")
+
+    def __eq__(self, other: object) -> bool:
+        return self._compare(other)
+
+    __lt__ = __le__ = __gt__ = __ge__ = _compare
+    __hash__ = object.__hash__
+
+
+_COMPONENTWISE = {
+    f"torch.nn.modules.{name}"
+    for name in ("activation", "batchnorm", "conv", "dropout", "instancenorm", "linear", "normalization")
+}
 
 
 @dataclass(frozen=True)
@@ -131,8 +177,14 @@ class SharedLayout(Layout):
         return "weights that all rows share"
 
 
+def refuse_tensor(operand: object) -> None:
+    if isinstance(operand, Tensor):
+        raise TypeError('Inside trace, a weight is read as equifuse.parameter(self, "name"), but got a tensor.')
+
+
 def _arithmetic(operation: Callable[[Value, Any], Value]) -> Callable[[Scalars, Scalars | View | float], Scalars]:
     def method(self: Scalars, other: Scalars | View | float) -> Scalars:
+        refuse_tensor(other)
         if not isinstance(other, Scalars | View | int | float):
             return NotImplemented
         return Scalars(operation(self.value, other if isinstance(other, int | float) else Scalars.of(other).value))
@@ -140,7 +192,7 @@ def _arithmetic(operation: Callable[[Value, Any], Value]) -> Callable[[Scalars, 
     return method
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Scalars(Features):
     """Invariant numbers. Any function of them is allowed, and a single number broadcasts."""
 
@@ -148,8 +200,8 @@ class Scalars(Features):
 
     @classmethod
     def of(cls, x: Scalars | View) -> Scalars:
-        """Scalars as they are, or a one-axis parameter as the same numbers in every row."""
-        return cls(v.shared(x)) if isinstance(x, View) else x
+        """Scalars as they are, or a parameter with one axis or none as the same numbers in every row."""
+        return cls(v.shared(x if x.shape else x[None])) if isinstance(x, View) else x
 
     @classmethod
     def concat(cls, parts: Sequence[Scalars]) -> Scalars:
@@ -197,6 +249,11 @@ class Scalars(Features):
 
     def __neg__(self) -> Scalars:
         return Scalars(-self.value)
+
+    def __pow__(self, exponent: int) -> Scalars:
+        if not isinstance(exponent, int) or exponent < 1:
+            raise ValueError(f'A power is a whole number from 1, but got {exponent!r}. Use 1 / s or s.apply("sqrt").')
+        return math.prod([self] * (exponent - 1), start=self)
 
     __add__ = __radd__ = _arithmetic(lambda a, b: a + b)
     __mul__ = __rmul__ = _arithmetic(lambda a, b: a * b)

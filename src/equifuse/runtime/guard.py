@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+from argparse import Namespace
 from collections.abc import Hashable, Iterable
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
@@ -40,6 +42,8 @@ def _frozen(x: Any) -> Any:
         return list(map(_frozen, x))
     if type(x) is dict:
         return {key: _frozen(item) for key, item in x.items()}
+    if isinstance(x, SimpleNamespace | Namespace):
+        return copy.copy(x)
     options = getattr(type(x), "__dataclass_params__", None)
     return copy.copy(x) if type(x) is set or (options and options.eq and not options.frozen) else x
 

@@ -10,7 +10,7 @@ from torch import nn
 from equifuse.program import functions
 from equifuse.program.activations import ACTIVATIONS, Activation, leaky_relu
 from equifuse.program.value import mix
-from equifuse.runtime.features import Features, Scalars, SymmetryError
+from equifuse.runtime.features import Features, Scalars
 from equifuse.runtime.rules import RULES, Equation, equation_of, rule
 from equifuse.runtime.tracer import dropout_mask, parameter, trace
 
@@ -39,12 +39,6 @@ def activation_of(module: object) -> Activation | None:
     return _ACTIVATIONS[type(module)](module) if type(module) in _ACTIVATIONS else None
 
 
-def _invariant(module: nn.Module, x: Features) -> Scalars:
-    if (scalars := x.as_scalars()) is None:
-        raise SymmetryError(f"nn.{type(module).__name__} may only read invariants, but got {x.layout}.")
-    return scalars
-
-
 @rule(*_ACTIVATIONS)
 def _activate(module: nn.Module, x: Features) -> Features:
     return x.apply(_ACTIVATIONS[type(module)](module))
@@ -57,7 +51,7 @@ def _identity(module: nn.Identity, x: Features) -> Features:
 
 @rule(nn.Linear)
 def _dense(module: nn.Linear, x: Features) -> Scalars:
-    if len(x := _invariant(module, x)) != module.in_features:
+    if len(x := x.invariants_for(module)) != module.in_features:
         raise ValueError(f"nn.Linear expects {module.in_features} scalar channels, but got {len(x)}.")
     y = Scalars(mix(parameter(module, "weight", (module.out_features, module.in_features)).T, x.value))
     return y if module.bias is None else y + parameter(module, "bias", (module.out_features,))
@@ -65,7 +59,7 @@ def _dense(module: nn.Linear, x: Features) -> Scalars:
 
 @rule(nn.Dropout)
 def _dropout(module: nn.Dropout, x: Features) -> Scalars:
-    x = _invariant(module, x)
+    x = x.invariants_for(module)
     return x * dropout_mask(module.p, len(x)) if module.training and module.p else x
 
 

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from equifuse.program.program import Argument, Program, Rows, renumbered
 from equifuse.program.view import View
 from equifuse.runtime import registry
+from equifuse.runtime.checks import trimmed
 from equifuse.runtime.features import Features, Layout, ScalarLayout, Scalars
 from equifuse.runtime.guard import Guard
-from equifuse.runtime.rules import Equation, equation_of, is_fusable
+from equifuse.runtime.rules import Equation, Traceable, equation_of, is_fusable
 from equifuse.runtime.tape import Call, Draw, Expected, Parameter, Path, Piece, Run, Tape
+from equifuse.runtime.values import NoValues
 
 Like = Layout | tuple[Layout | None, ...]
 
@@ -29,11 +32,17 @@ def trace(module: nn.Module, *inputs: Any, like: Like | None = None) -> Any:
     description (``irreps_out``, ``out_features``) is expected, or that of the one module it wraps, or else the layout
     of its inputs.
     """
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"trace takes a submodule, but got {module!r}. For a function of invariants, use .apply(name).")
     return _tracer().child(module, inputs, like)
 
 
 def parameter(module: nn.Module, name: str, shape: Sequence[int] | None = None) -> View:
     """A parameter or buffer of a module, read anew at every call. It must have ``shape``, if that is given."""
+    if not isinstance(name, str):
+        raise TypeError(f'parameter takes a name, as in parameter(self, "weight"), but got a {type(name).__name__}.')
+    *path, name = name.split(".")
+    module = module.get_submodule(".".join(path)) if path else module
     return _tracer().parameter(module, name, shape)
 
 
@@ -60,7 +69,8 @@ def record(root: nn.Module, equation: Equation, layouts: dict[str, Layout | None
         tuple(tracer.steps),
         slots if isinstance(result, tuple) else slots[0],
     )
-    return Guard(root, tracer.traced, tracer.called), tape
+    read = [part for module in tracer.traced if _is_users(module) for part in _parts(module, tracer.called)]
+    return Guard(root, [*tracer.traced, *read], tracer.called), tape
 
 
 def result_layouts(root: nn.Module, equation: Equation, layouts: Iterable[Layout | None]) -> Like:
@@ -82,7 +92,7 @@ class _Tracer:
     def apply(self, equation: Equation, layouts: Iterable[Layout | None]) -> Any:
         token = _CURRENT.set(self)
         try:
-            return equation.trace(*map(self.new_slot, layouts))
+            return _apply(self.root, equation, tuple(map(self.new_slot, layouts)))
         finally:
             _CURRENT.reset(token)
 
@@ -116,8 +126,10 @@ class _Tracer:
         equation = equation_of(module)
         if equation is not None and is_fusable(module):
             self.traced.append(module)
-            return equation.trace(*self.accepted(module, equation, inputs))
+            return self.through(module, equation, inputs)
         self.called.append(module)
+        if equation is None and any(isinstance(x, Features) and x.as_scalars() is None for x in inputs):
+            self.check_symmetry(module, inputs)
         like = like or self.result_layouts(module, equation, inputs)
         name = ".".join(self.path(module))
         expected = tuple(_expected(f"the result of {name}", layout) for layout in _as_tuple(like))
@@ -130,6 +142,11 @@ class _Tracer:
         results = tuple(map(self.new_slot, _as_tuple(like)))
         return results if isinstance(like, tuple) else results[0]
 
+    def through(self, module: nn.Module, equation: Equation, inputs: tuple[Any, ...]) -> Any:
+        result = _apply(module, equation, self.accepted(module, equation, inputs))
+        results = tuple(y.returned_to(inputs) if isinstance(y, Features) else y for y in _as_tuple(result))
+        return results if isinstance(result, tuple) else results[0]
+
     def result_layouts(self, module: nn.Module, equation: Equation | None, inputs: tuple[Any, ...]) -> Like:
         if equation is None and (inner := _wrapped(module)) is not None:
             with suppress(ValueError, TypeError):  # Then the child reads something else, and is not merely wrapped.
@@ -137,9 +154,27 @@ class _Tracer:
         if equation is None:
             layouts = tuple(None if x is None else x.layout_after(module) for x in inputs if not isinstance(x, View))
             return layouts[0] if len(layouts) == 1 and layouts[0] else layouts
+        with self.unrecorded():
+            return _layouts(self.through(module, equation, inputs))
+
+    def check_symmetry(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
+        """Refuse what can be told of a child with no equation: in a sequence, up to its first such member."""
+        is_plain = type(module) is nn.Sequential and "forward" not in vars(module)
+        with self.unrecorded():
+            for member in module._modules.values() if is_plain else [module]:
+                assert member is not None
+                if (equation := equation_of(member)) is None:
+                    for position, x in enumerate(inputs):
+                        if isinstance(x, Features):
+                            x.check_reader(member, position)
+                    return
+                inputs = _as_tuple(self.through(member, equation, inputs))
+
+    @contextmanager
+    def unrecorded(self) -> Iterator[None]:
         arguments, slots, steps = len(self.arguments), self.slots, len(self.steps)
         try:
-            return _layouts(equation.trace(*self.accepted(module, equation, inputs)))
+            yield
         finally:
             del self.arguments[arguments:], self.sources[arguments:], self.steps[steps:]
             self.slots = slots
@@ -149,6 +184,7 @@ class _Tracer:
         if equation.layouts is None:
             return inputs
         owner = f"{type(module).__name__} ({'.'.join((type(self.root).__name__, *self.paths.get(module, ())))})"
+        inputs = tuple(trimmed(inputs, len(equation.layouts)))
         missing = len(equation.layouts) - len(inputs)
         if missing < 0:
             raise TypeError(f"{owner} takes {', '.join(equation.layouts)}, but got {len(inputs)} inputs.")
@@ -189,6 +225,28 @@ def _tracer() -> _Tracer:
     if tracer is None:
         raise RuntimeError("This function only works while a block is traced. Call the block, not its trace method.")
     return tracer
+
+
+def _is_users(module: nn.Module) -> bool:
+    """Whether a block's equation was written outside this library, whose own say what they read with ``watch``."""
+    method = getattr(type(module), "trace", None) if isinstance(module, Traceable) else None
+    return method is not None and not getattr(method, "__module__", "").startswith("equifuse.")
+
+
+def _apply(module: nn.Module, equation: Equation, inputs: tuple[Any, ...]) -> Any:
+    with NoValues(module) if _is_users(module) else nullcontext():
+        result = equation.trace(*inputs)
+    if result is None and _is_users(module):
+        raise TypeError(f"{type(module).__name__}.trace must return features or a tuple of them, but returned None.")
+    return result
+
+
+def _parts(module: nn.Module, called: Sequence[nn.Module]) -> Iterator[nn.Module]:
+    """The descendants that an equation may have read or looped over. Called ones may change at every call."""
+    for child in module.children():
+        if child not in called and not isinstance(child, ScriptModule):
+            yield child
+            yield from _parts(child, called)
 
 
 def _wrapped(module: nn.Module) -> nn.Module | None:

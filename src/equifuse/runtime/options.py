@@ -18,6 +18,13 @@ def check_count(option: str, given: int) -> int:
     return int(given)
 
 
+def check_flag(option: str, given: bool) -> bool:
+    """A string such as ``"false"`` would count as true."""
+    if given not in (True, False):
+        raise TypeError(f"{option} must be True or False, but got {given!r}.")
+    return bool(given)
+
+
 def check_index(option: str, given: int, terms: Collection[object]) -> int:
     if not isinstance(given, Integral) or not 0 <= given < len(terms):
         raise IndexError(f"An instruction must name one of the {len(terms)} terms of {option}, but got {given!r}.")
