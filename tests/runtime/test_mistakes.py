@@ -5,6 +5,7 @@ import sys
 import warnings
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from e3nn import o3 as e3nn_o3
@@ -125,6 +126,12 @@ def test_pytorchs_layers_read_invariants_only(child):
     assert_close(block(looping, o3.Layout("9x0e"), layers=nn.ModuleList([child]))(x), child(x))
     with pytest.raises(SymmetryError, match="may only read invariants"):
         block(looping, o3.Layout(IRREPS), layers=nn.ModuleList([child]))(x)
+
+
+def test_a_numpy_number_on_the_left():
+    for layout in (ScalarLayout(3), FULL, o3.Layout(IRREPS)):
+        x = torch.randn(4, *layout.shape)
+        assert_close(block(lambda m, x: np.sqrt(4) * x, layout)(x), 2 * x)
 
 
 def test_a_sequence_is_checked_up_to_its_first_unknown_member():

@@ -116,6 +116,7 @@ class Features(ABC):
 
     __lt__ = __le__ = __gt__ = __ge__ = _compare
     __hash__ = object.__hash__
+    __array_ufunc__ = None  # Else `np.sqrt(2) * x` would unpack the channels as a sequence.
 
 
 _COMPONENTWISE = {
