@@ -25,7 +25,7 @@ class Register:
         if isinstance(other, Register):
             return other.value
         kind = self.value.type
-        return _Splat(kind, other) if isinstance(kind, ir.VectorType) else ir.Constant(kind, other)
+        return _Splat(kind, other) if isinstance(kind, ir.VectorType) else kind(+other)  # + makes an enum a number.
 
     def binary(self: T, operation: str, other: Register | float, *flags: str) -> T:
         return type(self)(self.f, getattr(self.f.builder, operation)(self.value, self.operand(other), flags=flags))
@@ -175,10 +175,11 @@ class Variable(Generic[T]):
         self.initial = initial
         with initial.f.builder.goto_entry_block():
             self.slot = initial.f.builder.alloca(initial.value.type)
+        self.slot.type = POINTER  # Older versions of llvmlite would spell a pointer to a pointer wrongly.
         self.set(initial)
 
     def get(self) -> T:
-        return type(self.initial)(self.initial.f, self.initial.f.builder.load(self.slot))
+        return type(self.initial)(self.initial.f, self.initial.f.builder.load(self.slot, typ=self.initial.value.type))
 
     def set(self, x: T) -> None:
         self.initial.f.builder.store(x.value, self.slot)

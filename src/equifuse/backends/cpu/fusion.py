@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from equifuse.backends.cpu.loops import cost
+from equifuse.backends.cpu.loops import cost, is_long
 from equifuse.backends.strips import Lowered, Mixes, Polynomial, Strip
 from equifuse.program.ops import Gather, Index, Map, Scatter, Shared, progression
 from equifuse.program.program import in_order
@@ -80,13 +80,30 @@ def _materialise(lowered: Lowered) -> tuple[Lowered, dict[Strip, tuple[Strip, In
     return Lowered(lowered.strips, writes, accumulations), parts
 
 
-def _groups(strips: Sequence[Strip]) -> list[list[Strip]]:
-    """Each strip is computed as late as it can be, together with its neighbours and siblings of the same stage."""
-    stage: dict[Strip, int] = defaultdict(int)  # How many steps through memory still follow.
-    for strip in reversed(strips):
-        for arg in strip.args:
-            stage[arg] = max(stage[arg], stage[strip] + (not (is_computed(strip) and is_computed(arg))))
+def _stages(strips: Sequence[Strip]) -> dict[Strip, int]:
+    """How many steps through memory follow each strip, when it is computed as late as it can be."""
+    stage = dict.fromkeys(strips, 0)
 
+    def settle() -> None:
+        for strip in reversed(strips):
+            for arg in strip.args:
+                stage[arg] = max(stage[arg], stage[strip] + (not (is_computed(strip) and is_computed(arg))))
+
+    settle()
+    # The components of a dense product share their operands, so they all run when the first is needed.
+    blocks: dict[int, list[Strip]] = defaultdict(list)
+    for strip in strips:
+        if is_long(strip.op):
+            blocks[strip.origin].append(strip)
+    for block in blocks.values():
+        stage.update(dict.fromkeys(block, max(stage[strip] for strip in block)))
+    settle()
+    return stage
+
+
+def _groups(strips: Sequence[Strip]) -> list[list[Strip]]:
+    """Each strip joins its neighbours and siblings of the same stage."""
+    stage = _stages(strips)
     leader = {strip: strip for strip in strips if is_computed(strip)}
 
     def find(strip: Strip) -> Strip:

@@ -67,6 +67,11 @@ def cost(op: Polynomial | Map) -> int:
     return 2 if op.function in ("where", "absolute") else 16
 
 
+def is_long(op: object) -> bool:
+    """Whether this is a sum whose chain of additions is worth interleaving with others."""
+    return isinstance(op, Polynomial) and len(op.terms) > 3
+
+
 class _Body:
     """One copy. Each value is a list of the ``vectors`` that follow ``offset`` within the line."""
 
@@ -145,7 +150,7 @@ def _batches(code: Sequence[Instruction]) -> Iterator[list[int]]:
     """Runs of long sums that do not depend on each other. Every other instruction stands alone."""
     batch: list[int] = []
     for position, instruction in enumerate(code):
-        long = isinstance(instruction.op, Polynomial) and len(instruction.op.terms) > 3
+        long = is_long(instruction.op)
         if batch and (not long or len(batch) == _CHAINS or any(operand in batch for operand in instruction.operands)):
             yield batch
             batch = []
