@@ -12,7 +12,7 @@ test: .venv/dev.ready
 	$(BIN)/pytest -q
 
 test-exhaustive: .venv/dev.ready
-	$(BIN)/pytest -q -m exhaustive
+	$(BIN)/pytest -q --exhaustive -m exhaustive
 
 test-hosts: .venv-hosts/ready .venv-e3nn04/ready
 	.venv-hosts/bin/pytest -q tests/hosts/test_models.py -k "not mace"

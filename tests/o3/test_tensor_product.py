@@ -51,7 +51,10 @@ def test_tables_equal_e3nns():
     for l1, l2 in itertools.product(range(5), repeat=2):
         for l3 in range(abs(l1 - l2), min(l1 + l2, 6) + 1):
             expected = e3nn.o3.wigner_3j(l1, l2, l3)
-            torch.testing.assert_close(torch.tensor(wigner_3j(l1, l2, l3)), expected, rtol=0, atol=1e-15)
+            table = torch.tensor(wigner_3j(l1, l2, l3))
+            if e3nn.__version__ < "0.5":  # Its signs differ.
+                expected = expected * (expected * table).sum().sign()
+            torch.testing.assert_close(table, expected, rtol=0, atol=1e-15)
 
 
 @pytest.mark.parametrize("shared", [True, False])
@@ -139,7 +142,7 @@ def test_a_checkpoint_decides_each_sign():
 def test_rounded_tables_are_made_exact_and_others_refused():
     with default_dtype(torch.float32):
         layer = o3.FullyConnectedTensorProduct("1o", "2e", "2o")
-    state, exact = layer.state_dict(), e3nn.o3.wigner_3j(1, 2, 2)
+    state, exact = layer.state_dict(), torch.tensor(wigner_3j(1, 2, 2))
     torch.testing.assert_close(layer.double().state_dict()[TABLE], exact, rtol=0, atol=1e-15)
     layer.load_state_dict(state | {TABLE: -exact.bfloat16()})
     torch.testing.assert_close(layer.state_dict()[TABLE], -exact, rtol=0, atol=1e-15)

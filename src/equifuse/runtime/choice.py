@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 NAMES = ("torch", "cpu", "triton")
@@ -66,7 +66,7 @@ def obstacle(tensors: Sequence[Tensor]) -> str | None:
         return "a torch.func transform is active"
     if forward_ad._current_level >= 0:
         return "forward-mode differentiation is active"
-    if is_exporting():
+    if torch.compiler._is_exporting_flag:  # In torch 2.10, `is_exporting()` holds under `torch.compile` too.
         return "an export must hold standard operators only"
     if not is_dynamo_compiling():
         if _jit_state():
@@ -86,7 +86,7 @@ def is_plain_cpu(tensors: Sequence[Tensor]) -> bool:
         and tensors[0].is_cpu
         and _forced.name in (None, "cpu")
         and forward_ad._current_level < 0
-        and not (_is_transforming() or _jit_state() or is_in_torch_dispatch_mode() or is_exporting())
+        and not (_is_transforming() or _jit_state() or is_in_torch_dispatch_mode() or torch.compiler._is_exporting_flag)
     )
 
 

@@ -43,6 +43,7 @@ def plan_loop(plan: Plan, fused: Fused, strips: Sequence[Strip]) -> None:
         for arg in strip.args:
             if arg not in known:
                 known[arg] = operand(arg)
+        store: Access | None
         if strip in fused.parts:
             store, adds = access(*fused.parts[strip]), needs_zeros(fused.parts[strip][0])
         else:

@@ -46,7 +46,8 @@ class Plan:
     def line(self, strip: Strip, copy: int = 0) -> int:
         """Where a copy of a live strip lies in the scratch memory."""
         while isinstance(strip.op, Gather):
-            strip, copy = strip.args[0], strip.op.index[copy]
+            copy = strip.op.index[copy]
+            strip = strip.args[0]
         return self.scratch.live[strip][0] + copy * self.tile.line
 
     def matrix(self, view: View) -> Matrix:
