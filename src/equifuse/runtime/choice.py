@@ -20,8 +20,12 @@ _TRACED = ("FakeTensor", "FunctionalTensor")
 _is_transforming, _jit_state = torch._C._are_functorch_transforms_active, torch._C._get_tracing_state
 
 
+_FROM_ENVIRONMENT = os.environ.get("EQUIFUSE_BACKEND") or None
+
+
 class _Forced(threading.local):
-    name: str | None = os.environ.get("EQUIFUSE_BACKEND") or None
+    def __init__(self) -> None:
+        self.name = _FROM_ENVIRONMENT
 
 
 _forced = _Forced()
