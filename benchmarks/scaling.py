@@ -21,6 +21,7 @@ from benchmarks.floor import floor
 from benchmarks.peers import peers
 from benchmarks.report import Report, duration, table, times
 from benchmarks.timing import compare, interleave, race
+from equifuse.backends.cpu import outputs
 
 PARTS = ("threads", "width", "memory", "rows")
 CASES = ("glu@reference", "e3mlp-film@reference", "equilinear@tagging", "geomlp@tagging")
@@ -158,7 +159,9 @@ def peak_bytes(run: Callable[[], Any], device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         run()
         return torch.cuda.max_memory_allocated(device) - before
-    ctypes.CDLL(None).malloc_trim(0)  # Freed pages that stay resident would be reused unseen.
+    # Freed pages that stay resident would be reused unseen.
+    outputs.release()
+    ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
     before = _high_water_mark()
     run()

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from equifuse.hosts.libraries import untested
@@ -176,7 +176,7 @@ def tapes_for(module: Any, inputs: Sequence[Any]) -> tuple[Tape, ...]:
     if not isinstance(first, Tensor) or first.dtype not in checks.FLOATS or checks.is_autocast(first):
         return ()
     # Exporting lgatr's own code would leave fake tensors in its caches, which fused calls have not filled.
-    if not (runs_kernels(first) or is_exporting()):
+    if not (runs_kernels(first) or torch.compiler._is_exporting_flag):
         return ()
     dtype, device = first.dtype, first.device
     for x in inputs:

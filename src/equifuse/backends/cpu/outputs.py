@@ -31,6 +31,11 @@ def empty(like: Tensor, shape: tuple[int, ...], size: int) -> Tensor:
     return torch.from_numpy(lease)
 
 
+def release() -> None:
+    """Give all idle memory back to the system."""
+    _idle.clear()
+
+
 def _take(size: int) -> np.ndarray:
     blocks = _idle.copy()
     for key, block in reversed(blocks.items()):
