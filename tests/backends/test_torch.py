@@ -262,3 +262,10 @@ def test_a_full_table_takes_calls_in_proportion_to_its_side():
     with Count() as count:
         backend.run(program, tensors)
     assert count.calls <= 16 + 4
+
+
+def test_equal_outputs_have_memory_of_their_own():
+    argument = Argument((6,), ((2, 3),))
+    y = functions.tanh(*argument.read(0))
+    program = Program((argument,), (Rows((6,), (y,)), Rows((6,), (y,)), Rows((2, 3), (y,))))
+    assert len({output.data_ptr() for output in backend.run(program, [torch.randn(4, 6)])}) == 3

@@ -34,6 +34,9 @@ def plan(program: Program, traced: bool) -> Schedule:
     """The schedule from the arguments, the row count and the leading shape to the outputs."""
     planner = _Planner(program)
     outputs = [planner.rows_output(x) if isinstance(x, Rows) else planner.total(x) for x in program.outputs]
+    for i, x in enumerate(program.outputs):
+        if any(x.values == earlier.values for earlier in program.outputs[:i]):  # They would share their memory.
+            outputs[i] = Node(Tensor.clone, outputs[i])
     return Schedule(outputs, len(program.arguments) + 2, traced)
 
 
