@@ -44,7 +44,7 @@ def test_compile_with_standard_operators(case, place):
 @some_cases
 def test_make_fx_with_forces_inside(case, backend):
     module = build(case, backend)
-    weights = dict(module.named_parameters())
+    weights = dict(module.named_parameters()) | dict(module.named_buffers())
 
     def energy_and_forces(weights, *inputs):
         energy = sum(y.square().sum() for y in present(torch.func.functional_call(module, weights, inputs)))
