@@ -3,7 +3,6 @@
 import lgatr
 import pytest
 import torch
-from torch import nn
 
 import equifuse
 from equifuse import lorentz
@@ -12,6 +11,7 @@ from equifuse.program.derive import backward
 from equifuse.runtime.registry import PROGRAMS
 from equifuse.runtime.tracer import record
 from tests.lorentz.compare import close, inputs, moved
+from tests.wrapper import Wrapper
 
 GROUP = lorentz.PrimitivesConfig()
 
@@ -132,16 +132,6 @@ def test_linear_is_matrix_products_alone(subgroup, cost):
         assert not [x for x in strips.lower(each).strips if isinstance(x.op, strips.Polynomial) and x.args]
 
 
-class Wrapped(nn.Module):
-    def __init__(self, inner):
-        super().__init__()
-        self.inner, self.calls = inner, 0
-
-    def forward(self, *inputs):
-        self.calls += 1
-        return self.inner(*inputs)
-
-
 @pytest.mark.parametrize(
     ("build", "path"),
     [
@@ -153,7 +143,7 @@ class Wrapped(nn.Module):
 def test_a_wrapped_child_is_called(build, path):
     layer, tensors = build(), inputs(2, 3)
     fused = layer(*tensors)
-    wrapper = Wrapped(layer.get_submodule(path))
+    wrapper = Wrapper(layer.get_submodule(path))
     layer.set_submodule(path, wrapper)
     close(layer(*tensors), fused)
     assert wrapper.calls == 1

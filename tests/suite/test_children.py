@@ -1,20 +1,10 @@
 """Fusion never bypasses a child that is hooked, wrapped or replaced."""
 
 import pytest
-from torch import nn
 from torch.nn.modules import module as torch_module
 
 from tests.suite.support import assert_close, build, derivatives, every_case, present, sample, some_cases
-
-
-class Wrapper(nn.Module):
-    def __init__(self, inner):
-        super().__init__()
-        self.inner, self.calls = inner, 0
-
-    def forward(self, *inputs):
-        self.calls += 1
-        return self.inner(*inputs)
+from tests.wrapper import Wrapper
 
 
 def layers(module):
