@@ -6,6 +6,7 @@ Nothing here knows about fusion. Each process takes an equal share of every batc
 """
 
 import argparse
+import os
 import sys
 
 import torch
@@ -72,12 +73,16 @@ def main() -> None:
     auc = torch.trapezoid(*roc(model, [x[split:] for x in inputs], labels[split:]))
     with torch.no_grad():
         kernels = equifuse.explain(model, *(x[:BATCH] for x in inputs)).kernels
-    dist.destroy_process_group()
     if rank == 0:
         print(f"Held-out AUC {auc:.4f}, from {processes} processes with {kernels} fused kernels in a forward pass.")
+    sys.stdout.flush()
+    dist.barrier()
+    dist.destroy_process_group()
     if options.epochs >= EPOCHS and not auc >= TARGET_AUC:
         sys.exit(f"The held-out AUC should be at least {TARGET_AUC}.")
 
 
 if __name__ == "__main__":
     main()
+    # Gloo's threads outlive their group, and abort the process if they free a tensor while Python shuts down.
+    os._exit(0)

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -98,8 +99,11 @@ def main(folder, rank, *engines):
                 "empty parameters": sum(not weight.numel() for weight in model.parameters()),
             }
     Path(folder, f"{rank}.json").write_text(json.dumps(results))
+    dist.barrier()  # Neither process leaves while the other still reads from it.
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    # Gloo's threads outlive their group, and abort the process if they free a tensor while Python shuts down.
+    os._exit(0)
