@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from argparse import Namespace
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from types import SimpleNamespace
 from typing import Any
 
@@ -54,7 +54,14 @@ class Guard:
     It compares whole lists of dictionaries, which costs a microsecond or two since equal entries are identical.
     """
 
-    def __init__(self, root: nn.Module, traced: Iterable[nn.Module], called: Iterable[nn.Module]) -> None:
+    def __init__(
+        self,
+        root: nn.Module,
+        traced: Iterable[nn.Module],
+        called: Iterable[nn.Module],
+        assumed: Iterable[Callable[[], bool]] = (),
+    ) -> None:
+        self.assumed = list(assumed)
         children = [module for module in dict.fromkeys(traced) if module is not root]
         self.modules = [*children, *called]
         hooks = {id(table): table for module in self.modules for table in hook_tables(module)}
@@ -75,8 +82,9 @@ class Guard:
             same
             and not any(self.empty)
             and self.kind is type(root)
-            and self.kinds == list(map(type, self.modules))
-            and self.absent == [x is None for table in self.tensors for x in table.values()]
+            and (not self.kinds or self.kinds == list(map(type, self.modules)))
+            and (not self.absent or self.absent == [x is None for table in self.tensors for x in table.values()])
+            and (not self.assumed or all(condition() for condition in self.assumed))
         )
 
 

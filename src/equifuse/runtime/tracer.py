@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from typing import Any
@@ -58,6 +58,11 @@ def watch(*modules: nn.Module) -> None:
     _tracer().traced += modules
 
 
+def assume(*conditions: Callable[[], bool]) -> None:
+    """Trace again once one of these is false. For what an equation has read from the values of tensors."""
+    _tracer().assumed += conditions
+
+
 def record(root: nn.Module, equation: Equation, layouts: dict[str, Layout | None]) -> tuple[Guard, Tape]:
     """Trace a call whose inputs have these layouts, or are absent."""
     tracer = _Tracer(root)
@@ -70,7 +75,7 @@ def record(root: nn.Module, equation: Equation, layouts: dict[str, Layout | None
         slots if isinstance(result, tuple) else slots[0],
     )
     read = [part for module in tracer.traced if _is_users(module) for part in _parts(module, tracer.called)]
-    return Guard(root, [*tracer.traced, *read], tracer.called), tape
+    return Guard(root, [*tracer.traced, *read], tracer.called, tracer.assumed), tape
 
 
 def result_layouts(root: nn.Module, equation: Equation, layouts: Iterable[Layout | None]) -> Like:
@@ -88,6 +93,7 @@ class _Tracer:
         self.steps: list[Run | Call | Draw] = []
         self.traced: list[nn.Module] = [root]
         self.called: list[nn.Module] = []
+        self.assumed: list[Callable[[], bool]] = []
 
     def apply(self, equation: Equation, layouts: Iterable[Layout | None]) -> Any:
         token = _CURRENT.set(self)
@@ -196,6 +202,11 @@ class _Tracer:
                 raise ValueError(f"{owner} expects {name} to hold {layout}, but got {got}.")
         return tuple(accepted)
 
+    def unread(self) -> set[int]:
+        """The arguments that no step has taken. The last program takes them, so that each gets a gradient."""
+        taken = {source for step in self.steps if not isinstance(step, Draw) for source in step.sources}
+        return {position for position, source in enumerate(self.sources) if source not in taken}
+
     def compute(self, features: tuple[Any, ...], last: bool) -> tuple[int | None, ...]:
         """Record a program that puts these features in slots."""
         present = [x for x in features if x is not None]
@@ -206,8 +217,7 @@ class _Tracer:
             return (None,) * len(features)
         outputs = tuple(Rows(x.layout.argument.shape, x.values) for x in present)
         whole = Program(tuple(self.arguments), outputs)
-        # A lone program takes every argument, so that an unused one gets a zero gradient.
-        kept = sorted(whole.used) if self.steps or not last else list(range(len(self.arguments)))
+        kept = sorted(whole.used | self.unread() if last else whole.used)
         if not any(self.arguments[i].per_row for i in kept):
             kept.append(whole.first_row_argument[0])
         program = Program(tuple(self.arguments[i] for i in kept), renumbered(outputs, kept))
