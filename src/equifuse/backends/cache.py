@@ -14,14 +14,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-import platformdirs
-
 _SUFFIX = ".kernel"
 _CHECKSUM = hashlib.sha256().digest_size
 
 
 def folder() -> Path:
-    return Path(os.environ.get("EQUIFUSE_CACHE") or platformdirs.user_cache_dir("equifuse")).expanduser()
+    if chosen := os.environ.get("EQUIFUSE_CACHE"):
+        return Path(chosen).expanduser()
+    import platformdirs  # Here, so that the GPU checks run where only PyTorch's own stack is installed.
+
+    return platformdirs.user_cache_path("equifuse")
 
 
 def entries() -> list[Path]:

@@ -41,7 +41,9 @@ def backend(name: str | None) -> Iterator[None]:
         _check(name)
     previous, _forced.name = _forced.name, name
     try:
-        yield
+        # Otherwise a GPU's backward pass, and what a checkpoint recomputes in it, would run in another thread.
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
     finally:
         _forced.name = previous
 
