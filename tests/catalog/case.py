@@ -1,17 +1,18 @@
 """One entry of the catalogue that the shared suite runs over."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import nn
 
 
 @dataclass(frozen=True)
 class Case:
-    """``build()`` makes our module and ``reference()`` its oracle, with the same keys if ``exchanges``.
+    """``build()`` makes our module and ``reference()`` its oracle, with the same keys.
 
     ``shapes`` are the inputs' trailing shapes, ``None`` for an absent one. Those at the positions ``shared`` have no
-    row axes.
+    row axes. A module that is no block also needs its ``layouts``, under the names that its errors give them,
+    and the irreps of its ``outputs``.
     """
 
     name: str
@@ -19,4 +20,19 @@ class Case:
     reference: Callable[[], nn.Module]
     shapes: tuple[tuple[int, ...] | None, ...]
     shared: tuple[int, ...] = ()
-    exchanges: bool = True
+    layouts: dict | None = field(default=None, compare=False)
+    outputs: tuple[str, ...] = ()
+
+    def layouts_of(self, module):
+        return self.layouts or module.equation().layouts
+
+
+class Function(nn.Module):
+    """A function of tensors as a module. The function may be another module."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)

@@ -1,10 +1,12 @@
 """The Lorentz layers, each beside its counterpart on lgatr."""
 
 from dataclasses import is_dataclass
+from functools import partial
 
 from equifuse import lorentz
 from equifuse.lorentz import MLPConfig, PrimitivesConfig
-from tests.catalog.case import Case
+from equifuse.runtime.features import SharedLayout
+from tests.catalog.case import Case, Function
 
 CONNECTED = PrimitivesConfig()
 FULL = PrimitivesConfig(subgroup=False)
@@ -27,6 +29,16 @@ def case(name, layer, args, mv_channels, s_channels, **options):
     return Case(f"lorentz.{layer}-{name}", lambda: getattr(lorentz, layer)(*args, **options), reference, shapes)
 
 
+def function(name, shared=(), **layouts):
+    def reference():
+        import lgatr
+
+        return Function(partial(getattr(lgatr.primitives, name), config=lgatr.PrimitivesConfig()))
+
+    shapes = tuple(layout.shape for layout in layouts.values())
+    return Case(f"lorentz.{name}", partial(Function, getattr(lorentz, name)), reference, shapes, shared, layouts)
+
+
 CASES: list[Case] = [
     case("connected", "EquiLinear", (3, 2, CONNECTED, 5, 3), 3, 5),
     case("full-no-scalars-in", "EquiLinear", (2, 3, FULL, 0, 1), 2, 0),
@@ -37,4 +49,6 @@ CASES: list[Case] = [
     case("gelu", "ScalarGatedNonlinearity", (), 3, 2),
     case("evaluation", "GradeDropout", (0.3,), 2, 3),
     case("connected", "GeoMLP", (MLPConfig(2, 3, mlp_ratio=2), CONNECTED), 2, 3),
+    function("equi_linear", (1,), x=lorentz.Layout(2), coeffs=SharedLayout((3, 2, 10))),
+    function("geometric_product", x=lorentz.Layout(2), y=lorentz.Layout(2)),
 ]

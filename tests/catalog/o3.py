@@ -6,7 +6,8 @@ import torch
 from torch import nn
 
 from equifuse import o3
-from tests.catalog.case import Case
+from examples.e3nn_peer import Terms
+from tests.catalog.case import Case, Function
 from tests.o3 import references
 
 IN = "2x1o+3x0e+0x1e+2x0o+1x2e+1x1o"
@@ -22,6 +23,10 @@ def case(name, layer, *args, shapes=((DIM,),), shared=(), **options):
 
 def e3mlp(variant, **options):
     return case(f"E3MLP-{variant}", "E3MLP", IN, HIDDEN, OUT, variant=variant, **options)
+
+
+def expanded_on_e3nn(values):
+    return Terms(IN).scale_copies(values.new_ones(*values.shape[:-1], DIM), values)
 
 
 EDGE = "3x0e+3x1o", "1x0e+1x1o", "3x0e+3x1o+3x1e+3x2e"
@@ -88,4 +93,19 @@ CASES = [
         shared=(2,),
     ),
     case("FullyConnectedTensorProduct", "FullyConnectedTensorProduct", HIDDEN, "2x0e+1x1o", OUT, shapes=((17,), (5,))),
+    Case(
+        "o3.copy_invariants",
+        lambda: Function(partial(o3.copy_invariants, irreps=IN)),
+        lambda: references.CopyInvariants(IN, "norm"),
+        ((DIM,),),
+        layouts={"x": o3.Layout(IN)},
+        outputs=("9x0e",),
+    ),
+    Case(
+        "o3.expand_per_copy",
+        lambda: Function(partial(o3.expand_per_copy, irreps=IN)),
+        lambda: Function(expanded_on_e3nn),
+        ((9,),),
+        layouts={"values": o3.Layout("9x0e")},
+    ),
 ]

@@ -1,6 +1,5 @@
 """Seeded random sizes and options, to second order, and the numerical corners."""
 
-import copy
 import random
 
 import lgatr
@@ -99,22 +98,3 @@ def test_nonlinearity_takes_any_channels(name):
     ours = lorentz.ScalarGatedNonlinearity(name)
     for channels in (3, 4), (1, 0), (7, 2):
         assert_same_layer(ours, layers.ScalarGatedNonlinearity(name), inputs(*channels))
-
-
-@pytest.mark.parametrize("backend", ["torch", "cpu"])
-@pytest.mark.parametrize("layer", ["EquiLinear", "EquivariantGLU", "EquiLayerNorm", "GeoMLP"])
-def test_massless_tev_momenta_lose_no_more_digits_than_in_lgatr(layer, backend):
-    config = lgatr.PrimitivesConfig()
-    args = {"EquiLayerNorm": (), "GeoMLP": (lgatr.MLPConfig(2, 3, mlp_ratio=2), config)}.get(
-        layer, (2, 2, config, 3, 3)
-    )
-    oracle = getattr(references if layer == "EquivariantGLU" else layers, layer)(*args).float()
-    ours = getattr(lorentz, layer)(*args).float()
-    ours.load_state_dict(oracle.state_dict())
-    energy = 1000 * torch.rand(2000, 2, 1)
-    direction = torch.nn.functional.normalize(torch.randn(2000, 2, 3), dim=-1)
-    x, s = lorentz.embed_vector(torch.cat([energy, energy * direction], -1)).float(), torch.randn(2000, 3).float()
-    with torch.no_grad(), equifuse.backend(backend):
-        exact = copy.deepcopy(oracle).double()(x.double(), s.double())
-        for y, peer, truth in zip(ours(x, s), oracle(x, s), exact, strict=True):
-            assert (y - truth).abs().mean() <= 2 * (peer - truth).abs().mean()

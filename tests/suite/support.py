@@ -6,11 +6,12 @@ import zlib
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 import equifuse
-from tests.catalog import lorentz, o3
+from tests.catalog import composed, lorentz, o3
 
-CASES = [*o3.CASES, *lorentz.CASES]
+CASES = [*o3.CASES, *lorentz.CASES, *composed.CASES]
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
@@ -85,7 +86,7 @@ def on_rows(case, function, inputs):
 
 
 def present(result):
-    return [y for y in (result if isinstance(result, tuple | list) else [result]) if y is not None]
+    return [y for y in tree_leaves(result) if y is not None]
 
 
 def trainable(module, inputs):
@@ -120,7 +121,7 @@ def derivatives(module, inputs, order=1, call=None):
 
 def assert_close(got, expected, tolerance=1e-10):
     """Each tensor is within the tolerance, relative to its largest entry or to 1."""
-    if not isinstance(got, dict):
+    if not all(isinstance(x, dict) and all(map(torch.is_tensor, x.values())) for x in (got, expected)):
         got, expected = dict(enumerate(present(got))), dict(enumerate(present(expected)))
     assert got.keys() == expected.keys()
     for name, y in expected.items():

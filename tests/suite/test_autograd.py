@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from equifuse.runtime.execute import load
@@ -11,6 +12,7 @@ from tests.suite.support import (
     derivatives,
     every_case,
     gradients,
+    leaves,
     present,
     project,
     sample,
@@ -71,9 +73,13 @@ def test_first_call_under_inference_mode(case, backend):
 def test_checkpointing_with_dropout(case, backend):
     module, inputs = build(case, backend).train(), sample(case, backend)
     named, found = trainable(module, inputs), []
+
+    def flat(*x):  # The reentrant kind sees no tensors inside a dict.
+        return tuple(present(module(*x)))
+
     for reentrant in (None, False, True):
         torch.manual_seed(1)
-        call = module if reentrant is None else lambda *x, r=reentrant: checkpoint(module, *x, use_reentrant=r)
+        call = module if reentrant is None else lambda *x, r=reentrant: checkpoint(flat, *x, use_reentrant=r)
         loss_of(call, inputs).backward()
         found.append({name: x.grad for name, x in named.items()})
         for x in named.values():
@@ -95,7 +101,7 @@ def test_only_inputs_and_parameters_are_saved(case, kernels):
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda x: x):
         module(*inputs)
     assert saved
-    assert {id(x) for x in saved} <= {id(x) for x in (*inputs, *module.parameters(), *module.buffers())}
+    assert {x.data_ptr() for x in saved} <= {x.data_ptr() for x in present([inputs, module.state_dict()])}
 
 
 @every_case
@@ -104,4 +110,28 @@ def test_forces_compute_no_weight_gradient(case, kernels, monkeypatch):
     loss, programs, run = loss_of(module, inputs), [], load(kernels.name).run
     monkeypatch.setattr(load(kernels.name), "run", lambda program, x: programs.append(program) or run(program, x))
     torch.autograd.grad(loss, inputs[0], create_graph=True)
-    assert [[y.shape for y in program.outputs] for program in programs] == [[case.shapes[0]]]
+    assert [[y.argument.per_row for y in program.outputs] for program in programs] == [[True]]
+
+
+@some_cases
+def test_opcheck(case, kernels):
+    module, inputs, calls = build(case, kernels), sample(case, kernels), []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            calls.append((operator, args))
+            return operator(*args, **(kwargs or {}))
+
+    with Recorder():
+        module(*inputs)
+    ((key, name, tensors),) = (args for operator, args in calls if operator.namespace == "equifuse")
+    torch.library.opcheck(torch.ops.equifuse.run.default, (key, name, leaves(tensors)))
+
+
+@every_case
+@pytest.mark.parametrize("training", [False, True], ids=["evaluation", "training"])
+def test_every_trainable_parameter_gets_a_gradient(case, backend, training):
+    """DistributedDataParallel waits for each, even for one with no elements."""
+    module = build(case, backend).train(training)
+    loss_of(module, sample(case, backend)).backward()
+    assert [name for name, x in module.named_parameters() if x.requires_grad and x.grad is None] == []

@@ -13,26 +13,24 @@ from torch.utils.data import DataLoader
 from equifuse import backend as forced
 from equifuse import o3
 from equifuse.runtime.registry import PROGRAMS
-from tests.suite.support import assert_close, build, derivatives, every_case, sample
-
-IRREPS = "8x0e+4x1o+2x2e"
+from tests.suite.support import CASES, assert_close, build, derivatives, every_case, present, sample, some_cases
 
 
 @pytest.fixture
 def on_host(backend):
     if backend.name == "triton" or backend.device != "cpu":
-        pytest.skip("Neither a GPU nor Triton's interpreter serves threads and forks this way.")
+        pytest.skip("These are about PyTorch's CPU threads, forks and host memory.")
     previous = torch.get_num_threads()
     yield backend
     torch.set_num_threads(previous)
 
 
 @every_case
-def test_several_threads_in_one_layer_from_its_first_call(case, on_host):
-    module, batches = build(case, on_host), [sample(case, on_host, (rows,)) for rows in (3, 70, 200, 17)]
+def test_several_threads_in_one_layer_from_its_first_call(case, backend):
+    module, batches = build(case, backend), [sample(case, backend, (rows,)) for rows in (3, 70, 40, 17)]
 
     def work(inputs):
-        with forced(on_host.name):
+        with forced(backend.name):
             return derivatives(module, inputs)
 
     with ThreadPoolExecutor(4) as pool:
@@ -41,45 +39,51 @@ def test_several_threads_in_one_layer_from_its_first_call(case, on_host):
         assert_close(result, derivatives(module, inputs))
 
 
-def test_the_thread_count_may_change_between_calls(on_host):
-    layer, x = o3.EquivariantGLU(IRREPS).double(), torch.randn(3000, 30, dtype=torch.float64, requires_grad=True)
-    expected = derivatives(layer, [x])
+@some_cases
+def test_the_thread_count_may_change_between_calls(case, on_host):
+    module, inputs = build(case, on_host), sample(case, on_host, (3000,))
+    expected = derivatives(module, inputs)
     for threads in (1, 3, 2, 7):
         torch.set_num_threads(threads)
-        assert_close(derivatives(layer, [x]), expected)
+        assert_close(derivatives(module, inputs), expected)
 
 
 @pytest.mark.filterwarnings("ignore:This .* (multi-threaded|worker processes)")
-def test_forked_workers_use_old_kernels_and_build_new_ones(on_host):
+@some_cases
+def test_forked_workers_use_old_kernels_and_build_new_ones(case, on_host):
     torch.set_num_threads(2)
-    used, fresh = o3.EquivariantGLU(IRREPS), o3.Linear(IRREPS, "5x0e+3x2e")
-    batches = list(torch.randn(2, 3000, 30))
-    used(batches[0])
+    used, inputs = build(case, on_host), sample(case, on_host, (3000,))
+    fresh, x = o3.Linear("8x0e+4x1o", "5x0e+3x1o"), torch.randn(3000, 20)
+    used(*inputs)
 
     @torch.no_grad()
-    def featurize(x):
-        return fresh(used(x))
+    def featurize(_):
+        return present([used(*inputs), fresh(x)])
 
     options = {"num_workers": 2, "multiprocessing_context": "fork", "timeout": 60}
-    results = list(DataLoader(batches, batch_size=None, collate_fn=featurize, **options))
-    assert_close(results, list(map(featurize, batches)), 1e-5)
+    for result in list(DataLoader([0, 1], batch_size=None, collate_fn=featurize, **options)):
+        assert_close(result, featurize(None), 1e-5)
 
 
-def test_changing_row_counts_build_nothing_and_leak_nothing(on_host):
-    layer, x = o3.Linear("2x0e+1x1o", "1x0e+2x1o"), torch.randn(700, 5)
+@pytest.mark.parametrize(
+    "case", [pytest.param(x, id=x.name, marks=[] if x.name == "o3.Linear" else pytest.mark.exhaustive) for x in CASES]
+)
+def test_changing_row_counts_build_nothing_and_leak_nothing(case, on_host):
+    module, inputs = build(case, on_host), sample(case, on_host, (100,))
 
     def calls(count):
         for call in range(count):
-            y = layer(x[: call * 7 % 701])
+            rows = call * 7 % 101
+            outputs = module(*[x if x is None or i in case.shared else x[:rows] for i, x in enumerate(inputs)])
             if call % 20 == 0:
-                y.sum().backward()
+                present(outputs)[0].sum().backward()
         gc.collect(1)
 
-    calls(701)
+    calls(101)
     programs = len(PROGRAMS)
     tracemalloc.start()
     try:
-        calls(10_000 if on_host.name == "cpu" else 2_000)
+        calls(10_000 if on_host.name == "cpu" else 1_000)
         kept, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

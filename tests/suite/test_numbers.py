@@ -1,5 +1,6 @@
 """Values and derivatives stay finite and local for extreme numbers, and repeat exactly."""
 
+import copy
 import math
 
 import pytest
@@ -8,6 +9,7 @@ from torch import nn
 
 from equifuse import lorentz, o3
 from tests.suite.support import (
+    CASES,
     assert_close,
     assert_finite,
     build,
@@ -16,6 +18,7 @@ from tests.suite.support import (
     leaves,
     normal,
     on_rows,
+    oracle,
     present,
     sample,
 )
@@ -46,7 +49,7 @@ def test_rounding_noise_in_a_vanishing_copy_is_not_amplified(case, backend):
         x[..., 1 if x.ndim == 3 else x.shape[-1] - last :] *= size
         return module(x, *inputs[1:])
 
-    irreps = o3.Irreps(getattr(module, "irreps_in", None) or getattr(module, "irreps_in1", ""))
+    irreps = getattr(next(iter(case.layouts_of(module).values())), "irreps", ())
     last = next((mul * ir.dim for mul, ir in reversed(irreps) if mul), 0)
     assert_close(filled(1e-7), filled(0), 1e-3)
 
@@ -69,7 +72,8 @@ def test_a_poisoned_row_stays_in_its_row(case, backend, poison):
 
 @every_case
 def test_results_repeat_bit_for_bit(case, backend):
-    module, inputs = build(case, backend, torch.float32), sample(case, backend, (300,), torch.float32)
+    rows = 131 if backend == ("triton", "cpu") else 300  # Triton's interpreter is slow.
+    module, inputs = build(case, backend, torch.float32), sample(case, backend, (rows,), torch.float32)
     assert_close(derivatives(module, inputs), derivatives(module, inputs), 0)
 
 
@@ -120,17 +124,15 @@ def test_stacked_glus_train_on_forces_through_zero_copies(backend):
     assert slope == pytest.approx((ends[0] - ends[1]) / 2e-6, rel=1e-6)
 
 
-@pytest.mark.parametrize("name", ["EquiLinear", "GeometricBilinear", "EquiLayerNorm"])
-def test_massless_momenta_up_to_a_tev_lose_no_more_than_in_lgatr(name, backend):
-    layers = pytest.importorskip("lgatr.layers")
-    config = pytest.importorskip("lgatr").PrimitivesConfig()
-    options = {"in_mv_channels": 4, "out_mv_channels": 4, "primitives": config, "in_s_channels": 2}
-    options = {} if name == "EquiLayerNorm" else options
-    peer, ours = getattr(layers, name)(**options), getattr(lorentz, name)(**options)
-    ours.load_state_dict(peer.state_dict())
-    momenta = nn.functional.normalize(normal("p", (2000, 4, 3)), dim=-1) * torch.rand(2000, 4, 1) * 1000
-    x = lorentz.embed_vector(torch.cat([momenta.norm(dim=-1, keepdim=True), momenta], -1)).float()
-    s = normal("s", (2000, 2)).float()
-    got, theirs = ours.to(backend.device)(x.to(backend.device), s.to(backend.device))[0].cpu(), peer(x, s)[0]
-    exact = peer.double()(x.double(), s.double())[0]
-    assert (got - exact).norm() <= 2 * (theirs - exact).norm()
+@pytest.mark.parametrize("case", [x for x in CASES if x.shapes[0][1:] == (16,)], ids=lambda case: case.name)
+def test_massless_momenta_up_to_a_tev_lose_no_more_than_in_lgatr(case, backend):
+    module, inputs = build(case, backend, torch.float32), sample(case, backend, (2000,), torch.float32)
+    direction = nn.functional.normalize(normal("p", (2000, case.shapes[0][0], 3)), dim=-1)
+    energy = 1000 * torch.rand(*direction.shape[:-1], 1)
+    inputs[0] = lorentz.embed_vector(torch.cat([energy, energy * direction], -1)).to(inputs[0])
+    reference, on_host = oracle(case, module), [x if x is None else x.cpu() for x in inputs]
+    with torch.no_grad():
+        exact = reference(*[x if x is None else x.double() for x in on_host])
+        theirs = copy.deepcopy(reference).float()(*on_host)
+        for y, peer, truth in zip(*map(present, (module(*inputs), theirs, exact)), strict=True):
+            assert (y.cpu() - truth).abs().mean() <= 2 * (peer - truth).abs().mean()

@@ -7,11 +7,9 @@ import pytest
 import torch
 from torch import nn
 
-from equifuse import lorentz, o3
-from equifuse.testing import assert_equivariant
+from equifuse import o3
 from tests.suite.support import (
     assert_close,
-    assert_finite,
     build,
     derivatives,
     every_case,
@@ -94,11 +92,20 @@ def test_changing_a_result_in_place_harms_nothing(case, backend):
     assert_close(inputs, sample(case, backend), 0)
 
 
+# These decide what else is expected, or broadcast.
+FREE_AXES = {
+    ("lorentz.equi_linear", "coeffs", -3),
+    ("lorentz.equi_linear", "coeffs", -2),
+    ("lorentz.geometric_product", "x", -2),
+    ("lorentz.geometric_product", "y", -2),
+}
+
+
 @every_case
 def test_an_input_that_does_not_fit_is_named(case, backend):
     module, inputs = build(case, backend), sample(case, backend)
     module(*inputs)
-    for i, (name, layout) in enumerate(module.equation().layouts.items()):
+    for i, (name, layout) in enumerate(case.layouts_of(module).items()):
         if i >= len(inputs) or (x := inputs[i]) is None:
             continue
 
@@ -106,7 +113,8 @@ def test_an_input_that_does_not_fit_is_named(case, backend):
             module(*inputs[:i], wrong, *inputs[i + 1 :])
 
         for axis, length in enumerate(layout.shape, -len(layout.shape)):
-            for other in {1, length + 1} - {length} if length is not None else ():
+            is_free = length is None or (case.name, name, axis) in FREE_AXES
+            for other in () if is_free else {1, length + 1} - {length}:
                 shape = list(x.shape)
                 shape[axis] = other
                 with pytest.raises(ValueError, match=f"expects {name} of shape .*got {re.escape(str(tuple(shape)))}"):
@@ -128,7 +136,7 @@ def test_an_input_that_does_not_fit_is_named(case, backend):
 def test_a_parameter_that_does_not_fit_is_named(case, backend):
     module, inputs = build(case, backend), sample(case, backend)
     for first_call, (name, weight) in enumerate(trainable(module, ()).items()):
-        good = weight.data
+        name, good = name.removeprefix("transforms."), weight.data
         if not first_call:
             weight.data = good.new_zeros(good.numel() + 1)
             with pytest.raises(ValueError, match=f"{name} of shape"):
@@ -150,26 +158,3 @@ def test_a_parameter_changed_before_backward_is_refused(backend):
     layer.weight.data = layer.weight.data[:1]
     with pytest.raises(ValueError, match=r"\(12,\).*\(1,\)"):
         loss.backward()
-
-
-@pytest.mark.parametrize(
-    ("make", "shapes", "results"),
-    [
-        (lambda: o3.EquivariantGLU("0x1o", "2x0e+0x2e"), [(0,)], [(2,)]),
-        (lambda: o3.Linear("2x1o", ""), [(6,)], [(0,)]),
-        (lambda: lorentz.EquiLinear(0, 2, lorentz.PrimitivesConfig(), 3, 0), [(0, 16), (3,)], [(2, 16)]),
-        (lambda: lorentz.EquiLinear(2, 0, lorentz.PrimitivesConfig(), 0, 3), [(2, 16), (0,)], [(0, 16), (3,)]),
-    ],
-    ids=["no copies in", "no copies out", "no multivectors in", "no multivectors out"],
-)
-def test_zero_channels(make, shapes, results, backend):
-    module = make().to(backend.device).double()
-    inputs = leaves([normal(i, (5, *shape)).to(backend.device) for i, shape in enumerate(shapes)])
-    assert [y.shape[1:] for y in present(module(*inputs))] == results
-    assert_finite(derivatives(module, inputs, 2))
-
-
-def test_many_unmerged_terms(backend):
-    irreps = o3.Irreps([(1 + n % 21, (n % 5, (-1) ** (n // 5))) for n in range(110)])
-    assert irreps.dim > 5000
-    assert_equivariant(o3.EquivariantGLU(irreps, "4x0e+4x1o+2x4e").to(backend.device), rows=3)

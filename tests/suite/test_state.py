@@ -4,15 +4,14 @@ import copy
 import io
 import pickle
 
-import pytest
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from tests.suite.support import CASES, assert_close, build, derivatives, every_case, oracle, present, sample
+from tests.suite.support import assert_close, build, derivatives, every_case, oracle, present, sample
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case.exchanges], ids=lambda case: case.name)
+@every_case
 def test_state_dicts_load_strictly_both_ways(case, backend):
     module, inputs = build(case, backend), sample(case, backend)
     reference = copy.deepcopy(oracle(case, case.build()))
@@ -28,7 +27,7 @@ def test_copies_are_independent_and_hold_no_kernel(case, backend):
     size = len(pickle.dumps(module))
     expected = derivatives(module, inputs)
     saved = pickle.dumps(module)
-    assert b"runtime.tape" not in saved
+    assert b"Tape" not in saved
     assert len(saved) < size + 200
     clones = [copy.deepcopy(module), pickle.loads(saved)]
     for weight in module.parameters():

@@ -1,16 +1,24 @@
 """Layers built in float32 and converted stay equivariant after their weights have moved, in either mode."""
 
-from equifuse.runtime.features import Layout
+import pytest
+import torch
+
 from equifuse.testing import assert_equivariant
-from equifuse.testing.kinds import declared_inputs
-from tests.suite.support import build, every_case
+from tests.catalog.case import Function
+from tests.suite.support import build, every_case, present
+
+
+class Flat(Function):
+    def forward(self, *inputs):
+        return present(self.function(*inputs))
 
 
 @every_case
 def test_symmetry(case, backend):
+    if case.name == "o3.expand_per_copy":
+        pytest.skip("Its result multiplies features, and is none.")
     module = build(case, backend).train()
-    inputs = [
-        shape and (declared.closed(shape) if isinstance(declared, Layout) else declared)
-        for shape, declared in zip(case.shapes, declared_inputs(module), strict=False)
-    ]
-    assert_equivariant(module, inputs, tolerance=1e-12)
+    module.register_buffer("place", torch.empty(0, device=backend.device))  # The inputs go where its tensors are.
+    layouts = case.layouts_of(module).values()
+    inputs = [shape and layout.closed(shape) for shape, layout in zip(case.shapes, layouts, strict=False)]
+    assert_equivariant(Flat(module) if case.layouts else module, inputs, list(case.outputs) or None, tolerance=1e-12)

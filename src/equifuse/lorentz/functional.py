@@ -51,4 +51,5 @@ def equi_linear(x: Tensor, coeffs: Tensor, *, config: PrimitivesConfig | Any = N
 def geometric_product(x: Tensor, y: Tensor, *, config: PrimitivesConfig | Any = None) -> Tensor:
     """``x y`` for multivectors of shape ``(..., 16)``, whose leading axes broadcast. No ``config`` changes it."""
     # Every multivector is a row of its own, so one kernel serves all channel counts.
-    return _PRODUCT.forward(checked("x", x, 16).unsqueeze(-2), checked("y", y, 16).unsqueeze(-2)).squeeze(-2)
+    x, y = checked("geometric_product", "x", x, 16), checked("geometric_product", "y", y, 16)
+    return call(_PRODUCT, (x.unsqueeze(-2), y.unsqueeze(-2))).squeeze(-2)

@@ -6,75 +6,76 @@ import torch
 from torch import Tensor
 
 from equifuse.lorentz.algebra import DUAL, GRADES
+from equifuse.runtime.checks import misfit, trailing_shape
+from equifuse.runtime.tape import Expected
 
 
 def embed_scalar(scalars: Tensor) -> Tensor:
     """``(..., 1)`` into slot 0."""
-    return _embed("scalars", scalars, 0)
+    return _embed("scalar", scalars, 0)
 
 
 def embed_vector(vectors: Tensor) -> Tensor:
     """``(..., 4)``, ordered (t, x, y, z), into slots 1 to 4."""
-    return _embed("vectors", vectors, 1)
+    return _embed("vector", vectors, 1)
 
 
 def embed_bivector(bivectors: Tensor) -> Tensor:
     """``(..., 6)``, ordered (tx, ty, tz, xy, xz, yz), into slots 5 to 10."""
-    return _embed("bivectors", bivectors, 2)
+    return _embed("bivector", bivectors, 2)
 
 
 def embed_axialvector(axialvectors: Tensor) -> Tensor:
     """``(..., 4)``, ordered (t, x, y, z), as that vector times ``I``: slots 11 to 14 hold (z, −y, x, t)."""
-    return _embed("axialvectors", _signed(checked("axialvectors", axialvectors, 4)).flip(-1), 3)
+    return _embed("axialvector", _signed(checked("embed_axialvector", "axialvectors", axialvectors, 4)).flip(-1), 3)
 
 
 def embed_pseudoscalar(pseudoscalars: Tensor) -> Tensor:
     """``(..., 1)`` into slot 15."""
-    return _embed("pseudoscalars", pseudoscalars, 4)
+    return _embed("pseudoscalar", pseudoscalars, 4)
 
 
 def extract_scalar(multivectors: Tensor) -> Tensor:
     """Slot 0, as ``(..., 1)``."""
-    return _extract(multivectors, 0)
+    return _extract("scalar", multivectors, 0)
 
 
 def extract_vector(multivectors: Tensor) -> Tensor:
     """Slots 1 to 4, as (t, x, y, z)."""
-    return _extract(multivectors, 1)
+    return _extract("vector", multivectors, 1)
 
 
 def extract_bivector(multivectors: Tensor) -> Tensor:
     """Slots 5 to 10, as (tx, ty, tz, xy, xz, yz)."""
-    return _extract(multivectors, 2)
+    return _extract("bivector", multivectors, 2)
 
 
 def extract_axialvector(multivectors: Tensor) -> Tensor:
     """The (t, x, y, z) that :func:`embed_axialvector` would put in slots 11 to 14."""
-    return _signed(_extract(multivectors, 3).flip(-1))
+    return _signed(_extract("axialvector", multivectors, 3).flip(-1))
 
 
 def extract_pseudoscalar(multivectors: Tensor) -> Tensor:
     """Slot 15, as ``(..., 1)``."""
-    return _extract(multivectors, 4)
+    return _extract("pseudoscalar", multivectors, 4)
 
 
-def _embed(name: str, x: Tensor, grade: int) -> Tensor:
+def _embed(kind: str, x: Tensor, grade: int) -> Tensor:
     slots = GRADES[grade]
-    return torch.nn.functional.pad(checked(name, x, len(slots)), (slots[0], 15 - slots[-1]))
+    return torch.nn.functional.pad(checked(f"embed_{kind}", f"{kind}s", x, len(slots)), (slots[0], 15 - slots[-1]))
 
 
-def _extract(multivectors: Tensor, grade: int) -> Tensor:
+def _extract(kind: str, multivectors: Tensor, grade: int) -> Tensor:
+    slots = GRADES[grade]
     # A copy, so that writing to the result never changes the multivectors.
-    return checked("multivectors", multivectors, 16)[..., GRADES[grade][0] : GRADES[grade][-1] + 1].clone()
+    return checked(f"extract_{kind}", "multivectors", multivectors, 16)[..., slots[0] : slots[-1] + 1].clone()
 
 
 def _signed(vectors: Tensor) -> Tensor:
     return torch.stack([x * DUAL[slot][1] for x, slot in zip(vectors.unbind(-1), GRADES[1], strict=True)], -1)
 
 
-def checked(name: str, x: Tensor, width: int) -> Tensor:
-    if not isinstance(x, Tensor):
-        raise TypeError(f"Expected {name} to be a tensor, but got {type(x).__name__}.")
-    if x.shape[-1:] != (width,):
-        raise ValueError(f"Expected {name} of shape (..., {width}), but got {tuple(x.shape)}.")
+def checked(owner: str, name: str, x: Tensor, width: int) -> Tensor:
+    if trailing_shape(owner, name, 1, x) != (width,):
+        raise misfit(owner, Expected(name, (width,), True, ""), x)
     return x

@@ -201,12 +201,12 @@ def _bind(wiring: Wiring, inputs: Sequence[Any], named: Mapping[str, Any]) -> Sl
             raise TypeError(f"Pipeline got the input {name!r} both by position and by name.")
         if wiring.counts[name] == 1:
             slots[name] = (x,)
-        elif isinstance(x, Tensor):
+        elif not isinstance(x, (tuple, list)):
             slots[name] = (x, None)
-        elif isinstance(x, (tuple, list)) and len(x) == 2:
+        elif len(x) == 2:
             slots[name] = tuple(x)
         else:
-            raise TypeError(f"Pipeline expects {name!r} to be a pair (multivectors, scalars), but got {type(x)}.")
+            raise TypeError(f"Pipeline expects {name!r} to be a pair (multivectors, scalars), but got {len(x)} items.")
     for name in wiring.required:
         if name not in slots:
             raise TypeError(f"Pipeline needs the input {name!r}, but got {', '.join(slots) or 'none'}.")
