@@ -6,7 +6,7 @@ import torch
 import equifuse
 from equifuse import o3
 from equifuse.o3.e3mlp import NONLINEARITIES, VARIANTS
-from equifuse.o3.nonlinearities import Radial
+from equifuse.o3.e3mlp.steps import Radial
 from equifuse.testing import assert_equivariant
 from tests.o3 import references
 from tests.o3.support import assert_same, random_irreps, rows

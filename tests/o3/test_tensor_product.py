@@ -1,16 +1,19 @@
 import copy
 import itertools
+import pickle
 import random
+from functools import partial
 
 import e3nn.o3
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import equifuse
 from equifuse import SymmetryError, o3
-from equifuse.o3 import paths
 from equifuse.o3.clebsch_gordan import wigner_3j
+from equifuse.o3.products import paths
 from tests.o3 import references
 from tests.o3.support import assert_same, exchange, random_irreps, rows
 from tests.suite.support import default_dtype
@@ -137,6 +140,57 @@ def test_a_checkpoint_decides_each_sign():
     for name, buffer in ours.named_buffers():  # As DDP's broadcast from the process that loaded a checkpoint does.
         buffer.copy_(original[name])
     assert torch.equal(ours(x, y), before)
+
+
+def flip_in_place(layer):
+    layer.get_buffer(TABLE).data.neg_()
+    return layer
+
+
+def flip_by_loading(layer, **options):
+    layer.load_state_dict(layer.state_dict() | {TABLE: -layer.get_buffer(TABLE)}, **options)
+    return layer
+
+
+def flip_by_assignment(layer):
+    layer.get_buffer(TABLE).data = -layer.get_buffer(TABLE)
+    return layer
+
+
+@pytest.mark.parametrize(
+    "flip", [flip_in_place, flip_by_loading, partial(flip_by_loading, assign=True), flip_by_assignment]
+)
+@pytest.mark.parametrize("home", ["equifuse", "accelerated"])
+def test_no_sign_goes_stale(home, flip):
+    layer = (o3 if home == "equifuse" else references).FullyConnectedTensorProduct("1o", "2e", "2o")
+    equifuse.accelerate(layer)
+    x, y = rows("1o"), rows("2e")
+    expected = layer(x, y)
+    moves = [lambda m: m, copy.deepcopy, lambda m: m.bfloat16().double(), nn.Module.share_memory]
+    for move in [*moves, lambda m: pickle.loads(pickle.dumps(m))]:
+        weight = layer.weight.detach().clone()
+        layer = move(layer)
+        layer.weight.data = weight
+        parent = equifuse.Sequential(layer)
+        for _ in range(2):
+            for module in (layer, parent):
+                assert len(equifuse.explain(module, x, y).programs) == 1
+                torch.testing.assert_close(module(x, y), expected, rtol=0, atol=1e-14)
+            layer, expected = flip(layer), -expected
+
+
+def test_eager_programs_hold_the_signs_and_graphs_follow_them():
+    layer, x, y = o3.FullyConnectedTensorProduct("1o", "2e", "2o"), rows("1o"), rows("2e")
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda x: x):
+        expected = layer(x, y)
+    assert len(saved) == 3
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    graphs = [compiled, make_fx(layer)(x, y, None), torch.export.export(layer, (x, y), strict=True).module()]
+    for sign in (1, -1):
+        for graph, inputs in zip(graphs, [(x, y), (x, y, None), (x, y)], strict=True):
+            torch.testing.assert_close(graph(*inputs), sign * expected)
+        flip_in_place(layer)
 
 
 def test_rounded_tables_are_made_exact_and_others_refused():

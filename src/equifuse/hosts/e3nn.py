@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from e3nn import nn, o3
 from e3nn.math import normalize2mom
 from e3nn.nn import _fc, _gate
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
+from torch._C._functorch import is_functorch_wrapped_tensor
 
 from equifuse.hosts.activations import known
 from equifuse.hosts.fused import Fused, converts, plain, run
-from equifuse.o3.activations import rescaled
+from equifuse.o3.activations import activate_terms, rescaled
 from equifuse.o3.clebsch_gordan import Degrees
 from equifuse.o3.features import Features, Layout
-from equifuse.o3.gate import activate_terms, gate
+from equifuse.o3.gate import gate
 from equifuse.o3.linear import linear, linear_layouts
 from equifuse.o3.norm_activation import norm_factors
-from equifuse.o3.paths import MODES, degrees_of, product_layouts, tensor_product
-from equifuse.o3.saved_tables import reads_table, table_name, table_sign
+from equifuse.o3.products.paths import MODES, degrees_of, product_layouts, tensor_product
+from equifuse.o3.products.signs import SignReader, Signs, reads_table
 from equifuse.o3.weights import Weights
 from equifuse.program.activations import Activation
 from equifuse.program.value import mix
@@ -31,10 +30,6 @@ from equifuse.runtime.features import ScalarLayout, Scalars
 from equifuse.runtime.guard import memo_of
 from equifuse.runtime.rules import Equation
 from equifuse.runtime.tracer import parameter, trace
-
-
-def _given_or_own(module: Any, name: str, given: Weights, size: int) -> Weights:
-    return parameter(module, name, (size,)) if given is None and size else given
 
 
 @converts
@@ -50,14 +45,8 @@ class Linear(Fused, o3.Linear):
             raise ValueError("it has the options f_in and f_out")
         if not self.weight_numel:
             raise ValueError("it has no weights")
-
-        def equation(x: Features, weight: Weights, bias: Weights) -> Features:
-            weight = _given_or_own(self, "weight", weight, self.weight_numel)
-            bias = _given_or_own(self, "bias", bias, self.bias_numel)
-            return linear(x, self.irreps_out, self.instructions, weight, bias)
-
         layouts = linear_layouts(self.irreps_in, self.instructions, self.shared_weights, self.internal_weights)
-        return [Equation(equation, layouts)]
+        return [Equation(partial(linear, self), layouts)]
 
 
 class _Product(Fused):
@@ -70,22 +59,23 @@ class _Product(Fused):
     def equations(self) -> list[Equation]:
         if unknown := {ins.connection_mode for ins in self.instructions} - MODES.keys():
             raise ValueError(f"its connection mode {min(unknown)} is unknown")
-        tables = dict(_signs(self))
-        signs = [1.0 if degrees is None else tables.get(table_name(degrees)) for degrees in _tables_read(self)]
+        known = _sign_source(self)()
+        signs: list[Any] = [1.0 if degrees is None else known.get(degrees) for degrees in _tables_read(self)]
         if None in signs:
             raise ValueError("its Clebsch–Gordan tables are not e3nn's, or hold no data")
 
         def equation(x: Features, y: Features, weight: Weights = None) -> Features:
-            weight = _given_or_own(self, "weight", weight, self.weight_numel)
-            return tensor_product(x, y, self.irreps_out, self.instructions, weight, signs)  # type: ignore[arg-type]
+            return tensor_product(self, x, y, weight, signs)
 
         layouts = product_layouts(
             self.irreps_in1, self.irreps_in2, self.instructions, self.shared_weights, self.internal_weights
         )
         return [Equation(equation, layouts)]
 
-    def live_constants(self) -> Hashable:
-        return _signs(self)
+    def assumptions(self) -> list[Callable[[], bool]]:
+        current = _sign_source(self)
+        signs = current()
+        return [lambda: current() == signs] if any(_tables_read(self)) else []
 
 
 def _tables_read(product: Any) -> list[Degrees | None]:
@@ -98,25 +88,17 @@ def _tables_read(product: Any) -> list[Degrees | None]:
     return tables
 
 
-def _signs(product: Any) -> tuple[tuple[str, float | None], ...]:
-    """The sign of each saved table. Loading a checkpoint may flip one in place, which its version counter shows."""
-    code = product._modules["_compiled_main_left_right"]
-    tables = [(name, x) for name, x in code._buffers.items() if name.startswith("_w3j_")]
-    if not tables:
-        return ()
-    # An inference tensor has no counter, so it is read at every call.
-    stamps = [(id(x), object() if x.is_inference() else x._version) for _, x in tables]
+def _sign_source(product: Any) -> Callable[[], Signs]:
+    """A function that gives the signs of the saved tables as they then are, or none if those hold no data."""
     memo: Any = memo_of(product)
-    if memo.get("signs", [None])[0] != stamps:
-        with _disable_current_modes(), torch._C._DisableFuncTorch():
-            signs = tuple((name, _sign(name, x)) for name, x in tables)
-        memo["signs"] = stamps, signs, tables  # The tables are kept, so that their ids are not used again.
-    return memo["signs"][1]
+    reader, children = memo.setdefault("signs", SignReader(_tables_read(product))), product._modules
 
+    def current() -> Signs:
+        tables = reader.tables(children["_compiled_main_left_right"]._buffers)
+        is_plain = all(type(x) is Tensor and not is_functorch_wrapped_tensor(x) for x in tables)
+        return reader.signs(tables) if is_plain else {}
 
-def _sign(name: str, table: Tensor) -> float | None:
-    l1, l2, l3 = map(int, name.split("_")[2:])
-    return table_sign(table, (l1, l2, l3)) if type(table) is Tensor and not table.is_meta else None
+    return current
 
 
 @converts

@@ -5,7 +5,7 @@ A converted class derives from the host's and adds no state, so converting a mod
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -20,7 +20,7 @@ from equifuse.runtime.call import Shapes, play
 from equifuse.runtime.guard import Guard, memo_of
 from equifuse.runtime.rules import RULES, Equation, hook_tables
 from equifuse.runtime.tape import Call, Parameter, Run, Tape
-from equifuse.runtime.tracer import record, watch
+from equifuse.runtime.tracer import assume, record, watch
 
 # What reading a module that is not as its constructor left it may raise. The message is the reason in the report.
 NOT_UNDERSTOOD = (ValueError, TypeError, AttributeError)
@@ -46,8 +46,8 @@ class Fused:
         """One equation, or one on either side of an attention. Raises if an option is not understood."""
         raise NotImplementedError
 
-    def live_constants(self) -> Hashable:
-        """What the equations read from the values of tensors, which a guard cannot see change."""
+    def assumptions(self) -> Sequence[Callable[[], bool]]:
+        """Tests that what the equations now read from the values of tensors is still so."""
         return ()
 
     def __prepare_scriptable__(self) -> None:
@@ -73,14 +73,15 @@ def _as_child(module: Any) -> Equation | None:
     """The equation that a parent may trace through."""
     try:
         first, *others = _equations(module)
-        return None if others or module.live_constants() else _watching(module, first)
+        return None if others else _watching(module, first)
     except NOT_UNDERSTOOD:
         return None
 
 
-def _watching(module: nn.Module, equation: Equation) -> Equation:
+def _watching(module: Any, equation: Equation) -> Equation:
     def trace(*inputs: Any) -> Any:
         watch(*tree(module))
+        assume(*module.assumptions())
         return equation.trace(*inputs)
 
     return Equation(trace, equation.layouts)
@@ -124,8 +125,8 @@ class Plan(NamedTuple):
 
 def plan(module: Any, shapes: Shapes) -> Plan:
     """For inputs of these trailing shapes. It is remembered until the module changes."""
-    memo, key = memo_of(module), (shapes, module.live_constants())
-    for guard, known in memo.get(key, ()):
+    memo = memo_of(module)
+    for guard, known in memo.get(shapes, ()):
         if guard.holds(module):
             return known
     try:
@@ -133,7 +134,8 @@ def plan(module: Any, shapes: Shapes) -> Plan:
         new = Plan(tapes, tuple(_tensors(module, tapes)))
     except NOT_UNDERSTOOD as error:
         new = Plan(obstacle=str(error))
-    memo.remember(key, Guard(module, tree(module), ()), new)
+    assumed = [test for part in tree(module) if isinstance(part, Fused) for test in part.assumptions()]
+    memo.remember(shapes, Guard(module, tree(module), (), assumed), new)
     return new
 
 

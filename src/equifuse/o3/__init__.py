@@ -3,14 +3,14 @@
 from equifuse.o3.dropout import Dropout
 from equifuse.o3.e3mlp import E3MLP
 from equifuse.o3.features import Features, Layout
+from equifuse.o3.functional import copy_invariants, expand_per_copy
 from equifuse.o3.gate import Gate
 from equifuse.o3.glu import EquivariantGLU, GLUFeedForward
 from equifuse.o3.irreps import Irrep, Irreps
 from equifuse.o3.linear import Linear
 from equifuse.o3.norm_activation import NormActivation
-from equifuse.o3.per_copy import copy_invariants, expand_per_copy
+from equifuse.o3.products.layers import FullyConnectedTensorProduct, TensorProduct
 from equifuse.o3.rms_norm import RMSNorm
-from equifuse.o3.tensor_product import FullyConnectedTensorProduct, TensorProduct
 
 __all__ = [
     "E3MLP",

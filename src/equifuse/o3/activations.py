@@ -1,21 +1,83 @@
-"""The constant by which e3nn rescales an activation, and the activation's parity."""
+"""Activations of scalar terms, each rescaled to unit mean square as e3nn does it."""
 
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
 from functools import cache
 
 import torch
 from torch import Tensor, nn
 
+from equifuse.block import Block
+from equifuse.o3.features import Features, Layout, irrep_after
+from equifuse.o3.irreps import Irreps
 from equifuse.program.activations import Activation
+from equifuse.runtime.activations import ActivationLike, as_module, traced
+from equifuse.runtime.features import ScalarLayout, Scalars, SymmetryError
+from equifuse.runtime.rules import is_fusable
+from equifuse.runtime.tracer import watch
+
+Activations = Sequence[ActivationLike | None]
+
+
+def activate_terms(x: Features, irreps: Irreps, activations: Sequence[Activation | None]) -> Features:
+    """Each term of ``irreps`` through its own activation, or as it is for ``None``."""
+    terms = x.split(*([term] for term in irreps))
+    return Features.concat([y if act is None else y.apply(act) for y, act in zip(terms, activations, strict=True)])
+
+
+class TermActivations(Block):
+    """``⊕ c φ(x)``, with one activation for each term of scalars."""
+
+    def __init__(self, role: str, irreps: Irreps, activations: Activations) -> None:
+        super().__init__(x=Layout(irreps))
+        if any(ir.l for _, ir in irreps):
+            raise SymmetryError(f"Elementwise functions apply to scalars only, but irreps_{role} is {irreps}.")
+        if isinstance(activations, str) or not isinstance(activations, Sequence) or len(activations) != len(irreps):
+            raise ValueError(f"act_{role} must list one activation for each term of {irreps}, but got {activations!r}.")
+        acts = [None if given is None else Normalized(as_module(given)) for given in activations]
+        self.acts = nn.ModuleList(acts)  # type: ignore[arg-type]
+        self.irreps_in = irreps
+        self.irreps_out = Irreps(
+            [
+                (mul, ir if act is None else irrep_after(ir, str(act.f), act.parity))
+                for (mul, ir), act in zip(irreps, acts, strict=True)
+            ]
+        )
+
+    def trace(self, x: Features) -> Features:
+        watch(self.acts)
+        return activate_terms(x, self.irreps_in, [None if act is None else _equation(act) for act in self.acts])
+
+
+class Normalized(Block):
+    """``cst · f(x)``, of unit mean square on normal inputs."""
+
+    def __init__(self, f: nn.Module) -> None:
+        super().__init__(x=ScalarLayout())
+        self.f = f
+        self.cst, self.parity = _measure(f)
+
+    def activation(self) -> Activation:
+        return rescaled(traced(self.f, self.parity), self.cst)
+
+    def trace(self, x: Scalars) -> Scalars:
+        return x.apply(self.activation())
+
+
+def _equation(module: nn.Module) -> Activation:
+    if type(module) is Normalized and is_fusable(module):
+        watch(module)
+        return module.activation()
+    return traced(module, getattr(module, "parity", 0))
 
 
 def rescaled(activation: Activation, factor: float) -> Activation:
     return Activation(activation.name, lambda x: activation(x) * factor, activation.parity)
 
 
-def measure(module: nn.Module) -> tuple[float, int]:
+def _measure(module: nn.Module) -> tuple[float, int]:
     """The factor that gives an activation unit mean square on normal inputs, and its parity.
 
     The factor is e3nn's: it is in no checkpoint, so it must come from the very same sample. An integral would differ

@@ -2,23 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
-from torch import nn
-
 from equifuse.block import Block
-from equifuse.o3.activations import measure, rescaled
-from equifuse.o3.features import Features, Layout, irrep_after
+from equifuse.o3.activations import Activations, TermActivations
+from equifuse.o3.features import Features, Layout
 from equifuse.o3.irreps import Irreps, IrrepsLike, as_irreps
-from equifuse.o3.tensor_product import scaling_product
-from equifuse.program.activations import Activation
-from equifuse.runtime.activations import ActivationLike, as_module, traced
-from equifuse.runtime.features import ScalarLayout, Scalars, SymmetryError
-from equifuse.runtime.rules import is_fusable
-from equifuse.runtime.tracer import trace, watch
-
-Activations = Sequence[ActivationLike | None]
+from equifuse.o3.products.layers import scaling_product
+from equifuse.runtime.tracer import trace
 
 
 def gate(
@@ -37,12 +29,6 @@ def gate(
     unsorted = Features(parts, tuple(blocks[i] for i in positions))
     scalars, gates, gated = unsorted.split(irreps_scalars, irreps_gates, irreps_gated)
     return Features.concat([act_scalars(scalars), multiply(gated, act_gates(gates))])
-
-
-def activate_terms(x: Features, irreps: Irreps, activations: Sequence[Activation | None]) -> Features:
-    """Each term of ``irreps`` through its own activation, or as it is for ``None``."""
-    terms = x.split(*([term] for term in irreps))
-    return Features.concat([y if act is None else y.apply(act) for y, act in zip(terms, activations, strict=True)])
 
 
 class Gate(Block):
@@ -83,49 +69,3 @@ class Gate(Block):
         )
         y = gate(features, self.irreps_scalars, act_scalars, self.irreps_gates, act_gates, self.irreps_gated, multiply)
         return y.regroup(self.irreps_out)
-
-
-class TermActivations(Block):
-    """``⊕ c φ(x)``, with one activation for each term of scalars."""
-
-    def __init__(self, role: str, irreps: Irreps, activations: Activations) -> None:
-        super().__init__(x=Layout(irreps))
-        if any(ir.l for _, ir in irreps):
-            raise SymmetryError(f"Elementwise functions apply to scalars only, but irreps_{role} is {irreps}.")
-        if isinstance(activations, str) or not isinstance(activations, Sequence) or len(activations) != len(irreps):
-            raise ValueError(f"act_{role} must list one activation for each term of {irreps}, but got {activations!r}.")
-        acts = [None if given is None else Normalized(as_module(given)) for given in activations]
-        self.acts = nn.ModuleList(acts)  # type: ignore[arg-type]
-        self.irreps_in = irreps
-        self.irreps_out = Irreps(
-            [
-                (mul, ir if act is None else irrep_after(ir, str(act.f), act.parity))
-                for (mul, ir), act in zip(irreps, acts, strict=True)
-            ]
-        )
-
-    def trace(self, x: Features) -> Features:
-        watch(self.acts)
-        return activate_terms(x, self.irreps_in, [None if act is None else _equation(act) for act in self.acts])
-
-
-class Normalized(Block):
-    """``cst · f(x)``, of unit mean square on normal inputs."""
-
-    def __init__(self, f: nn.Module) -> None:
-        super().__init__(x=ScalarLayout())
-        self.f = f
-        self.cst, self.parity = measure(f)
-
-    def activation(self) -> Activation:
-        return rescaled(traced(self.f, self.parity), self.cst)
-
-    def trace(self, x: Scalars) -> Scalars:
-        return x.apply(self.activation())
-
-
-def _equation(module: nn.Module) -> Activation:
-    if type(module) is Normalized and is_fusable(module):
-        watch(module)
-        return module.activation()
-    return traced(module, getattr(module, "parity", 0))

@@ -7,10 +7,10 @@ from typing import Any
 from torch import nn
 
 from equifuse.block import Block
-from equifuse.o3.bilinear import SelfProduct
 from equifuse.o3.features import SIZES, Features, Layout
 from equifuse.o3.irreps import IrrepsLike, as_irreps
 from equifuse.o3.linear import Linear
+from equifuse.o3.products.self_product import SelfProduct
 from equifuse.runtime.dense import mlp
 from equifuse.runtime.features import ScalarLayout
 from equifuse.runtime.options import check_choice, check_count, check_flag

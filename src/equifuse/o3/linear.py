@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from equifuse.o3.weights import Shape, Weighted, Weights, split_weights, weight_
 from equifuse.program import value as v
 from equifuse.runtime import features as runtime
 from equifuse.runtime.features import SymmetryError
-from equifuse.runtime.options import check_choice, check_index
+from equifuse.runtime.options import check_choice, check_flag, check_index
 
 BIAS = -1
 
@@ -29,17 +29,17 @@ class Instruction(NamedTuple):
     path_weight: float
 
 
-def linear(
-    x: Features, irreps_out: Irreps, instructions: Sequence[Instruction], weight: Weights, bias: Weights
-) -> Features:
-    """``y[i_out] = Σ path_weight · Wᵀ x[i_in]``, plus the biases."""
-    sums = [[v.zeros(mul, ir.dim)] for mul, ir in irreps_out]
-    for flat, paths in zip((weight, bias), _paths_and_biases(instructions), strict=True):
-        for ins, w in zip(paths, split_weights(flat, [ins.path_shape for ins in paths]), strict=True):
+def linear(layer: Any, x: Features, weight: Weights, bias: Weights) -> Features:
+    """The equation of :class:`Linear`, for any module with its attributes and parameters."""
+    sums = [[v.zeros(mul, ir.dim)] for mul, ir in layer.irreps_out]
+    for name, given, paths in zip(
+        ("weight", "bias"), (weight, bias), _paths_and_biases(layer.instructions), strict=True
+    ):
+        for ins, w in zip(paths, split_weights(layer, name, given, [ins.path_shape for ins in paths]), strict=True):
             if w.view.size:
                 y = w.vector() if ins.i_in == BIAS else w.mix(w.view, x.blocks[ins.i_in])
                 sums[ins.i_out].append(y * ins.path_weight)
-    return Features(irreps_out, tuple(v.add(*terms) for terms in sums))
+    return Features(layer.irreps_out, tuple(v.add(*terms) for terms in sums))
 
 
 def linear_layouts(
@@ -96,9 +96,7 @@ class Linear(Weighted):
         nn.init.zeros_(self.bias)
 
     def trace(self, features: Features, weight: Weights = None, bias: Weights = None) -> Features:
-        weight = self._given_or_own("weight", weight, self.weight_numel)
-        bias = self._given_or_own("bias", bias, self.bias_numel)
-        return linear(features, self.irreps_out, self.instructions, weight, bias)
+        return linear(self, features, weight, bias)
 
     def _weighted(self) -> list[int]:
         return [i for i, ins in enumerate(self.instructions) if ins.i_in != BIAS]
@@ -138,7 +136,7 @@ def _biases(irreps_out: Irreps, flags: bool | Sequence[bool] | None) -> list[Ins
         flags = [bool(flags) and ir == EVEN for _, ir in irreps_out]
     if not isinstance(flags, Sequence) or len(flags) != len(irreps_out):
         raise ValueError(f"biases must be True, False or one flag for each term of {irreps_out}, but got {flags!r}.")
-    chosen = [(o, irreps_out[o]) for o, flag in enumerate(flags) if flag]
+    chosen = [(o, irreps_out[o]) for o, flag in enumerate(flags) if check_flag("biases", flag)]
     for _, term in chosen:
         if term.ir != EVEN:
             raise SymmetryError(f"Constants are added to 0e only, but biases asks for one on {term}.")

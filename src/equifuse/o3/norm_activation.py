@@ -10,14 +10,15 @@ from torch import nn
 from equifuse.block import Block
 from equifuse.o3.features import Features, Layout
 from equifuse.o3.irreps import EVEN, Irreps, IrrepsLike, as_irreps
+from equifuse.o3.products.layers import TensorProduct, scaling_product
 from equifuse.o3.radial import RATIOS
-from equifuse.o3.tensor_product import TensorProduct, scaling_product
 from equifuse.program import functions as f
 from equifuse.program.activations import Activation
 from equifuse.program.value import shared
 from equifuse.program.view import View
 from equifuse.runtime.activations import ActivationLike, as_module, traced
 from equifuse.runtime.features import ScalarLayout, Scalars
+from equifuse.runtime.options import check_flag
 from equifuse.runtime.tracer import parameter, trace
 
 
@@ -57,7 +58,7 @@ class NormActivation(Block):
         if epsilon is not None and not 0 < epsilon < math.inf:
             raise ValueError(f"epsilon must be positive and finite, but got {epsilon}.")
         self.irreps_in = self.irreps_out = as_irreps(irreps_in)
-        self.normalize, self.bias = normalize, bias
+        self.normalize, self.bias = check_flag("normalize", normalize), check_flag("bias", bias)
         self.epsilon = 1e-8 if normalize and epsilon is None else epsilon
         self.norm = SquaredNorms(self.irreps_in)
         self.scalar_nonlinearity = as_module(scalar_nonlinearity)

@@ -18,6 +18,7 @@ from equifuse.program.program import Argument
 from equifuse.program.value import Value
 from equifuse.program.view import View
 from equifuse.runtime.features import Features, Layout, Scalars, SharedLayout
+from equifuse.runtime.options import check_flag
 from equifuse.runtime.tracer import parameter
 
 Shape = tuple[int, ...]
@@ -62,7 +63,7 @@ class RowWeights(Features):
         return self.blocks
 
 
-Weights = View | RowWeights | None  # None stands for a vector with no elements.
+Weights = View | RowWeights | None  # None stands for the layer's own.
 
 
 def weight_layout(shapes: Sequence[Shape], shared: bool, internal: bool) -> Layout:
@@ -93,10 +94,12 @@ class PathWeights:
         return v.scatter([(targets, v.gather(self.row, positions) * v.gather(x, sources))], matrix.shape[1])
 
 
-def split_weights(weights: Weights, shapes: Sequence[Shape]) -> list[PathWeights]:
-    if isinstance(weights, RowWeights):
-        return [PathWeights(View.whole(0, shape), row) for shape, row in zip(shapes, weights.blocks, strict=True)]
-    flat = View.whole(0, (0,)) if weights is None else weights
+def split_weights(layer: nn.Module, name: str, given: Weights, shapes: Sequence[Shape]) -> list[PathWeights]:
+    """Each path's part of the weights that were passed in, or else of the layer's own."""
+    if isinstance(given, RowWeights):
+        return [PathWeights(View.whole(0, shape), row) for shape, row in zip(shapes, given.blocks, strict=True)]
+    size = sum(map(math.prod, shapes))
+    flat = given or (parameter(layer, name, (size,)) if size else View.whole(0, (0,)))
     return [PathWeights(flat[span].reshape(*shape)) for shape, span in zip(shapes, spans(shapes), strict=True)]
 
 
@@ -107,12 +110,12 @@ def spans(shapes: Sequence[Shape]) -> list[slice]:
 
 def weight_modes(internal: bool | None, shared: bool | None) -> tuple[bool, bool]:
     """``(internal_weights, shared_weights)`` with their defaults filled in."""
-    shared = True if shared is None else shared
+    shared = shared is None or check_flag("shared_weights", shared)
     if internal and not shared:
         raise ValueError(
             "A layer's own weights are shared by all rows. For per-row weights set internal_weights=False."
         )
-    return shared if internal is None else internal, shared
+    return shared if internal is None else check_flag("internal_weights", internal), shared
 
 
 class Weighted(Block):
@@ -136,9 +139,6 @@ class Weighted(Block):
             self.register_parameter(name, nn.Parameter(torch.empty(size)))
         else:
             self.register_buffer(name, torch.empty(0))
-
-    def _given_or_own(self, name: str, given: Weights, size: int) -> Weights:
-        return parameter(self, name, (size,)) if given is None and size else given
 
     def reset_parameters(self) -> None:
         """Standard normal weights. ``output_mask`` is 1 on the components that a path reaches."""

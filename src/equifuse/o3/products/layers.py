@@ -12,12 +12,13 @@ from torch import Tensor
 
 from equifuse.o3.features import COUPLING_RULE, Features
 from equifuse.o3.irreps import Irreps, IrrepsLike, as_irreps
-from equifuse.o3.paths import MODES, Instruction, product_layouts, tensor_product
-from equifuse.o3.saved_tables import SavedTables, right_reads_table
+from equifuse.o3.products.paths import MODES, Instruction, product_layouts, tensor_product
+from equifuse.o3.products.saved_tables import SavedTables
+from equifuse.o3.products.signs import right_reads_table
 from equifuse.o3.weights import Weighted, Weights, weight_modes
+from equifuse.runtime.call import call
 from equifuse.runtime.features import SymmetryError
 from equifuse.runtime.options import check_choice, check_index
-from equifuse.runtime.tracer import watch
 
 Variances = Sequence[float] | Tensor | None
 
@@ -87,12 +88,10 @@ class TensorProduct(Weighted):
         self._compiled_main_left_right.reset_parameters()
 
     def forward(self, x: Tensor, y: Tensor, weight: Tensor | list[Tensor] | None = None) -> Tensor:
-        return super().forward(x, y, self._flat(weight))
+        return call(self, (x, y, self._flat(weight)))
 
     def trace(self, x: Features, y: Features, weight: Weights = None) -> Features:
-        watch(tables := self._compiled_main_left_right)
-        weight = self._given_or_own("weight", weight, self.weight_numel)
-        return tensor_product(x, y, self.irreps_out, self.instructions, weight, tables.path_signs())
+        return tensor_product(self, x, y, weight, self._compiled_main_left_right.path_signs())
 
     def right(self, y: Tensor, weight: Tensor | list[Tensor] | None = None) -> Tensor:
         """The matrices ``M`` of shape ``(..., irreps_in1.dim, irreps_out.dim)`` with ``layer(x, y) = x M``."""

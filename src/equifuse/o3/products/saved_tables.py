@@ -1,8 +1,8 @@
-"""The Clebsch–Gordan tables in a tensor product's state dict. Their signs differ between e3nn's versions."""
+"""The buffers that e3nn's tensor products have in their state dicts."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,40 +10,12 @@ from torch import Tensor, nn
 
 from equifuse.o3.clebsch_gordan import Degrees, wigner_3j
 from equifuse.o3.irreps import Irreps
-from equifuse.o3.paths import Instruction, degrees_of
+from equifuse.o3.products.paths import Instruction, degrees_of
+from equifuse.o3.products.signs import SignReader, Signs, reads_table, table_name, table_sign
 from equifuse.program.functions import where
 from equifuse.program.value import Value, shared
-from equifuse.runtime.tracer import parameter
-
-
-def table_name(degrees: Degrees) -> str:
-    return "_w3j_{}_{}_{}".format(*degrees)
-
-
-def reads_table(ins: Instruction, degrees: Degrees) -> bool:
-    """Whether e3nn computes this path from a saved table. For the others it has a formula, of a fixed sign."""
-    mode = ins.connection_mode
-    if 0 in ins.path_shape or (mode == "uuu" and degrees == (1, 1, 1)):
-        return False
-    has_formula = mode in ("uvw", "uvv", "uuu") or (mode in ("uvu", "uuw") and ins.has_weight)
-    return not (has_formula and 0 in degrees)
-
-
-def right_reads_table(ins: Instruction, degrees: Degrees) -> bool:
-    """The same for e3nn's ``right`` method, whose tables are saved apart."""
-    has_formula = ins.connection_mode in ("uvw", "uuu") or (ins.connection_mode in ("uvu", "uvv") and ins.has_weight)
-    return 0 not in ins.path_shape and not (has_formula and 0 in degrees)
-
-
-def table_sign(table: Tensor, degrees: Degrees) -> float | None:
-    """1 or -1 if this is the exact table or its negative, up to its rounding. Otherwise ``None``."""
-    exact = torch.tensor(wigner_3j(*degrees), device="cpu")
-    table = table.detach().to("cpu", torch.float64)
-    for sign in (1.0, -1.0):
-        # Entries are at most 1, and may have passed through bfloat16.
-        if table.shape == exact.shape and (table - sign * exact).abs().max() < 2**-8:
-            return sign
-    return None
+from equifuse.runtime import choice
+from equifuse.runtime.tracer import assume, parameter, watch
 
 
 class SavedTables(nn.Module):
@@ -71,10 +43,21 @@ class SavedTables(nn.Module):
         self._refill({})
 
     def path_signs(self) -> list[Value | float]:
-        """While a product is traced. Every call reads the buffers, however they were set: by DDP's broadcast, say."""
-        return [1.0 if degrees is None else self._traced_sign(degrees) for degrees in self.tables]
+        """While a product is traced. They follow the buffers, however those are set: by DDP's broadcast, say."""
+        watch(self)
+        reader, buffers = SignReader(self.tables), self._buffers
 
-    def _traced_sign(self, degrees: Degrees) -> Value:
+        def known() -> Signs:
+            """Only for eager calls on the CPU. A GPU would have to wait, and a graph may be given other buffers."""
+            tables = reader.tables(buffers)
+            return reader.signs(tables) if tables and choice.is_plain_cpu(tables) else {}
+
+        signs = known()
+        if reader.names:
+            assume(lambda: known() == signs)
+        return [1.0 if d is None else signs.get(d) or self._read_by_program(d) for d in self.tables]
+
+    def _read_by_program(self, degrees: Degrees) -> Value:
         exact = wigner_3j(*degrees)
         largest = int(exact.argmax()) if exact.max() > 0 else int(exact.argmin())
         entry = parameter(self, table_name(degrees), exact.shape).reshape(exact.size)[largest : largest + 1]
@@ -86,17 +69,16 @@ class SavedTables(nn.Module):
     def _degrees(self) -> list[Degrees]:
         return list(dict.fromkeys(filter(None, self.tables)))
 
-    def _signs(self) -> dict[Degrees, float | None]:
-        tables = {degrees: self.get_buffer(table_name(degrees)) for degrees in self._degrees()}
-        return {degrees: table_sign(table, degrees) for degrees, table in tables.items() if not table.is_meta}
+    def _signs(self) -> Signs:
+        return {degrees: table_sign(self.get_buffer(table_name(degrees)), degrees) for degrees in self._degrees()}
 
-    def _exact(self, signs: Mapping[Degrees, float | None]) -> dict[str, Tensor]:
+    def _exact(self, signs: Signs) -> dict[str, Tensor]:
         tables = {table_name(d): wigner_3j(*d) * (signs.get(d) or 1) for d in self._degrees()}
         triangles = {name: torch.triu_indices(n, n, 1, device="cpu") for name, n in self.triangles.items()}
         return {name: torch.as_tensor(table, device="cpu") for name, table in tables.items()} | triangles
 
     @torch.inference_mode(False)
-    def _refill(self, signs: Mapping[Degrees, float | None]) -> None:
+    def _refill(self, signs: Signs) -> None:
         for name, exact in self._exact(signs).items():
             setattr(self, name, exact.to(self.get_buffer(name)))
 

@@ -11,12 +11,12 @@ from itertools import pairwise
 from torch import nn
 
 from equifuse.block import Block
-from equifuse.o3.bilinear import SelfProduct
+from equifuse.o3.e3mlp.steps import FiLM, GateByScalars, GateInto, GateMagnitudes, Radial, Residual
 from equifuse.o3.features import SIZES, Features, Layout
 from equifuse.o3.glu import EquivariantGLU
 from equifuse.o3.irreps import Irreps, IrrepsLike, as_irreps
 from equifuse.o3.linear import Linear
-from equifuse.o3.nonlinearities import FiLM, GateByScalars, GateInto, GateMagnitudes, Radial, Residual
+from equifuse.o3.products.self_product import SelfProduct
 from equifuse.o3.rms_norm import RMSNorm
 from equifuse.runtime.activations import NAMED
 from equifuse.runtime.options import check_choice, check_count, check_flag

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 from torch import Tensor
 
 from equifuse.o3.features import SIZES, Features, Layout
@@ -53,7 +55,12 @@ def _numbers(irreps: IrrepsLike) -> tuple[int, ...]:
 
 @constant_when_compiled
 def _constant_numbers(irreps: IrrepsLike) -> tuple[int, ...]:
-    return _flattened(as_irreps(irreps))
+    return _parsed(irreps) if isinstance(irreps, str) else _flattened(as_irreps(irreps))
+
+
+@lru_cache(maxsize=256)  # Parsing takes longer than a small call.
+def _parsed(irreps: str) -> tuple[int, ...]:
+    return _flattened(Irreps(irreps))
 
 
 def _flattened(irreps: IrrepsLike) -> tuple[int, ...]:

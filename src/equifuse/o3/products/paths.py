@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import combinations, product
 from math import comb
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from equifuse.o3.clebsch_gordan import Degrees, couple, entries, factor
 from equifuse.o3.features import Features, Layout
@@ -33,16 +33,13 @@ class Instruction(NamedTuple):
     path_shape: Shape
 
 
-def tensor_product(
-    x: Features,
-    y: Features,
-    irreps_out: Irreps,
-    instructions: Sequence[Instruction],
-    weight: Weights,
-    signs: Sequence[Value | float],
-) -> Features:
-    """The sum of the paths. ``signs`` holds each path's table relative to e3nn 0.6's: 1 or -1."""
-    weights = iter(split_weights(weight, _weight_shapes(instructions)))
+def tensor_product(layer: Any, x: Features, y: Features, weight: Weights, signs: Sequence[Value | float]) -> Features:
+    """The equation of :class:`TensorProduct`, for any module with its attributes and parameters.
+
+    ``signs`` holds each path's table relative to e3nn 0.6's: 1 or -1.
+    """
+    irreps_out, instructions = layer.irreps_out, layer.instructions
+    weights = iter(split_weights(layer, "weight", weight, _weight_shapes(instructions)))
     degrees = [degrees_of(ins, x.irreps, y.irreps, irreps_out) for ins in instructions]
     operands = [(x.blocks[ins.i_in1], y.blocks[ins.i_in2]) for ins in instructions]
     ready = _coupled_together(instructions, degrees, operands)
