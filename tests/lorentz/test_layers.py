@@ -91,6 +91,8 @@ def test_bad_values_fail_at_construction(build, message):
         (lambda: lorentz.EquiLinear(1, 1, 8, 8), "Expected a PrimitivesConfig.*but got 8"),
         (lambda: lorentz.EquiLinear(1, 1, GROUP, None), "in_s_channels must be an integer"),
         (lambda: lorentz.PrimitivesConfig(subgroup="false"), "True or False"),
+        (lambda: lorentz.EquiLinear(1, 1, GROUP, bias="false"), "bias must be True or False"),
+        (lambda: lorentz.EquiLayerNorm(1, elementwise_affine="false"), "elementwise_affine must be True or False"),
         (lambda: mlp(mv_channels=None), "mv_channels must be an integer"),
     ],
 )

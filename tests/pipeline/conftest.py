@@ -1,7 +1,7 @@
 import pytest
 
 import equifuse
-from equifuse.pipeline import registry
+from equifuse.pipeline.transforms import registry
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ from torch import nn
 
 from equifuse.o3.e3mlp import NONLINEARITIES, VARIANTS
 from equifuse.pipeline import FeatureSpec, MultivectorSpec, RecipeError, limits, load
-from equifuse.pipeline.transforms import BUILT_IN
+from equifuse.pipeline.transforms.built_in import BUILT_IN
 from tests.pipeline.recipes import CLEAN, MULTIVECTORS, recipe, stage
 
 

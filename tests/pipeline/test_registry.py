@@ -18,8 +18,8 @@ from equifuse.pipeline import (
     load,
     register_o3_transforms,
     register_transform,
-    registry,
 )
+from equifuse.pipeline.transforms import registry
 from tests.pipeline.recipes import IRREPS, LAYOUT, recipe, stage
 
 pytestmark = pytest.mark.usefixtures("interpreted")

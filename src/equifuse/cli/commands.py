@@ -75,7 +75,7 @@ def check(
     with _mistakes(as_json):
         if not tolerance < float("inf"):
             raise ValueError(f"--tolerance must be finite, but got {tolerance}.")
-        from equifuse.pipeline import inspection
+        from equifuse.cli import inspection
 
         _import_plugins(plugin)
         report = inspection.check(recipe, _input_specs(inputs), tolerance)
@@ -104,7 +104,8 @@ def bench(
     with _mistakes(as_json):
         import torch
 
-        from equifuse.pipeline import load, timing
+        from equifuse.cli import timing
+        from equifuse.pipeline import load
 
         _import_plugins(plugin)
         pipeline, place = load(recipe, _input_specs(inputs)), _device(device)
@@ -128,7 +129,7 @@ def transforms(plugin: Plugins = None, as_json: Json = False) -> None:
     from equifuse.cli import tables
 
     with _mistakes(as_json):
-        from equifuse.pipeline.registry import catalogue
+        from equifuse.cli.catalogue import catalogue
 
         _import_plugins(plugin)
         report = {"ok": True, "transforms": catalogue()}

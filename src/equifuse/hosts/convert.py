@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parameter import is_lazy
 
-from equifuse.block import Block
-from equifuse.hosts import fused, libraries
-from equifuse.hosts.fused import CLASSES, NOT_UNDERSTOOD, ChildError, Fused
+from equifuse.hosts import libraries
+from equifuse.hosts.fused import CLASSES, NOT_UNDERSTOOD, ChildError, Fused, written_type
+from equifuse.hosts.profile import profile
 from equifuse.hosts.report import Entry, Report
-from equifuse.hosts.trial import Trial, compare, profile
-from equifuse.runtime.call import Shapes
+from equifuse.hosts.survey import idle_device, survey
+from equifuse.hosts.trial import Trial, compare
 from equifuse.runtime.guard import MEMO
 
 
@@ -42,7 +41,7 @@ def accelerate(
     for kind in set(map(type, model.modules())):
         libraries.load(kind)
     if example_inputs is None and example_kwargs is None:
-        return Report(type(model).__name__, _convert(model), _idle_device(model))
+        return Report(type(model).__name__, _convert(model), idle_device(model))
 
     trial = Trial(model, example_inputs, example_kwargs or {})
     was_fused = {module: type(module) for module in model.modules() if isinstance(module, Fused)}
@@ -56,7 +55,7 @@ def accelerate(
     try:
         entries = _convert(model)
         agreement = compare(before, trial.run(), tolerance)
-        return Report(type(model).__name__, entries, _idle_device(model), agreement, profile(trial, entries))
+        return Report(type(model).__name__, entries, idle_device(model), agreement, profile(trial, entries))
     except BaseException:
         restore(model)
         raise
@@ -68,12 +67,6 @@ def restore(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, Fused):
             _restore(module)
-
-
-def _idle_device(model: nn.Module) -> str | None:
-    """The model's device, if kernels do not run there."""
-    x = next(model.parameters(), None)
-    return None if x is None or x.is_cpu or fused.runs_kernels(x) else x.device.type
 
 
 def _check_module(caller: str, model: Any) -> None:
@@ -88,14 +81,6 @@ def _restore(module: Any) -> None:
     vars(module).pop(MEMO, None)
 
 
-def _written_type(module: nn.Module) -> type:
-    """A module's class, below those that PyTorch generates for parametrizations and for FSDP."""
-    kind: type = type(module)
-    while kind.__module__.startswith(("torch.nn.utils.parametrize", "torch.distributed.fsdp")):
-        kind = kind.__bases__[-1]
-    return kind
-
-
 def _rebased(kind: type, old: type, new: type) -> type:
     """The class, with ``new`` in the place of its ancestor ``old``."""
     if kind is old or not issubclass(kind, old):
@@ -105,14 +90,14 @@ def _rebased(kind: type, old: type, new: type) -> type:
 
 def _convert(model: nn.Module) -> tuple[Entry, ...]:
     reasons = {module: _convert_one(module) for module in model.modules()}
-    return tuple(_entries(model, "", reasons, set()))
+    return survey(model, reasons)
 
 
 def _convert_one(module: Any) -> str | None:
     """Convert a module if it is understood. Returns why not, if it is one that users would expect to be."""
     if isinstance(module, torch.jit.ScriptModule):
         return "it is TorchScript: accelerate the model that it was compiled from"
-    kind = _written_type(module)
+    kind = written_type(module)
     if reason := libraries.untested(kind):
         return reason
     if kind not in CLASSES and kind not in CLASSES.values():
@@ -130,47 +115,3 @@ def _convert_one(module: Any) -> str | None:
         _restore(module)
         return str(error)
     return None
-
-
-def _entries(module: Any, name: str, reasons: Mapping[nn.Module, str | None], seen: set[nn.Module]) -> Iterator[Entry]:
-    """The largest fused modules, and what is left around them."""
-    if module in seen:
-        return
-    seen.add(module)
-    reason, kind = reasons[module], _written_type(module).__name__
-    if isinstance(module, Block):
-        yield Entry(name, kind, _size(module), fused=True)
-        return
-    if reason is None and issubclass(type(module), Fused):
-        reason = fused.plan(module, _likely_shapes(module)).obstacle or None
-        if reason is None:
-            yield Entry(name, kind, _size(module), fused=True)
-            return
-    children = {key: child for key, child in module.named_children() if not _is_part(module, key, child)}
-    own = _size(module) - _size(nn.ModuleList(children.values()))
-    if reason or own or not (children or isinstance(module, nn.ModuleList | nn.ModuleDict)):
-        yield Entry(name, kind, own, False, reason)
-    for key, child in children.items():
-        yield from _entries(child, f"{name}.{key}" if name else key, reasons, seen)
-
-
-def _likely_shapes(module: Any) -> Shapes:
-    """Trailing shapes of inputs that fit. An open axis is as wide as the module's weights for it, if it has any."""
-    widths = [len(x) for x in module.parameters(recurse=False) if x.ndim]
-    return tuple(
-        None if layout.optional else tuple([*widths, 1, 1][i] if n is None else n for n in layout.shape)
-        for i, layout in enumerate(module.equations()[0].layouts.values())
-    )
-
-
-def _is_part(parent: nn.Module, name: str, child: nn.Module) -> bool:
-    """Whether a user thinks of a child as its parent's own code or weights."""
-    return (
-        isinstance(parent, torch.jit.ScriptModule)
-        or name in (*vars(parent).get("__codegen__", ()), "parametrizations")
-        or isinstance(child, torch.fx.GraphModule | nn.ParameterList | nn.ParameterDict)
-    )
-
-
-def _size(module: nn.Module) -> int:
-    return sum(x.numel() for x in module.parameters() if not is_lazy(x))

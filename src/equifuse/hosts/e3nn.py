@@ -13,8 +13,8 @@ from e3nn.nn import _fc, _gate
 from torch import Tensor
 from torch._C._functorch import is_functorch_wrapped_tensor
 
-from equifuse.hosts.activations import known
-from equifuse.hosts.fused import Fused, converts, plain, run
+from equifuse.hosts.calls import run
+from equifuse.hosts.fused import Fused, converts, known, plain
 from equifuse.o3.activations import activate_terms, rescaled
 from equifuse.o3.clebsch_gordan import Degrees
 from equifuse.o3.features import Features, Layout

@@ -1,4 +1,4 @@
-"""What every converted class shares: a call plays tapes if they are sure to do as the host would, else the host's code.
+"""What the converted classes are written with.
 
 A converted class derives from the host's and adds no state, so converting a module only sets its ``__class__``.
 """
@@ -6,21 +6,18 @@ A converted class derives from the host's and adds no state, so converting a mod
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import zip_longest
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
-from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
+from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from equifuse.hosts.libraries import untested
-from equifuse.runtime import checks, choice, torch_rules  # noqa: F401  (registers the equations of torch.nn)
-from equifuse.runtime.call import Shapes, play
-from equifuse.runtime.guard import Guard, memo_of
+from equifuse.program.activations import Activation
+from equifuse.runtime.activations import identify
 from equifuse.runtime.rules import RULES, Equation, hook_tables
-from equifuse.runtime.tape import Call, Parameter, Run, Tape
-from equifuse.runtime.tracer import assume, record, watch
+from equifuse.runtime.tracer import assume, watch
 
 # What reading a module that is not as its constructor left it may raise. The message is the reason in the report.
 NOT_UNDERSTOOD = (ValueError, TypeError, AttributeError)
@@ -63,7 +60,7 @@ def converts(kind: F) -> F:
     return kind
 
 
-def _equations(module: Any) -> Any:
+def trusted_equations(module: Any) -> Any:
     if reason := untested(type(module)):  # A pickle may be loaded beside another version of its host.
         raise ValueError(reason)
     return module.equations()
@@ -72,7 +69,7 @@ def _equations(module: Any) -> Any:
 def _as_child(module: Any) -> Equation | None:
     """The equation that a parent may trace through."""
     try:
-        first, *others = _equations(module)
+        first, *others = trusted_equations(module)
         return None if others else _watching(module, first)
     except NOT_UNDERSTOOD:
         return None
@@ -87,6 +84,14 @@ def _watching(module: Any, equation: Equation) -> Equation:
     return Equation(trace, equation.layouts)
 
 
+def written_type(module: nn.Module) -> type:
+    """A module's class, below those that PyTorch generates for parametrizations and for FSDP."""
+    kind: type = type(module)
+    while kind.__module__.startswith(("torch.nn.utils.parametrize", "torch.distributed.fsdp")):
+        kind = kind.__bases__[-1]
+    return kind
+
+
 def tree(module: nn.Module) -> Iterator[nn.Module]:
     """A module and its descendants, without the code that e3nn generates."""
     yield module
@@ -98,12 +103,23 @@ def tree(module: nn.Module) -> Iterator[nn.Module]:
 def plain(parent: Any, name: str, *kinds: type) -> Any:
     """A child whose ``forward`` an equation stands in for. It must be of a host's own class, and have no hook."""
     child = parent.get_submodule(name)
-    if type_before_parametrizations(child) not in (*kinds, *map(CLASSES.get, kinds)) or is_wrapped(child):
+    if type_before_parametrizations(child) not in (*kinds, *map(CLASSES.get, kinds)) or _is_wrapped(child):
         raise ChildError(name, child)
     return child
 
 
-def is_wrapped(module: nn.Module) -> bool:
+def known(given: Any) -> Activation:
+    """The program of one of PyTorch's own activations. Anything else may compute anything, so it raises."""
+    options = given.keywords if isinstance(given, partial) else getattr(given, "__dict__", {})
+    name = getattr(given, "__name__", type(given).__name__)
+    if options.get("inplace") or (isinstance(given, nn.Module) and _is_wrapped(given)):
+        raise ValueError(f"its activation {name} is hooked or works in place")
+    if (activation := identify(given)) is None:
+        raise ValueError(f"its activation {name} is unknown")
+    return activation
+
+
+def _is_wrapped(module: nn.Module) -> bool:
     return "forward" in vars(module) or any(hook_tables(module))
 
 
@@ -113,106 +129,3 @@ class ChildError(ValueError):
     def __init__(self, name: str, child: nn.Module) -> None:
         state = "is hooked" if any(hook_tables(child)) else f"({type(child).__name__}) is not fused"
         super().__init__(f"its child {name} {state}")
-
-
-class Plan(NamedTuple):
-    """The tapes of a call and where their tensors lie, or why there are none."""
-
-    tapes: tuple[Tape, ...] = ()
-    tensors: tuple[tuple[dict[str, Any], str, tuple[int, ...]], ...] = ()
-    obstacle: str = ""
-
-
-def plan(module: Any, shapes: Shapes) -> Plan:
-    """For inputs of these trailing shapes. It is remembered until the module changes."""
-    memo = memo_of(module)
-    for guard, known in memo.get(shapes, ()):
-        if guard.holds(module):
-            return known
-    try:
-        tapes = tuple(_tapes(module, shapes))
-        new = Plan(tapes, tuple(_tensors(module, tapes)))
-    except NOT_UNDERSTOOD as error:
-        new = Plan(obstacle=str(error))
-    assumed = [test for part in tree(module) if isinstance(part, Fused) for test in part.assumptions()]
-    memo.remember(shapes, Guard(module, tree(module), (), assumed), new)
-    return new
-
-
-def _tapes(module: Any, shapes: Shapes) -> Iterator[Tape]:
-    equations = _equations(module)
-    given = dict(zip(equations[0].layouts, shapes, strict=True))
-    for equation in equations:
-        layouts = {
-            name: checks.closed_layout(type(module).__name__, name, layout, given.get(name, layout.shape))
-            for name, layout in equation.layouts.items()
-        }
-        _, tape = record(module, equation, layouts)
-        # The host's own code calls such a child with the very arguments that a hook or a subclass expects.
-        for step in tape.steps:
-            if isinstance(step, Call):
-                raise ChildError(name := ".".join(step.path), module.get_submodule(name))
-        yield tape
-
-
-def _tensors(module: nn.Module, tapes: Sequence[Tape]) -> Iterator[tuple[dict[str, Any], str, tuple[int, ...]]]:
-    for source in (x for tape in tapes for step in tape.steps if isinstance(step, Run) for x in step.sources):
-        if isinstance(source, Parameter):
-            owner = module.get_submodule(".".join(source.path))
-            yield owner._buffers if source.name in owner._buffers else owner._parameters, source.name, source.shape
-
-
-def _tapes_in(module: Any, shapes: Shapes, dtype: torch.dtype, device: torch.device) -> tuple[Tape, ...]:
-    """The plan's tapes, if its tensors are as it expects them. A parametrized one does not exist until it is read."""
-    tapes, tensors, _ = plan(module, shapes)
-    for table, name, shape in tensors:
-        x = table.get(name)
-        if x is not None and (x.shape != shape or (shape and x.dtype is not dtype) or x.device != device):
-            return ()
-    return tapes
-
-
-def tapes_for(module: Any, inputs: Sequence[Any]) -> tuple[Tape, ...]:
-    """The tapes that compute this call. There are none where the host would promote, broadcast, cast or raise."""
-    first = inputs[0]
-    if not isinstance(first, Tensor) or first.dtype not in checks.FLOATS or checks.is_autocast(first):
-        return ()
-    # Exporting lgatr's own code would leave fake tensors in its caches, which fused calls have not filled.
-    if not (runs_kernels(first) or torch.compiler._is_exporting_flag):
-        return ()
-    dtype, device = first.dtype, first.device
-    for x in inputs:
-        if x is not None and not (_is_dense(x) and x.dtype is dtype and x.device == device):
-            return ()
-    shapes = tuple([checks.trailing_shape("", "", rank, x) for rank, x in zip(module.ranks, inputs, strict=True)])
-    if is_dynamo_compiling():
-        from equifuse.runtime import dynamo
-
-        tapes = dynamo.derived(_tapes_in, module, shapes, dtype, device)
-    else:
-        tapes = _tapes_in(module, shapes, dtype, device)
-    if not tapes or not checks.all_fit(tapes[0].inputs, inputs):
-        return ()
-    rows = [tuple(x.shape)[: -len(e.shape)] for x, e in zip(inputs, tapes[0].inputs, strict=True) if e and e.per_row]
-    return tapes if rows[1:] == rows[:-1] or (module.broadcasts and _broadcast(rows)) else ()
-
-
-def runs_kernels(x: Tensor) -> bool:
-    """Where the runtime would interpret a program, the host's own operators are as good, unless that is forced."""
-    backend, reason = choice.choose([x])
-    return backend != "torch" or reason == "it is forced"
-
-
-def _broadcast(shapes: Sequence[tuple[int, ...]]) -> bool:
-    axes = zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
-    return all(n == 1 or n == max(axis) for axis in axes for n in axis)
-
-
-def _is_dense(x: Any) -> bool:
-    return isinstance(x, Tensor) and x.layout is torch.strided and not x.is_nested
-
-
-def run(module: Any, stock: Any, *inputs: Any) -> Any:
-    """A call of a module with one equation. ``stock`` is the host's ``forward``."""
-    tapes = tapes_for(module, inputs)
-    return play(module, tapes[0], inputs) if tapes else stock(*inputs)

@@ -12,12 +12,11 @@ class _Host(NamedTuple):
     oldest: tuple[int, ...]
     first_untested: tuple[int, ...]
     tested: str
-    files: tuple[str, ...]
 
 
 _HOSTS = {
-    "e3nn": _Host((0, 4, 4), (0, 7), "0.4.4 to 0.6", ("e3nn",)),
-    "lgatr": _Host((2, 0), (2, 1), "2.0", ("lgatr", "lgatr_slim")),
+    "e3nn": _Host((0, 4, 4), (0, 7), "0.4.4 to 0.6"),
+    "lgatr": _Host((2, 0), (2, 1), "2.0"),
 }
 
 
@@ -38,5 +37,4 @@ def untested(kind: type) -> str | None:
 def load(kind: type) -> None:
     """Import the conversions for the host that a class comes from, if there are any."""
     if (name := _host_of(kind)) and not untested(kind):
-        for file in _HOSTS[name].files:
-            import_module(f"equifuse.hosts.{file}")
+        import_module(f"equifuse.hosts.{name}")

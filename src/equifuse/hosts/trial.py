@@ -1,12 +1,10 @@
-"""Runs a model on an example without changing it: to compare it before and after, and to see where its time goes."""
+"""Runs a model on an example without changing it, and compares the results before and after."""
 
 from __future__ import annotations
 
 import copy
-import time
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map
 
 from equifuse.hosts.fused import CLASSES, tree
-from equifuse.hosts.report import Agreement, Entry, Share
+from equifuse.hosts.report import Agreement
 
 # A .double() e3nn model keeps tables that were rounded to float32, and lgatr rounds some constants in any model.
 _TOLERANCES = {torch.float64: 1e-5, torch.float32: 2e-3, torch.float16: 5e-2, torch.bfloat16: 2e-1}
@@ -68,10 +66,10 @@ class Trial:
     def run(self) -> Results:
         """The outputs, and the gradients of a fixed random sum of them for whatever requires one."""
         inputs = self.inputs()
-        leaves = dict(self.model.named_parameters()) | _tensors("input", inputs)
+        leaves = dict(self.model.named_parameters()) | tensors_in("input", inputs)
         leaves = {name: x for name, x in leaves.items() if x.requires_grad}
         with self.harmless():
-            outputs = _tensors("output", self.model(*inputs[0], **inputs[1]))
+            outputs = tensors_in("output", self.model(*inputs[0], **inputs[1]))
             if not outputs:
                 raise ValueError(f"{type(self.model).__name__} returned no tensor on the example, so none is compared.")
             gradients = _gradients([y for y in outputs.values() if y.requires_grad], leaves)
@@ -84,7 +82,7 @@ def _copied(x: Any) -> Any:
     return x.detach().clone().requires_grad_(x.requires_grad) if isinstance(x, Tensor) else copy.deepcopy(x)
 
 
-def _tensors(name: str, nest: Any) -> dict[str, Tensor]:
+def tensors_in(name: str, nest: Any) -> dict[str, Tensor]:
     """The tensors in containers, in graph objects such as PyTorch Geometric's, and in dataclasses."""
     found = {}
     for path, x in tree_leaves_with_path(nest):
@@ -92,7 +90,7 @@ def _tensors(name: str, nest: Any) -> dict[str, Tensor]:
             found[name + keystr(path)] = x
         elif isinstance(x, Mapping) or hasattr(x, "to_dict") or hasattr(x, "__dataclass_fields__"):
             fields = dict(x) if isinstance(x, Mapping) else x.to_dict() if hasattr(x, "to_dict") else vars(x)
-            found |= _tensors(name + keystr(path), fields)
+            found |= tensors_in(name + keystr(path), fields)
     return found
 
 
@@ -147,63 +145,3 @@ def _mismatch(what: str) -> MismatchError:
         f"The accelerated model must match the original on the example, but {what}. The model was restored. "
         "If the model amplifies rounding, try it in float64 or pass a tolerance."
     )
-
-
-class _Clock:
-    """Books time to the module that is running, and that of a backward step to the module that made the step.
-
-    A force field differentiates itself, so most of its call is such steps.
-    """
-
-    def __init__(self, root: tuple[str, bool]) -> None:
-        self.seconds: dict[tuple[str, bool], float] = defaultdict(float)
-        self.owners = [root]
-        self.claimed: set[Any] = set()
-        self.last = time.perf_counter()
-
-    def book(self, made: Any = None) -> None:
-        """Up to now. The running module also owns the new steps that lead to the tensors ``made``."""
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        self.seconds[owner := self.owners[-1]] += time.perf_counter() - self.last
-        pending = [x.grad_fn for x in _tensors("", made).values()]
-        while pending:
-            if (node := pending.pop()) is not None and node not in self.claimed and node.next_functions:
-                self.claimed.add(node)
-                node.register_prehook(lambda _: self.enter(owner))
-                node.register_hook(lambda *_: self.leave())
-                pending += [following for following, _ in node.next_functions]
-        self.last = time.perf_counter()
-
-    def enter(self, owner: tuple[str, bool], made: Any = None) -> None:
-        self.book(made)
-        self.owners.append(owner)
-
-    def leave(self, made: Any = None) -> None:
-        self.book(made)
-        self.owners.pop()
-
-
-def profile(trial: Trial, entries: Sequence[Entry]) -> tuple[Share, ...]:
-    """The time of one call by class. Only modules outside the fused ones are hooked, since a hook ends fusion."""
-    model = trial.model
-    roots = {model.get_submodule(entry.name) for entry in entries if entry.fused}
-    inside = {module for root in roots for module in root.modules() if module is not root}
-
-    def owner(module: nn.Module) -> tuple[str, bool]:
-        return type(module).__name__, module in roots
-
-    clock: _Clock
-    with ExitStack() as hooks:
-        for module in set(tree(model)) - inside - {model}:
-            if not isinstance(module, torch.fx.GraphModule):  # Generated code counts as its parent's.
-                hooks.enter_context(module.register_forward_pre_hook(lambda m, args: clock.enter(owner(m), args)))
-                hooks.enter_context(module.register_forward_hook(lambda m, args, result: clock.leave(result)))
-        for _ in range(2):  # The hooks make the first call trace again.
-            args, kwargs = trial.inputs()
-            with trial.harmless():
-                clock = _Clock(owner(model))
-                model(*args, **kwargs)
-                clock.book()
-                clock.claimed.clear()  # The steps refer to the clock.
-    return tuple(Share(*key, value) for key, value in clock.seconds.items())

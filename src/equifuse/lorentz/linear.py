@@ -14,6 +14,7 @@ from equifuse.lorentz.config import PrimitivesConfig, count
 from equifuse.lorentz.features import Multivectors, interleave
 from equifuse.lorentz.pair import Pair, freeze_empty, pair_layouts
 from equifuse.runtime.features import ScalarLayout, Scalars
+from equifuse.runtime.options import check_choice, check_flag
 from equifuse.runtime.tracer import parameter, trace
 
 
@@ -80,7 +81,7 @@ class EquiLinear(Block):
         self.in_mv_channels, self.out_mv_channels, self.in_s_channels, self.out_s_channels = mv_in, mv_out, s_in, s_out
         self.primitives = PrimitivesConfig.cast(primitives)
         self.initialization = initialization
-        slots = 2 if self.primitives.subgroup else 1
+        slots, bias = 2 if self.primitives.subgroup else 1, check_flag("bias", bias)
         self.weight = nn.Parameter(torch.empty(mv_out, mv_in, 5 * slots))
         self.register_parameter("bias", nn.Parameter(torch.empty(mv_out, 1)) if bias and not s_in else None)
         with warnings.catch_warnings():
@@ -103,9 +104,9 @@ class EquiLinear(Block):
         On unit normal input each of the one or two basis maps into a slot adds ``(gain · additional_factor)²`` to its
         variance, times the scheme's factor. Where multivectors and scalars both feed an output, each gives half.
         """
-        name = self.initialization if initialization is None else initialization
-        if name not in SCHEMES:
-            raise ValueError(f"Unknown initialization {name!r}. The choices are {', '.join(SCHEMES)}.")
+        name = check_choice(
+            "initialization", self.initialization if initialization is None else initialization, SCHEMES
+        )
         scheme, bias = SCHEMES[name], self.bias if self.s2mvs is None else self.s2mvs.bias
         if scheme.mean and bias is None:
             raise ValueError(f"The initialization {name!r} puts its mean in the bias, so it needs bias=True.")

@@ -7,15 +7,14 @@ from equifuse.lorentz.features import Multivectors
 from equifuse.lorentz.pair import Pair, pair_layouts
 from equifuse.program.activations import ACTIVATIONS, Activation
 from equifuse.runtime.features import Scalars
+from equifuse.runtime.options import check_choice
 
 NAMES = {"relu": "relu", "sigmoid": "sigmoid", "tanh": "tanh", "gelu": "gelu_tanh", "silu": "silu"}
 
 
 def named_activation(name: str) -> Activation:
     """The function that lgatr means by this name."""
-    if name not in NAMES:
-        raise ValueError(f"Unknown nonlinearity {name!r}. The choices are {', '.join(NAMES)}.")
-    return ACTIVATIONS[NAMES[name]]
+    return ACTIVATIONS[NAMES[check_choice("nonlinearity", name, NAMES)]]
 
 
 def scalar_gate(x: Multivectors, s: Scalars | None, function: str | Activation) -> Pair:

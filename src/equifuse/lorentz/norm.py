@@ -17,6 +17,7 @@ from equifuse.lorentz.pair import Pair, freeze_empty
 from equifuse.program.functions import rsqrt, where
 from equifuse.program.value import Value
 from equifuse.runtime.features import ScalarLayout, Scalars
+from equifuse.runtime.options import check_flag
 from equifuse.runtime.tracer import parameter
 
 _SCALAR_EPSILON = 1e-5  # That of torch.nn.functional.layer_norm.
@@ -65,7 +66,10 @@ class EquiLayerNorm(Block):
             multivectors=Layout(mv_channels if mv_channels or elementwise_affine else None),
             scalars=ScalarLayout(s_channels if s_channels or elementwise_affine else None, optional=True),
         )
-        self.mv_channel_dim, self.elementwise_affine = mv_channel_dim, elementwise_affine
+        self.mv_channel_dim, self.elementwise_affine = (
+            mv_channel_dim,
+            check_flag("elementwise_affine", elementwise_affine),
+        )
         self.epsilon, self.gain = float(epsilon), float(gain)
         self.register_parameter("weight_mv", nn.Parameter(torch.ones(mv_channels, 5)) if elementwise_affine else None)
         self.register_parameter("weight_s", nn.Parameter(torch.ones(s_channels)) if elementwise_affine else None)

@@ -3,8 +3,8 @@
 from equifuse.pipeline.errors import RecipeError
 from equifuse.pipeline.loader import load
 from equifuse.pipeline.module import Pipeline
-from equifuse.pipeline.registry import register_o3_transforms, register_transform
 from equifuse.pipeline.specs import FeatureSpec, MultivectorSpec, global_irreps
+from equifuse.pipeline.transforms.registry import register_o3_transforms, register_transform
 
 __all__ = [
     "FeatureSpec",

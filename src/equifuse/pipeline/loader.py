@@ -13,12 +13,12 @@ from equifuse.pipeline import document
 from equifuse.pipeline.document import Node
 from equifuse.pipeline.errors import OptionError, RecipeError, unknown
 from equifuse.pipeline.module import Pipeline, can_trace, is_free_id
-from equifuse.pipeline.plugins import run_factory
 from equifuse.pipeline.recipe import Recipe, located, options_of, read_inputs, read_recipe
-from equifuse.pipeline.registry import transforms
-from equifuse.pipeline.sizes import Size
 from equifuse.pipeline.specs import Spec, check_spec
-from equifuse.pipeline.transforms import BuiltIn
+from equifuse.pipeline.transforms.built_in import BuiltIn
+from equifuse.pipeline.transforms.plugins import run_factory
+from equifuse.pipeline.transforms.registry import transforms
+from equifuse.pipeline.transforms.sizes import Size
 from equifuse.pipeline.wiring import Stage, Wiring
 from equifuse.runtime.tracer import result_layouts
 

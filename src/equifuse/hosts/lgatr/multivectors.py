@@ -10,9 +10,9 @@ from lgatr import layers
 from lgatr.layers.attention.qkv import MultiQueryQKVModule, QKVModule
 from torch import Tensor
 
-from equifuse.hosts.activations import known
-from equifuse.hosts.attention import HeadLayout, Heads, block_equations, run_around_attention, split_heads
-from equifuse.hosts.fused import Fused, converts, plain, run
+from equifuse.hosts.calls import run
+from equifuse.hosts.fused import Fused, converts, known, plain
+from equifuse.hosts.lgatr.attention import HeadLayout, Heads, block_equations, run_around_attention, split_heads
 from equifuse.lorentz.algebra import GRADES, SQUARES
 from equifuse.lorentz.bilinear import bilinear
 from equifuse.lorentz.dropout import grade_dropout

@@ -13,7 +13,7 @@ from typing import Any
 from lgatr.primitives.attention import scaled_dot_product_attention
 from torch import Tensor
 
-from equifuse.hosts.fused import tapes_for
+from equifuse.hosts.calls import tapes_for
 from equifuse.program.program import Argument
 from equifuse.program.value import Value
 from equifuse.runtime.call import play

@@ -16,8 +16,6 @@ from equifuse.lorentz.nonlinearity import NAMES as LORENTZ_NONLINEARITIES
 from equifuse.o3 import Irreps
 from equifuse.o3.e3mlp import NONLINEARITIES, VARIANTS
 from equifuse.o3.features import SIZES
-from equifuse.pipeline import sizes
-from equifuse.pipeline.joins import Add, Concat
 from equifuse.pipeline.options import (
     Channels,
     Count,
@@ -32,6 +30,8 @@ from equifuse.pipeline.options import (
     validated,
 )
 from equifuse.pipeline.specs import MultivectorSpec, Spec, describe, global_irreps, layouts_of, parse_irreps, rows_of
+from equifuse.pipeline.transforms import sizes
+from equifuse.pipeline.transforms.joins import Add, Concat
 from equifuse.runtime.activations import NAMED
 
 Options = dict[str, Any]

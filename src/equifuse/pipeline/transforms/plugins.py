@@ -12,9 +12,9 @@ from torch.overrides import TorchFunctionMode
 
 from equifuse.pipeline import limits
 from equifuse.pipeline.errors import OptionError, RecipeError, brief
-from equifuse.pipeline.registry import Factory
-from equifuse.pipeline.sizes import Size
 from equifuse.pipeline.specs import Spec, check_irreps, is_spec, parse_irreps
+from equifuse.pipeline.transforms.registry import Factory
+from equifuse.pipeline.transforms.sizes import Size
 
 _CONSTRUCTORS = {torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn}
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from equifuse.pipeline.transforms import BUILT_IN, BuiltIn
+from equifuse.pipeline.transforms.built_in import BUILT_IN
 
 ENTRY_POINT_GROUP = "equifuse.transforms"
 
@@ -51,24 +51,6 @@ def register_o3_transforms(decorator: Callable[[str], Callable[[Any], Any]], pre
 def transforms() -> dict[str, Factory]:
     _load_entry_points()
     return {**BUILT_IN, **_REGISTERED}
-
-
-def catalogue() -> list[dict[str, Any]]:
-    """Every transform as plain data. The options of a plugin are unknown, so they are ``None``."""
-    return [
-        {
-            "name": name,
-            "summary": (factory.__doc__ or "").strip().partition("\n")[0],
-            "origin": "built in" if isinstance(factory, BuiltIn) else origin(factory),
-            "options": _options(factory) if isinstance(factory, BuiltIn) else None,
-        }
-        for name, factory in transforms().items()
-    ]
-
-
-def _options(factory: BuiltIn) -> list[dict[str, Any]]:
-    fields = factory.options.model_fields
-    return [{"name": name, "type": field.description, "default": field.default} for name, field in fields.items()]
 
 
 def origin(factory: Factory) -> str:

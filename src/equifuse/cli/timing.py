@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 from torch.utils.benchmark import Timer
 
 from equifuse.explanation import explain
@@ -67,5 +68,4 @@ def _sample(pipeline: Pipeline, slot: str, rows: int, dtype: torch.dtype, device
 
 
 def _tensors(slots: dict[str, Any]) -> list[Tensor]:
-    flat = [x for value in slots.values() for x in (value if isinstance(value, tuple) else [value])]
-    return [x for x in flat if isinstance(x, Tensor)]
+    return [x for x in tree_leaves(slots) if isinstance(x, Tensor)]

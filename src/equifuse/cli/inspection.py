@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from equifuse.cli.waste import find_waste
 from equifuse.pipeline.loader import load_with_lines
 from equifuse.pipeline.module import Pipeline, Slots, gather, store
 from equifuse.pipeline.specs import MultivectorSpec, Spec, describe, layouts_of
-from equifuse.pipeline.waste import find_waste
 from equifuse.pipeline.wiring import Stage, Wiring
 from equifuse.runtime.choice import backend
 from equifuse.runtime.registry import PROGRAMS

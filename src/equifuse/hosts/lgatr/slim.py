@@ -9,9 +9,9 @@ from typing import Any
 from lgatr.layers import slim_layers as slim
 from torch import Tensor
 
-from equifuse.hosts.activations import known
-from equifuse.hosts.attention import HeadLayout, Heads, block_equations, run_around_attention, split_heads
-from equifuse.hosts.fused import Fused, converts, plain, run
+from equifuse.hosts.calls import run
+from equifuse.hosts.fused import Fused, converts, known, plain
+from equifuse.hosts.lgatr.attention import HeadLayout, Heads, block_equations, run_around_attention, split_heads
 from equifuse.program import value as v
 from equifuse.program.functions import absolute, rsqrt
 from equifuse.program.program import Argument

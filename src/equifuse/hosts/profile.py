@@ -1,0 +1,76 @@
+"""Where the time of a model's call goes."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+
+from equifuse.hosts.fused import tree
+from equifuse.hosts.report import Entry, Share
+from equifuse.hosts.trial import Trial, tensors_in
+
+
+class _Clock:
+    """Books time to the module that is running, and that of a backward step to the module that made the step.
+
+    A force field differentiates itself, so most of its call is such steps.
+    """
+
+    def __init__(self, root: tuple[str, bool]) -> None:
+        self.seconds: dict[tuple[str, bool], float] = defaultdict(float)
+        self.owners = [root]
+        self.claimed: set[Any] = set()
+        self.last = time.perf_counter()
+
+    def book(self, made: Any = None) -> None:
+        """Up to now. The running module also owns the new steps that lead to the tensors ``made``."""
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        self.seconds[owner := self.owners[-1]] += time.perf_counter() - self.last
+        pending = [x.grad_fn for x in tensors_in("", made).values()]
+        while pending:
+            if (node := pending.pop()) is not None and node not in self.claimed and node.next_functions:
+                self.claimed.add(node)
+                node.register_prehook(lambda _: self.enter(owner))
+                node.register_hook(lambda *_: self.leave())
+                pending += [following for following, _ in node.next_functions]
+        self.last = time.perf_counter()
+
+    def enter(self, owner: tuple[str, bool], made: Any = None) -> None:
+        self.book(made)
+        self.owners.append(owner)
+
+    def leave(self, made: Any = None) -> None:
+        self.book(made)
+        self.owners.pop()
+
+
+def profile(trial: Trial, entries: Sequence[Entry]) -> tuple[Share, ...]:
+    """The time of one call by class. Only modules outside the fused ones are hooked, since a hook ends fusion."""
+    model = trial.model
+    roots = {model.get_submodule(entry.name) for entry in entries if entry.fused}
+    inside = {module for root in roots for module in root.modules() if module is not root}
+
+    def owner(module: nn.Module) -> tuple[str, bool]:
+        return type(module).__name__, module in roots
+
+    clock: _Clock
+    with ExitStack() as hooks:
+        for module in set(tree(model)) - inside - {model}:
+            if not isinstance(module, torch.fx.GraphModule):  # Generated code counts as its parent's.
+                hooks.enter_context(module.register_forward_pre_hook(lambda m, args: clock.enter(owner(m), args)))
+                hooks.enter_context(module.register_forward_hook(lambda m, args, result: clock.leave(result)))
+        for _ in range(2):  # The hooks make the first call trace again.
+            args, kwargs = trial.inputs()
+            with trial.harmless():
+                clock = _Clock(owner(model))
+                model(*args, **kwargs)
+                clock.book()
+                clock.claimed.clear()  # The steps refer to the clock.
+    return tuple(Share(*key, value) for key, value in clock.seconds.items())

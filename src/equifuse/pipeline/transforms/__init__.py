@@ -1,0 +1,1 @@
+"""What a stage may name: the built-in transforms with their sizes, and the registry of users' own."""
