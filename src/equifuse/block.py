@@ -6,6 +6,8 @@ import inspect
 from itertools import combinations
 from typing import Any
 
+from torch import nn
+
 from equifuse.runtime import torch_rules  # noqa: F401  (registers the equations of torch.nn)
 from equifuse.runtime.call import call
 from equifuse.runtime.checks import bind
@@ -53,3 +55,10 @@ class Block(Traceable):
         if named or len(inputs) != len(self.layouts):
             inputs = bind(type(self).__name__, self.layouts, inputs, named)
         return call(self, inputs)
+
+
+def freeze_empty(module: nn.Module) -> None:
+    """For the end of a constructor: FSDP2 cannot reduce the gradient of a parameter that has no elements."""
+    for weight in module.parameters():
+        if not weight.numel():
+            weight.requires_grad_(False)

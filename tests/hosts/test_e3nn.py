@@ -153,6 +153,19 @@ def test_a_hook_inside_a_gate_is_called():
         assert_same(stock, ours, inputs)
 
 
+@pytest.mark.parametrize("name", ["linear", "square"])
+def test_a_hook_on_generated_code_is_called(name):
+    stock, ours, _, inputs = example(name)
+    code, parent = next(ours.children()), equifuse.Sequential(ours)
+    if isinstance(code, torch.jit.ScriptModule):
+        pytest.skip("TorchScript takes no hooks.")
+    for module in (ours, parent):
+        assert len(equifuse.explain(module, *inputs).programs) == 1
+        with code.register_forward_hook(lambda m, x, y: 3 * y):
+            torch.testing.assert_close(module(*inputs), 3 * stock(*inputs))
+        assert len(equifuse.explain(module, *inputs).programs) == 1
+
+
 def test_converted_layers_fuse_with_ours_and_others_stay_as_they_are():
     first, second = o3.Linear("2x1o", "3x1o"), o3.Linear("3x1o", "2x1o")
     stack, x = equifuse.Sequential(first, second, equifuse.o3.Linear("2x1o", "1x1o")), torch.randn(4, 6)

@@ -180,3 +180,9 @@ def test_an_untested_version_is_left_alone(pair, monkeypatch):
     assert "lgatr 1.4.4 is untested" in str(report)
     assert type(model.linear_in) is lgatr.layers.EquiLinear
     assert not equifuse.explain(copy.deepcopy(pair[1]), *particles()).programs
+
+
+def test_a_dropout_in_evaluation_hands_its_inputs_back():
+    _, ours, _ = twins(lgatr.layers.GradeDropout(0.5).eval())
+    inputs = particles()
+    assert all(y is x for x, y in zip(inputs, ours(*inputs), strict=True))

@@ -5,7 +5,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from equifuse.runtime.execute import load
+from equifuse.runtime import execute
+from equifuse.runtime.registry import PROGRAMS, derivative
 from tests.suite.support import (
     assert_close,
     build,
@@ -107,10 +108,10 @@ def test_only_inputs_and_parameters_are_saved(case, kernels):
 @every_case
 def test_forces_compute_no_weight_gradient(case, kernels, monkeypatch):
     module, inputs = build(case, kernels), sample(case, kernels)
-    loss, programs, run = loss_of(module, inputs), [], load(kernels.name).run
-    monkeypatch.setattr(load(kernels.name), "run", lambda program, x: programs.append(program) or run(program, x))
+    loss, keys = loss_of(module, inputs), []
+    monkeypatch.setattr(execute, "derivative", lambda *call: keys.append(derivative(*call)) or keys[-1])
     torch.autograd.grad(loss, inputs[0], create_graph=True)
-    assert [[y.argument.per_row for y in program.outputs] for program in programs] == [[True]]
+    assert [[y.per_row for y in PROGRAMS[key].results] for key in keys] == [[True]]
 
 
 @some_cases
@@ -131,7 +132,7 @@ def test_opcheck(case, kernels):
 @every_case
 @pytest.mark.parametrize("training", [False, True], ids=["evaluation", "training"])
 def test_every_trainable_parameter_gets_a_gradient(case, backend, training):
-    """DistributedDataParallel waits for each, even for one with no elements."""
-    module = build(case, backend).train(training)
+    """DistributedDataParallel waits for each, even for one that no output depends on."""
+    module = build(case, backend).train(training).requires_grad_()
     loss_of(module, sample(case, backend)).backward()
     assert [name for name, x in module.named_parameters() if x.requires_grad and x.grad is None] == []

@@ -65,6 +65,8 @@ def results_of(module, shapes):
     outputs = present(module(*inputs))
     sum(y.sum() for y in outputs).backward()
     assert [name for name, x in module.named_parameters() if x.requires_grad and x.grad is None] == []
+    # FSDP2 fails on a trainable parameter with no elements.
+    assert [name for name, x in module.named_parameters() if x.requires_grad and not x.numel()] == []
     return [y.shape[1:] for y in outputs]
 
 

@@ -117,5 +117,7 @@ def _is_dense(x: Any) -> bool:
 
 def run(module: Any, stock: Any, *inputs: Any) -> Any:
     """A call of a module with one equation. ``stock`` is the host's ``forward``."""
+    if module.draws and not module.training:  # The host hands its inputs back, where a program would copy them.
+        return stock(*inputs)
     tapes = tapes_for(module, inputs)
     return play(module, tapes[0], inputs) if tapes else stock(*inputs)

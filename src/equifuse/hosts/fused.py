@@ -44,7 +44,7 @@ class Fused:
         raise NotImplementedError
 
     def assumptions(self) -> Sequence[Callable[[], bool]]:
-        """Tests that what the equations now read from the values of tensors is still so."""
+        """Tests that what the equations now rely on, and a guard cannot see, is still so."""
         return ()
 
     def __prepare_scriptable__(self) -> None:

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import nn
 
-from equifuse.block import Block
+from equifuse.block import Block, freeze_empty
 from equifuse.lorentz.config import PrimitivesConfig, count
 from equifuse.lorentz.features import Multivectors, interleave
 from equifuse.lorentz.linear import EquiLinear
-from equifuse.lorentz.pair import Pair, freeze_empty, trace_pair
+from equifuse.lorentz.pair import Pair, trace_pair
 from equifuse.runtime.dense import mlp
 from equifuse.runtime.features import ScalarLayout, Scalars
 from equifuse.runtime.tracer import trace

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from equifuse.block import Block
+from equifuse.block import Block, freeze_empty
 from equifuse.lorentz.config import PrimitivesConfig, count
 from equifuse.lorentz.features import Multivectors, interleave
-from equifuse.lorentz.pair import Pair, freeze_empty, pair_layouts
+from equifuse.lorentz.pair import Pair, pair_layouts
 from equifuse.runtime.features import ScalarLayout, Scalars
 from equifuse.runtime.options import check_choice, check_flag
 from equifuse.runtime.tracer import parameter, trace

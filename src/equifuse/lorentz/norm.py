@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from equifuse.block import Block
+from equifuse.block import Block, freeze_empty
 from equifuse.lorentz.config import count
 from equifuse.lorentz.features import Layout, Multivectors
-from equifuse.lorentz.pair import Pair, freeze_empty
+from equifuse.lorentz.pair import Pair
 from equifuse.program.functions import rsqrt, where
 from equifuse.program.value import Value
 from equifuse.runtime.features import ScalarLayout, Scalars

@@ -23,10 +23,3 @@ def trace_pair(child: nn.Module, x: Multivectors, s: Scalars | None, mv_channels
     """Apply a child, which is expected to give these channels if it has no equation that says otherwise."""
     like = Layout(mv_channels, subgroup=x.subgroup), ScalarLayout(s_channels) if s_channels else None
     return trace(child, x, s, like=None if equation_of(child) else like)
-
-
-def freeze_empty(module: nn.Module) -> None:
-    """DistributedDataParallel waits for the gradient of every trainable parameter, and an empty one may get none."""
-    for weight in module.parameters():
-        if not weight.numel():
-            weight.requires_grad_(False)

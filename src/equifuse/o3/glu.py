@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from equifuse.block import Block
+from equifuse.block import Block, freeze_empty
 from equifuse.o3.features import SIZES, Features, Layout
 from equifuse.o3.irreps import IrrepsLike, as_irreps
 from equifuse.o3.linear import Linear
@@ -53,6 +53,7 @@ class EquivariantGLU(Block):
         if check_flag("bilinear", bilinear):
             product = SelfProduct(self.irreps_in, self.irreps_out, bilinear_width)
             self.bilinear = Sequential(product, Linear(product.irreps_out, self.irreps_out))
+        freeze_empty(self)
 
     def trace(self, x: Features) -> Features:
         value = trace(self.value, x, like=Layout(self.irreps_out))

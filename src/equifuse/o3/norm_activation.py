@@ -7,7 +7,7 @@ import math
 import torch
 from torch import nn
 
-from equifuse.block import Block
+from equifuse.block import Block, freeze_empty
 from equifuse.o3.features import Features, Layout
 from equifuse.o3.irreps import EVEN, Irreps, IrrepsLike, as_irreps
 from equifuse.o3.products.layers import TensorProduct, scaling_product
@@ -65,6 +65,7 @@ class NormActivation(Block):
         if bias:
             self.biases = nn.Parameter(torch.zeros(self.irreps_in.num_irreps))
         self.scalar_multiplier = scaling_product(Irreps([(self.irreps_in.num_irreps, EVEN)]), self.irreps_in)
+        freeze_empty(self)
 
     def reset_parameters(self) -> None:
         if self.bias:

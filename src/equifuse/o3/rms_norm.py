@@ -7,7 +7,7 @@ import math
 import torch
 from torch import nn
 
-from equifuse.block import Block
+from equifuse.block import Block, freeze_empty
 from equifuse.o3.features import Features, Layout
 from equifuse.o3.irreps import EVEN, IrrepsLike, as_irreps
 from equifuse.program.functions import rsqrt
@@ -30,6 +30,7 @@ class RMSNorm(Block):
         self.eps = float(eps)
         self.weight = nn.Parameter(torch.ones(self.irreps_in.num_irreps))
         self.bias = nn.Parameter(torch.zeros(self.irreps_in.count(EVEN)))
+        freeze_empty(self)
 
     def reset_parameters(self) -> None:
         nn.init.ones_(self.weight)

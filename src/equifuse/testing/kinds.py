@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,10 @@ from equifuse.runtime.tracer import result_layouts
 from equifuse.testing.groups import Element
 
 _OPEN_CHANNELS = 3  # For a layer that takes any number.
+
+
+class _Undeclared(TypeError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -65,7 +70,13 @@ def declared_inputs(function: Any) -> list[Any]:
     if isinstance(function, nn.Sequential) and len(function):
         return declared_inputs(function[0])
     if (equation := _equation(function)) and equation.layouts:
-        return list(equation.layouts.values())
+        layouts = list(equation.layouts.values())
+        # Weights that are passed in would take the place of the module's own, which are the ones to test.
+        while (
+            layouts[1:] and layouts[-1].optional and (isinstance(layouts[-1], SharedLayout) or 0 in layouts[-1].shape)
+        ):
+            layouts.pop()
+        return layouts
     if hasattr(function, "irreps_in1"):
         return [function.irreps_in1, function.irreps_in2]
     if hasattr(function, "irreps_in"):
@@ -81,12 +92,16 @@ def declared_outputs(function: Any, inputs: list[Kind], results: Mapping[int | s
     if not any(kind.irreps is not None for kind in inputs):
         # There is one axis of rows, so a result's rank tells multivectors from scalars.
         return {key: _by_rank(y) for key, y in results.items()}
-    if isinstance(function, nn.Sequential) and len(function):
-        return declared_outputs(function[-1], inputs, results)
+    # Members that say nothing, such as activations, are taken to keep the layout.
+    for member in reversed(function) if isinstance(function, nn.Sequential) else ():
+        with suppress(_Undeclared):
+            return declared_outputs(member, inputs, results)
+    if isinstance(function, nn.Linear):
+        return function.out_features
     if (equation := _equation(function)) and equation.layouts:
         layouts = result_layouts(function, equation, map(_closed, equation.layouts.values()))
         return list(layouts) if isinstance(layouts, tuple) else layouts
-    raise TypeError(f"{_name(function)} does not say what it returns. Pass outputs=, such as '4x0e+2x1o'.")
+    raise _Undeclared(f"{_name(function)} does not say what it returns. Pass outputs=, such as '4x0e+2x1o'.")
 
 
 def declares_subgroup(function: Any, inputs: Any) -> bool:

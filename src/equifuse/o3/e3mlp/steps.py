@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import nn
 
-from equifuse.block import Block
+from equifuse.block import Block, freeze_empty
 from equifuse.o3.features import Features, Layout
 from equifuse.o3.gate import Gate
 from equifuse.o3.irreps import EVEN, ODD, Irrep, Irreps, selected
@@ -68,6 +68,7 @@ class GateByScalars(_Step):
         super().__init__(irreps)
         self.f, self.g, self.gates = f, g, irreps.num_irreps - irreps.count(EVEN)
         self.mlp = mlp(irreps.count(EVEN), hidden, self.gates, NAMED[f]())
+        freeze_empty(self)
 
     def trace(self, x: Features) -> Features:
         gates = trace(self.mlp, x.scalars(), like=ScalarLayout(self.gates)).apply(self.g)
@@ -85,6 +86,7 @@ class FiLM(_Step):
         self.f, self.invariants = f, invariants
         self.sizes = irreps.num_irreps, irreps.count(EVEN), irreps.count(ODD)
         self.mlp = mlp(irreps.num_irreps, hidden, sum(self.sizes), NAMED[f]())
+        freeze_empty(self)
 
     def trace(self, x: Features) -> Features:
         modulation = trace(self.mlp, x.invariants(self.invariants), like=ScalarLayout(sum(self.sizes)))
@@ -118,6 +120,7 @@ class Residual(_Step):
         self.skip = None if irreps_in == irreps_out else Linear(irreps_in, irreps_out)
         self.branch = branch
         self.scale = nn.Parameter(torch.full((irreps_out.num_irreps,), initial_scale))
+        freeze_empty(self)
 
     def reset_parameters(self) -> None:
         nn.init.constant_(self.scale, self.initial_scale)
