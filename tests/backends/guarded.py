@@ -28,4 +28,4 @@ class GuardedOutputs(TorchFunctionMode):
         if function is not torch.Tensor.new_empty:
             return function(*args, **(kwargs or {}))
         self.count += 1
-        return guarded_empty(args[1], args[0].dtype, self.at_end)
+        return guarded_empty(kwargs["size"] if kwargs else args[1], args[0].dtype, self.at_end)

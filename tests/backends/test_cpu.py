@@ -2,6 +2,7 @@
 
 import platform
 import random
+from itertools import product
 
 import pytest
 import torch
@@ -10,7 +11,9 @@ from equifuse.backends import torch as interpreter
 from equifuse.backends.cpu import jit, kernel
 from equifuse.backends.cpu.driver import Driver
 from equifuse.backends.cpu.kernel import Kernel
+from equifuse.backends.cpu.matvec import Matvec
 from equifuse.backends.cpu.plan import plan
+from equifuse.backends.cpu.plan_products import Batch
 from equifuse.backends.cpu.target import Target, Tile, host
 from equifuse.program import value as v
 from equifuse.program.derive import backward
@@ -83,8 +86,8 @@ def test_narrower_x86_vectors(cpu, features, width, seed, monkeypatch):
 @pytest.mark.parametrize("itemsize", [4, 8])
 def test_arm_code_builds(itemsize):
     tile = Tile(Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"), itemsize)
-    tables = plan(derivatives(random_program(3), 1)[1], tile, pack=True)
-    for code in {Driver(), *tables.routines}:
+    tables = plan(derivatives(random_program(3), 1)[1], tile, Batch.MANY)
+    for code in {Driver(), Matvec(dots=False), Matvec(dots=True), *tables.routines}:
         binary = jit.build(code, tile, "kernel")
         assert binary[:4] == b"\x7fELF"
         assert int.from_bytes(binary[18:20], "little") == 183  # The ELF machine number of AArch64.
@@ -107,6 +110,19 @@ def test_parts_of_any_number_add_up(threads, widths):
     finally:
         torch.set_num_threads(before)
     torch.testing.assert_close(got, [g @ w.T, x.T @ g], rtol=1e-11, atol=1e-11)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("widths", [(16, 300), (300, 17), (64, 64), (131, 259)])
+def test_a_few_rows_through_large_matrices(widths, dtype):
+    """Forward, the dense axis is the output's; backward, it is the one summed over."""
+    program, rng = backward(dense_program(*widths), [0, 1], [0]), random.Random(0)
+    compiled = [Kernel(each, dtype, host()) for each in (dense_program(*widths), program)]
+    for rows, at_end in product(range(1, 6), (False, True)):
+        x, w, g = (guarded_empty(t.shape, dtype, at_end).copy_(t) for t in random_tensors(program, (rows,), rows))
+        assert_matches(compiled[0]([guarded_copy(x, rng, at_end), w]), compiled[0].program, [x, w])
+        assert_matches(compiled[1]([x, w, g]), program, [x, w, g])
+    assert all((Batch.FEW in each.tables) == (each.tile.lanes >= 4) for each in compiled)
 
 
 def test_rows_further_apart_than_32_bits_reach():
@@ -151,5 +167,5 @@ def freed(*shape):
     ],
 )
 def test_no_wrong_tensor_reaches_the_code(tensors):
-    with pytest.raises(ValueError, match=r"kernel expects|no memory|shorter|longer"):
+    with pytest.raises(ValueError, match=r"kernel expects|no memory"):
         Kernel(dense_program(4, 2), torch.float32, host())(tensors())

@@ -17,7 +17,7 @@ def fresh_pool(monkeypatch):
 
 
 def empty(size):
-    return outputs.empty(torch.empty(0), (size // 4,), size)
+    return outputs.empty((size // 4,), torch.float32)
 
 
 def idle_bytes():

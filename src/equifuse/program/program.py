@@ -34,6 +34,10 @@ class Argument:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def shape_at(self, leading: tuple[int, ...]) -> tuple[int, ...]:
+        """The whole tensor's shape, when these axes count the rows."""
+        return leading + self.shape if self.per_row else self.shape
+
     def read(self, position: int) -> tuple[Value, ...]:
         """The blocks of this argument when it is a program's argument number ``position``."""
         blocks = self.blocks or ()
@@ -96,9 +100,18 @@ class Program:
         return frozenset(position for x in self.values if (position := source(x)) is not None)
 
     @cached_property
-    def first_row_argument(self) -> tuple[int, int]:
-        """The position and rank of the argument whose leading axes count the rows."""
-        return next((i, len(argument.shape)) for i, argument in enumerate(self.arguments) if argument.per_row)
+    def results(self) -> tuple[Argument, ...]:
+        """The tensors of the outputs."""
+        return tuple(output.argument for output in self.outputs)
+
+    @cached_property
+    def first_row_argument(self) -> int:
+        """The position of the argument whose leading axes count the rows."""
+        return next(position for position, argument in enumerate(self.arguments) if argument.per_row)
+
+    def leading(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """The axes that count the rows, from the shape of the first row argument."""
+        return tuple(shape)[: len(shape) - len(self.arguments[self.first_row_argument].shape)]
 
     @cached_property
     def digest(self) -> str:
@@ -120,7 +133,7 @@ class Program:
     def traffic(self) -> int:
         """The numbers read and written per row."""
         read = sum(self.arguments[i].size for i in self.used if self.arguments[i].per_row)
-        return read + sum(output.argument.size for output in self.outputs if isinstance(output, Rows))
+        return read + sum(y.size for y in self.results if y.per_row)
 
 
 def source(x: Value) -> int | None:

@@ -54,7 +54,7 @@ def _new_tape(module: nn.Module, inputs: Sequence[Any], part: tuple[int, ...]) -
 def _call_compiled(module: nn.Module, inputs: Sequence[Any], part: tuple[int, ...]) -> Any:
     from equifuse.runtime import dynamo
 
-    signature = dynamo.derived(_signature, module, part)
+    signature = dynamo.derived(_signature, module, part, guarded=False)  # The tape holds it too.
     tape = None if signature is None else dynamo.derived(_tape, module, part, _shapes(module, signature, inputs))
     if tape is None or not checks.all_fit(tape.inputs, inputs):
         return dynamo.eagerly(call, module, inputs, part)
@@ -121,7 +121,7 @@ def _shortcut(module: nn.Module, tape: Tape, inputs: Sequence[Any]) -> Any:
             owner = owner._modules[child]
         tensor = owner._parameters.get(name)
         tensors.append(owner._buffers.get(name) if tensor is None else tensor)
-    if not choice.is_plain_cpu(tensors) or (outputs := execute_on_cpu(key, tensors)) is None:
+    if (outputs := execute_on_cpu(key, tensors)) is None:
         return None
     if isinstance(result, int):
         return outputs[0]
@@ -148,13 +148,10 @@ def _play_steps(module: nn.Module, tape: Tape, inputs: Sequence[Any]) -> Any:
 def _run(module: nn.Module, tape: Tape, step: Run, slots: list[Any]) -> Sequence[Tensor]:
     key, sources = step
     tensors = [slots[x] if isinstance(x, int) else _fetch(module, tape, x) for x in sources]
+    if not (LISTENERS or is_dynamo_compiling()) and (results := execute_on_cpu(key, tensors)) is not None:
+        return results
     dtype, device = tensors[0].dtype, tensors[0].device
-    for x in tensors:
-        if x.dtype is not dtype or x.device != device:
-            break
-    else:
-        x = None
-    if x is not None or dtype not in checks.FLOATS:
+    if dtype not in checks.FLOATS or any(x.dtype is not dtype or x.device != device for x in tensors):
         tensors = checks.unify(tape.owner, [_name(tape, source) for source in sources], tensors)
     backend, reason = choice.choose(tensors)
     for listener in LISTENERS:
@@ -214,8 +211,12 @@ def _call_child(module: nn.Module, tape: Tape, step: Call, slots: list[Any]) -> 
 
 
 def _draw(tape: Tape, step: Draw, slots: list[Any]) -> Tensor:
+    """The mask that PyTorch's own dropout would draw, so that a seeded run keeps its numbers."""
     like, leading = _first_rows(tape, slots)
-    return nn.functional.dropout(like.new_ones((*leading, step.width)), step.probability)
+    shape, kept = (*leading, step.width), 1 - step.probability
+    if kept and not is_dynamo_compiling() and choice.is_plain_cpu([like]) and like.is_floating_point():
+        return like.new_empty(size=shape).bernoulli_(kept).div_(kept)  # The same draws, in two passes for four.
+    return nn.functional.dropout(like.new_ones(shape), step.probability)
 
 
 def constant_when_compiled(function: F) -> F:

@@ -74,11 +74,10 @@ def verify(program: Program, tensors: Sequence[Tensor]) -> None:
     """For tensors that no module call has just checked: those of a recorded graph, or those saved for backward."""
     if len(tensors) != len(program.arguments):
         raise ValueError(f"The program takes {len(program.arguments)} tensors, but got {len(tensors)}.")
-    position, rank = program.first_row_argument
-    like = tensors[position]
-    leading, dtype, device = tuple(like.shape)[:-rank], like.dtype, like.device
+    like = tensors[program.first_row_argument]
+    leading, dtype, device = program.leading(like.shape), like.dtype, like.device
     for argument, x in zip(program.arguments, tensors, strict=True):
-        shape = argument.shape if argument.blocks is None else leading + argument.shape
+        shape = argument.shape_at(leading)
         if x.shape != shape or x.dtype is not dtype or x.device != device or dtype not in FLOATS:
             raise ValueError(
                 f"An equifuse program expects floats of shape {shape} like its first input ({dtype}, {device}), but "

@@ -30,7 +30,7 @@ for _function in _EAGER:
     set_code_exec_strategy(_function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
 
-def derived(function: Callable[..., Any], module: nn.Module, *arguments: Any) -> Any:
+def derived(function: Callable[..., Any], module: nn.Module, *arguments: Any, guarded: bool = True) -> Any:
     """``function(module, *arguments)`` as nested tuples, or ``None`` if it raises or cannot be known before running."""
     result = None
     comptime(_evaluate)
@@ -59,6 +59,9 @@ def _evaluate(context: ComptimeContext) -> None:
             return None
 
     result = evaluate(variable.value)
+    tx.symbolic_locals["result"] = SourcelessBuilder.create(tx, result)
+    if result is not None and not tx.symbolic_locals["guarded"].as_python_constant():
+        return
 
     def SAME_EQUATION(builder: GuardBuilder, guard: Any) -> None:
         code = [f"___same_equation({builder.arg_ref(guard)})"]
@@ -70,7 +73,6 @@ def _evaluate(context: ComptimeContext) -> None:
     source = variable.source.base if isinstance(variable.source, NNModuleSource) else variable.source
     if isinstance(source, LocalSource) and source.local_name == "self":
         install_guard(source.make_guard(GuardBuilder.ID_MATCH))
-    tx.symbolic_locals["result"] = SourcelessBuilder.create(tx, result)
 
 
 def _has_pending_change(effects: Any, root: nn.Module) -> bool:

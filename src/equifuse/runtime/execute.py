@@ -6,8 +6,8 @@ Eager calls use an ``autograd.Function``, which is several times cheaper to ente
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from importlib import import_module
 from operator import attrgetter
 from types import ModuleType
@@ -17,13 +17,15 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from equifuse.program.program import Program, Rows
+from equifuse.program.program import Program
 from equifuse.runtime import checks, choice
 from equifuse.runtime.registry import PROGRAMS, derivative
 
+Runner = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
 _HALVES = (torch.float16, torch.bfloat16)
 _requires_grad = attrgetter("requires_grad")
-_will_execute = torch._C._will_engine_execute_node
+_will_execute, _is_batched = torch._C._will_engine_execute_node, torch._C._functorch.is_legacy_batchedtensor
 
 
 @cache
@@ -39,20 +41,25 @@ def execute(key: str, backend: str, tensors: Sequence[Tensor]) -> Sequence[Tenso
     if choice.is_traced(tensors):
         return torch.ops.equifuse.run(key, backend, list(tensors))
     if torch.is_grad_enabled() and any(map(_requires_grad, tensors)):
-        return _Fused.apply((key, backend), *tensors)
+        return _Fused.apply((key, backend, partial(_launch, key, backend)), *tensors)
     return _launch(key, backend, tensors)
 
 
 def execute_on_cpu(key: str, tensors: Sequence[Tensor]) -> Sequence[Tensor] | None:
-    """The same for plain CPU tensors that nobody has checked, or ``None`` if the back end's own checks refuse them."""
-    if tensors[0].dtype in _HALVES:
+    """The same for tensors that nobody has checked, or ``None`` unless a CPU kernel takes them as they are."""
+    if not choice.is_plain_cpu(tensors) or (kernel := _cpu_kernel(key, tensors[0].dtype)) is None:
         return None
     try:
         if torch.is_grad_enabled() and any(map(_requires_grad, tensors)):
-            return _apply_untransformed((key, "cpu"), *tensors)
-        return load("cpu").run(PROGRAMS[key], tensors)
-    except (ValueError, TypeError, RuntimeError):
+            return _apply_untransformed((key, "cpu", kernel), *tensors)
+        return kernel(tensors)
+    except (ValueError, RuntimeError):  # Its own checks, or PyTorch's for a tensor that has no strides.
         return None
+
+
+@cache
+def _cpu_kernel(key: str, dtype: torch.dtype) -> Runner | None:
+    return load("cpu").kernel_for(PROGRAMS[key], dtype) if dtype in (torch.float32, torch.float64) else None
 
 
 def interpret(key: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -61,7 +68,7 @@ def interpret(key: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     # `make_fx` would record that pass with detached intermediates, so that forces in its graph could not be trained.
     recorded = is_in_torch_dispatch_mode() and not torch.compiler.is_compiling()
     if (recorded or checks.is_autocast(tensors[0])) and choice.obstacle(tensors) is None:
-        return list(_Fused.apply((key, "torch"), *tensors))
+        return list(_Fused.apply((key, "torch", partial(_launch, key, "torch")), *tensors))
     return _launch(key, "torch", tensors)
 
 
@@ -72,82 +79,87 @@ def _launch(key: str, backend: str, tensors: Sequence[Tensor]) -> list[Tensor]:
     return run(PROGRAMS[key], tensors)
 
 
-def _verify(key: str, backend: str, tensors: Sequence[Tensor]) -> None:
+def _verify_and_launch(key: str, backend: str, tensors: Sequence[Tensor]) -> list[Tensor]:
     if backend != "cpu":  # Its kernels check every tensor themselves.
         checks.verify(PROGRAMS[key], tensors)
-
-
-def _pull_back(ctx: Any, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
-    key, backend = ctx.call
-    wanted = _awaited(PROGRAMS[key], ctx.next_functions)
-    given = [g if g.layout is torch.strided else g.to_dense() for g in cotangents if g is not None]
-    if not given or True not in wanted:
-        return [None] * len(wanted)
-    # Cotangents can be batched or dual even though the forward call saw plain tensors.
-    if choice.obstacle(given) or any(map(torch._C._functorch.is_legacy_batchedtensor, given)):
-        backend = "torch"
-    key = derivative(key, tuple(wanted), tuple([g is not None for g in cotangents]))
-    tensors = (*ctx.saved_tensors, *given)
-    _verify(key, backend, tensors)
-    gradients = iter(execute(key, backend, tensors))
-    return [next(gradients) if flag else None for flag in wanted]
-
-
-def _awaited(program: Program, edges: Sequence[tuple[Any, int]]) -> list[bool]:
-    """The gradients that this backward pass may use. ``needs_input_grad`` holds for parameters even for forces."""
-    wanted, all_shared = [], False
-    for argument, (node, _) in zip(program.arguments, edges, strict=True):
-        try:
-            wanted.append(node is not None and ((all_shared and argument.blocks is None) or _will_execute(node)))
-        except RuntimeError:  # Raised for exactly the leaves whose gradient `autograd.grad` returns.
-            wanted.append(True)
-            # Raising takes 13 µs, and who asks for one parameter mostly asks for all.
-            all_shared = all_shared or argument.blocks is None
-    return wanted
+    return _launch(key, backend, tensors)
 
 
 class _Fused(torch.autograd.Function):
+    """Takes a program's key, its back end and a function that runs it; then the tensors."""
+
     @staticmethod
-    def forward(ctx: Any, call: tuple[str, str], *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: tuple[str, str, Runner], *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.call = call
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
-        return tuple(_launch(*call, tensors))
+        return tuple(call[2](tensors))
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *_pull_back(ctx, cotangents)
+        key, backend, _ = ctx.call
+        wanted = _awaited(PROGRAMS[key], ctx.next_functions)
+        given = [g if g.layout is torch.strided else g.to_dense() for g in cotangents if g is not None]
+        if not given or True not in wanted:
+            return (None,) * (1 + len(wanted))
+        key = derivative(key, tuple(wanted), tuple([g is not None for g in cotangents]))
+        tensors = (*ctx.saved_tensors, *given)
+        # Cotangents can be batched or dual even though the forward call saw plain tensors.
+        if any(map(_is_batched, given)):
+            backend = "torch"
+        if backend != "cpu" or (results := execute_on_cpu(key, tensors)) is None:
+            checks.verify(PROGRAMS[key], tensors)
+            results = execute(key, "torch" if choice.obstacle(given) else backend, tensors)
+        gradients = iter(results)
+        return None, *[next(gradients) if flag else None for flag in wanted]
 
 
 # Past the Python half of `apply`, which only serves `torch.func`.
 _apply_untransformed = super(torch.autograd.Function, _Fused).apply
 
 
-def _run(key: str, backend: str, tensors: Sequence[Tensor]) -> list[Tensor]:
-    _verify(key, backend, tensors)
-    return _launch(key, backend, tensors)
+def _awaited(program: Program, edges: Sequence[tuple[Any, int]]) -> list[bool]:
+    """The gradients that this backward pass may use. ``needs_input_grad`` holds for parameters even for forces.
+
+    Asking about a leaf that ``autograd.grad`` returns raises, which takes 13 µs. So a lone edge is not asked about,
+    and who wants one parameter is taken to want all.
+    """
+    if len(edges) == 1:
+        return [True]
+    wanted, all_shared = [], False
+    for argument, (node, _) in zip(program.arguments, edges, strict=True):
+        try:
+            wanted.append(node is not None and ((all_shared and argument.blocks is None) or _will_execute(node)))
+        except RuntimeError:
+            wanted.append(True)
+            all_shared = all_shared or argument.blocks is None
+    return wanted
+
+
+def _run_differentiably(keys: torch.DispatchKeySet, key: str, backend: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+    # A compiled graph ends here, with nothing left to record. Going on through the dispatcher would cost 10 µs.
+    if backend == "cpu" and (results := execute_on_cpu(key, tensors)) is not None:
+        return list(results)
+
+    def below_autograd(tensors: Sequence[Tensor]) -> list[Tensor]:
+        with torch._C._AutoDispatchBelowAutograd():
+            return torch.ops.equifuse.run.default.redispatch(
+                keys & torch._C._after_autograd_keyset, key, backend, list(tensors)
+            )
+
+    if torch.is_grad_enabled() and any(map(_requires_grad, tensors)):
+        return list(_Fused.apply((key, backend, below_autograd), *tensors))
+    return below_autograd(tensors)
 
 
 def _run_fake(key: str, backend: str, tensors: Sequence[Tensor]) -> list[Tensor]:
-    position, rank = PROGRAMS[key].first_row_argument
-    like = tensors[position]
-    leading = like.shape[: like.ndim - rank]
-    return [like.new_empty((*leading, *y.shape) if isinstance(y, Rows) else y.shape) for y in PROGRAMS[key].outputs]
+    program = PROGRAMS[key]
+    like = tensors[program.first_row_argument]
+    return [like.new_empty(y.shape_at(program.leading(like.shape))) for y in program.results]
 
 
-def _run_setup(ctx: Any, inputs: tuple[str, str, list[Tensor]], output: list[Tensor]) -> None:
-    ctx.call = inputs[:2]
-    ctx.save_for_backward(*inputs[2])
-    ctx.set_materialize_grads(False)
-
-
-def _run_backward(ctx: Any, cotangents: list[Tensor | None]) -> tuple[None, None, list[Tensor | None]]:
-    return None, None, _pull_back(ctx, cotangents)
-
-
-torch.library.define(
-    "equifuse::run", "(str key, str backend, Tensor[] tensors) -> Tensor[]", tags=[torch.Tag.pt2_compliant_tag]
-)
-torch.library.impl("equifuse::run", "default", _run)
-torch.library.register_fake("equifuse::run", _run_fake)
-torch.library.register_autograd("equifuse::run", _run_backward, setup_context=_run_setup)
+_LIBRARY = torch.library.Library("equifuse", "DEF")
+_LIBRARY.define("run(str key, str backend, Tensor[] tensors) -> Tensor[]", tags=[torch.Tag.pt2_compliant_tag])
+_LIBRARY.impl("run", _verify_and_launch, "CompositeExplicitAutograd")
+_LIBRARY.impl("run", _run_differentiably, "Autograd", with_keyset=True)
+torch.library.register_fake("equifuse::run", _run_fake, lib=_LIBRARY)

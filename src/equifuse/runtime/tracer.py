@@ -219,7 +219,7 @@ class _Tracer:
         whole = Program(tuple(self.arguments), outputs)
         kept = sorted(whole.used | self.unread() if last else whole.used)
         if not any(self.arguments[i].per_row for i in kept):
-            kept.append(whole.first_row_argument[0])
+            kept.append(whole.first_row_argument)
         program = Program(tuple(self.arguments[i] for i in kept), renumbered(outputs, kept))
         self.steps.append(Run(registry.register(program), tuple(self.sources[i] for i in kept)))
         slots = iter(range(self.slots, self.slots + len(present)))

@@ -18,12 +18,12 @@ from equifuse.program.program import Program
 
 
 @cache
-def _kernel(program: Program, dtype: torch.dtype) -> Kernel:
+def kernel_for(program: Program, dtype: torch.dtype) -> Kernel:
     return Kernel(program, dtype, host())
 
 
 def run(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
-    return _kernel(program, tensors[0].dtype)(tensors)
+    return kernel_for(program, tensors[0].dtype)(tensors)
 
 
 def kernel_count(program: Program, dtype: torch.dtype) -> int:

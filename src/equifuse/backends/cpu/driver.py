@@ -1,13 +1,14 @@
 """The entry point of every kernel: splits the rows among PyTorch's threads, and steps through a plan's tables.
 
 A kernel is a few small compiled *routines*, and tables of *steps* that call them. A step is the routine's address,
-the step's length in words, and a *record* of sizes and offsets. Routines know no size that a record can hold, so
-layers, and their derivatives, share most of their code.
+the step's length in words, what it prefetches, and a *record* of sizes and offsets. Routines know no size that a
+record can hold, so layers, and their derivatives, share most of their code.
 """
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -16,6 +17,7 @@ from equifuse.backends.cpu.emit import Function, Int, Pointer, Variable
 from equifuse.backends.cpu.target import Tile
 
 SCRATCH = -1  # Where a record names a tensor, this names the thread's own scratch memory.
+STEP_WORDS = 5  # Before its record.
 
 
 class Frame(IntEnum):
@@ -43,7 +45,7 @@ class Header(IntEnum):
 class Context:
     """What a routine is called with.
 
-    In a last tile, lanes past the ``valid`` rows repeat the last row, and whole vectors past them hold anything.
+    In a last tile, lanes past the ``valid`` rows hold anything.
     """
 
     record: Pointer
@@ -65,6 +67,26 @@ class Context:
     def row_stride(self, number: Int) -> Int:
         return self.frame[number * 2 + (Frame.TENSORS + 1)]
 
+    def rows_of(self, number: Int) -> Pointer:
+        """The tile's first row in a tensor."""
+        return self.frame[number * 2 + Frame.TENSORS].pointer() + self.row * self.row_stride(number)
+
+
+class Prefetcher:
+    """A step's share of the next tile. Its three words are a tensor, an offset from this tile's rows, and a stride."""
+
+    def __init__(self, c: Context) -> None:
+        self.stride, self.cursor = c.record[-1], Variable(c.rows_of(c.record[-3]) + c.record[-2])
+
+    def fetch(self, count: int) -> None:
+        for _ in range(count):
+            self.cursor.get().prefetch()
+            self.cursor.set(self.cursor.get() + self.stride)
+
+    def fetch_if_any(self, count: int) -> None:
+        with self.stride.f.when(self.stride.compare("!=", 0)):
+            self.fetch(count)
+
 
 class Code(ABC):
     """Hashable data that says everything about a piece of compiled code but its tile."""
@@ -83,6 +105,10 @@ class Routine(Code):
 
     @abstractmethod
     def emit(self, f: Function, c: Context) -> None: ...
+
+    def prefetches(self, record: Sequence[int], tile: Tile) -> int:
+        """How many it issues on a full tile: about one in four cycles."""
+        return 0
 
 
 @dataclass(frozen=True)
@@ -140,4 +166,4 @@ def _run_table(f: Function, frame: Pointer, which: Header, scratch: Pointer, row
     for _ in f.range(table[0]):
         step = cursor.get()
         cursor.set(step + step[1] * 8)
-        step[0].pointer().invoke(step + 16, scratch, frame, row, valid)
+        step[0].pointer().invoke(step + 8 * STEP_WORDS, scratch, frame, row, valid)

@@ -8,22 +8,25 @@ import os
 import struct
 import threading
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from equifuse.backends.cpu import jit, outputs
-from equifuse.backends.cpu.driver import Driver, Frame, Header
+from equifuse.backends.cpu.driver import STEP_WORDS, Driver, Frame, Header
 from equifuse.backends.cpu.plan import plan
-from equifuse.backends.cpu.plan_products import packing_routines
+from equifuse.backends.cpu.plan_products import Batch, matvecs, other_routines
 from equifuse.backends.cpu.steps import Plan
 from equifuse.backends.cpu.target import Target, Tile
 from equifuse.program.program import Program
 
 _WORK_PER_THREAD = 12_000  # Vector operations that take about as long as starting a thread on them.
 _TILES_TO_PACK = 6  # With fewer tiles for each thread, repacking the weights does not pay.
+_LANES_PER_ROW = 4  # A row on its own costs about as much as this many lanes of a vector of rows.
+_LAUNCHES = 64  # Row counts remembered. Another one costs a few microseconds.
 _ALIGNMENT = 4096
 
 
@@ -37,8 +40,9 @@ class _Tables:
         for which, table in tables.items():
             words[which] = len(words)
             words.append(len(table))
-            for routine, record in table:
-                words += (jit.address(routine, steps.tile), len(record) + 2, *record)
+            for step in table:
+                routine = jit.address(step.routine, steps.tile)
+                words += (routine, STEP_WORDS + len(step.record), *step.prefetch, *step.record)
         self.words = np.array(words, dtype=np.int64)
         self.address = self.words.ctypes.data
 
@@ -57,6 +61,15 @@ class _Workspace(threading.local):
 _workspace = _Workspace()
 
 
+class _Launch(NamedTuple):
+    """All that follows from the leading axes and the number of threads."""
+
+    arguments: list[tuple[tuple[int, ...], int, int]]  # Each tensor's shape, its rows, and the bytes of one.
+    outputs: list[tuple[tuple[int, ...], int, bool]]  # The shape, the bytes of a row, and if it reuses memory.
+    head: tuple[int, int, int]  # The frame's first words.
+    scratch_bytes: int
+
+
 class Kernel:
     """Generated code trusts its pointers, so every tensor is checked here, whatever its caller has checked."""
 
@@ -64,52 +77,59 @@ class Kernel:
         if dtype not in (torch.float32, torch.float64):
             raise TypeError(f"The cpu back end computes in float32 or float64, but got {dtype}.")
         self.program, self.dtype, self.tile = program, dtype, Tile(target, dtype.itemsize)
-        # For each tensor: its shape after any leading axes, whether it has those, and the bytes of that shape.
-        self.arguments = [(x.shape, x.per_row, x.size * dtype.itemsize) for x in program.arguments]
-        self.outputs = [(y.shape, y.argument.per_row, y.argument.size * dtype.itemsize) for y in program.outputs]
-        self.frame = struct.Struct(f"{Frame.TENSORS + 2 * (len(self.arguments) + len(self.outputs))}q").pack
+        self.frame = struct.Struct(f"{Frame.TENSORS + 2 * (len(program.arguments) + len(program.outputs))}q").pack
         self.enter = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(jit.address(Driver(), self.tile))
-        direct = plan(program, self.tile, pack=False)
-        self.direct = _Tables(direct)
-        for routine in packing_routines(direct):  # So that no later row count waits for the compiler.
+        self.launch = lru_cache(_LAUNCHES)(self._launch)
+        self.few_rows = self.tile.lanes // _LANES_PER_ROW if matvecs(program, self.tile) else 0
+        steps = plan(program, self.tile, Batch.SOME)
+        self.tables = {Batch.SOME: _Tables(steps)}
+        for routine in other_routines(program, steps):  # So that no later row count waits for the compiler.
             jit.address(routine, self.tile)
 
-    @cached_property
-    def packed(self) -> _Tables:
-        return _Tables(plan(self.program, self.tile, pack=True))
-
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        position, rank = self.program.first_row_argument
-        like = tensors[position]
-        leading = tuple(like.shape)[: like.ndim - rank]
-        rows, dtype = math.prod(leading), self.dtype
+        like, dtype = tensors[self.program.first_row_argument], self.dtype
+        arguments, shapes, head, scratch_bytes = self.launch(like.shape, torch.get_num_threads())
+        if len(tensors) != len(arguments):
+            raise ValueError(f"A kernel expects {len(arguments)} tensors, but got {len(tensors)}.")
         words: list[int] = []
         alive = []
-        for x, (shape, per_row, size) in zip(tensors, self.arguments, strict=True):
-            if x.shape != (leading + shape if per_row else shape) or x.dtype is not dtype or not x.is_cpu:
+        for position, x in enumerate(tensors):
+            shape, rows, stride = arguments[position]
+            if x.shape != shape or x.dtype is not dtype or not x.is_cpu:
                 raise ValueError(
-                    f"A kernel expects a {dtype} CPU tensor of shape {leading + shape if per_row else shape}, but got "
-                    f"{x.dtype} on {x.device} of shape {tuple(x.shape)}. Was it replaced since the forward pass?"
+                    f"A kernel expects a {dtype} CPU tensor of shape {shape}, but got {x.dtype} on {x.device} of "
+                    f"shape {tuple(x.shape)}. Was it replaced since the forward pass?"
                 )
-            stride = size
             if not x.is_contiguous() or x.is_neg():
-                x, stride = _dense_rows(x, rows if per_row else 1, size)
+                x, stride = _dense_rows(x, rows, stride)
                 alive.append(x)
-            if not (address := x.data_ptr()) and size and (rows or not per_row):
-                raise ValueError(f"A tensor of shape {tuple(x.shape)} has no memory. Was its storage freed?")
+            if not (address := x.data_ptr()) and x.numel():
+                raise ValueError(f"A tensor of shape {shape} has no memory. Was its storage freed?")
             words += (address, stride)
         results = []
-        for shape, per_row, size in self.outputs:
-            results.append(y := outputs.empty(like, leading + shape, rows * size) if per_row else like.new_empty(shape))
-            words += (y.data_ptr(), size)
-
-        tiles = -(-rows // self.tile.rows)
-        parts = min(torch.get_num_threads(), tiles, tiles * self.direct.work // _WORK_PER_THREAD) or 1
-        tables = self.packed if tiles >= _TILES_TO_PACK * parts else self.direct
-        if _workspace.size < parts * tables.scratch_bytes:
-            _workspace.grow(parts * tables.scratch_bytes)
-        self.enter(self.frame(tables.address, rows, parts, _workspace.address, *words))
+        for shape, stride, large in shapes:
+            results.append(y := outputs.empty(shape, dtype) if large else like.new_empty(size=shape))
+            words += (y.data_ptr(), stride)
+        if _workspace.size < scratch_bytes:
+            _workspace.grow(scratch_bytes)
+        self.enter(self.frame(*head, _workspace.address, *words))
         return results
+
+    def _launch(self, shape: torch.Size, threads: int) -> _Launch:
+        program, itemsize = self.program, self.tile.itemsize
+        leading = program.leading(shape)
+        rows = math.prod(leading)
+        tiles = -(-rows // self.tile.rows)
+        parts = min(threads, tiles, tiles * self.tables[Batch.SOME].work // _WORK_PER_THREAD) or 1
+        batch = Batch.MANY if tiles >= _TILES_TO_PACK * parts else Batch.SOME
+        batch = Batch.FEW if 0 < rows <= self.few_rows else batch
+        tables = self.tables.get(batch) or self.tables.setdefault(batch, _Tables(plan(program, self.tile, batch)))
+        arguments = [(x.shape_at(leading), rows if x.per_row else 1, x.size * itemsize) for x in program.arguments]
+        results = [
+            (y.shape_at(leading), y.size * itemsize, y.per_row and outputs.is_reused(rows * y.size * itemsize))
+            for y in program.results
+        ]
+        return _Launch(arguments, results, (tables.address, rows, parts), parts * tables.scratch_bytes)
 
 
 def _dense_rows(x: Tensor, rows: int, size: int) -> tuple[Tensor, int]:

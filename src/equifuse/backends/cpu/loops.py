@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Literal
 
-from equifuse.backends.cpu.driver import Context, Routine
+from equifuse.backends.cpu.driver import Context, Prefetcher, Routine
 from equifuse.backends.cpu.emit import Function, Int, Pointer, Real
 from equifuse.backends.cpu.mathlib import FUNCTIONS
+from equifuse.backends.cpu.target import Tile
 from equifuse.backends.strips import Polynomial
 from equifuse.program.ops import Map
 
@@ -46,14 +47,25 @@ class Loop(Routine):
     code: tuple[Instruction, ...]
 
     def emit(self, f: Function, c: Context) -> None:
-        size = f.tile.target.vector_bytes
-        short = sum(cost(instruction.op) for instruction in self.code) <= _SHORT
+        size, ahead = f.tile.target.vector_bytes, Prefetcher(c)
         for copy in f.range(c.record[0]):
-            if short:
+            ahead.fetch_if_any(self._prefetches(f.tile))
+            if self._cost <= _SHORT:
                 _Body(f, c, copy, 0, f.tile.vectors).emit(self.code)
             else:
                 for offset in f.range(c.vectors * size, step=size):
                     _Body(f, c, copy, offset, 1).emit(self.code)
+
+    def prefetches(self, record: Sequence[int], tile: Tile) -> int:
+        return record[0] * self._prefetches(tile)
+
+    @property
+    def _cost(self) -> int:
+        return sum(cost(instruction.op) for instruction in self.code)
+
+    def _prefetches(self, tile: Tile) -> int:
+        """For each copy. A longer burst would only queue."""
+        return min((self._cost + 2 * len(self.code)) * tile.vectors // 8 + 1, 16)
 
 
 _SHORT = 32  # A body of up to this many operations handles a whole line at once, to share its address arithmetic.

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from equifuse.backends.cpu.driver import Context, Routine
+from equifuse.backends.cpu.driver import Context, Prefetcher, Routine
 from equifuse.backends.cpu.emit import Function, Variable
 from equifuse.backends.cpu.target import Tile
 
-PREFETCH_STRIDE = 128  # The bytes that one iteration of the inner loop can prefetch.
-_HEAD_WORDS, _TERM_WORDS = 9, 7
+_HEAD_WORDS, _TERM_WORDS = 6, 7
+_PREFETCHES = 2  # In each iteration of the inner loop.
 
 
 @dataclass(frozen=True)
@@ -22,10 +23,9 @@ class Matmul(Routine):
     The addend is shaped like ``y``, or is one number for each ``j``. With ``over_rows``, ``k`` counts the tile's
     valid rows; otherwise the rows lie in the lanes.
 
-    Record: y, number of blocks, the addend's tensor, offset and stride in ``j``, number of terms; a tensor to
-    prefetch, from what offset after the tile's first row, and how far in each iteration. Then for each term: the tensor
-    and offset of ``a``, its strides between blocks and in ``k``, the depth, ``b``, and a factor that multiplies
-    everything so far.
+    Record: y, number of blocks, the addend's tensor, offset and stride in ``j``, number of terms. Then for each term:
+    the tensor and offset of ``a``, its strides between blocks and in ``k``, the depth, ``b``, and a factor that
+    multiplies everything so far.
     """
 
     height: int
@@ -43,11 +43,13 @@ class Matmul(Routine):
         with f.when(c.vectors.compare("==", 1)):
             self._blocks(f, c, 1)
 
+    def prefetches(self, record: Sequence[int], tile: Tile) -> int:
+        return _PREFETCHES * record[1] * sum(record[_HEAD_WORDS + 4 :: _TERM_WORDS])
+
     def _blocks(self, f: Function, c: Context, vectors: int) -> None:
         size = f.tile.target.vector_bytes
         pitch = self.vectors * size
-        stride, half = c.record[8], c.record[8] // 2
-        ahead = Variable(c.tensor(c.record[6]) + (c.row * c.row_stride(c.record[6]) + c.record[7]))
+        ahead = Prefetcher(c)
         for block in f.range(c.record[1]):
             sums = [[Variable(f.constant(0)) for _ in range(vectors)] for _ in range(self.height)]
             for number in f.range(c.record[5]):
@@ -61,9 +63,7 @@ class Matmul(Routine):
                         for total, x in zip(row, line, strict=True):
                             total.set(total.get() + weight * x)
                     a.set(a.get() + step)
-                    ahead.get().prefetch()
-                    (ahead.get() + half).prefetch()
-                    ahead.set(ahead.get() + stride)
+                    ahead.fetch(_PREFETCHES)
                 with f.when(term[6].compare("!=", encode(1.0, f.tile))):
                     factor = (term + 6 * 8).splat()
                     for total in (total for row in sums for total in row):
@@ -79,11 +79,6 @@ class Matmul(Routine):
                     elif self.addend == "numbers":
                         x += (addend + step * j).splat()
                     (y + (j * pitch + v * size)).store(x)
-
-
-def iterations(record: list[int]) -> int:
-    """Of the inner loop, on a full tile."""
-    return record[1] * sum(record[_HEAD_WORDS + 4 :: _TERM_WORDS])
 
 
 def encode(number: float, tile: Tile) -> int:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
-from equifuse.backends.cpu.driver import Context, Routine
-from equifuse.backends.cpu.emit import Function, Real
+from equifuse.backends.cpu.driver import Context, Prefetcher, Routine
+from equifuse.backends.cpu.emit import Function, Int, Pointer, Real
+from equifuse.backends.cpu.target import Tile
 
 
 def transpose(f: Function, vectors: Sequence[Real]) -> list[Real]:
@@ -26,45 +28,46 @@ def transpose(f: Function, vectors: Sequence[Real]) -> list[Real]:
 
 
 @dataclass(frozen=True)
-class Locate(Routine):
-    """Writes the address of each of the tile's rows to scratch. Record: tensor, offset of the addresses."""
-
-    def emit(self, f: Function, c: Context) -> None:
-        stride, addresses = c.row_stride(c.record[0]), c.scratch + c.record[1]
-        first = c.tensor(c.record[0]).address() + c.row * stride
-        for row in f.range(f.tile.rows):
-            addresses[row] = first + row.intrinsic("smin", c.valid - 1) * stride
-
-
-@dataclass(frozen=True)
 class Transfer(Routine):
     """Loads or stores chunks of ``width`` adjacent columns of the tile's rows.
 
-    Record: offset of the row addresses, distance to prefetch at or 0, number of chunks; then for each chunk its offset
-    within a row, and the line of each of its columns.
+    Record: tensor, number of chunks; then for each chunk its offset within a row, and the line of each of its columns.
     """
 
     width: int
     store: bool
 
     def emit(self, f: Function, c: Context) -> None:
-        lanes, size, ahead = f.tile.lanes, f.tile.target.vector_bytes, c.record[1]
-        for vector in f.range(c.vectors):
-            addresses, scratch = c.scratch + (c.record[0] + vector * (8 * lanes)), c.scratch + vector * size
-            for number in f.range(c.record[2]):
-                chunk = c.record + (number * (self.width + 1) + 3) * 8
-                column = chunk[0]
-                with f.when(ahead.compare("!=", 0)):
-                    for row in range(lanes):
-                        (addresses[row].pointer() + (column + ahead)).prefetch()
-                if self.store:
-                    lines = [(scratch + chunk[1 + k]).load() for k in range(self.width)]
-                    for row, x in enumerate(transpose(f, lines + [f.constant(0)] * (lanes - self.width))):
-                        (addresses[row].pointer() + column).store(x, self.width)
-                else:
-                    rows = [(addresses[row].pointer() + column).load(self.width) for row in range(lanes)]
-                    for k, x in enumerate(transpose(f, rows)[: self.width]):
-                        (scratch + chunk[1 + k]).store(x)
+        whole, ahead = c.valid // f.tile.lanes, Prefetcher(c)
+        for vector in f.range(whole):
+            self._squares(f, c, vector, ahead)
+        with f.when(whole.compare("<", c.vectors)):
+            self._squares(f, c, whole, None)
+
+    def prefetches(self, record: Sequence[int], tile: Tile) -> int:
+        return record[1] * tile.rows
+
+    def _squares(self, f: Function, c: Context, vector: Int, ahead: Prefetcher | None) -> None:
+        """One vector of rows. With nothing ``ahead``, it is cut short, and its spare lanes stand for the last row."""
+        lanes, stride = f.tile.lanes, c.row_stride(c.record[0])
+        first, last = (c.rows_of(c.record[0]) + row * stride for row in (vector * lanes, c.valid - 1))
+        scratch = c.scratch + vector * f.tile.target.vector_bytes
+        for number in f.range(c.record[1]):
+            chunk = c.record + (number * (self.width + 1) + 2) * 8
+            column = chunk[0]
+            rows = list(accumulate([stride] * (lanes - 1), Pointer.__add__, initial=first + column))
+            if ahead is None:
+                rows = [row.address().intrinsic("umin", (last + column).address()).pointer() for row in rows]
+            else:
+                ahead.fetch_if_any(lanes)
+            if self.store:
+                lines = [(scratch + chunk[1 + k]).load() for k in range(self.width)]
+                stores = list(zip(rows, transpose(f, lines + [f.constant(0)] * (lanes - self.width)), strict=True))
+                for row, x in stores if ahead else reversed(stores):  # The last row overwrites the spare lanes.
+                    row.store(x, self.width)
+            else:
+                for k, x in enumerate(transpose(f, [row.load(self.width) for row in rows])[: self.width]):
+                    (scratch + chunk[1 + k]).store(x)
 
 
 @dataclass(frozen=True)

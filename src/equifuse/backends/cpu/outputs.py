@@ -6,6 +6,7 @@ the kernel that fills them. The price is that such a tensor's storage cannot be 
 
 from __future__ import annotations
 
+import math
 import os
 import weakref
 
@@ -21,12 +22,15 @@ _ALIGNMENT = 64
 _idle: dict[int, np.ndarray] = {}
 
 
-def empty(like: Tensor, shape: tuple[int, ...], size: int) -> Tensor:
-    """An uninitialised tensor of ``size`` bytes. Its storage covers no more than those."""
-    if not _SMALLEST <= size < IDLE_LIMIT:
-        return like.new_empty(shape)
-    block = _take(size)
-    lease = np.ndarray(shape, f"f{like.itemsize}", block)
+def is_reused(size: int) -> bool:
+    """Whether an output of this many bytes should come from :func:`empty`."""
+    return _SMALLEST <= size < IDLE_LIMIT
+
+
+def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """An uninitialised tensor, whose storage covers no more than its own bytes."""
+    block = _take(math.prod(shape) * dtype.itemsize)
+    lease = np.ndarray(shape, f"f{dtype.itemsize}", block)
     weakref.finalize(lease, _give_back, block).atexit = False
     return torch.from_numpy(lease)
 

@@ -7,9 +7,9 @@ from collections.abc import Hashable
 
 from equifuse.backends.cpu.driver import SCRATCH
 from equifuse.backends.cpu.fusion import fuse
-from equifuse.backends.cpu.moves import Clear, Locate, Transfer
-from equifuse.backends.cpu.plan_loops import plan_loop
-from equifuse.backends.cpu.plan_products import Products
+from equifuse.backends.cpu.moves import Clear, Transfer
+from equifuse.backends.cpu.plan_loops import overwrites, plan_loop
+from equifuse.backends.cpu.plan_products import Batch, Products
 from equifuse.backends.cpu.prefetch import plan_prefetches
 from equifuse.backends.cpu.schedule import Chunk, Members, Start, Task, schedule
 from equifuse.backends.cpu.steps import Plan, Step
@@ -18,11 +18,10 @@ from equifuse.backends.strips import Accumulation, Strip, lower
 from equifuse.program.program import Program
 
 
-def plan(program: Program, tile: Tile, pack: bool) -> Plan:
-    """With ``pack``, each thread first copies the weights into the order in which they are read."""
+def plan(program: Program, tile: Tile, batch: Batch) -> Plan:
     result, fused = Plan(tile), fuse(lower(program))
-    scratch, products = result.scratch, Products(result, pack)
-    tensors = [*program.arguments, *(output.argument for output in program.outputs)]
+    scratch, products = result.scratch, Products(result, batch)
+    tensors = [*program.arguments, *program.results]
     for number in range(len(program.arguments), len(tensors)):
         if not tensors[number].per_row and tensors[number].size:
             result.after.append(Step(Clear(), [number, 0, tensors[number].size * tile.itemsize]))
@@ -39,13 +38,16 @@ def plan(program: Program, tile: Tile, pack: bool) -> Plan:
     for key, task in last_use.items():
         released[task].append(key)
 
-    transfers = _Transfers(result)
+    unread = scratch.reserve(tile.line)
     for task in tasks:
+        if isinstance(task.work, Members):
+            for strip, operand in overwrites(fused, task.work.strips, set(released[task])):
+                scratch.inherit(strip, operand)
         for strip in task.touches:
             scratch.acquire(strip, strip.copies * tile.line)
         match task.work:
             case Chunk() as chunk:
-                transfers.add(chunk)
+                _transfer(result, chunk, unread)
             case Members(strips):
                 plan_loop(result, fused, strips)
             case Start(strip):
@@ -57,28 +59,17 @@ def plan(program: Program, tile: Tile, pack: bool) -> Plan:
         for key in released[task]:
             scratch.release(key)
     scratch.reserve(tile.lanes * tile.line)  # Turning a strip reads whole squares, past its last line.
-    plan_prefetches(result, {tensor: widths[tensor] * tile.line for tensor in sorted(transfers.addresses)})
+    plan_prefetches(result, [width * tile.line for width in widths])
     return result
 
 
-class _Transfers:
-    """Writes the loads and stores. Successive chunks of one tensor share a step."""
-
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self.addresses: dict[int, int] = {}
-        self.unread = plan.scratch.reserve(plan.tile.line)
-
-    def add(self, chunk: Chunk) -> None:
-        plan, steps = self.plan, self.plan.each_tile
-        if chunk.tensor not in self.addresses:
-            self.addresses[chunk.tensor] = plan.scratch.reserve(8 * plan.tile.rows)
-            steps.append(Step(Locate(), [chunk.tensor, self.addresses[chunk.tensor]]))
-        routine, addresses = Transfer(len(chunk.cells), chunk.store), self.addresses[chunk.tensor]
-        if steps[-1].routine != routine or steps[-1].record[0] != addresses:
-            steps.append(Step(routine, [addresses, 0, 0]))
-        record = steps[-1].record
-        record[2] += 1
-        record.append(chunk.start * plan.tile.itemsize)
-        record += (plan.line(*cell) if cell else self.unread for cell in chunk.cells)
-        plan.work += 4 * plan.tile.rows
+def _transfer(plan: Plan, chunk: Chunk, unread: int) -> None:
+    """Successive chunks of one tensor share a step. Columns that nothing reads go to the line ``unread``."""
+    routine, steps = Transfer(len(chunk.cells), chunk.store), plan.each_tile
+    if not steps or steps[-1].routine != routine or steps[-1].record[0] != chunk.tensor:
+        steps.append(Step(routine, [chunk.tensor, 0]))
+    record = steps[-1].record
+    record[1] += 1
+    record.append(chunk.start * plan.tile.itemsize)
+    record += (plan.line(*cell) if cell else unread for cell in chunk.cells)
+    plan.work += 4 * plan.tile.rows

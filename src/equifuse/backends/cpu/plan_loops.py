@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 
 from equifuse.backends.cpu.fusion import Fused
 from equifuse.backends.cpu.loops import Access, Instruction, Loop, cost
-from equifuse.backends.cpu.schedule import needs_zeros
+from equifuse.backends.cpu.schedule import needs_zeros, owner
 from equifuse.backends.cpu.steps import Plan, Step
 from equifuse.backends.strips import Polynomial, Strip
 from equifuse.program.ops import Gather, Index, Map, Shared, progression
+
+
+def overwrites(fused: Fused, strips: Sequence[Strip], dying: Container[Hashable]) -> Iterator[tuple[Strip, Strip]]:
+    """Results of a loop, each with an operand whose memory it can take, which saves fetching another buffer."""
+    inside = set(strips)
+    last_reader = {x: strip for strip in strips for x in strip.args if x not in inside}
+    gathered = {owner(x) for x in last_reader if isinstance(x.op, Gather)}  # Other copies still read these.
+    free = {x: reader for x, reader in last_reader.items() if x in dying and x not in gathered}
+    spent: list[Strip] = []
+    for strip in strips:
+        spent += [x for x in dict.fromkeys(strip.args) if free.get(x) is strip]
+        if spent and strip in fused.stored and strip not in fused.parts:
+            yield strip, spent.pop()
 
 
 def plan_loop(plan: Plan, fused: Fused, strips: Sequence[Strip]) -> None:

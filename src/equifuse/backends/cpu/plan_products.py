@@ -8,15 +8,19 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from enum import Enum, auto
 from itertools import groupby
 from typing import Literal, NamedTuple
 
 from equifuse.backends.cpu.driver import SCRATCH, Routine
 from equifuse.backends.cpu.matmul import Matmul, blocks, encode
+from equifuse.backends.cpu.matvec import Matvec
 from equifuse.backends.cpu.moves import Copy, Turn
 from equifuse.backends.cpu.steps import Matrix, Plan, Step
+from equifuse.backends.cpu.target import Tile
 from equifuse.backends.strips import Accumulation, Mixes, Strip
-from equifuse.program.ops import Shared
+from equifuse.program.ops import Mix, Shared
+from equifuse.program.program import Program
 from equifuse.program.view import View
 
 
@@ -30,25 +34,50 @@ class _Term(NamedTuple):
     b: int
 
 
-def packing_routines(plan: Plan) -> set[Routine]:
-    """What the same plan would call with packed weights, besides its own routines."""
+class Batch(Enum):
+    """How many rows a plan is for, which decides how it reads the weights."""
+
+    FEW = auto()  # Large matrices meet one row at a time.
+    SOME = auto()  # Weights are read where they lie.
+    MANY = auto()  # Each thread first copies the weights into the order in which they are read.
+
+
+def other_routines(program: Program, plan: Plan) -> set[Routine]:
+    """What the plans for few and for many rows call, besides the routines of this plan for some."""
     mixes = [routine for routine in plan.routines if isinstance(routine, Matmul) and not routine.over_rows]
-    return {Copy(add=False, vectors=False), *(replace(routine, stride=plan.tile.itemsize) for routine in mixes)}
+    packed = {Copy(add=False, vectors=False), *(replace(routine, stride=plan.tile.itemsize) for routine in mixes)}
+    return packed | matvecs(program, plan.tile)
+
+
+def matvecs(program: Program, tile: Tile) -> set[Matvec]:
+    return {routine for x in program.values if isinstance(x.op, Mix) and (routine := _matvec(x.op.matrix, tile))}
+
+
+def _matvec(matrix: View, tile: Tile) -> Matvec | None:
+    """The routine for a few rows, if the matrix has a dense axis and is large enough to pay for the copying."""
+    if min(matrix.shape) < tile.lanes or matrix.size < 16 * tile.lanes**2 or 1 not in matrix.strides:
+        return None
+    return Matvec(dots=matrix.strides[1] != 1)
 
 
 class Products:
-    def __init__(self, plan: Plan, pack: bool) -> None:
-        self.plan, self.tile, self.pack = plan, plan.tile, pack
+    def __init__(self, plan: Plan, batch: Batch) -> None:
+        self.plan, self.tile, self.batch = plan, plan.tile, batch
         self.packed: dict[tuple[View, int], int] = {}
         self.totals: dict[View, list[int]] = {}
 
     def mix(self, strip: Strip) -> None:
         assert isinstance(strip.op, Mixes)
         plan, tile = self.plan, self.tile
+        later: list[Step] = []
+        mixes = [
+            (c, self._split(c, matrix, x, strip, later) if self.batch is Batch.FEW else matrix, x)
+            for (c, matrix), x in zip(strip.op.terms, strip.args, strict=False)
+        ]
         for start, height, count in blocks(strip.copies, tile.vectors, tile):
             terms = [
                 _Term(c, *self._weights(matrix.T, start, height, count), matrix.shape[0], plan.line(x))
-                for (c, matrix), x in zip(strip.op.terms, strip.args, strict=False)
+                for c, matrix, x in mixes
             ]
             addend = None
             for x in strip.args[len(terms) :]:
@@ -57,6 +86,7 @@ class Products:
                 else:
                     addend = Matrix(SCRATCH, plan.line(x, start), tile.line, 0)
             self._multiply(plan.line(strip, start), height, count, tile.vectors, terms, addend, over_rows=False)
+        plan.each_tile += later
 
     def prepare(self, accumulation: Accumulation) -> list[Hashable]:
         """Reserve the sums of a weight gradient. Returns the keys of the scratch buffers that it will use."""
@@ -85,6 +115,19 @@ class Products:
                 y = sums + start * pitch
                 self._multiply(y, height, count, vectors, terms, Matrix(SCRATCH, y, pitch, 0), over_rows=True)
 
+    def _split(self, c: float, matrix: View, x: Strip, y: Strip, steps: list[Step]) -> View:
+        """Add a step for as much of a mix as can go row by row. Returns the rows of the matrix that are left."""
+        plan, tile = self.plan, self.tile
+        if (routine := _matvec(matrix, tile)) is None:
+            return matrix
+        left = x.copies % tile.lanes if routine.dots else 0
+        a, depth = plan.matrix(matrix[left:]), x.copies - left
+        dense = plan.scratch.acquire(routine, (y.copies + depth) * tile.itemsize)
+        plan.scratch.release(routine)
+        record = [plan.line(y), plan.line(x, left), y.copies, depth, dense, dense + y.copies * tile.itemsize]
+        steps.append(Step(routine, [*record, *a[:2], a.across if routine.dots else a.down, encode(c, tile)]))
+        return replace(matrix, shape=(left, y.copies))
+
     def _multiply(
         self,
         y: int,
@@ -102,7 +145,7 @@ class Products:
             kind: Literal["lines", "numbers"] | None = None
             if addend is not None:
                 kind = "lines" if addend.tensor == SCRATCH else "numbers"
-            record = [y, count, *(addend[:3] if addend else (SCRATCH, 0, 0)), len(group), 0, 0, 0]
+            record = [y, count, *(addend[:3] if addend else (SCRATCH, 0, 0)), len(group)]
             # The sum is rescaled between terms, so that the inner loop needs no coefficient.
             for term, following in zip(group, [*(term.coefficient for term in group[1:]), 1.0], strict=True):
                 factor = encode(term.coefficient / following, self.tile)
@@ -114,7 +157,7 @@ class Products:
     def _weights(self, view: View, start: int, height: int, count: int) -> tuple[Matrix, int]:
         """Some blocks of rows of a matrix, and the distance between them."""
         plan, depth, size = self.plan, view.shape[1], self.tile.itemsize
-        if not self.pack:
+        if self.batch is not Batch.MANY:
             source = plan.matrix(view[start:])
             return source, height * source.down
         advance = height * depth * size

@@ -1,49 +1,44 @@
-"""Decides when the next tile's rows are fetched from memory.
-
-Matrix products leave the memory system idle, so their inner loops ask for the rows a little at a time. Where they are
-too few for that, each load or store asks for its own successor.
-"""
+"""Spreads the fetching of the next tile's rows over the steps of this one, so that memory is never idle or flooded."""
 
 from __future__ import annotations
 
-from bisect import bisect
-from collections.abc import Mapping
-from itertools import accumulate
+from collections import Counter
+from collections.abc import Sequence
 
-from equifuse.backends.cpu.matmul import PREFETCH_STRIDE, Matmul, iterations
-from equifuse.backends.cpu.moves import Locate, Transfer
+from equifuse.backends.cpu.matmul import Matmul
+from equifuse.backends.cpu.moves import Transfer
+from equifuse.backends.cpu.scratch import CACHE_LINE
 from equifuse.backends.cpu.steps import Plan, Step
 
-_TILE_BYTES = 256 << 10  # Rows that take more than this would push the current tile out of the cache.
-_ALONG_ROW = 256  # Bytes: how far such rows are fetched ahead instead.
+
+def plan_prefetches(plan: Plan, sizes: Sequence[int]) -> None:
+    """``sizes`` has the bytes of one tile of each tensor."""
+    tensors = sorted({step.record[0] for step in plan.each_tile if isinstance(step.routine, Transfer)})
+    if not tensors:
+        return
+    steps = [(step, count) for step in plan.each_tile if (count := step.routine.prefetches(step.record, plan.tile))]
+    # Matrix products have load slots to spare, so the other steps take part only if those are too few.
+    for carriers in ([each for each in steps if isinstance(each[0].routine, Matmul)], steps):
+        owners, counts = _share(carriers, tensors, sizes)
+        if all(counts[tensor] * CACHE_LINE >= sizes[tensor] for tensor in tensors):
+            break
+    offsets = list(sizes)
+    for (step, count), tensor in zip(carriers, owners, strict=True):
+        stride = min(-(-sizes[tensor] // counts[tensor]), CACHE_LINE)
+        step.prefetch = tensor, offsets[tensor], stride
+        offsets[tensor] += count * stride
 
 
-def plan_prefetches(plan: Plan, sizes: Mapping[int, int]) -> None:
-    """Fill in the records. ``sizes`` has the bytes of one tile of each tensor that is loaded or stored."""
-    ahead = dict.fromkeys(sizes, _ALONG_ROW) if sum(sizes.values()) > _TILE_BYTES else _spread(plan, sizes)
-    tensors = {record[1]: record[0] for routine, record in plan.each_tile if isinstance(routine, Locate)}
-    for routine, record in plan.each_tile:
-        if isinstance(routine, Transfer):
-            record[1] = ahead[tensors[record[0]]]
-
-
-def _spread(plan: Plan, sizes: Mapping[int, int]) -> dict[int, int]:
-    """Share the products among the tensors. Returns how far ahead each tensor's transfers must still fetch."""
-    products = [(step, iterations(step.record)) for step in plan.each_tile if isinstance(step.routine, Matmul)]
-    total = sum(count for _, count in products)
-    tensors = [t for t, end in zip(sizes, accumulate(sizes.values()), strict=True) if end <= total * PREFETCH_STRIDE]
-    ends = list(accumulate(sizes[tensor] for tensor in tensors))
-    shares: dict[int, list[tuple[Step, int]]] = {}
-    done = 0
-    for step, count in products if tensors else ():
-        shares.setdefault(tensors[bisect(ends, (done + count / 2) / total * ends[-1])], []).append((step, count))
-        done += count
-    ahead = dict(sizes)
-    for tensor, share in shares.items():
-        stride, offset = -(-sizes[tensor] // sum(count for _, count in share)), sizes[tensor]
-        if stride <= PREFETCH_STRIDE:
-            ahead[tensor] = 0
-            for step, count in share:
-                step.record[6:9] = tensor, offset, stride
-                offset += count * stride
-    return ahead
+def _share(steps: list[tuple[Step, int]], tensors: list[int], sizes: Sequence[int]) -> tuple[list[int], Counter[int]]:
+    """A tensor for each step: a transfer's own, else the one served worst so far. Also each tensor's prefetches."""
+    owners, counts = [], Counter[int]()
+    for step, count in steps:
+        if isinstance(step.routine, Transfer):
+            counts[step.record[0]] += count
+    for step, count in steps:
+        if isinstance(step.routine, Transfer):
+            owners.append(step.record[0])
+        else:
+            owners.append(min(tensors, key=lambda tensor: counts[tensor] / sizes[tensor]))
+            counts[owners[-1]] += count
+    return owners, counts

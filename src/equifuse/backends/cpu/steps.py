@@ -13,9 +13,11 @@ from equifuse.program.ops import Gather
 from equifuse.program.view import View
 
 
-class Step(NamedTuple):
+@dataclass
+class Step:
     routine: Routine
     record: list[int]
+    prefetch: tuple[int, int, int] = (0, 0, 0)
 
 
 class Matrix(NamedTuple):
@@ -48,7 +50,7 @@ class Plan:
         while isinstance(strip.op, Gather):
             copy = strip.op.index[copy]
             strip = strip.args[0]
-        return self.scratch.live[strip][0] + copy * self.tile.line
+        return self.scratch.live[strip] + copy * self.tile.line
 
     def matrix(self, view: View) -> Matrix:
         down, across = (stride * self.tile.itemsize for stride in view.strides)
