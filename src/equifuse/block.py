@@ -52,9 +52,10 @@ class Block(Traceable):
         raise NotImplementedError(f"{type(self).__name__} must define its equation in a trace method.")
 
     def forward(self, /, *inputs: Any, **named: Any) -> Any:
-        if named or len(inputs) != len(self.layouts):
-            inputs = bind(type(self).__name__, self.layouts, inputs, named)
-        return call(self, inputs)
+        missing = len(self.layouts) - len(inputs)
+        if named or missing < 0:
+            return call(self, bind(type(self).__name__, self.layouts, inputs, named))
+        return call(self, inputs + (None,) * missing)
 
 
 def freeze_empty(module: nn.Module) -> None:

@@ -58,7 +58,7 @@ class Sequential(Traceable, nn.Sequential):
             from equifuse.runtime import dynamo
 
             spans = dynamo.derived(_spans, self) or [(i, i + 1, None) for i in range(len(self))]
-        elif not named and (result := replay(self, inputs)) is not NotImplemented:
+        elif not named and (result := replay(self, _padded(self, inputs))) is not NotImplemented:
             return result
         else:
             spans = _spans(self)
@@ -91,6 +91,12 @@ def _layouts(member: nn.Module) -> dict[str, Layout]:
     """The inputs of a member that is a block."""
     equation = equation_of(member)
     return dict(equation.layouts or {}) if equation else {}
+
+
+def _padded(sequence: Sequential, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """With ``None`` for those that were left out, going by the last call that was a single program."""
+    known = memo_of(sequence).get(())
+    return inputs + (None,) * (len(known[0][1].inputs) - len(inputs)) if known else inputs
 
 
 def _spans(sequence: Sequential) -> Sequence[Span]:

@@ -98,3 +98,11 @@ def test_nonlinearity_takes_any_channels(name):
     ours = lorentz.ScalarGatedNonlinearity(name)
     for channels in (3, 4), (1, 0), (7, 2):
         assert_same_layer(ours, layers.ScalarGatedNonlinearity(name), inputs(*channels))
+
+
+def test_a_seed_gives_lgatrs_dropout_masks():
+    tensors, results = inputs(3, 5, (4, 7)), []
+    for home in (lorentz, layers):
+        torch.manual_seed(1)
+        results.append(home.GradeDropout(0.4)(*tensors))
+    close(*results)
