@@ -1,31 +1,32 @@
 """The ``triton`` back end: one kernel takes each tile of rows through a whole program.
 
-``tasks`` and ``fusion`` turn strips into work on lines, ``scratch`` places the lines, ``plan`` makes tables and
-calls of the work, ``source`` writes the kernel from ``steps`` and ``functions``, and ``launch`` runs it.
+``divide`` and ``fusion`` turn strips into ``tasks`` on lines, and ``scratch`` places the lines. ``planner``, with
+``packing`` and ``reduction``, makes a ``plan`` of the tasks. ``source`` writes its kernels from ``steps`` and
+``functions``, and ``launch`` runs them.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from equifuse.backends.triton.plan import plan
-from equifuse.program.program import Argument, Program, Rows, Total
+from equifuse.backends.triton.planner import plan
+from equifuse.program.program import Argument, Program
 
 try:
     import triton
 except ModuleNotFoundError as error:
     raise RuntimeError("The triton back end needs Triton 3.6, which CUDA builds of PyTorch include.") from error
 
-if TYPE_CHECKING:
-    from equifuse.backends.triton.launch import Launcher
+from equifuse.backends.triton.launch import Launcher
 
 _ARITHMETIC = {
     torch.float16: torch.float32,
@@ -34,6 +35,8 @@ _ARITHMETIC = {
     torch.float64: torch.float64,
 }
 
+_INTERPRETER = threading.Lock()
+
 _plan = cache(plan)
 
 
@@ -41,33 +44,28 @@ def run(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
     """The outputs, in the dtype of the tensors. Kernels trust their pointers, so every tensor is checked here."""
     if len(tensors) != len(program.arguments):
         raise ValueError(f"A kernel expects {len(program.arguments)} tensors, but got {len(tensors)}.")
-    position, rank = program.first_row_argument
-    like = tensors[position]
+    like = tensors[program.first_row_argument]
     if like.dtype not in _ARITHMETIC:
         raise TypeError(f"The triton back end takes float16, bfloat16, float32 or float64, but got {like.dtype}.")
-    leading = tuple(like.shape)[: like.ndim - rank]
+    leading = program.leading(like.shape)
     rows = math.prod(leading)
     with _entered(like.device):
         arguments = [_checked(x, y, leading, like) for x, y in zip(tensors, program.arguments, strict=True)]
         new = like.new_empty if rows else like.new_zeros
-        outputs = [new(leading + y.shape if isinstance(y, Rows) else y.shape) for y in program.outputs]
+        outputs = [new(y.shape_at(leading)) for y in program.results]
         if rows:
-            totals = [x for x, y in zip(outputs, program.outputs, strict=True) if isinstance(y, Total) and x.numel()]
-            _launcher(program, _ARITHMETIC[like.dtype], like.device)(arguments + outputs, totals, rows)
+            _launcher(program, _ARITHMETIC[like.dtype], like.device)(arguments + outputs, rows)
     return outputs
 
 
 def kernel_count(program: Program, dtype: torch.dtype) -> int:
     """The launches of a call: packing the weights, the stages, and reducing the weight gradients."""
     steps = _plan(program)
-    return bool(steps.shared) + len(steps.stages) + bool(steps.reduce.length)
+    return bool(steps.pack.shared) + len(steps.stages) + bool(steps.reduce.programs)
 
 
 @cache
 def _launcher(program: Program, dtype: torch.dtype, device: torch.device) -> Launcher:
-    # Triton decides between compiling and interpreting when a kernel is defined, so that waits for the first call.
-    from equifuse.backends.triton.launch import Launcher
-
     return Launcher(_plan(program), dtype, device)
 
 
@@ -76,16 +74,23 @@ def _entered(device: torch.device) -> AbstractContextManager[Any]:
     if device.type == "cuda" and torch.version.hip is None:
         return torch.cuda.device(device)
     if device.type == "cpu" and triton.knobs.runtime.interpret:
-        return np.errstate(all="ignore")  # Like a GPU, the interpreter computes both sides of a `where`.
+        return _interpreting()
     raise RuntimeError(
         f"The triton back end runs on NVIDIA GPUs, but got tensors on {device}. Choose another back end, or set "
-        "TRITON_INTERPRET=1 to check it slowly on CPU tensors."
+        "TRITON_INTERPRET=1 before Python starts, to check it slowly on CPU tensors."
     )
+
+
+@contextmanager
+def _interpreting() -> Iterator[None]:
+    """The interpreter keeps its state in globals. Like a GPU, it computes both sides of a ``where``."""
+    with _INTERPRETER, np.errstate(all="ignore"):
+        yield
 
 
 def _checked(x: Tensor, argument: Argument, leading: tuple[int, ...], like: Tensor) -> Tensor:
     """A contiguous shared tensor, or a per-row one with two axes whose rows are contiguous but any distance apart."""
-    shape = leading + argument.shape if argument.per_row else argument.shape
+    shape = argument.shape_at(leading)
     if x.shape != shape or x.dtype != like.dtype or x.device != like.device:
         raise ValueError(
             f"A kernel expects a {like.dtype} tensor on {like.device} of shape {shape}, but got {x.dtype} on "

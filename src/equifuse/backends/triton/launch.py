@@ -5,7 +5,8 @@ from __future__ import annotations
 import hashlib
 import linecache
 from collections.abc import Sequence
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,16 +17,27 @@ from equifuse.backends.triton.source import source, tensors_of
 from equifuse.program.functions import root_floor
 
 
+class Workspace(NamedTuple):
+    """The memory of one call."""
+
+    scratch: Tensor
+    packed: Tensor
+    sums: Tensor
+
+
 class Launcher:
     """``dtype`` is that of the arithmetic. Calls only read what this holds, so threads and streams may share it."""
 
     def __init__(self, plan: Plan, dtype: torch.dtype, device: torch.device) -> None:
         self.plan = plan
-        self.integers = torch.from_numpy(plan.integers.array()).to(device)
-        self.numbers = torch.from_numpy(plan.numbers.array()).to(device, dtype)
-        module = _load(source(plan, root_floor(torch.finfo(dtype).tiny, torch.finfo(dtype).eps)))
-        self.kernels = {
-            i: (module[f"stage_{i}"], tensors_of(stage, "load"), tensors_of(stage, "store"))
+        # `torch.compile(mode="reduce-overhead")` makes the first call with this thread's allocations routed to a CUDA
+        # graph's pool, where they would be overwritten. The tables must outlive that.
+        with ThreadPoolExecutor(1) as other_thread:
+            tables = torch.from_numpy(plan.integers), torch.from_numpy(plan.numbers).to(dtype)
+            self.integers, self.numbers = other_thread.map(lambda table: table.to(device), tables)
+        self.kernels = _load(source(plan, root_floor(torch.finfo(dtype).tiny, torch.finfo(dtype).eps)))
+        self.positions = {
+            i: (tensors_of(stage, "load"), tensors_of(stage, "store"))
             for i, stage in enumerate(plan.stages)
             if isinstance(stage, Kernel)
         }
@@ -38,59 +50,56 @@ class Launcher:
         }
         processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
         self.tiles = max(tuning.WORKSPACE // (plan.lines * tuning.ROWS), 1)  # As many as the scratch may hold.
-        room = max(tuning.WORKSPACE // max(plan.block_sums, 1), 1)
+        room = max(tuning.WORKSPACE // max(plan.reduce.block_sums, 1), 1)
         self.blocks = min(max(processors * tuning.BLOCKS_PER_SM // words, 1), self.tiles, room)
 
-    def __call__(self, tensors: Sequence[Tensor], totals: Sequence[Tensor], rows: int) -> None:
+    def __call__(self, tensors: Sequence[Tensor], rows: int) -> None:
         """``tensors`` are the arguments, then the outputs; per-row arguments have two axes. ``rows`` is positive."""
-        plan, empty = self.plan, self.numbers.new_empty
-        tiles = -(-rows // tuning.ROWS)
-        blocks = min(self.blocks, tiles)
-        packed, sums = self.pack(tensors), empty((plan.library_sums + blocks * plan.block_sums,))
-        scratch = empty((plan.lines * tuning.ROWS * (blocks if plan.resident else min(tiles, self.tiles)),))
-        tf32 = scratch.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        plan, reduce = self.plan, self.plan.reduce
+        workspace = self.workspace(tensors, rows)
         chunk = rows if plan.resident else self.tiles * tuning.ROWS
         for first in range(0, rows, chunk):
             stop = min(first + chunk, rows)
             for i, stage in enumerate(plan.stages):
-                if not isinstance(stage, Kernel):
-                    self.multiply(stage, scratch, packed, sums, first, stop)
-                    continue
-                kernel, loads, stores = self.kernels[i]
-                kernel[(blocks,)](
-                    *(scratch, packed, sums, self.integers, self.numbers),
-                    *[tensors[position] for position in loads + stores],
-                    *(first, stop),
-                    *[tensors[position].stride(0) for position in loads],
-                    "tf32" if tf32 else "ieee",
-                    **self.options,
-                )
-        if plan.reduce.length:
-            sizes = plan.reduce.integers, plan.library_sums, plan.block_sums, blocks
-            steps.reduce[(plan.reduce.length,)](sums, self.integers, *sizes, tuple(totals), num_warps=tuning.WARPS)
+                if isinstance(stage, Kernel):
+                    self.launch(i, workspace, tensors, first, stop)
+                else:
+                    self.multiply(stage, workspace, first, stop)
+        if reduce.programs:
+            sizes = reduce.integers, reduce.library_sums, reduce.block_sums, min(self.blocks, _tiles(rows))
+            totals = tuple([tensors[position] for position in reduce.outputs])
+            steps.reduce[(reduce.programs,)](workspace.sums, self.integers, *sizes, totals, num_warps=tuning.WARPS)
 
-    def pack(self, tensors: Sequence[Tensor]) -> Tensor:
-        """The weights, scaled and laid out for this call alone."""
-        call = self.plan.pack
-        if not self.plan.shared:
-            return self.numbers[call.numbers : call.numbers + call.length]
-        packed, shared = self.numbers.new_empty((call.length,)), tuple([tensors[i] for i in self.plan.shared])
-        grid = (-(-call.length // tuning.BLOCK),)
-        steps.pack[grid](packed, self.integers, self.numbers, call.integers, call.numbers, call.length, shared)
-        return packed
+    def workspace(self, tensors: Sequence[Tensor], rows: int) -> Workspace:
+        plan, pack, empty = self.plan, self.plan.pack, self.numbers.new_empty
+        if pack.shared:
+            packed, weights = empty((pack.length,)), [tensors[position] for position in pack.shared]
+            launch = self.kernels["pack"][(-(-pack.length // tuning.BLOCK),)]
+            launch(packed, self.integers, self.numbers, pack.integers, pack.numbers, pack.length, *weights)
+        else:
+            packed = self.numbers[pack.numbers : pack.numbers + pack.length]
+        blocks = min(self.blocks, _tiles(rows))
+        scratch = empty((plan.lines * tuning.ROWS * (blocks if plan.resident else min(self.tiles, _tiles(rows))),))
+        return Workspace(scratch, packed, empty((plan.reduce.library_sums + blocks * plan.reduce.block_sums,)))
 
-    def multiply(
-        self,
-        stage: MatrixProduct | MatrixGradient,
-        scratch: Tensor,
-        packed: Tensor,
-        sums: Tensor,
-        first: int,
-        stop: int,
-    ) -> None:
+    def launch(self, index: int, workspace: Workspace, tensors: Sequence[Tensor], first: int, stop: int) -> None:
+        """One kernel, on the rows from ``first`` to ``stop``."""
+        loads, stores = self.positions[index]
+        tf32 = self.numbers.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        self.kernels[f"stage_{index}"][(min(self.blocks, _tiles(stop - first)),)](
+            *(*workspace, self.integers, self.numbers),
+            *[tensors[position] for position in loads + stores],
+            *(first, stop),
+            *[tensors[position].stride(0) for position in loads],
+            "tf32" if tf32 else "ieee",
+            **self.options,
+        )
+
+    def multiply(self, stage: MatrixProduct | MatrixGradient, workspace: Workspace, first: int, stop: int) -> None:
         """One matrix product over the rows of all tiles and all components. In-place calls are not autocast."""
+        scratch, packed, sums = workspace
         rows, (height, width) = stop - first, stage.shape
-        length = -(-rows // tuning.ROWS) * tuning.ROWS
+        length = _tiles(rows) * tuning.ROWS
         lines = scratch[: self.plan.lines * length].view(-1, length)
         small = slice(stage.offset, stage.offset + height * width)
         if isinstance(stage, MatrixProduct):
@@ -107,6 +116,10 @@ class Launcher:
     def lines(self, lines: Tensor, span: Span) -> Tensor:
         chosen = slice(span.start, span.start + span.length)
         return lines.index_select(0, self.integers[chosen]) if span.listed else lines[chosen]
+
+
+def _tiles(rows: int) -> int:
+    return -(-rows // tuning.ROWS)
 
 
 def _load(text: str) -> dict[str, Any]:

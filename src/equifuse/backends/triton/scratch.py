@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from equifuse.backends.triton.tasks import LibraryMix, LibraryOuter, Lines, Work
+from equifuse.backends.triton.tasks import LibraryMix, LibraryOuter, Lines, Work, library_operands
 
 
 def allocate(work: Work) -> Work:
@@ -31,12 +31,6 @@ def allocate(work: Work) -> Work:
         free = np.concatenate([place[death == level], free[len(born) :]])
     tasks = [replace(task, reads=place[task.reads], writes=place[task.writes]) for task in work.tasks]
     return Work(tasks, {source: place[lines] for source, lines in work.constants.items()}, size)
-
-
-def library_operands(task: LibraryMix | LibraryOuter) -> list[Lines]:
-    """The lines of each matrix that cuBLAS reads, copies first and components last."""
-    heights = [matrix.shape[0] for _, matrix in task.terms] if isinstance(task, LibraryMix) else task.matrix.shape
-    return [part.ravel() for part in np.split(task.reads, np.cumsum(heights)[:-1])]
 
 
 def _matrices(work: Work) -> Iterator[Lines]:

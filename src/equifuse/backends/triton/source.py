@@ -17,9 +17,10 @@ from equifuse.backends.triton.steps import ROWS
 
 
 def source(plan: Plan, floor: float) -> str:
-    """A module in which ``stage_<i>`` is the kernel ``plan.stages[i]``. ``floor`` is that of the ``root`` primitive."""
+    """A module with the kernels ``pack`` and ``stage_<i>``. ``floor`` is that of the ``root`` primitive."""
     names = {formula: f"formula_{i}" for i, formula in enumerate(plan.literals)}
-    parts = [_formula(name, formula, plan.literals[formula], floor) for formula, name in names.items()]
+    parts = [_pack(len(plan.pack.shared))] if plan.pack.shared else []
+    parts += [_formula(name, formula, plan.literals[formula], floor) for formula, name in names.items()]
     parts += [_kernel(plan, i, stage, names) for i, stage in enumerate(plan.stages) if isinstance(stage, Kernel)]
     return "\n\n".join([_HEADER, *("\n".join(part) + "\n" for part in parts)])
 
@@ -27,6 +28,15 @@ def source(plan: Plan, floor: float) -> str:
 def tensors_of(kernel: Kernel, step: str) -> list[int]:
     """The positions of the tensors that a kernel loads, or stores."""
     return [call.position for level in kernel.levels for call in level if call.step == step]
+
+
+def _pack(count: int) -> Iterator[str]:
+    """Triton specialises the members of a tuple on their alignment whatever it is told, so each weight has a name."""
+    sizes, weights = ["table", "scales", "count"], [f"t{i}" for i in range(count)]
+    start = ", ".join(["packed", "integers", "numbers", *sizes])
+    yield f"@triton.jit(do_not_specialize={sizes + weights})"
+    yield f"def pack({start}, {', '.join(weights)}):"
+    yield f"    steps.pack({start}, ({', '.join(weights)},))"
 
 
 def _formula(name: str, formula: Formula, literals: list[float | None], floor: float) -> Iterator[str]:
@@ -70,10 +80,10 @@ def _kernel(plan: Plan, index: int, kernel: Kernel, names: dict[Formula, str]) -
     yield f"@triton.jit(do_not_specialize={pointers + sizes})"
     yield f"def stage_{index}({', '.join(parameters)}, PRECISION: tl.constexpr):"
     yield "    block = tl.program_id(0).to(tl.int64)"
-    yield f"    partial += {plan.library_sums} + block * {plan.block_sums}"
+    yield f"    partial += {plan.reduce.library_sums} + block * {plan.reduce.block_sums}"
     yield "    row = first + block * ROWS"
     pitch = "1" if plan.resident else "pitch"
-    fill = f"steps.fill(lines, {pitch}, packed, {_variable(plan.fill.length)})"
+    fill = f"steps.fill(lines, {pitch}, packed, {_variable(plan.pack.constants)})"
     if plan.resident:
         yield f"    lines = scratch + block * {plan.lines} * ROWS"
         yield f"    {fill}"

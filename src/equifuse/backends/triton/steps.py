@@ -4,7 +4,8 @@ Line ``n`` of a tile starts at ``lines + n * pitch * ROWS``. Line 0 holds zeros:
 it is skipped. Steps are not inlined, so each is compiled once however often a kernel calls it, and each has the
 registers to itself. They add ``at`` and ``numbers_at`` to the tables themselves: the caller would compute all those
 pointers ahead of its loop, and spill them. Loops use ``while``, since under NumPy 2.4 Triton's interpreter cannot
-run ``range`` to a run-time bound.
+run ``range`` to a run-time bound. A step that uses shared memory ends with a barrier: all steps get the same shared
+memory, and Triton 3.6 puts no barrier between calls.
 """
 
 # Triton reads annotations as its own types, and infers those that are left out.
@@ -23,6 +24,7 @@ DEPTH = tl.constexpr(tuning.DEPTH)
 SUM_LINES = tl.constexpr(tuning.SUM_LINES)
 SUM_TERMS = tl.constexpr(tuning.SUM_TERMS)
 BLOCK = tl.constexpr(tuning.BLOCK)
+PARTS = tl.constexpr(tuning.PARTS)
 
 
 @triton.jit
@@ -37,7 +39,7 @@ def pack(packed, integers, numbers, table, scales, count, tensors):
     tl.store(packed + i, y, i < count)
 
 
-@triton.jit(do_not_specialize=["blocks"])
+@triton.jit(do_not_specialize=["table", "single", "spacing", "blocks"])
 def reduce(sums, integers, table, single, spacing, blocks, outputs):
     """Add up partial sums in a fixed order. Those from ``single`` on exist once for each block, ``spacing`` apart.
 
@@ -54,10 +56,10 @@ def reduce(sums, integers, table, single, spacing, blocks, outputs):
         block = 0
         while block < blocks:
             part = tl.full((BLOCK,), 0, total.dtype)
-            for step in tl.static_range(16):
+            for step in tl.static_range(PARTS):
                 part += tl.load(sums + source + (block + step) * spacing, block + step < copies, 0.0)
             total += part
-            block += 16
+            block += PARTS
         sources += BLOCK
         rounds -= 1
     element = tl.load(head + 1) + i

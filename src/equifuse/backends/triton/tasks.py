@@ -1,31 +1,23 @@
-"""From strips to tasks on lines.
+"""The kinds of work on lines.
 
-A *line* holds one number for each row of a tile, and a strip is a list of lines. So gathering, concatenating and
-padding only rearrange line numbers. A task's ``level`` exceeds that of every task whose lines it reads.
+A *line* holds one number for each row of a tile. A task's ``level`` exceeds that of every task whose lines it reads.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from equifuse.backends import strips
-from equifuse.backends.strips import Column, Mixes, Polynomial, Strip
-from equifuse.backends.triton import fusion, tuning
 from equifuse.backends.triton.fusion import Formula
-from equifuse.program.ops import Gather, Scatter, Shared
-from equifuse.program.program import Program
+from equifuse.backends.triton.tables import Integers
 from equifuse.program.view import View
 
-Lines = NDArray[np.int64]
+Lines = Integers
 
-ZERO, ONE = 0, 1  # Constant lines. As a target, ZERO means that nothing is written.
-NOTHING: Lines = np.zeros(0, np.int64)
+ZERO, ONE = 0, 1  # Constant lines. ZERO pads tables, and as a target it means that nothing is written.
 
 
 @dataclass(eq=False)
@@ -102,210 +94,7 @@ class Work(NamedTuple):
     lines: int
 
 
-def divide(program: Program) -> Work:
-    lowered = strips.lower(program)
-    divider = _Divider(program, fusion.fuse(lowered))
-    for strip in lowered.strips:
-        divider.add(strip)
-    divider.store(lowered.writes)
-    for accumulation in lowered.accumulations:
-        divider.accumulate(accumulation)
-    divider.finish_groups()
-    divider.finish_products()
-    return Work([*divider.loads.values(), *divider.tasks, *divider.library_mixes()], divider.constants, divider.count)
-
-
-def is_large(matrix: View) -> bool:
-    return matrix.size >= tuning.LIBRARY_INTENSITY * sum(matrix.shape)
-
-
-def by_target(targets: Lines, sources: Lines, count: int, padding: int) -> Lines:
-    """A table with a column for each of ``count`` targets, which lists its sources in their order."""
-    order = np.argsort(targets, kind="stable")
-    rank = np.arange(len(targets)) - np.searchsorted(targets[order], targets[order])
-    table = np.full((rank.max(initial=-1) + 1, count), padding)
-    table[rank, targets[order]] = sources[order]
-    return table
-
-
-@dataclass(eq=False)
-class _Group:
-    members: list[Strip]
-    results: list[Strip]
-
-
-class _Divider:
-    def __init__(self, program: Program, clusters: dict[Strip, list[Strip]]) -> None:
-        self.widths = [x.size for x in (*program.arguments, *(output.argument for output in program.outputs))]
-        self.clusters = clusters
-        self.count = 2
-        self.constants: dict[float | View, Lines] = {0.0: np.array([ZERO]), 1.0: np.array([ONE])}
-        self.lines: dict[Strip, Lines] = {}
-        self.level: dict[Strip, int] = {}
-        self.loads: dict[int, Load] = {}
-        self.tasks: list[Task] = []
-        self.groups: dict[Strip, _Group] = {}
-        self.products: dict[tuple[int, int, int], dict[Strip, Sum]] = defaultdict(dict)
-        self.large: dict[tuple[int, Mixes], list[tuple[Lines, Lines]]] = defaultdict(list)
-
-    def add(self, strip: Strip) -> None:
-        match strip.op:
-            case Column():
-                self.lines[strip], self.level[strip] = self.column(strip.op, strip.copies), 0
-            case Shared(vector):
-                self.lines[strip], self.level[strip] = self.constant(vector, strip.copies), 0
-            case Polynomial(terms) if not strip.args:
-                self.lines[strip] = self.constant(float(sum(c for c, _ in terms)), 1).repeat(strip.copies)
-                self.level[strip] = 0
-            case Gather(index):
-                self.lines[strip], self.level[strip] = self.lines[strip.args[0]][list(index)], self.latest(strip.args)
-            case Scatter(indices):
-                self.lines[strip], self.level[strip] = self.scatter(strip, np.concatenate(indices))
-            case Mixes():
-                self.lines[strip], self.level[strip] = self.mix(strip, strip.op)
-            case Polynomial() if fusion.is_long(strip):
-                self.lines[strip], self.level[strip] = self.long_polynomial(strip)
-            case _ if strip in self.clusters:
-                self.lines[strip], self.level[strip] = self.new(strip.copies), self.group(self.clusters[strip])
-
-    def new(self, count: int) -> Lines:
-        self.count += count
-        return np.arange(self.count - count, self.count)
-
-    def latest(self, operands: Sequence[Strip]) -> int:
-        return max(self.level[x] for x in operands)
-
-    def constant(self, source: float | View, count: int) -> Lines:
-        if source not in self.constants:
-            self.constants[source] = self.new(count)
-        return self.constants[source]
-
-    def column(self, column: Column, copies: int) -> Lines:
-        position = column.argument
-        if position not in self.loads:
-            self.loads[position] = Load(0, NOTHING, np.full(self.widths[position], ZERO), position)
-        lines = self.loads[position].writes[column.start :: column.step][:copies]
-        lines[lines == ZERO] = self.new(int(np.sum(lines == ZERO)))
-        return lines.copy()
-
-    def group(self, members: list[Strip]) -> int:
-        """The level of a cluster. One that would wait for a single other formula alone continues that formula."""
-        inputs = fusion.inputs(members)
-        level = self.latest(inputs)
-        host, *others = {self.groups.get(x) for x in inputs if self.level[x] == level}
-        if host is None or others or not fusion.fits(host.members + members):
-            host, level = _Group([], []), level + 1
-        host.members += members
-        host.results.append(members[-1])
-        self.groups[members[-1]] = host
-        return level
-
-    def apply(self, members: Sequence[Strip], results: Sequence[Strip]) -> None:
-        formula, inputs, coefficients = fusion.formula(members, results)
-        reads, writes = (np.stack([self.lines[x] for x in group]) for group in (inputs, results))
-        self.tasks.append(Apply(self.level[results[0]], reads, writes, formula, coefficients))
-
-    def scatter(self, strip: Strip, targets: Lines) -> tuple[Lines, int]:
-        terms = by_target(targets, np.concatenate([self.lines[x] for x in strip.args]), strip.copies, ZERO)
-        lines, level, summed = terms[0].copy(), self.latest(strip.args), np.flatnonzero(np.bincount(targets) > 1)
-        if len(summed):
-            lines[summed], level = self.add_up(terms[:, summed], level + 1)
-        return lines, level
-
-    def add_up(self, terms: Lines, level: int) -> tuple[Lines, int]:
-        return self.sum(np.stack([terms, np.full_like(terms, ONE)]), [1.0] * len(terms), level)
-
-    def sum(self, factors: Lines, coefficients: Sequence[float], level: int) -> tuple[Lines, int]:
-        """A long sum becomes a tree, since a block works through the terms of one sum in turn."""
-        parts = []
-        for start in range(0, len(coefficients), tuning.SUM_LENGTH):
-            chosen = slice(start, start + tuning.SUM_LENGTH)
-            parts.append(self.new(factors.shape[2]))
-            self.tasks.append(Sum(level, factors[:, chosen], parts[-1], coefficients[chosen]))
-        return (parts[0], level) if len(parts) == 1 else self.add_up(np.stack(parts), level + 1)
-
-    def terms(self, strip: Strip) -> tuple[Lines, list[float]]:
-        """The two factors and the coefficient of each term of a polynomial."""
-        assert isinstance(strip.op, Polynomial)
-        operands = np.stack([*(self.lines[x] for x in strip.args), np.full(strip.copies, ONE)])
-        pairs = np.array([(*factors, -1, -1)[:2] for _, factors in strip.op.terms])
-        return operands[pairs.T], [c for c, _ in strip.op.terms]
-
-    def long_polynomial(self, strip: Strip) -> tuple[Lines, int]:
-        (factors, coefficients), level = self.terms(strip), self.latest(strip.args) + 1
-        if len(coefficients) > tuning.SUM_LENGTH:
-            return self.sum(factors, coefficients, level)
-        task = Sum(level, factors, self.new(strip.copies), coefficients)
-        self.products[level, strip.origin, strip.copies][strip] = task
-        return task.writes, level
-
-    def finish_groups(self) -> None:
-        """Make a task of each formula. It stores only those of its results that some task reads."""
-        groups = dict.fromkeys(self.groups.values())
-        operands = [self.lines[x] for group in groups for x in fusion.inputs(group.members)]
-        operands += [task.reads.ravel() for task in (*self.tasks, *self.library_mixes())]
-        operands += [task.reads.ravel() for product in self.products.values() for task in product.values()]
-        read = np.zeros(self.count, bool)
-        read[np.concatenate([NOTHING, *operands])] = True
-        alike: dict[tuple[int, Formula], list[_Group]] = defaultdict(list)
-        for group in groups:
-            group.results = [x for x in group.results if read[self.lines[x]].any()]
-            if group.results:
-                alike[self.level[group.results[0]], fusion.formula(group.members, group.results)[0]].append(group)
-        for (level, formula), batch in alike.items():
-            # A lone polynomial on a few lines joins the looped sums of its level, which saves a call.
-            is_polynomial = len(formula.steps) == 1 and formula.steps[0].function is None
-            looped = is_polynomial and sum(group.members[0].copies for group in batch) < 2 * tuning.SUM_LINES
-            for group in batch:
-                if looped:
-                    factors, coefficients = self.terms(group.members[0])
-                    self.tasks.append(Sum(level, factors, self.lines[group.members[0]], coefficients))
-                else:
-                    self.apply(group.members, group.results)
-
-    def finish_products(self) -> None:
-        """Unroll the products whose components share operands, and leave the other polynomials as looped sums."""
-        unrolled = fusion.worth_unrolling([list(group) for group in self.products.values()])
-        for group in self.products.values():
-            if next(iter(group)) in unrolled:
-                self.apply(list(group), list(group))
-            else:
-                self.tasks += group.values()
-
-    def mix(self, strip: Strip, op: Mixes) -> tuple[Lines, int]:
-        level, lines = self.latest(strip.args) + 1, self.new(strip.copies)
-        operands = [self.lines[x] for x in strip.args]
-        addend = operands[len(op.terms) :]
-        if any(is_large(matrix) for _, matrix in op.terms):
-            self.large[level, op].append((np.concatenate(operands[: len(op.terms)]), lines))
-            return self.add_up(np.stack([lines, *addend]), level + 1) if addend else (lines, level)
-        padding = [] if addend else [np.full(strip.copies, ZERO)]
-        self.tasks.append(Mix(level, np.concatenate(operands + padding), lines, op.terms))
-        return lines, level
-
-    def library_mixes(self) -> list[Task]:
-        return [
-            LibraryMix(level, np.stack([x for x, _ in pairs], 1), np.stack([y for _, y in pairs], 1), op.terms)
-            for (level, op), pairs in self.large.items()
-        ]
-
-    def store(self, writes: Sequence[tuple[Column, Strip]]) -> None:
-        stores: dict[int, Store] = {}
-        for column, strip in writes:
-            position = column.argument
-            if position not in stores:
-                stores[position] = Store(0, np.full(self.widths[position], ZERO), NOTHING, position)
-            stores[position].reads[column.start :: column.step][: strip.copies] = self.lines[strip]
-            stores[position].level = max(stores[position].level, self.level[strip] + 1)
-        self.tasks += stores.values()
-
-    def accumulate(self, accumulation: strips.Accumulation) -> None:
-        matrix, terms = accumulation.matrix, accumulation.terms
-        level = self.latest([x for _, *pair in terms for x in pair]) + 1
-        reads = np.stack([np.concatenate([self.lines[a], self.lines[b]]) for _, a, b in terms], 1)
-        coefficients = [c for c, _, _ in terms]
-        if not is_large(matrix):
-            self.tasks.append(Outer(level, reads, NOTHING, matrix, coefficients))
-            return
-        for c in dict.fromkeys(coefficients):
-            self.tasks.append(LibraryOuter(level, reads[:, np.equal(coefficients, c)], NOTHING, matrix, c))
+def library_operands(task: LibraryMix | LibraryOuter) -> list[Lines]:
+    """The lines of each matrix that cuBLAS reads, copies first and components last."""
+    heights = [matrix.shape[0] for _, matrix in task.terms] if isinstance(task, LibraryMix) else task.matrix.shape
+    return [part.ravel() for part in np.split(task.reads, np.cumsum(heights)[:-1])]

@@ -45,3 +45,6 @@ WORKSPACE = 2**28
 
 # Elements per block when packing weights and when reducing their gradients.
 BLOCK = 256
+
+# Blocks' partial sums that the reduction has in flight per thread.
+PARTS = 16
