@@ -1,12 +1,13 @@
 """Options and fixtures for all tests.
 
-``pytest tests/suite --backends triton --device cuda`` runs the shared suite on a GPU, and ``--backends triton`` alone
-runs it through Triton's interpreter.
+On CPU tensors, ``triton`` runs in Triton's interpreter, or with ``--emulate``, as the PTX that an H100 would get.
+``python -m tests.gpu`` runs the tests on a real GPU.
 """
 
 import os
 import shutil
 import tempfile
+import zlib
 from typing import NamedTuple
 
 import pytest
@@ -18,9 +19,11 @@ class Backend(NamedTuple):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--backends", default="torch,cpu", help="back ends for the shared suite, separated by commas")
+    parser.addoption("--backends", help="back ends for the shared suite, separated by commas (default: all)")
     parser.addoption("--device", default="cpu", help="the device of the shared suite's tensors")
+    parser.addoption("--emulate", action="store_true", help="compile triton's kernels, and emulate them on the CPU")
     parser.addoption("--exhaustive", action="store_true", help="run the costly checks on every layer, not on a sample")
+    parser.addoption("--share", metavar="I/N", help="run share I of N, from 0, of the tests that follow --device")
 
 
 def pytest_configure(config):
@@ -29,20 +32,56 @@ def pytest_configure(config):
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     os.environ.setdefault("EQUIFUSE_CACHE", folder)
     os.environ.pop("EQUIFUSE_BACKEND", None)
-    if "triton" in config.getoption("backends") and config.getoption("device") == "cpu":
-        os.environ["TRITON_INTERPRET"] = "1"
-
-
-def pytest_collection_modifyitems(config, items):
-    if not config.getoption("exhaustive"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
-        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+    # Triton must know this before it is first imported.
+    os.environ["TRITON_INTERPRET"] = str(int(config.getoption("device") == "cpu" and not config.getoption("emulate")))
 
 
 def pytest_generate_tests(metafunc):
     marked = [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")]
     if "backend" in metafunc.fixturenames and not any("backend" in names for names in marked):
-        metafunc.parametrize("backend", metafunc.config.getoption("backends").split(","), indirect=True)
+        default = "torch,cpu,triton" if metafunc.definition.path.parent.name == "suite" else "torch,cpu"
+        metafunc.parametrize("backend", (metafunc.config.getoption("backends") or default).split(","), indirect=True)
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` reads the marks.
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("backends"):
+        for item in items:  # The interpreter is slow, so a quick run takes one of its tests in 24.
+            if _parameter(item, "backend") == "triton" and zlib.crc32(item.name.encode()) % 24:
+                item.add_marker("exhaustive")
+    kept = [item for item in items if config.getoption("exhaustive") or not item.get_closest_marker("exhaustive")]
+    if config.getoption("share"):
+        kept = _share(kept, *map(int, config.getoption("share").split("/")))
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    items[:] = kept
+
+
+def _parameter(item, name):
+    return item.callspec.params.get(name) if hasattr(item, "callspec") else None
+
+
+def _share(items, index, count):
+    """The tests of one layer stay together, so that no two processes build its kernels."""
+    groups = {}
+    for item in items:
+        if {"backend", "device", "place"} & set(item.fixturenames):
+            groups.setdefault(getattr(_parameter(item, "case"), "name", item.nodeid), []).append(item)
+    return [item for group in sorted(groups.values(), key=len, reverse=True)[index::count] for item in group]
+
+
+@pytest.fixture(scope="session")
+def triton_device(pytestconfig):
+    """The device on which triton's kernels run, with whatever stands in for a GPU set up."""
+    pytest.importorskip("triton")
+    if pytestconfig.getoption("emulate"):
+        from tests.backends.emulator import install
+
+        install()
+    elif pytestconfig.getoption("device") == "cpu":
+        from tests.backends.quick_interpreter import install
+
+        install()
+    return pytestconfig.getoption("device")
 
 
 @pytest.fixture
@@ -50,6 +89,8 @@ def backend(request):
     """Each chosen back end in turn, forced for the test."""
     import equifuse
 
+    if request.param == "triton":
+        request.getfixturevalue("triton_device")
     with equifuse.backend(request.param):
         yield Backend(request.param, request.config.getoption("device"))
 

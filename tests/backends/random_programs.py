@@ -1,9 +1,10 @@
-"""Seeded random programs that use every operation, and tensors to run them on."""
+"""Seeded random programs that use every operation, tensors to run them on, and a check of the results."""
 
 import random
 
 import torch
 
+from equifuse.backends import torch as interpreter
 from equifuse.program import functions as f
 from equifuse.program import value as v
 from equifuse.program.derive import backward
@@ -123,3 +124,20 @@ def random_tensors(program, leading, seed, dtype=torch.float64):
     generator = torch.Generator().manual_seed(seed)
     shapes = [(*leading, *x.shape) if x.per_row else x.shape for x in program.arguments]
     return [torch.randn(shape, generator=generator, dtype=torch.float64).to(dtype) for shape in shapes]
+
+
+def dense_program(width_in, width_out):
+    x = Argument((width_in,), ((width_in, 1),))
+    y = v.mix(View.whole(1, (width_in, width_out)), *x.read(0))
+    return Program((x, Argument((width_in, width_out))), (Rows((width_out,), (y,)),))
+
+
+def assert_matches(got, program, tensors):
+    """In float32, the error is measured against the interpreter's own."""
+    exact = interpreter.run(program, [x.double() for x in tensors])
+    for y, rounded, expected in zip(got, interpreter.run(program, tensors), exact, strict=True):
+        assert y.shape == expected.shape
+        if y.numel():
+            scale = 1 + expected.abs().max()
+            bound = 1e-11 * scale if y.dtype == torch.float64 else 1e-5 * scale + 10 * (rounded - expected).abs().max()
+            assert (y - expected).abs().max() <= bound

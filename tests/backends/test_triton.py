@@ -1,9 +1,7 @@
-"""Triton kernels against the torch back end: through Triton's interpreter, or with ``--device cuda`` on a GPU."""
+"""Triton kernels against the torch back end: in Triton's interpreter, with ``--emulate``, or with ``--device cuda``."""
 
 import contextlib
 import math
-import subprocess
-import sys
 from itertools import groupby
 
 import numpy as np
@@ -16,26 +14,23 @@ import equifuse
 from equifuse.backends import torch as interpreter
 from equifuse.backends import triton as backend
 from equifuse.backends.triton import scratch, tasks, tuning
-from equifuse.backends.triton.plan import Kernel, plan
+from equifuse.backends.triton.divide import divide
+from equifuse.backends.triton.plan import Kernel
+from equifuse.backends.triton.planner import plan
 from equifuse.program import functions
 from equifuse.program import value as v
 from equifuse.program.derive import backward
 from equifuse.program.program import Argument, Program, Rows
 from equifuse.program.view import View
 from tests.backends.guarded import GuardedOutputs, guarded_empty
-from tests.backends.random_programs import derivatives, random_program, random_tensors
-from tests.backends.test_cpu import assert_matches, dense_program
-from tests.backends.triton_speed import quick_interpreter  # noqa: F401
+from tests.backends.random_programs import assert_matches, dense_program, derivatives, random_program, random_tensors
 from tests.conftest import Backend
 from tests.suite import support
 
 
 @pytest.fixture
-def device(request, monkeypatch):
-    name = request.config.getoption("device")
-    if name == "cpu":
-        monkeypatch.setenv("TRITON_INTERPRET", "1")
-    return name
+def device(triton_device):
+    return triton_device
 
 
 class GuardedWorkspace(GuardedOutputs):
@@ -118,9 +113,9 @@ def test_long_sums_and_products_past_the_unrolling_budget(device, monkeypatch):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_no_level_races_with_itself(seed):
-    """The interpreter has no threads, so this is what shows that a barrier after each level is enough."""
+    """A barrier after each level is enough, on more programs than the emulator has time for."""
     for program in derivatives(random_program(seed, 20), 2):
-        work = scratch.allocate(tasks.divide(program))
+        work = scratch.allocate(divide(program))
         constants = np.concatenate(list(work.constants.values()))
         assert constants.tolist() == list(range(len(constants)))
         filled = set(constants)
@@ -192,7 +187,9 @@ def test_no_wrong_tensor_reaches_a_kernel(spoil, device):
         backend.run(dense_program(4, 2), spoil(torch.zeros(5, 4, device=device), torch.zeros(4, 2, device=device)))
 
 
-def test_cpu_tensors_need_the_interpreter(monkeypatch):
+def test_cpu_tensors_need_the_interpreter(monkeypatch, pytestconfig):
+    if pytestconfig.getoption("emulate"):
+        pytest.skip("CPU tensors pass for a GPU's.")
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with equifuse.backend("triton"), pytest.raises(RuntimeError, match=r"NVIDIA GPUs.*TRITON_INTERPRET=1"):
         equifuse.o3.Linear("2x1o", "2x1o")(torch.zeros(3, 6))
@@ -206,28 +203,9 @@ def test_a_whole_block_is_one_kernel_after_the_packing(device):
     assert [isinstance(stage, Kernel) for stage in stages] == [True, False, False, True]
 
 
-def test_later_calls_upload_and_build_nothing(device, monkeypatch):
-    program = backward(dense_program(5, 3), [0, 1], [0])
-    check(program, 2, device)
-    monkeypatch.delattr(torch, "from_numpy")
-    monkeypatch.delattr("equifuse.backends.triton.launch.source")
-    check(program, 40, device)
-
-
-@pytest.mark.parametrize("width", [20, 130])
-def test_capture_in_a_cuda_graph(width, device):
-    if device == "cpu":
-        pytest.skip("It needs --device cuda.")
-    program = backward(dense_program(width, width), [0, 1], [0])
-    tensors = [x.to(device) for x in random_tensors(program, (50_001,), 0)]
-    backend.run(program, tensors)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):  # It captures on a stream of its own.
-        got = backend.run(program, tensors)
-    for x in tensors:
-        x.normal_()
-    graph.replay()
-    assert_matches(got, program, tensors)
-    assert all(map(torch.equal, got, backend.run(program, tensors)))
+def test_a_block_too_wide_for_32_bit_tables_is_refused():
+    with pytest.raises(ValueError, match=r"32 bits.*2,147,483,648 numbers"):
+        plan(dense_program(2**16, 2**15))
 
 
 LAYERS = ("o3.EquivariantGLU", "o3.TensorProduct-row-weights", "lorentz.GeoMLP-connected")
@@ -241,12 +219,3 @@ def test_layers_to_second_order(name, device):
         with equifuse.backend(chosen.name):
             results.append(support.derivatives(support.build(case, chosen), support.sample(case, chosen), order=2))
     support.assert_close(*results)
-
-
-@pytest.mark.exhaustive
-def test_the_shared_suite_through_the_interpreter(request):
-    """Every layer meets its oracle. The interpreter is slow, so three layers stand for all in the other checks."""
-    few = "o3.Linear] or o3.NormActivation or EquiLinear-connected or not (o3. or lorentz. or unmerged)"
-    chosen = f"triton and (test_oracle or {few})"
-    command = [sys.executable, "-m", "pytest", "-q", "tests/suite", "--backends", "triton", "-k", chosen]
-    subprocess.run([*command, "-p", "tests.backends.triton_speed"], cwd=request.config.rootpath, check=True)

@@ -1,4 +1,4 @@
-"""Kernels built for an H100 with no GPU: they fit its shared memory and registers."""
+"""Kernels built for an H100 with no GPU: they fit its shared memory and registers, and their PTX is right."""
 
 import json
 import os
@@ -12,8 +12,7 @@ pytest.importorskip("triton")
 
 from benchmarks.cases import at_sizes
 from equifuse.backends.triton import tuning
-
-SHARED_BYTES = 227 * 1024  # Of one SM.
+from tests.backends.emulator import SHARED_BYTES
 
 
 def check_builds(jobs, request):
@@ -47,3 +46,21 @@ def test_every_layer_to_second_order(size, request):
 @pytest.mark.parametrize("precision", ["float64", "tf32", "float16", "bfloat16"])
 def test_other_precisions_to_second_order(precision, request):
     check_builds([f"{name}:{precision}:2" for name in ("geomlp@tagging", "glu@reference", "glu@wide")], request)
+
+
+def emulate(request, tmp_path, *options):
+    """Triton either compiles or interprets in one process, so these tests get another."""
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--emulate", "--backends", "triton", *options]
+    environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path)}
+    subprocess.run(command, cwd=request.config.rootpath, env=environment, check=True)
+
+
+def test_launches_in_the_emulator(request, tmp_path):
+    files = [f"tests/backends/test_{name}.py" for name in ("emulator", "triton_launches", "triton")]
+    emulate(request, tmp_path, *files, "-k", "emulator or launches or layers_to_second_order and GLU")
+
+
+@pytest.mark.exhaustive
+def test_results_in_the_emulator(request, tmp_path):
+    chosen = "every_tile or whole_range or half_precision or padding_rows or long_sums or GeoMLP or order[3] or rows[8]"
+    emulate(request, tmp_path, "tests/backends/test_triton.py", "-k", chosen)

@@ -15,27 +15,14 @@ from unittest import mock
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
 import equifuse
 from benchmarks.cases import named
 from equifuse.backends import triton as backend
 from equifuse.runtime import call
 from equifuse.runtime.registry import PROGRAMS
+from tests.backends import emulator
 from tests.backends.random_programs import derivatives, random_tensors
-
-
-class H100:
-    """All that Triton asks of a driver before it launches."""
-
-    def get_current_target(self):
-        return GPUTarget("cuda", 90, 32)
-
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, device):
-        return 0
 
 
 def programs_of(name):
@@ -66,10 +53,7 @@ def build(program, dtype, rows=3):
                 }
             )
 
-    with (
-        mock.patch.object(triton.JITFunction, "run", build_only),
-        mock.patch.object(backend, "_entered", contextlib.nullcontext),
-    ):
+    with mock.patch.object(triton.JITFunction, "run", build_only):
         backend.run(program, random_tensors(program, (rows,), 0, dtype))
     return reports
 
@@ -85,7 +69,7 @@ def main(*jobs):
 
 
 if __name__ == "__main__":
-    triton.runtime.driver.set_active(H100())
+    emulator.install()
     triton.knobs.nvidia.dump_ptxas_log = True
     with tempfile.TemporaryDirectory() as triton.knobs.cache.dir:
         main(*sys.argv[1:])
