@@ -9,11 +9,12 @@ import torch
 
 from equifuse.backends import torch as interpreter
 from equifuse.backends.cpu import jit, kernel
+from equifuse.backends.cpu.dots import Dots
 from equifuse.backends.cpu.driver import Driver
 from equifuse.backends.cpu.kernel import Kernel
 from equifuse.backends.cpu.matvec import Matvec
 from equifuse.backends.cpu.plan import plan
-from equifuse.backends.cpu.plan_products import Batch
+from equifuse.backends.cpu.plan_mixes import Batch
 from equifuse.backends.cpu.target import Target, Tile, host
 from equifuse.program import value as v
 from equifuse.program.derive import backward
@@ -87,7 +88,7 @@ def test_narrower_x86_vectors(cpu, features, width, seed, monkeypatch):
 def test_arm_code_builds(itemsize):
     tile = Tile(Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"), itemsize)
     tables = plan(derivatives(random_program(3), 1)[1], tile, Batch.MANY)
-    for code in {Driver(), Matvec(dots=False), Matvec(dots=True), *tables.routines}:
+    for code in {Driver(), Matvec(dots=False), Matvec(dots=True), Dots(4, 4), *tables.routines}:
         binary = jit.build(code, tile, "kernel")
         assert binary[:4] == b"\x7fELF"
         assert int.from_bytes(binary[18:20], "little") == 183  # The ELF machine number of AArch64.
@@ -123,6 +124,26 @@ def test_a_few_rows_through_large_matrices(widths, dtype):
         assert_matches(compiled[0]([guarded_copy(x, rng, at_end), w]), compiled[0].program, [x, w])
         assert_matches(compiled[1]([x, w, g]), program, [x, w, g])
     assert all((Batch.FEW in each.tables) == (each.tile.lanes >= 4) for each in compiled)
+
+
+@pytest.mark.parametrize("widths", [(1, 40), (40, 1), (3, 5), (8, 8), (9, 33)])
+def test_narrow_weight_gradients_ignore_what_an_earlier_call_left(widths):
+    program = backward(dense_program(*widths), [1], [0])
+    compiled = Kernel(program, torch.float64, host())
+    for rows in (1, 7, 19, 70):
+        compiled([t.fill_(torch.nan) for t in random_tensors(program, (64,), 0)])
+        x, w, g = random_tensors(program, (rows,), rows)
+        torch.testing.assert_close(compiled([x, w, g]), [x.T @ g], rtol=1e-12, atol=1e-12)
+
+
+def test_64_threads_all_get_work_unless_their_sums_would_outgrow_the_rows():
+    def launch(width, rows):
+        compiled = Kernel(backward(dense_program(width, width), [0, 1], [0]), torch.float32, host())
+        return compiled.launch(torch.Size((rows, width)), 64)
+
+    assert launch(64, 4096).head[2] == launch(1024, 100_000).head[2] == 64
+    assert 4 <= launch(1024, 4096).head[2] < 64
+    assert launch(1024, 4096).scratch_bytes < 64 * 1024 * 1024 * 4 / 2
 
 
 def test_rows_further_apart_than_32_bits_reach():

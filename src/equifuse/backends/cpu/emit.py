@@ -104,6 +104,13 @@ class Real(Register):
         mask = ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
         return Real(self.f, self.f.builder.shuffle_vector(self.value, other.value, mask))
 
+    def sum(self) -> Real:
+        """Of the lanes, as one real."""
+        x, lanes = self, self.f.tile.lanes
+        for step in range(1, lanes.bit_length()):
+            x += x.shuffle(x, [lane ^ (lanes >> step) for lane in range(lanes)])
+        return Real(self.f, self.f.builder.extract_element(x.value, I32(0)))
+
     def as_int(self) -> Int:
         """The same bits."""
         return Int(self.f, self.f.builder.bitcast(self.value, self.f.bits))
@@ -148,11 +155,7 @@ class Pointer(Register):
         return Real(self.f, self.read(self.f.real))
 
     def splat(self) -> Real:
-        """One number, in every lane."""
-        first = Real(
-            self.f, self.f.builder.insert_element(ir.Constant(self.f.vector, None), self.scalar().value, I32(0))
-        )
-        return first.shuffle(first, [0] * self.f.tile.lanes)
+        return self.f.spread(self.scalar())
 
     def prefetch(self) -> None:
         """Into the second-level cache. Any address is safe."""
@@ -216,6 +219,17 @@ class Function:
         return ir.Constant(
             ir.VectorType(ir.IntType(1), self.tile.lanes), [int(i < lanes) for i in range(self.tile.lanes)]
         )
+
+    def lanes_below(self, count: Int) -> Flag:
+        """A mask that is known only at run time."""
+        bound = self.spread(Register(self, self.builder.sitofp(count.value, self.real)))
+        lanes = ir.Constant(self.vector, list(map(float, range(self.tile.lanes))))
+        return Flag(self, self.builder.fcmp_ordered("<", lanes, bound.value))
+
+    def spread(self, number: Register) -> Real:
+        """One real, in every lane."""
+        first = Real(self, self.builder.insert_element(ir.Constant(self.vector, None), number.value, I32(0)))
+        return first.shuffle(first, [0] * self.tile.lanes)
 
     def call(self, name: str, result: Any, *args: Any) -> Any:
         values = [arg.value if isinstance(arg, Register) else arg for arg in args]

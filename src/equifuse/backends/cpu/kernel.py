@@ -18,7 +18,7 @@ from torch import Tensor
 from equifuse.backends.cpu import jit, outputs
 from equifuse.backends.cpu.driver import STEP_WORDS, Driver, Frame, Header
 from equifuse.backends.cpu.plan import plan
-from equifuse.backends.cpu.plan_products import Batch, matvecs, other_routines
+from equifuse.backends.cpu.plan_mixes import Batch, matvecs, other_routines
 from equifuse.backends.cpu.steps import Plan
 from equifuse.backends.cpu.target import Target, Tile
 from equifuse.program.program import Program
@@ -27,6 +27,7 @@ _WORK_PER_THREAD = 12_000  # Vector operations that take about as long as starti
 _TILES_TO_PACK = 6  # With fewer tiles for each thread, repacking the weights does not pay.
 _LANES_PER_ROW = 4  # A row on its own costs about as much as this many lanes of a vector of rows.
 _LAUNCHES = 64  # Row counts remembered. Another one costs a few microseconds.
+_SUM_BYTES = 32 << 20  # All threads' weight gradients may take this much, or as much as the rows.
 _ALIGNMENT = 4096
 
 
@@ -35,6 +36,7 @@ class _Tables:
 
     def __init__(self, steps: Plan) -> None:
         self.work, self.scratch_bytes = steps.work, -(-steps.scratch.size // _ALIGNMENT) * _ALIGNMENT
+        self.total_bytes = steps.total_bytes
         words = [_parallel_for(), self.scratch_bytes, steps.total_bytes, 0, 0, 0]
         tables = {Header.BEFORE: steps.before, Header.EACH_TILE: steps.each_tile, Header.AFTER: steps.after}
         for which, table in tables.items():
@@ -120,7 +122,7 @@ class Kernel:
         leading = program.leading(shape)
         rows = math.prod(leading)
         tiles = -(-rows // self.tile.rows)
-        parts = min(threads, tiles, tiles * self.tables[Batch.SOME].work // _WORK_PER_THREAD) or 1
+        parts = self._parts(tiles, threads)
         batch = Batch.MANY if tiles >= _TILES_TO_PACK * parts else Batch.SOME
         batch = Batch.FEW if 0 < rows <= self.few_rows else batch
         tables = self.tables.get(batch) or self.tables.setdefault(batch, _Tables(plan(program, self.tile, batch)))
@@ -130,6 +132,13 @@ class Kernel:
             for y in program.results
         ]
         return _Launch(arguments, results, (tables.address, rows, parts), parts * tables.scratch_bytes)
+
+    def _parts(self, tiles: int, threads: int) -> int:
+        """Each part has its own weight gradients. Past a point, adding those up costs more than more threads save."""
+        tables = self.tables[Batch.SOME]
+        room = max(tiles * self.tile.line * self.program.traffic, _SUM_BYTES)
+        affordable = max(room // max(tables.total_bytes, 1), 4)
+        return min(threads, tiles, tiles * tables.work // _WORK_PER_THREAD, affordable) or 1
 
 
 def _dense_rows(x: Tensor, rows: int, size: int) -> tuple[Tensor, int]:

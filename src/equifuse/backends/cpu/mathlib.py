@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial
 
 from equifuse.backends.cpu.emit import Real
 from equifuse.program.functions import root_floor
@@ -33,29 +34,35 @@ def _rounder(x: Real) -> float:
     return 1.5 * 2.0 ** _info(x).nmant
 
 
+@cache
+def _exp_series(bits: int) -> list[float]:
+    """``(exp(r) - 1) / r`` to within a unit for ``|r| ≤ ln 2 / 2``. Lower powers stand in for its Taylor tail."""
+    terms = 6 if bits == 32 else 11
+    taylor = [1 / math.factorial(k + 1) for k in range(terms + 4)]
+    tail = Polynomial([0.0] * terms + taylor[terms:]).convert([-_LN2 / 2, _LN2 / 2], Chebyshev)
+    return (Polynomial(taylor[:terms]) + tail.truncate(terms).convert(kind=Polynomial)).coef.tolist()
+
+
 def _reduce_exp(x: Real) -> tuple[Real, Real]:
-    """``(s, q)`` with ``exp(x) = 2 s (1 + q)``. Halved, the power of two is finite whenever the result is."""
+    """``(s, r)`` with ``exp(x) = 2 s exp(r)``. Halved, the power of two is finite whenever the result is."""
     info = _info(x)
     x = x.clamp((2 - info.maxexp) * _LN2, (info.maxexp + 1) * _LN2)
     offset = _rounder(x) + info.maxexp - 2
     shifted = x * (1 / _LN2) + offset
     n = shifted - offset
-    r = x - n * _LN2_HIGH - n * _LN2_LOW
-    degree = 7 if info.bits == 32 else 13  # The series' error is then below one unit for |r| ≤ ln 2 / 2.
-    q = r * _horner(r, [1 / math.factorial(k) for k in range(1, degree + 1)])
-    return shifted.as_int().binary("shl", info.nmant).as_real(), q
+    return shifted.as_int().binary("shl", info.nmant).as_real(), x - n * _LN2_HIGH - n * _LN2_LOW
 
 
 def exp(x: Real) -> Real:
-    s, q = _reduce_exp(x)
-    return s * (q * 2.0 + 2.0)
+    s, r = _reduce_exp(x)
+    return s * _horner(r, [2 * c for c in (1.0, *_exp_series(_info(x).bits))])
 
 
 def _expm1(x: Real) -> Real:
     """For arguments that do not overflow."""
-    s, q = _reduce_exp(x)
+    s, r = _reduce_exp(x)
     s = s * 2.0
-    return s * q + (s - 1.0)
+    return s * (r * _horner(r, _exp_series(_info(x).bits))) + (s - 1.0)
 
 
 def tanh(x: Real) -> Real:

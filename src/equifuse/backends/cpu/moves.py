@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Literal
 
 from equifuse.backends.cpu.driver import Context, Prefetcher, Routine
 from equifuse.backends.cpu.emit import Function, Int, Pointer, Real
@@ -89,13 +90,15 @@ class Turn(Routine):
 
 @dataclass(frozen=True)
 class Copy(Routine):
-    """Copies or adds a strided matrix. With ``vectors``, each element is a whole vector.
+    """Copies or adds a strided matrix.
+
+    Its elements are numbers or whole vectors; or, for ``sums``, the source's vectors become the target's numbers.
 
     Record: the two lengths; then for the target and for the source: tensor, offset and two strides.
     """
 
     add: bool
-    vectors: bool
+    elements: Literal["numbers", "vectors", "sums"]
 
     def emit(self, f: Function, c: Context) -> None:
         outer, inner, *sides = (c.record[k] for k in range(10))
@@ -103,8 +106,9 @@ class Copy(Routine):
         for i in f.range(outer):
             for j in f.range(inner):
                 target, source = (start + (i * down + j * across) for start, down, across in starts)
-                x, old = (p.load() if self.vectors else p.scalar() for p in (source, target))
-                target.store(old + x if self.add else x)
+                read = Pointer.load if self.elements == "vectors" else Pointer.scalar
+                x = source.load().sum() if self.elements == "sums" else read(source)
+                target.store(read(target) + x if self.add else x)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from equifuse.backends.cpu.driver import SCRATCH
 from equifuse.backends.cpu.fusion import fuse
 from equifuse.backends.cpu.moves import Clear, Transfer
 from equifuse.backends.cpu.plan_loops import overwrites, plan_loop
-from equifuse.backends.cpu.plan_products import Batch, Products
+from equifuse.backends.cpu.plan_mixes import Batch, MixPlanner
+from equifuse.backends.cpu.plan_totals import TotalPlanner
 from equifuse.backends.cpu.prefetch import plan_prefetches
 from equifuse.backends.cpu.schedule import Chunk, Members, Start, Task, schedule
 from equifuse.backends.cpu.steps import Plan, Step
@@ -20,7 +21,7 @@ from equifuse.program.program import Program
 
 def plan(program: Program, tile: Tile, batch: Batch) -> Plan:
     result, fused = Plan(tile), fuse(lower(program))
-    scratch, products = result.scratch, Products(result, batch)
+    scratch, mixes, totals = result.scratch, MixPlanner(result, batch), TotalPlanner(result)
     tensors = [*program.arguments, *program.results]
     for number in range(len(program.arguments), len(tensors)):
         if not tensors[number].per_row and tensors[number].size:
@@ -32,7 +33,7 @@ def plan(program: Program, tile: Tile, batch: Batch) -> Plan:
     for task in tasks:
         last_use.update(dict.fromkeys(task.touches, task))
         if isinstance(task.work, Accumulation):
-            last_use.update(dict.fromkeys(products.prepare(task.work), task))
+            last_use.update(dict.fromkeys(totals.prepare(task.work), task))
     result.total_bytes = scratch.size
     released = defaultdict(list)
     for key, task in last_use.items():
@@ -53,12 +54,12 @@ def plan(program: Program, tile: Tile, batch: Batch) -> Plan:
             case Start(strip):
                 result.each_tile.append(Step(Clear(), [SCRATCH, result.line(strip), strip.copies * tile.line]))
             case Strip() as strip:
-                products.mix(strip)
+                mixes.add(strip)
             case Accumulation() as accumulation:
-                products.accumulate(accumulation)
+                totals.add(accumulation)
         for key in released[task]:
             scratch.release(key)
-    scratch.reserve(tile.lanes * tile.line)  # Turning a strip reads whole squares, past its last line.
+    scratch.reserve(16 * tile.line)  # Weight gradients read whole blocks, past a strip's last line.
     plan_prefetches(result, [width * tile.line for width in widths])
     return result
 

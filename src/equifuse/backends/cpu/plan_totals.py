@@ -1,0 +1,121 @@
+"""Writes the steps of weight gradients.
+
+These sum over rows, which lie in the lanes. For a wide matrix, one operand is first *turned* into panels whose lanes
+are copies. A narrow one keeps a vector for each sum instead. The sums go to the output when all rows are done.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+
+from equifuse.backends.cpu.dots import Dots
+from equifuse.backends.cpu.driver import SCRATCH
+from equifuse.backends.cpu.matmul import blocks, encode
+from equifuse.backends.cpu.moves import Copy, Turn
+from equifuse.backends.cpu.plan_products import Term, multiply
+from equifuse.backends.cpu.steps import Matrix, Plan, Step
+from equifuse.backends.strips import Accumulation, Strip
+from equifuse.program.view import View
+
+
+class TotalPlanner:
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.tile = plan, plan.tile
+        self.totals: dict[View, list[int]] = {}
+        self.vector_totals: dict[View, int] = {}
+
+    def prepare(self, accumulation: Accumulation) -> list[Hashable]:
+        """Reserve the sums of a weight gradient. Returns the keys of the scratch buffers that it will use."""
+        plan, tile, accumulation = self.plan, self.tile, self._oriented(accumulation)
+        view = accumulation.matrix
+        if dots := self._dots(accumulation):
+            if view not in self.vector_totals:
+                (height, width), size = _padded(view, dots), tile.target.vector_bytes
+                self.vector_totals[view] = start = plan.scratch.reserve(height * width * size)
+                record = [*view.shape, *plan.matrix(view), SCRATCH, start, width * size, size]
+                plan.after.append(Step(Copy(add=True, elements="sums"), record))
+            return []
+        if view not in self.totals:
+            self.totals[view] = []
+            for first, vectors in self._panels(view.shape[1]):
+                pitch, columns = vectors * tile.target.vector_bytes, min(tile.rows, view.shape[1] - first)
+                sums = Matrix(SCRATCH, plan.scratch.reserve(view.shape[0] * pitch), pitch, tile.itemsize)
+                self.totals[view].append(sums.offset)
+                plan.after += self._add(plan.matrix(view[:, first:]), sums, view.shape[0], columns)
+        return [(b, "turned") for _, _, b in accumulation.terms]
+
+    def add(self, accumulation: Accumulation) -> None:
+        plan, tile, accumulation = self.plan, self.tile, self._oriented(accumulation)
+        view, square = accumulation.matrix, tile.rows * tile.line
+        if dots := self._dots(accumulation):
+            record = [self.vector_totals[view], *_padded(view, dots), len(accumulation.terms)]
+            for c, a, b in accumulation.terms:
+                record += (plan.line(a), plan.line(b), encode(c, tile))
+            plan.each_tile.append(Step(dots, record))
+            plan.work += view.size * len(accumulation.terms) * tile.vectors
+            return
+        turned = {b: self._turn(b) for _, _, b in accumulation.terms}
+        for panel, ((_, vectors), sums) in enumerate(zip(self._panels(view.shape[1]), self.totals[view], strict=True)):
+            pitch = vectors * tile.target.vector_bytes
+            for start, height, count in blocks(view.shape[0], vectors, tile):
+                terms = []
+                for c, a, b in accumulation.terms:
+                    lines = Matrix(SCRATCH, plan.line(a, start), tile.line, tile.itemsize)
+                    terms.append(Term(c, lines, height * tile.line, tile.rows, turned[b] + panel * square))
+                y = sums + start * pitch
+                multiply(plan, y, height, count, vectors, terms, Matrix(SCRATCH, y, pitch, 0), over_rows=True)
+
+    def _dots(self, accumulation: Accumulation) -> Dots | None:
+        """The routine that keeps a vector for each sum, where that should take fewer cycles."""
+        tile, view, terms = self.tile, accumulation.matrix, len(accumulation.terms)
+        routine = Dots(1, 8) if view.shape[0] == 1 else Dots(tile.target.registers // 8, 4)
+        in_lanes = math.prod(_padded(view, routine)) * (0.65 * terms * tile.vectors + 2.5)  # Loading a sum costs too.
+        vectors = -(-view.shape[1] // tile.lanes)
+        # Fewer than eight sums in flight wait for each other, and turning a vector costs as much as eight more.
+        turned = terms * (max(view.shape[0] * vectors, 8) + 8 * vectors) * tile.rows / 2
+        return routine if in_lanes < turned else None
+
+    def _oriented(self, accumulation: Accumulation) -> Accumulation:
+        """A weight gradient, transposed if that wastes fewer lanes. Its second axis will lie in the lanes."""
+        view, lanes = accumulation.matrix, self.tile.lanes
+
+        def price(view: View) -> tuple[int, int]:
+            return (view.shape[0] + 4) * -(-view.shape[1] // lanes), view.strides[1]  # Turning costs about four rows.
+
+        if view.shape[0] == 1 or (view.shape[1] > 1 and price(view) <= price(view.T)):
+            return accumulation
+        return Accumulation(view.T, tuple((c, b, a) for c, a, b in accumulation.terms))
+
+    def _panels(self, copies: int) -> list[tuple[int, int]]:
+        """The first copy, and the width in vectors, of each panel of a turned strip."""
+        tile = self.tile
+        return [(first, min(tile.vectors, -(-(copies - first) // tile.lanes))) for first in range(0, copies, tile.rows)]
+
+    def _turn(self, strip: Strip) -> int:
+        plan, tile, panels = self.plan, self.tile, self._panels(strip.copies)
+        fresh = (strip, "turned") not in plan.scratch.live
+        start = plan.scratch.acquire((strip, "turned"), sum(vectors for _, vectors in panels) * tile.lanes * tile.line)
+        for first, vectors in panels if fresh else ():
+            plan.each_tile.append(Step(Turn(vectors), [plan.line(strip, first), start + first * tile.line]))
+        return start
+
+    def _add(self, target: Matrix, source: Matrix, height: int, width: int) -> list[Step]:
+        """Whole vectors where both sides are dense, and single numbers for the rest."""
+        size, vector = self.tile.itemsize, self.tile.target.vector_bytes
+        whole = width // self.tile.lanes if target.across == source.across == size else 0
+        done = whole * self.tile.lanes
+        steps = []
+        if whole:
+            steps.append(
+                Step(Copy(add=True, elements="vectors"), [height, whole, *target[:3], vector, *source[:3], vector])
+            )
+        if done < width:
+            rest = [side._replace(offset=side.offset + done * size) for side in (target, source)]
+            steps.append(Step(Copy(add=True, elements="numbers"), [height, width - done, *rest[0], *rest[1]]))
+        return steps
+
+
+def _padded(view: View, routine: Dots) -> tuple[int, int]:
+    height, width = view.shape
+    return height + -height % routine.height, width + -width % routine.width
