@@ -2,12 +2,12 @@
 
 from functools import partial
 
+import pytest
 import torch
 from torch import nn
 
 import equifuse
 from equifuse import lorentz, o3, parameter, trace
-from equifuse.pipeline import load
 from examples.e3nn_peer import Terms
 from tests.catalog.case import Case
 from tests.o3 import references
@@ -41,6 +41,11 @@ class DeflectOnE3nn(Terms):
         k = self.key(x)
         overlap = torch.cat([term.sum(-1) for term in self.split(x * k)], -1)
         return x - self.scale_copies(k, overlap.tanh() * self.gain)
+
+
+def load(recipe):
+    """The rest of the suite runs without the libraries that recipes need."""
+    return pytest.importorskip("equifuse.pipeline").load(recipe)
 
 
 def stage(name, transform, inputs, **options):

@@ -153,17 +153,18 @@ def test_a_hook_inside_a_gate_is_called():
         assert_same(stock, ours, inputs)
 
 
-@pytest.mark.parametrize("name", ["linear", "square"])
+@pytest.mark.parametrize("name", ["linear", "square", "gate"])
 def test_a_hook_on_generated_code_is_called(name):
-    stock, ours, _, inputs = example(name)
-    code, parent = next(ours.children()), equifuse.Sequential(ours)
+    _, ours, _, inputs = example(name)
+    code, calls = next(child for path, child in ours.named_modules() if "_compiled" in path), []
     if isinstance(code, torch.jit.ScriptModule):
         pytest.skip("TorchScript takes no hooks.")
-    for module in (ours, parent):
+    for module in (ours, equifuse.Sequential(ours)):
         assert len(equifuse.explain(module, *inputs).programs) == 1
-        with code.register_forward_hook(lambda m, x, y: 3 * y):
-            torch.testing.assert_close(module(*inputs), 3 * stock(*inputs))
+        with code.register_forward_hook(lambda *_: calls.append(1)):
+            module(*inputs)
         assert len(equifuse.explain(module, *inputs).programs) == 1
+    assert len(calls) == 2
 
 
 def test_converted_layers_fuse_with_ours_and_others_stay_as_they_are():

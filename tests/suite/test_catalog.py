@@ -1,14 +1,16 @@
 """The catalogue holds every public layer, so that no hard case is left out for a new one."""
 
+import pytest
 from torch import nn
 
 import equifuse
-from equifuse import lorentz, o3, pipeline
+from equifuse import lorentz, o3
 from equifuse.o3.e3mlp import VARIANTS
 from tests.suite.support import CASES
 
 
 def test_every_public_module_and_fused_function_has_a_case():
+    pipeline = pytest.importorskip("equifuse.pipeline")
     modules = [case.build() for case in CASES]
     public = [getattr(home, name) for home in (equifuse, o3, lorentz, pipeline) for name in home.__all__]
     kinds = {x for x in public if isinstance(x, type) and issubclass(x, nn.Module)}

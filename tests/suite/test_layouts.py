@@ -5,7 +5,6 @@ from functools import partial
 import pytest
 import torch
 
-import equifuse
 from equifuse import lorentz, o3
 from equifuse.o3.e3mlp import NONLINEARITIES, VARIANTS
 from equifuse.testing import assert_equivariant
@@ -51,17 +50,18 @@ LORENTZ = {
 }
 
 
-@pytest.fixture(params=["torch", pytest.param("cpu", marks=pytest.mark.exhaustive)])
-def forced(request):
-    """Building kernels for so many layers takes long, and the back ends have tests of their own for empty blocks."""
-    with equifuse.backend(request.param):
-        yield
+# Building kernels for so many layers takes long, and the back ends have tests of their own for empty blocks.
+kernels_if_exhaustive = pytest.mark.parametrize(
+    "backend",
+    ["torch", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("cpu", "triton"))],
+    indirect=True,
+)
 
 
-def results_of(module, shapes):
+def results_of(module, shapes, backend):
     """The trailing shapes of the outputs, once they and their derivatives are known to be finite."""
-    inputs = leaves([normal(i, (3, *shape)) for i, shape in enumerate(shapes)])
-    assert_finite(derivatives(module.double(), inputs, 2))
+    inputs = leaves([normal(i, (3, *shape)).to(backend.device) for i, shape in enumerate(shapes)])
+    assert_finite(derivatives(module.to(backend.device, torch.float64), inputs, 2))
     outputs = present(module(*inputs))
     sum(y.sum() for y in outputs).backward()
     assert [name for name, x in module.named_parameters() if x.requires_grad and x.grad is None] == []
@@ -70,20 +70,22 @@ def results_of(module, shapes):
     return [y.shape[1:] for y in outputs]
 
 
+@kernels_if_exhaustive
 @pytest.mark.parametrize("name", O3)
-def test_zero_multiplicities_and_no_scalars(name, forced):
+def test_zero_multiplicities_and_no_scalars(name, backend):
     for source, target in [("0x1o", "1x0e+0x2e"), ("1x1o", ""), ("2x1o+0x0e", "1x1o+1x1e")]:
         module = O3[name](o3.Irreps(source), o3.Irreps(target))
         shapes = [layout.shape for layout in module.layouts.values() if not layout.optional]
-        assert results_of(module, shapes) == [(module.irreps_out.dim,)]
+        assert results_of(module, shapes, backend) == [(module.irreps_out.dim,)]
 
 
+@kernels_if_exhaustive
 @pytest.mark.parametrize("name", LORENTZ)
-def test_zero_channels(name, forced):
+def test_zero_channels(name, backend):
     for source, target in [((0, 2), (1, 0)), ((1, 0), (0, 2)), ((0, 0), (1, 1))]:
         module = LORENTZ[name](source, target)
         mv, s = getattr(module, "out_mv_channels", source[0]), getattr(module, "out_s_channels", source[1])
-        assert results_of(module, [(source[0], 16), source[1:]]) in ([(mv, 16), (s,)], [(mv, 16)] * (not s))
+        assert results_of(module, [(source[0], 16), source[1:]], backend) in ([(mv, 16), (s,)], [(mv, 16)] * (not s))
 
 
 @pytest.mark.parametrize(
@@ -91,5 +93,7 @@ def test_zero_channels(name, forced):
 )
 def test_many_unmerged_terms(name, backend):
     assert MANY.dim > 5000
+    module = O3[name](MANY, FEW).to(backend.device)
+    module.register_buffer("place", torch.empty(0, device=backend.device))  # The inputs go where its tensors are.
     with torch.no_grad():
-        assert_equivariant(O3[name](MANY, FEW).to(backend.device), rows=3)
+        assert_equivariant(module, rows=3)

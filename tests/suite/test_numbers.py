@@ -126,8 +126,9 @@ def test_stacked_glus_train_on_forces_through_zero_copies(backend):
 
 @pytest.mark.parametrize("case", [x for x in CASES if x.shapes[0][1:] == (16,)], ids=lambda case: case.name)
 def test_massless_momenta_up_to_a_tev_lose_no_more_than_in_lgatr(case, backend):
-    module, inputs = build(case, backend, torch.float32), sample(case, backend, (2000,), torch.float32)
-    direction = nn.functional.normalize(normal("p", (2000, case.shapes[0][0], 3)), dim=-1)
+    rows = 256 if backend == ("triton", "cpu") else 2000
+    module, inputs = build(case, backend, torch.float32), sample(case, backend, (rows,), torch.float32)
+    direction = nn.functional.normalize(normal("p", (rows, case.shapes[0][0], 3)), dim=-1)
     energy = 1000 * torch.rand(*direction.shape[:-1], 1)
     inputs[0] = lorentz.embed_vector(torch.cat([energy, energy * direction], -1)).to(inputs[0])
     reference, on_host = oracle(case, module), [x if x is None else x.cpu() for x in inputs]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from equifuse.hosts.fused import NOT_UNDERSTOOD, ChildError, Fused, tree, trusted_equations
+from equifuse.hosts.fused import NOT_UNDERSTOOD, ChildError, assumptions, tree, trusted_equations
 from equifuse.runtime import checks, choice
 from equifuse.runtime.call import Shapes, play
 from equifuse.runtime.guard import Guard, memo_of
@@ -37,8 +37,7 @@ def plan(module: Any, shapes: Shapes) -> Plan:
         new = Plan(tapes, tuple(_tensors(module, tapes)))
     except NOT_UNDERSTOOD as error:
         new = Plan(obstacle=str(error))
-    assumed = [test for part in tree(module) if isinstance(part, Fused) for test in part.assumptions()]
-    memo.remember(shapes, Guard(module, tree(module), (), assumed), new)
+    memo.remember(shapes, Guard(module, tree(module), (), assumptions(module)), new)
     return new
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch._C._functorch import is_functorch_wrapped_tensor
 
 from equifuse.hosts.calls import run
-from equifuse.hosts.fused import ChildError, Fused, converts, known, plain
+from equifuse.hosts.fused import Fused, converts, known, plain
 from equifuse.o3.activations import activate_terms, rescaled
 from equifuse.o3.clebsch_gordan import Degrees
 from equifuse.o3.features import Features, Layout
@@ -28,35 +28,18 @@ from equifuse.program.activations import Activation
 from equifuse.program.value import mix
 from equifuse.runtime.features import ScalarLayout, Scalars
 from equifuse.runtime.guard import memo_of
-from equifuse.runtime.rules import Equation, hook_tables
+from equifuse.runtime.rules import Equation
 from equifuse.runtime.tracer import parameter, trace
 
 
-class _Generated(Fused):
-    """A layer that e3nn computes by calling a child of generated code, which no guard looks into."""
-
-    code: str
-    ranks: tuple[int, ...] = (1, 1, 1)
-
-    def check_code(self) -> None:
-        if any(hook_tables(child := self._modules[self.code])):
-            raise ChildError(self.code, child)
-
-    def assumptions(self) -> list[Callable[[], bool]]:
-        hooks = hook_tables(self._modules[self.code])
-        hooked = any(hooks)
-        return [lambda: any(hooks) is hooked]
-
-
 @converts
-class Linear(_Generated, o3.Linear):
-    code = "_compiled_main"
+class Linear(Fused, o3.Linear):
+    ranks = (1, 1, 1)
 
     def forward(self, features: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
         return run(self, super().forward, features, weight, bias)
 
     def equations(self) -> list[Equation]:
-        self.check_code()
         # e3nn keeps neither option, but they show in the shape of the weights, be those its own or passed in.
         if self.weight.ndim > 1:
             raise ValueError("it has the options f_in and f_out")
@@ -66,15 +49,14 @@ class Linear(_Generated, o3.Linear):
         return [Equation(partial(linear, self), layouts)]
 
 
-class _Product(_Generated):
-    code = "_compiled_main_left_right"
+class _Product(Fused):
+    ranks: tuple[int, ...] = (1, 1, 1)
     broadcasts = True
 
     def forward(self, x: Tensor, y: Tensor, weight: Any = None) -> Tensor:
         return run(self, super().forward, x, y, weight)  # type: ignore[misc]
 
     def equations(self) -> list[Equation]:
-        self.check_code()
         if unknown := {ins.connection_mode for ins in self.instructions} - MODES.keys():
             raise ValueError(f"its connection mode {min(unknown)} is unknown")
         known = _sign_source(self)()
@@ -93,7 +75,7 @@ class _Product(_Generated):
     def assumptions(self) -> list[Callable[[], bool]]:
         current = _sign_source(self)
         signs = current()
-        return super().assumptions() + [lambda: current() == signs] * any(_tables_read(self))
+        return [lambda: current() == signs] if any(_tables_read(self)) else []
 
 
 def _tables_read(product: Any) -> list[Degrees | None]:
@@ -112,7 +94,7 @@ def _sign_source(product: Any) -> Callable[[], Signs]:
     reader, children = memo.setdefault("signs", SignReader(_tables_read(product))), product._modules
 
     def current() -> Signs:
-        tables = reader.tables(children[_Product.code]._buffers)
+        tables = reader.tables(children["_compiled_main_left_right"]._buffers)
         is_plain = all(type(x) is Tensor and not is_functorch_wrapped_tensor(x) for x in tables)
         return reader.signs(tables) if is_plain else {}
 

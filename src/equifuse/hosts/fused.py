@@ -44,7 +44,7 @@ class Fused:
         raise NotImplementedError
 
     def assumptions(self) -> Sequence[Callable[[], bool]]:
-        """Tests that what the equations now rely on, and a guard cannot see, is still so."""
+        """Tests that what the equations now read from the values of tensors is still so."""
         return ()
 
     def __prepare_scriptable__(self) -> None:
@@ -63,6 +63,9 @@ def converts(kind: F) -> F:
 def trusted_equations(module: Any) -> Any:
     if reason := untested(type(module)):  # A pickle may be loaded beside another version of its host.
         raise ValueError(reason)
+    for name, code in _generated(module):
+        if any(hook_tables(code)):
+            raise ChildError(name, code)
     return module.equations()
 
 
@@ -78,7 +81,7 @@ def _as_child(module: Any) -> Equation | None:
 def _watching(module: Any, equation: Equation) -> Equation:
     def trace(*inputs: Any) -> Any:
         watch(*tree(module))
-        assume(*module.assumptions())
+        assume(*assumptions(module))
         return equation.trace(*inputs)
 
     return Equation(trace, equation.layouts)
@@ -98,6 +101,18 @@ def tree(module: nn.Module) -> Iterator[nn.Module]:
     for name, child in module.named_children():
         if name not in vars(module).get("__codegen__", ()) and not isinstance(child, torch.jit.ScriptModule):
             yield from tree(child)
+
+
+def _generated(module: nn.Module) -> Iterator[tuple[str, Any]]:
+    return ((name, part._modules[name]) for part in tree(module) for name in vars(part).get("__codegen__", ()))
+
+
+def assumptions(module: nn.Module) -> list[Callable[[], bool]]:
+    """Tests of all that a guard on :func:`tree` does not see: values of tensors, and hooks on generated code."""
+    tests = [test for part in tree(module) if isinstance(part, Fused) for test in part.assumptions()]
+    hooks = [table for _, code in _generated(module) for table in hook_tables(code)]
+    hooked = any(hooks)
+    return [*tests, lambda: any(hooks) is hooked] if hooks else tests
 
 
 def plain(parent: Any, name: str, *kinds: type) -> Any:
