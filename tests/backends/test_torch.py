@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from equifuse.program.activations import ACTIVATIONS
 from equifuse.program.derive import backward
 from equifuse.program.program import Argument, Program, Rows
 from equifuse.program.view import View
+from tests.backends.random_programs import random_program, random_tensors
 
 INDICES = {
     "slice": [2, 3, 4],
@@ -203,9 +205,7 @@ def test_only_untraced_calls_split():
     """A split makes the eager backward pass cheap, but Inductor's overwrites a saved piece of one."""
     program = busy_program()
     f, tensors = function_of(program), tensors_for(program)
-    with torch.profiler.profile() as profile:
-        f(*tensors)
-    assert "aten::split_with_sizes" in {event.name for event in profile.events()}
+    assert operators(f, *tensors)["split_with_sizes"]
     assert "split" not in make_fx(f)(*tensors).code
 
 
@@ -269,3 +269,153 @@ def test_equal_outputs_have_memory_of_their_own():
     y = functions.tanh(*argument.read(0))
     program = Program((argument,), (Rows((6,), (y,)), Rows((6,), (y,)), Rows((2, 3), (y,))))
     assert len({output.data_ptr() for output in backend.run(program, [torch.randn(4, 6)])}) == 3
+
+
+def operators(f, *tensors):
+    with torch.profiler.profile() as profile:
+        f(*tensors)
+    return Counter(event.name.removeprefix("aten::") for event in profile.events())
+
+
+def assert_all_watchers_agree(program):
+    """Each takes other operations. Autograd's gradients are held against the derived program, which uses none."""
+    tensors = random_tensors(program, (2, 3), 0)
+    before = [x.clone() for x in tensors]
+    plain = backend.run(program, tensors)
+    leaves = [x.clone().requires_grad_() for x in tensors]
+    recorded = backend.run(program, leaves)
+    transformed, pull_back = torch.func.vjp(lambda *t: backend.run(program, t), *tensors)
+    torch.testing.assert_close(tensors, before, rtol=0, atol=0)
+    torch.testing.assert_close(plain, recorded, rtol=0, atol=0)
+    torch.testing.assert_close(plain, transformed)
+    assert all(y.is_contiguous() for y in (*plain, *recorded, *transformed))
+    storages = [x.untyped_storage().data_ptr() for x in (*tensors, *leaves, *plain, *recorded)]
+    assert len(set(storages)) == len(storages)
+
+    cotangents = [y.cos() for y in plain]
+    derived = backward(program, range(len(tensors)), range(len(plain)))
+    expected = backend.run(derived, [*tensors, *cotangents])
+    loss = sum((y.mul_(2) * g).sum() for y, g in zip(recorded, cotangents, strict=True)) / 2
+    torch.testing.assert_close(torch.autograd.grad(loss, leaves, materialize_grads=True), expected)
+    torch.testing.assert_close(pull_back(cotangents), expected)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_watchers_agree_on_random_programs(seed):
+    assert_all_watchers_agree(random_program(seed))
+
+
+def gated_program(copies):
+    """Blocks of one argument that are packed, mixed, scaled by their squares, and joined again."""
+    arguments = [rows_of((2, 1), (copies, 3), (copies, 2)), Argument((copies, copies))]
+    scalars, *blocks = arguments[0].read(0)
+    matrix = View.whole(1, (copies, copies))
+    return program_of(arguments, scalars, *(x + v.mix(matrix, x) * functions.absolute(v.dot(x, x)) for x in blocks))
+
+
+@pytest.mark.parametrize("copies", [1, 3, 32])
+def test_both_packings(copies):
+    program = gated_program(copies)
+    x, w = tensors_for(program)
+    scalars, *blocks = np.split(x.numpy(), [2, 2 + 3 * copies], 1)
+    blocks = [b.reshape(5, copies, -1) for b in blocks]
+    gated = [(b + w.numpy().T @ b * (b * b).sum(2, keepdims=True)).reshape(5, -1) for b in blocks]
+    assert_runs_to(program, [x, w], np.concatenate([scalars, *gated], 1))
+    assert_all_watchers_agree(program)
+
+
+def test_a_plain_forward_pass_takes_any_cotangent():
+    """Batched and dual ones, and the immutable zeros that the second derivative of ``abs`` gives."""
+    program = gated_program(2)
+    f, tensors = function_of(program), [x.requires_grad_() for x in tensors_for(program, rows=2)]
+    assert torch.autograd.gradcheck(f, tensors, check_batched_grad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(f, tensors, check_batched_grad=True, fast_mode=True)
+    y = f(*tensors)
+
+    def pull_back(g):
+        return torch.autograd.grad(y, tensors, g, retain_graph=True)
+
+    g = y.detach().cos()
+    torch.testing.assert_close([x[0] for x in torch.vmap(pull_back)(g[None])], pull_back(g))
+    torch.testing.assert_close(torch.func.jvp(pull_back, (g,), (g,))[1], pull_back(g))
+    zeros = torch._efficientzerotensor(y.shape, dtype=y.dtype)
+    assert not any(x.any() for x in pull_back(zeros))
+    assert not any(x.any() for x in backend.run(backward(program, [0], [0]), [*map(torch.detach, tensors), zeros]))
+
+
+def test_joining_packed_blocks_takes_one_pass():
+    program = gated_program(3)
+    f, tensors = function_of(program), tensors_for(program)
+    assert not operators(f, *tensors)["cat"]
+    assert not operators(lambda *t: f(*t).sum().backward(), *[x.requires_grad_() for x in tensors])["cat"]
+
+
+@pytest.mark.parametrize(("copies", "transposes"), [(4, False), (40, True)])
+def test_narrow_blocks_are_mixed_where_they_lie(copies, transposes):
+    arguments = [rows_of((copies, 3), (2, 1), (copies, 3)), Argument((2, copies, copies))]
+    (a, scalars, b), matrices = arguments[0].read(0), View.whole(1, (2, copies, copies))
+    program = program_of(arguments, scalars, v.mix(matrices[0], a) * 0.5 - v.mix(matrices[1].T, b))
+    x, w = tensors_for(program)
+    first, middle, last = np.split(x.numpy(), [3 * copies, 3 * copies + 2], 1)
+    mixed = w[0].numpy().T @ first.reshape(5, -1, 3) * 0.5 - w[1].numpy() @ last.reshape(5, -1, 3)
+    assert_runs_to(program, [x, w], np.concatenate([middle, mixed.reshape(5, -1)], 1))
+    assert (operators(function_of(program), x, w)["clone"] > 1) == transposes  # One is of the transposed weights.
+    assert_all_watchers_agree(program)
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+@pytest.mark.parametrize("tiled", [False, True])
+def test_matrices_for_each_row_repeat_no_copies(tiled, swapped):
+    """From weights in each row, from a mix of pairs, and from weights that are mixes themselves."""
+    arguments = [rows_of((4, 3)), rows_of((2, 1)), rows_of((8, 1)), Argument((8, 5)), Argument((4, 2, 2))]
+    x, s, row = (arguments[i].read(i)[0] for i in range(3))
+    pairs = sorted(itertools.product(range(4), range(2)), key=lambda pair: pair[tiled])
+    sources, targets = zip(*pairs, strict=True)
+
+    def scaled(factors):
+        repeated = v.gather(x, sources)
+        return factors * repeated if swapped else repeated * factors
+
+    made = v.concat([v.mix(View.whole(4, (4, 2, 2))[i], s) for i in range(4)])
+    tensors = tensors_for(program_of(arguments, x))
+    a, b, per_row, w, makers = (t.numpy() for t in tensors)
+    repeats, sums = a.reshape(5, 4, 3)[:, sources], np.eye(2)[list(targets)].T
+    mixes = np.einsum("rv,uvn->run", b, makers).reshape(5, 8)
+    for value, expected in (
+        (v.scatter([(targets, scaled(row))], 2), sums @ (repeats * per_row[..., None])),
+        (v.scatter([(targets, scaled(made))], 2), sums @ (repeats * mixes[..., None])),
+        (v.mix(View.whole(3, (8, 5)), scaled(v.gather(s, targets))) * 2, 2 * w.T @ (repeats * b[:, targets, None])),
+    ):
+        program = program_of(arguments, value)
+        assert_runs_to(program, tensors, expected)
+        calls = operators(function_of(program), *tensors)
+        assert calls["bmm"] == 1 >= calls["mm"]
+        assert_all_watchers_agree(program)
+
+
+def test_siblings_share_their_calls():
+    """The roots of single numbers, of which one depends on another, and one is the same in every row."""
+    arguments = [rows_of((2, 3), (3, 2), (4, 1)), Argument((1,))]
+    gain = v.shared(View.whole(1, (1,)))
+    roots = [functions.sqrt(v.sum_copies(v.dot(x, x))) for x in (*arguments[0].read(0), gain)]
+    program = program_of(arguments, *roots, functions.sqrt(roots[0]))
+    x, w = tensors_for(program)
+    norms = [np.linalg.norm(part, axis=1) for part in np.split(x.numpy(), [6, 12], 1)]
+    assert_runs_to(program, [x, w], np.stack([*norms, np.abs(w.numpy()).repeat(5), np.sqrt(norms[0])], 1))
+    assert operators(function_of(program), x, w)["sqrt"] == 3
+    assert_all_watchers_agree(program)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_root_vanishes_exactly_below_its_floor(dtype):
+    argument = rows_of((5, 1))
+    f = function_of(program_of([argument], functions.root(*argument.read(0))))
+    info = torch.finfo(dtype)
+    floor = functions.root_floor(info.tiny, info.eps)
+    x = torch.tensor([0, floor * (1 - info.eps / 2), floor, 4, math.nan], dtype=dtype, requires_grad=True)
+    y = f(x)
+    expected = torch.tensor([0, 0, floor**0.5, 2, math.nan], dtype=dtype)
+    torch.testing.assert_close(y, expected, rtol=info.eps, atol=0, equal_nan=True)
+    for _ in range(3):
+        (y,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        assert y[:2].tolist() == [0, 0]

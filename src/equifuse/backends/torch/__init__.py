@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from functools import cache
 
 import torch
-from torch import Tensor, nn
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+from torch import Tensor
 
 from equifuse.backends.torch.plan import plan
+from equifuse.backends.torch.watcher import watcher_of
 from equifuse.program.program import Program
 
 _schedule = cache(plan)
@@ -21,15 +21,13 @@ _schedule = cache(plan)
 
 def run(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
     """The outputs, in the dtype of the tensors, which is float32 or float64."""
-    position, rank = program.first_row_argument
-    like = tensors[position]
+    like = tensors[program.first_row_argument]
     device = like.device.type
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
         with torch.autocast(device, enabled=False):
             return run(program, tensors)
-    traced = is_in_torch_dispatch_mode() or type(like) not in (Tensor, nn.Parameter) or torch.jit.is_tracing()
-    schedule = _schedule(program, traced)
-    leading = like.shape[: like.ndim - rank]
+    schedule = _schedule(program, watcher_of(tensors))
+    leading = program.leading(like.shape)
     outputs = schedule([*tensors, math.prod(leading), leading], like)
     return [_tied(output, program, tensors) for output in outputs] if torch.is_grad_enabled() else outputs
 

@@ -11,9 +11,11 @@ from equifuse.program.functions import root_floor
 
 
 def _root(x: Tensor) -> Tensor:
+    """Squares below the floor become a quarter of it, where the derivatives are finite, and then their roots zero."""
     info = torch.finfo(x.dtype)
-    vanishes = x < root_floor(info.tiny, info.eps)
-    return x.masked_fill(vanishes, 1).sqrt().masked_fill(vanishes, 0)
+    floor = root_floor(info.tiny, info.eps)
+    just_below = floor * (1 - info.eps / 2)
+    return torch.threshold(torch.threshold(x, just_below, floor / 4).sqrt(), 0.75 * floor**0.5, 0)
 
 
 def _inverse(x: Tensor) -> Tensor:

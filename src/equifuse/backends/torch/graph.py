@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from operator import getitem
+from operator import getitem, itemgetter
 from typing import Any
 
 import torch
@@ -45,11 +45,15 @@ def window(x: Node, axis: int, length: int, start: int, stop: int) -> Node:
     return x if (start, stop) == (0, length) else Node(_window, x, axis, length, start, stop)
 
 
+def join(parts: Sequence[Node], axis: int) -> Node:
+    return parts[0] if len(parts) == 1 else Node(concatenate, axis, *parts)
+
+
 class Schedule:
-    """Computes each distinct call once, and drops each result after its last use."""
+    """Plays the calls in order, and drops each result after its last use."""
 
     def __init__(self, outputs: Sequence[Node], inputs: int, traced: bool) -> None:
-        outputs, self.traced = _merged(outputs), traced
+        self.traced = traced
         # PyTorch 2.13's compiler saves a piece of a split beside the whole tensor, and then its backward pass
         # overwrites one while it still needs the other. It recomputes a plain slice instead.
         if not traced:
@@ -58,7 +62,7 @@ class Schedule:
         self.blank: list[Any] = [None] * inputs
         self.constants: dict[int, _Constant] = {}
         self.uploaded: dict[tuple[torch.device, torch.dtype], list[Any]] = {}
-        self.steps: list[tuple[Callable[..., Any], list[int], int, list[int]]] = []
+        self.steps: list[tuple[Callable[..., Any], itemgetter[Any], int, list[int]]] = []
         slot: dict[Node, int] = {}
         last_user = {arg: node for node in nodes for arg in node.args}
         for node in nodes:
@@ -68,14 +72,15 @@ class Schedule:
             elif node.function is not _input:
                 operands = [slot[x] if isinstance(x, Node) else self._new_slot(x) for x in node.operands]
                 dead = [slot[x] for x in node.args if last_user[x] is node and x not in outputs]
-                self.steps.append((node.function, operands, slot[node], dead))
+                fetch = itemgetter(*operands) if operands[1:] else itemgetter(slice(operands[0], operands[0] + 1))
+                self.steps.append((node.function, fetch, slot[node], dead))
         self.outputs = [slot[node] for node in outputs]
 
     def __call__(self, inputs: Sequence[Any], like: Tensor) -> list[Tensor]:
         slots = self._with_constants(like).copy()
         slots[: len(inputs)] = inputs
-        for function, operands, result, dead in self.steps:
-            slots[result] = function(*[slots[i] for i in operands])
+        for function, fetch, result, dead in self.steps:
+            slots[result] = function(*fetch(slots))
             for i in dead:
                 slots[i] = None
         return [slots[i] for i in self.outputs]
@@ -114,18 +119,31 @@ def _input(position: int) -> None:
     """Marks a placeholder, and is never called."""
 
 
+def concatenate(axis: int, *parts: Tensor) -> Tensor:
+    return torch.cat(parts, axis)
+
+
 def _window(x: Tensor, axis: int, length: int, start: int, stop: int) -> Tensor:
     return x.narrow(axis, start, stop - start)
 
 
-def _merged(outputs: Sequence[Node]) -> list[Node]:
+def merged(outputs: Sequence[Node]) -> list[Node]:
     """The same graph, with equal calls as one node. The call that makes an output stays its own: it allocates."""
     distinct: dict[tuple[Any, ...], Node] = {}
-    merged: dict[Node, Node] = {}
+    twin: dict[Node, Node] = {}
     for node in in_order(outputs):
-        key = (node.function, *(merged[x] if isinstance(x, Node) else x for x in node.operands))
-        merged[node] = distinct.setdefault(key, Node(node.function, *key[1:]))
-    return [Node(node.function, *merged[node].operands) for node in outputs]
+        key = (node.function, *(twin[x] if isinstance(x, Node) else x for x in node.operands))
+        twin[node] = _whole(key) or distinct.setdefault(key, Node(node.function, *key[1:]))
+    return [Node(node.function, *twin[node].operands) for node in outputs]
+
+
+def _whole(call: tuple[Any, ...]) -> Node | None:
+    """The tensor that a call puts together again from its windows."""
+    if call[0] is not concatenate or any(x.function is not _window for x in call[2:]):
+        return None
+    (x, axis, length), cuts = call[2].operands[:3], [part.operands[3:] for part in call[2:]]
+    covered = [0, *(stop for _, stop in cuts)] == [*(start for start, _ in cuts), length]
+    return x if covered and axis == call[1] and all(part.operands[:2] == (x, axis) for part in call[2:]) else None
 
 
 def _share_splits(nodes: Sequence[Node]) -> None:

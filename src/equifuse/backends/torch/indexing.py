@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from equifuse.backends.torch.graph import Node, integers, window
+from equifuse.backends.torch.graph import Node, integers, join, window
 from equifuse.program.ops import Index, progression
 from equifuse.program.view import View
 
@@ -29,6 +29,10 @@ class Grid(NamedTuple):
     times: int
     tiled: bool
 
+    def crosses(self, other: Grid) -> bool:
+        """Whether the two indices list every pair of their entries once."""
+        return (self.times, other.times) == (len(other.distinct), len(self.distinct)) and self.tiled != other.tiled
+
 
 def grid(index: Index) -> Grid | None:
     distinct = tuple(dict.fromkeys(index))
@@ -38,10 +42,6 @@ def grid(index: Index) -> Grid | None:
     if times > 1 and index == tuple(u for u in distinct for _ in range(times)):
         return Grid(distinct, times, False)
     return None
-
-
-def join(parts: Sequence[Node], axis: int) -> Node:
-    return parts[0] if len(parts) == 1 else Node(_concatenate, axis, *parts)
 
 
 def gather(x: Node, axis: int, length: int, index: Index) -> Node:
@@ -78,9 +78,14 @@ def scatter(parts: Sequence[tuple[Index, Node]], axis: int, length: int) -> Node
     return reduce(lambda a, b: Node(torch.add, a, b), [_place(layer, axis, length) for layer in layers])
 
 
-def strided(x: Node, size: int, view: View) -> Node:
-    """A view of a shared tensor of ``size`` elements, by slices and reshapes, which every transform understands."""
-    flat = x = Node(torch.reshape, x, (size,))
+def strided(x: Node, whole: tuple[int, ...], view: View) -> Node:
+    """A view of a shared tensor of shape ``whole``, by slices and reshapes, which every transform understands."""
+    if view == (all_of_it := View.whole(view.argument, whole)):
+        return x
+    if len(whole) == 2 and view == all_of_it.T:
+        return Node(torch.t, x)
+    size = math.prod(whole)
+    flat = x = x if len(whole) == 1 else reshaped(x, (size,))
     axes = sorted((axis for axis, n in enumerate(view.shape) if n > 1), key=lambda axis: -view.strides[axis])
     offset, length = view.offset, size
     shape: tuple[int, ...] = ()
@@ -91,17 +96,20 @@ def strided(x: Node, size: int, view: View) -> Node:
         starts = (offset - offset % max(stride, 1), min(offset, length - count * stride))
         fitting = [s for s in starts if 0 <= s <= length - count * stride and offset - s + extent <= stride]
         if not fitting:
-            return Node(torch.reshape, gather(flat, 0, size, positions(view)), view.shape)
+            return reshaped(gather(flat, 0, size, positions(view)), view.shape)
         start, shape = fitting[0], (*shape, count)
-        x = Node(torch.reshape, window(x, depth, length, start, start + count * stride), (*shape, stride))
+        x = reshaped(window(x, depth, length, start, start + count * stride), (*shape, stride))
         offset, length = offset - start, stride
-    last = len(axes)
-    if last == 2 and length > 1:  # A matrix product would copy each of several interleaved matrices by itself.
-        x, last = Node(packed, Node(torch.permute, x, (2, 0, 1))), 0
-    x = Node(torch.reshape, window(x, last, length, offset, offset + 1), shape)
-    if axes != sorted(axes):
-        return Node(torch.t, x)
-    return x if shape == view.shape else Node(torch.reshape, x, view.shape)
+    if len(axes) == 2 and length > 1:  # A matrix product would copy each of several interleaved matrices by itself.
+        (height, width), matrices = view.shape, Node(packed, Node(torch.permute, x, (2, *axes)))
+        pile = length * height
+        return window(reshaped(matrices, (pile, width)), 0, pile, offset * height, (offset + 1) * height)
+    x = reshaped(window(x, len(axes), length, offset, offset + 1), shape)
+    return reshaped(x, view.shape) if axes == sorted(axes) else Node(torch.t, x)
+
+
+def reshaped(x: Node, shape: tuple[int, ...]) -> Node:
+    return Node(torch.reshape, x.args[0] if x.function is torch.reshape else x, shape)
 
 
 def positions(view: View) -> Index:
@@ -112,17 +120,15 @@ def positions(view: View) -> Index:
     return tuple(places)
 
 
-def _concatenate(axis: int, *parts: Tensor) -> Tensor:
-    return torch.cat(parts, axis)
-
-
 def packed(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
 def flatten(x: Tensor, axis: int) -> Tensor:
     """Merge an axis with the next. The batching of ``is_grads_batched`` has no rule for ``torch.flatten``."""
-    return x.reshape(*x.shape[:axis], x.shape[axis] * x.shape[axis + 1], *x.shape[axis + 2 :])
+    shape = [*x.shape]
+    shape[axis : axis + 2] = [shape[axis] * shape[axis + 1]]
+    return x.reshape(shape)
 
 
 def fold(x: Tensor, axis: int, times: int, tiled: bool) -> Tensor:
@@ -222,4 +228,5 @@ def _unflatten(x: Tensor, axis: int, shape: tuple[int, ...]) -> Tensor:
 
 
 def _resized(x: Tensor, axis: int, lengths: tuple[int, ...]) -> tuple[int, ...]:
-    return (*x.shape[:axis], *lengths, *x.shape[axis + 1 :])
+    shape = tuple(x.shape)
+    return shape[:axis] + lengths + shape[axis + 1 :]

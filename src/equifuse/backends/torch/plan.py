@@ -4,60 +4,54 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import chain, groupby
+from operator import getitem
 
 import torch
 from torch import Tensor
 
-from equifuse.backends.torch import patterns, tables
+from equifuse.backends.torch import outputs, patterns, rows, tables
 from equifuse.backends.torch.functions import FUNCTIONS
-from equifuse.backends.torch.graph import Node, Schedule, numbers, placeholder, window
-from equifuse.backends.torch.indexing import (
-    Grid,
-    flatten,
-    gather,
-    grid,
-    join,
-    packed,
-    positions,
-    scatter,
-    strided,
-)
+from equifuse.backends.torch.graph import Node, Schedule, join, merged, numbers, placeholder, window
+from equifuse.backends.torch.indexing import flatten, gather, grid, packed, reshaped, scatter, strided
+from equifuse.backends.torch.layouts import Layouts
+from equifuse.backends.torch.rewrites import rewrite
 from equifuse.backends.torch.tables import Block
+from equifuse.backends.torch.watcher import Watcher
 from equifuse.program import ops
 from equifuse.program.program import Program, Rows, Total
 from equifuse.program.value import Value
 from equifuse.program.view import View
 
 
-def plan(program: Program, traced: bool) -> Schedule:
+def plan(program: Program, watcher: Watcher) -> Schedule:
     """The schedule from the arguments, the row count and the leading shape to the outputs."""
-    planner = _Planner(program)
-    outputs = [planner.rows_output(x) if isinstance(x, Rows) else planner.total(x) for x in program.outputs]
-    for i, x in enumerate(program.outputs):
-        if any(x.values == earlier.values for earlier in program.outputs[:i]):  # They would share their memory.
-            outputs[i] = Node(Tensor.clone, outputs[i])
-    return Schedule(outputs, len(program.arguments) + 2, traced)
+    planner = _Planner(program, watcher)
+    results = merged([planner.output(x) for x in program.outputs])
+    rewrite(results, watcher)
+    return Schedule(results, len(program.arguments) + 2, watcher is Watcher.TRACER)
 
 
 class _Planner:
-    def __init__(self, program: Program) -> None:
-        self.arguments = program.arguments
-        self.rows, self.leading = placeholder(len(self.arguments)), placeholder(len(self.arguments) + 1)
+    def __init__(self, program: Program, watcher: Watcher) -> None:
+        self.arguments, self.watcher = program.arguments, watcher
         self.uses = Counter(arg for x in (*program.values, *program.outputs) for arg in _operands(x))
-        self.output_shapes = Counter(x.shape for output in program.outputs for x in output.values)
         self.dots = patterns.sibling_dots(program.values)
-        self.mixed: set[Value] = set()  # The values whose components reach a mix.
-        for x in reversed(program.values):
-            if isinstance(x.op, ops.Mix) or x in self.mixed:
-                self.mixed.update(x.args if x.dim > 1 else ())
-        # The values that get memory of their own from an operation whose backward pass does not read its result.
-        self.unsaved = {
-            x for x in program.values if isinstance(x.op, ops.Sum | ops.Product | ops.Mix)
-        } - self.dots.keys()
+        self.of_pairs = patterns.mixes_of_pairs(program.values, self.uses)
+        self.layouts = Layouts(program, self.uses, self.of_pairs.keys())
+        self.maps: dict[Value, tuple[Value, ...]] = {}
         self.nodes: dict[Value, Node] = {}
-        for value in program.values:
-            self.nodes[value] = self.evaluate(value, [self.nodes[arg] for arg in value.args])
+        # What is the same in every row is computed for one row, so that its gradient is summed over the rows early.
+        self.rows = Node(int, 1)
+        for x in program.values:
+            if not isinstance(x.op, ops.Read) and all(arg in self.nodes for arg in x.args):
+                self.nodes[x] = self.evaluate(x, [self.nodes[arg] for arg in x.args])
+        varying = [x for x in program.values if x not in self.nodes]
+        self.rows, self.leading = placeholder(len(self.arguments)), placeholder(len(self.arguments) + 1)
+        self.nodes = {x: Node(_in_every_row, node, x.dim, self.rows, x.copies) for x, node in self.nodes.items()}
+        self.maps = patterns.sibling_maps(varying, self.dots.keys())
+        for x in sorted(varying, key=patterns.depths(varying).__getitem__):  # The operands of all siblings come first.
+            self.nodes[x] = self.evaluate(x, [self.nodes[arg] for arg in x.args])
 
     def evaluate(self, value: Value, args: list[Node]) -> Node:
         copies, dim = value.shape
@@ -68,28 +62,35 @@ class _Planner:
             return window(self.product(*family), 0, family.dim, k, k + 1)
         match value.op:
             case ops.Read(argument, start):
-                size = self.arguments[argument].size
-                row = Node(_as_rows, placeholder(argument), self.rows, size)
-                block = Node(_block, window(row, 1, size, start, start + copies * dim), copies, dim)
-                # A mix needs the transposed copy anyway, and every other user runs faster on it.
-                return Node(packed, block) if value in self.mixed else block
+                return self.read(argument, start, value)
             case ops.Shared(vector):
-                return Node(_in_every_row, self.view(vector), dim, self.rows, copies)
+                return reshaped(self.view(vector), (1, 1, copies))
             case ops.Fill(number):
-                return Node(_in_every_row, numbers(number), dim, self.rows, copies)
+                return Node(_in_every_row, numbers(number), dim, 1, copies)
+            case ops.Mix() if value in self.of_pairs:
+                return self.mix_of_pairs(1.0, value)
             case ops.Mix():
                 return self.sum([(1.0, value)], [value])
             case ops.Sum(coefficients):
                 mixes = [x for x in value.args if isinstance(x.op, ops.Mix) and self.uses[x] == 1]
-                return self.sum(list(zip(coefficients, value.args, strict=True)), mixes)
+                terms = list(zip(coefficients, value.args, strict=True))
+                return self.sum(terms, [x for x in mixes if x not in self.of_pairs])
             case ops.Project(table):
+                source, picked = patterns.selection(value)
+                if isinstance(source.op, ops.Read) and source.dim > 1 and source not in self.layouts.mixed:
+                    # Cut in the order of the rows, the gradient has their layout. Packed, the rest is read only once.
+                    part = gather(Node(torch.permute, args[0], (1, 2, 0)), 2, source.dim, tuple(picked))
+                    return Node(packed, Node(torch.permute, part, (2, 0, 1)))
                 private = all(self.uses[x] == 1 for x in value.args)
                 if len(args) > 1 and private and (joined := patterns.joined_product(table, value.args, dim)):
-                    self.unsaved.add(value)
                     return self.product(*joined)
                 return tables.project(table, [Block(self.nodes[x], x.dim) for x in value.args], dim)
             case ops.Product(table):
                 return self.product(table, value.args[0], value.args[1], dim)
+            case ops.Map(function) if value in self.maps:
+                siblings = self.maps[value]
+                k, operand = siblings.index(value), join([self.nodes[x.args[0]] for x in siblings], 0)
+                return window(Node(FUNCTIONS[function], operand), 0, len(siblings), k, k + 1)
             case ops.Map(function):
                 return Node(FUNCTIONS[function], *args)
             case ops.Gather(index):
@@ -97,24 +98,45 @@ class _Planner:
             case ops.Scatter(indices):
                 return scatter(list(self.scatter_parts(indices, value.args)), 2, copies)
 
+    def read(self, argument: int, start: int, value: Value) -> Node:
+        size, blocks = self.arguments[argument].size, self.arguments[argument].read(argument)
+        matrix = Node(rows.matrix, placeholder(argument), self.rows, size)
+        if self.watcher is Watcher.AUTOGRAD and len(blocks) > 1 and not self.layouts.mixed.isdisjoint(blocks):
+            return Node(getitem, Node(rows.split, matrix, tuple(map(self.form, blocks))), blocks.index(value))
+        return Node(rows.block, window(matrix, 1, size, start, start + value.copies * value.dim), *self.form(value))
+
+    def form(self, x: Value) -> rows.Form:
+        return rows.Form(x.copies, x.dim, self.layouts.outer(x) if x in self.layouts.mixed else None)
+
     def sum(self, terms: list[tuple[float, Value]], mixes: list[Value]) -> Node:
         """``Σ c x``. The terms in ``mixes`` accumulate in their matrix products, with ``c`` on the small matrix."""
         others = [self.term(c, x) for c, x in terms if x not in mixes]
         if not mixes:
             return tables.combine(others)
-        total = Node(flatten, tables.combine(others), 0) if others else None
-        for c, x in terms:
-            if x in mixes:
-                assert isinstance(x.op, ops.Mix)
-                factors = self.flat(x.args[0]), tables.combine([((c,), self.view(x.op.matrix))])
-                total = Node(torch.mm, *factors) if total is None else Node(torch.addmm, total, *factors)
-        return Node(_unflatten, total, mixes[0].dim, self.rows)
+        (copies, dim), outer = mixes[0].shape, self.layouts.outer(mixes[0])
+        total = Node(rows.stacked, tables.combine(others), outer) if others else None
+        for factors in (self.factors(c, x) for c, x in terms if x in mixes):
+            total = Node(torch.mm, *factors) if total is None else Node(torch.addmm, total, *factors)
+        if mixes[0] in self.layouts.in_rows:
+            return Node(rows.block, total, copies, dim)
+        return Node(rows.unstacked, total, outer, dim, self.rows)
+
+    def factors(self, c: float, mix: Value) -> tuple[Node, Node]:
+        """The two matrices whose product holds ``c`` times a mix."""
+        assert isinstance(mix.op, ops.Mix)
+        (x,), matrix, dim = mix.args, self.view(mix.op.matrix), mix.dim
+        if mix in self.layouts.in_rows and dim > 1:
+            identity = numbers([c * (i == j) for i in range(dim) for j in range(dim)], dim, 1, dim)
+            return Node(rows.columns, self.nodes[x]), Node(_kronecker, matrix, identity)
+        return self.flat(x), tables.combine([((c,), matrix)])
 
     def term(self, c: float, x: Value) -> tables.Term:
         """``c x``, with the coefficients of ``x`` and of the sum that it goes into applied as one."""
         match x.op:
             case _ if self.uses[x] > 1 or x in self.dots or patterns.activation(x):
                 pass
+            case ops.Mix() if x in self.of_pairs:
+                return (1.0,), self.mix_of_pairs(c, x)
             case ops.Product(table) if x.dim > 1 and c != 1:
                 return (1.0,), self.product(
                     tuple((k, i, j, c * d) for k, i, j, d in table), x.args[0], x.args[1], x.dim
@@ -127,26 +149,37 @@ class _Planner:
     def scatter_parts(
         self, indices: tuple[ops.Index, ...], parts: tuple[Value, ...]
     ) -> Iterator[tuple[ops.Index, Node]]:
-        """Neighbours that apply the same function are joined first, so that it runs once."""
+        """Neighbours that apply the same function, or mix the same value, do so in one call."""
 
-        def shared_function(part: tuple[ops.Index, Value]) -> object:
+        def shared_call(part: tuple[ops.Index, Value]) -> object:
             x = part[1]
-            return x.op if isinstance(x.op, ops.Map) and len(x.args) == self.uses[x] == 1 else x
+            if len(x.args) == self.uses[x] == 1 and isinstance(x.op, ops.Map | ops.Mix) and x not in self.of_pairs:
+                return x.op if isinstance(x.op, ops.Map) else x.args
+            return part
 
-        for function, neighbours in groupby(zip(indices, parts, strict=True), shared_function):
-            group = list(neighbours)
-            if isinstance(function, ops.Map):
-                operand = join([self.nodes[x.args[0]] for _, x in group], 2)
-                yield tuple(u for index, _ in group for u in index), Node(FUNCTIONS[function.function], operand)
+        for _, neighbours in groupby(zip(indices, parts, strict=True), shared_call):
+            places, group = zip(*neighbours, strict=True)
+            index, x = tuple(chain(*places)), group[0]
+            if len(group) > 1 and isinstance(x.op, ops.Map):
+                yield index, Node(FUNCTIONS[x.op.function], join([self.nodes[y.args[0]] for y in group], 2))
+            elif len(group) > 1 and isinstance(x.op, ops.Mix):
+                product = Node(torch.mm, self.flat(x.args[0]), join([self.view(y.op.matrix) for y in group], 1))
+                yield index, Node(rows.unstacked, product, self.layouts.outer(x), x.dim, self.rows)
+            elif self.uses[x] == 1 and (sums := grid(index)) and (scaling := patterns.scaling(x, sums)):
+                matrices = Node(rows.columns, self.nodes[scaling.factors])
+                yield sums.distinct, self.mix_per_row(scaling, matrices, not sums.tiled)
             else:
-                yield from ((index, self.nodes[x]) for index, x in group)
+                yield index, self.nodes[x]
 
     def product(self, table: ops.Table, a: Value, b: Value, dim: int) -> Node:
         """Repeated copies stay on axes that broadcast, so that neither operand is repeated in memory."""
-        (left, x), (right, y) = self.repeats(a), self.repeats(b)
-        if left.times != len(right.distinct) or right.times != len(left.distinct) or left.tiled == right.tiled:
+        left, right = patterns.repeats(a), patterns.repeats(b)
+        if not left.crosses(right):
             return tables.product(table, Block(self.nodes[a], a.dim), Block(self.nodes[b], b.dim), dim)
+        x, y = self.once(a), self.once(b)
         if tables.is_pairwise(table, a.dim, b.dim, dim):
+            if 1 in (left.times, right.times):
+                return tables.product(table, x, y, dim)
             x, y = (
                 Block(Node(torch.unsqueeze, z.node, 2 if side.tiled else 3), z.dim)
                 for side, z in ((left, x), (right, y))
@@ -157,78 +190,68 @@ class _Planner:
         pairs = tables.product_with_each(table, x, y, dim)
         return Node(flatten, Node(torch.transpose, pairs, 2, 3) if left.tiled else pairs, 2)
 
-    def repeats(self, value: Value) -> tuple[Grid, Block]:
-        """How a value repeats copies, and each of them once. A broadcast counts as tiled; no repetition does not."""
-        if isinstance(value.op, ops.Gather) and (pattern := grid(value.op.index)):
-            (source,) = value.args
-            return pattern, Block(gather(self.nodes[source], 2, source.copies, pattern.distinct), value.dim)
-        return Grid(tuple(range(value.copies)), 1, False), Block(self.nodes[value], value.dim)
+    def once(self, x: Value) -> Block:
+        """Each of the copies that a value repeats, once."""
+        if (pattern := patterns.repeats(x)).times == 1:
+            return Block(self.nodes[x], x.dim)
+        return Block(gather(self.nodes[x.args[0]], 2, x.args[0].copies, pattern.distinct), x.dim)
 
-    def rows_output(self, output: Rows) -> Node:
-        """Always a new contiguous tensor, so that it aliases no input and nothing saved for the backward pass."""
+    def mix_per_row(self, scaling: patterns.Scaling, matrices: Node, transposed: bool) -> Node:
+        """The sum of a scaling over the copies that it repeats: a product with one matrix for each row."""
+        x, pattern = self.once(scaling.block), patterns.repeats(scaling.block)
+        operand = tables.project(scaling.table, [x], scaling.dim)
+        return Node(_mix_per_row, operand, matrices, len(pattern.distinct), transposed)
+
+    def mix_of_pairs(self, c: float, mix: Value) -> Node:
+        """``c`` times a mix of a block's copies, each times each of some numbers. These meet the weights first."""
+        assert isinstance(mix.op, ops.Mix)
+        scaling = self.of_pairs[mix]
+        matrix = tables.combine([((c,), self.view(mix.op.matrix))])
+        weights = Node(_by_factor, matrix, *patterns.repeats(scaling.factors)[1:])
+        numbers_in_rows = Node(rows.columns, self.once(scaling.factors).node)
+        return self.mix_per_row(scaling, Node(torch.mm, numbers_in_rows, weights), False)
+
+    def output(self, output: Rows | Total) -> Node:
+        if isinstance(output, Total):
+            return outputs.total(output, [(self.flat(term.a), self.flat(term.b)) for term in output.terms])
         values = [x for x in output.values if x.copies * x.dim]
-        if len(values) > 1:
-            return Node(_joined_rows, self.leading, output.shape, *(self.nodes[x] for x in values))
+        blocks, sizes = [self.nodes[x] for x in values], (self.leading, output.shape)
         if not values:
-            return Node(_zero_rows, self.leading, output.shape, numbers(0.0))
-        (x,) = values
-        # Values that differ may still come out of one call, but only if their shapes agree.
-        is_new = x in self.unsaved and self.uses[x] == self.output_shapes[x.shape] == 1
-        return Node(_block_as_rows, self.leading, output.shape, self.nodes[x], is_new)
-
-    def total(self, output: Total) -> Node:
-        parts = [
-            (positions(term.matrix), Node(_outer, self.flat(term.a), self.flat(term.b)))
-            for term in output.terms
-            if term.matrix.size
-        ]
-        if not parts:
-            return Node(Tensor.new_zeros, numbers(0.0), output.shape)
-        return Node(_shaped_copy, scatter(parts, 0, output.argument.size), output.shape)
+            return Node(outputs.zeros, *sizes, numbers(0.0))
+        if len(values) > 1 and all(x.dim == 1 or x in self.layouts.in_rows for x in values):
+            return Node(outputs.concatenated, *sizes, *(Node(rows.columns, x) for x in blocks))
+        if len(values) > 1 and self.watcher is Watcher.NOBODY:
+            return outputs.written(*sizes, self.rows, list(zip(values, blocks, strict=True)))
+        return Node(outputs.joined, *sizes, *blocks)
 
     def flat(self, value: Value) -> Node:
-        return Node(flatten, self.nodes[value], 0)
+        return Node(rows.stacked, self.nodes[value], self.layouts.outer(value))
 
     def view(self, view: View) -> Node:
-        return strided(placeholder(view.argument), self.arguments[view.argument].size, view)
+        return strided(placeholder(view.argument), self.arguments[view.argument].shape, view)
 
 
 def _operands(x: Value | Rows | Total) -> tuple[Value, ...]:
     return x.args if isinstance(x, Value) else x.values
 
 
-def _as_rows(x: Tensor, rows: int, size: int) -> Tensor:
-    return x.reshape(rows, size)
-
-
-def _block(columns: Tensor, copies: int, dim: int) -> Tensor:
-    return columns.unsqueeze(0) if dim == 1 else columns.reshape(columns.shape[0], copies, dim).permute(2, 0, 1)
-
-
 def _in_every_row(x: Tensor, dim: int, rows: int, copies: int) -> Tensor:
     return x.expand(dim, rows, copies)
 
 
-def _unflatten(x: Tensor, dim: int, rows: int) -> Tensor:
-    return x.reshape(dim, rows, x.shape[1])
+def _kronecker(matrix: Tensor, identity: Tensor) -> Tensor:
+    (u, v), dim = matrix.shape, len(identity)
+    return (matrix.reshape(u, 1, v, 1) * identity).reshape(u * dim, v * dim)
 
 
-def _joined_rows(leading: tuple[int, ...], shape: tuple[int, ...], *blocks: Tensor) -> Tensor:
-    return torch.cat([flatten(x.permute(1, 2, 0), 1) for x in blocks], 1).reshape((*leading, *shape))
+def _by_factor(matrix: Tensor, copies: int, tiled: bool) -> Tensor:
+    """The weights of all pairs of copies and factors, with one row for each factor."""
+    factors, width = matrix.shape[0] // copies, matrix.shape[1]
+    ordered = matrix.reshape(copies, factors, width).transpose(0, 1) if tiled else matrix
+    return ordered.reshape(factors, copies * width)
 
 
-def _block_as_rows(leading: tuple[int, ...], shape: tuple[int, ...], x: Tensor, is_new: bool) -> Tensor:
-    x = x.permute(1, 2, 0)
-    return (x.contiguous() if is_new else packed(x)).reshape((*leading, *shape))
-
-
-def _zero_rows(leading: tuple[int, ...], shape: tuple[int, ...], like: Tensor) -> Tensor:
-    return like.new_zeros((*leading, *shape))
-
-
-def _outer(a: Tensor, b: Tensor) -> Tensor:
-    return flatten(torch.mm(a.t(), b), 0)
-
-
-def _shaped_copy(x: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return packed(x.reshape(shape))
+def _mix_per_row(x: Tensor, matrices: Tensor, copies: int, transposed: bool) -> Tensor:
+    rows, width = x.shape[1], matrices.shape[1] // copies
+    matrices = matrices.reshape(rows, width, copies).mT if transposed else matrices.reshape(rows, copies, width)
+    return torch.bmm(x.transpose(0, 1), matrices).transpose(0, 1)

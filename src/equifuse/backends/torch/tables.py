@@ -6,13 +6,13 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from equifuse.backends.torch.graph import Node, numbers, window
-from equifuse.backends.torch.indexing import fold, gather, join
+from equifuse.backends.torch.graph import Node, join, numbers, window
+from equifuse.backends.torch.indexing import flatten, fold, gather
 from equifuse.program.ops import Table
 
 # The most pairs of components that a product forms at once. It bounds the memory, at a few more calls.
@@ -37,7 +37,7 @@ def combine(terms: Sequence[Term], rank: int = 3) -> Node:
         elif total is None:
             total = x if c == 1 else Node(torch.mul, x, c)
         else:
-            total = Node(_add, total, x, c)
+            total = Node(torch.add, total, x) if c == 1 else Node(add, total, x, c)
     assert total is not None
     return total
 
@@ -75,7 +75,7 @@ def product(table: Table, a: Block, b: Block, dim: int, rank: int = 3) -> Node:
         stop = min(start + step, a.dim)
         entries = [(k, (i - start) * b.dim + j, c) for k, i, j, c in table if start <= i < stop]
         matrix = _dense(entries, dim, (stop - start) * b.dim)
-        term = Node(_transform, matrix, Node(_all_pairs, window(a.node, 0, a.dim, start, stop), b.node))
+        term = Node(transform, matrix, Node(_all_pairs, window(a.node, 0, a.dim, start, stop), b.node))
         total = term if total is None else Node(torch.add, total, term)
     assert total is not None
     return total
@@ -92,10 +92,13 @@ def _pairwise(table: Table, a: Block, b: Block, dim: int, rank: int) -> Node:
     scales = {c for *_, c in table}
     if len(scales) == 1 and b.dim < dim:  # The coefficient goes where there are fewest components.
         b, table = Block(combine([([*scales], b.node)]), b.dim), tuple((k, i, j, 1.0) for k, i, j, _ in table)
-    left, right = (gather(x.node, 0, x.dim, tuple(pair[side] for pair in number)) for side, x in enumerate((a, b)))
+    left, right = (  # A lone component broadcasts.
+        x.node if x.dim == 1 else gather(x.node, 0, x.dim, tuple(pair[side] for pair in number))
+        for side, x in enumerate((a, b))
+    )
     terms = Node(torch.mul, left, right)
     if len(table) > dim and (dim > 1 or len(scales) > 1):
-        return Node(_transform, _dense([(k, number[i, j], c) for k, i, j, c in table], dim, len(number)), terms)
+        return Node(transform, _dense([(k, number[i, j], c) for k, i, j, c in table], dim, len(number)), terms)
     return project(tuple((k, 0, number[i, j], c) for k, i, j, c in table), [Block(terms, len(number))], dim, rank)
 
 
@@ -106,16 +109,15 @@ def _dense(entries: Iterable[tuple[int, int, float]], height: int, width: int) -
     return numbers(matrix, height, width)
 
 
-def _add(a: Tensor, b: Tensor, c: float) -> Tensor:
-    return a + b if c == 1 else torch.add(a, b, alpha=c)
+def add(a: Tensor, b: Tensor, c: float, **out: Any) -> Tensor:
+    return torch.add(a, b, alpha=c, **out)
 
 
 def _all_pairs(a: Tensor, b: Tensor) -> Tensor:
-    pairs = a.unsqueeze(1) * b
-    return pairs.reshape(a.shape[0] * b.shape[0], *pairs.shape[2:])
+    return flatten(a.unsqueeze(1) * b, 0)
 
 
-def _transform(matrix: Tensor, x: Tensor) -> Tensor:
+def transform(matrix: Tensor, x: Tensor) -> Tensor:
     flat = x.reshape(x.shape[0], math.prod(x.shape[1:]))
     return torch.mm(matrix, flat).reshape(matrix.shape[0], *x.shape[1:])
 
