@@ -7,7 +7,6 @@ from itertools import product
 import pytest
 import torch
 
-from equifuse.backends import torch as interpreter
 from equifuse.backends.cpu import jit, kernel
 from equifuse.backends.cpu.dots import Dots
 from equifuse.backends.cpu.driver import Driver
@@ -16,23 +15,9 @@ from equifuse.backends.cpu.matvec import Matvec
 from equifuse.backends.cpu.plan import plan
 from equifuse.backends.cpu.plan_mixes import Batch
 from equifuse.backends.cpu.target import Target, Tile, host
-from equifuse.program import value as v
 from equifuse.program.derive import backward
-from equifuse.program.program import Argument, Program, Rows
-from equifuse.program.view import View
 from tests.backends.guarded import GuardedOutputs, guarded_empty
-from tests.backends.random_programs import derivatives, random_program, random_tensors
-
-
-def assert_matches(got, program, tensors):
-    """In float32, the error is measured against the interpreter's own."""
-    exact = interpreter.run(program, [x.double() for x in tensors])
-    for y, rounded, expected in zip(got, interpreter.run(program, tensors), exact, strict=True):
-        assert y.shape == expected.shape
-        if y.numel():
-            scale = 1 + expected.abs().max()
-            bound = 1e-11 * scale if y.dtype == torch.float64 else 1e-5 * scale + 10 * (rounded - expected).abs().max()
-            assert (y - expected).abs().max() <= bound
+from tests.backends.random_programs import assert_matches, dense_program, derivatives, random_program, random_tensors
 
 
 def guarded_copy(x, rng, at_end):
@@ -92,12 +77,6 @@ def test_arm_code_builds(itemsize):
         binary = jit.build(code, tile, "kernel")
         assert binary[:4] == b"\x7fELF"
         assert int.from_bytes(binary[18:20], "little") == 183  # The ELF machine number of AArch64.
-
-
-def dense_program(width_in, width_out):
-    x = Argument((width_in,), ((width_in, 1),))
-    y = v.mix(View.whole(1, (width_in, width_out)), *x.read(0))
-    return Program((x, Argument((width_in, width_out))), (Rows((width_out,), (y,)),))
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5])

@@ -110,6 +110,12 @@ def test_a_sparse_cotangent():
     assert_close(got, results(lambda x: block.plain(x)[rows], block, x))
 
 
+def test_a_cotangent_that_is_zero_without_memory():
+    block, x = Gated(), torch.randn(3, 4, requires_grad=True)
+    leaves = [x, *block.parameters()]
+    assert_close(torch.autograd.grad(block(x).sgn().sum(), leaves), [torch.zeros_like(leaf) for leaf in leaves])
+
+
 def test_an_input_changed_before_backward_is_refused():
     x = torch.randn(6, 4)
     y = Gated()(x)

@@ -36,7 +36,7 @@ def replay(module: nn.Module, inputs: Sequence[Any], part: tuple[int, ...] = ())
     """The result from an earlier call's tape, or ``NotImplemented`` if none fits the inputs and the module as it is."""
     for guard, tape in memo_of(module).get(part, ()):
         if guard.holds(module):
-            if (result := _shortcut(module, tape, inputs)) is not None:
+            if (result := shortcut(module, tape, inputs)) is not None:
                 return result
             if checks.all_fit(tape.inputs, inputs):
                 return _play_steps(module, tape, inputs)
@@ -94,11 +94,11 @@ def _tape(module: nn.Module, part: tuple[int, ...], shapes: Shapes) -> Tape:
 
 def play(module: nn.Module, tape: Tape, inputs: Sequence[Any]) -> Any:
     """The result of a tape on inputs that fit it."""
-    result = None if is_dynamo_compiling() else _shortcut(module, tape, inputs)
+    result = None if is_dynamo_compiling() else shortcut(module, tape, inputs)
     return _play_steps(module, tape, inputs) if result is None else result
 
 
-def _shortcut(module: nn.Module, tape: Tape, inputs: Sequence[Any]) -> Any:
+def shortcut(module: nn.Module, tape: Tape, inputs: Sequence[Any]) -> Any:
     """The result of one program on plain CPU tensors that need no broadcast or conversion, or else ``None``.
 
     The kernel checks every shape, dtype and device, so they are not checked here too. What it refuses takes the long
@@ -215,8 +215,8 @@ def _draw(tape: Tape, step: Draw, slots: list[Any]) -> Tensor:
     like, leading = _first_rows(tape, slots)
     shape, kept = (*leading, step.width), 1 - step.probability
     if kept and not is_dynamo_compiling() and choice.is_plain_cpu([like]) and like.is_floating_point():
-        return like.new_empty(size=shape).bernoulli_(kept).div_(kept)  # The same draws, in two passes for four.
-    return nn.functional.dropout(like.new_ones(shape), step.probability)
+        return like.new_empty(size=shape).bernoulli_(kept)  # The same draws, without the other passes.
+    return nn.functional.dropout(like.new_ones(shape), step.probability).sign()
 
 
 def constant_when_compiled(function: F) -> F:

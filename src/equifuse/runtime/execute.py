@@ -99,7 +99,7 @@ class _Fused(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         key, backend, _ = ctx.call
         wanted = _awaited(PROGRAMS[key], ctx.next_functions)
-        given = [g if g.layout is torch.strided else g.to_dense() for g in cotangents if g is not None]
+        given = [_in_memory(g) for g in cotangents if g is not None]
         if not given or True not in wanted:
             return (None,) * (1 + len(wanted))
         key = derivative(key, tuple(wanted), tuple([g is not None for g in cotangents]))
@@ -118,16 +118,24 @@ class _Fused(torch.autograd.Function):
 _apply_untransformed = super(torch.autograd.Function, _Fused).apply
 
 
+def _in_memory(g: Tensor) -> Tensor:
+    """A cotangent may be sparse, or a kind of zero tensor that holds no memory."""
+    if g._is_zerotensor():
+        return g.new_zeros(g.shape)
+    return g if g.layout is torch.strided else g.to_dense()
+
+
 def _awaited(program: Program, edges: Sequence[tuple[Any, int]]) -> list[bool]:
     """The gradients that this backward pass may use. ``needs_input_grad`` holds for parameters even for forces.
 
     Asking about a leaf that ``autograd.grad`` returns raises, which takes 13 µs. So a lone edge is not asked about,
     and who wants one parameter is taken to want all.
     """
-    if len(edges) == 1:
-        return [True]
+    nodes = [node for node, _ in edges]
+    if nodes.count(None) == len(nodes) - 1:
+        return [node is not None for node in nodes]
     wanted, all_shared = [], False
-    for argument, (node, _) in zip(program.arguments, edges, strict=True):
+    for argument, node in zip(program.arguments, nodes, strict=True):
         try:
             wanted.append(node is not None and ((all_shared and argument.blocks is None) or _will_execute(node)))
         except RuntimeError:

@@ -94,6 +94,13 @@ class Memo(dict[Hashable, list[tuple[Guard, Any]]]):
     def __reduce__(self) -> tuple[type[Memo], tuple[()]]:
         return Memo, ()
 
+    def recall(self, key: Hashable, module: nn.Module) -> Any:
+        """The newest result that still holds for the module, or ``None``."""
+        for guard, result in self.get(key, ()):
+            if guard.holds(module):
+                return result
+        return None
+
     def remember(self, key: Hashable, guard: Guard, result: Any) -> None:
         self[key] = [(guard, result), *self.get(key, ())][:_ENTRIES]
 

@@ -51,7 +51,7 @@ class Call(NamedTuple):
 
 
 class Draw(NamedTuple):
-    """Draw a dropout mask of ``width`` numbers per row."""
+    """Draw ``width`` numbers per row: 0 with this probability, else 1."""
 
     probability: float
     width: int

@@ -50,7 +50,7 @@ def dropout_mask(probability: float, width: int) -> Scalars:
     """Per row, ``width`` numbers from PyTorch's generator: 0 with this probability, else ``1 / (1 - probability)``."""
     tracer = _tracer()
     tracer.steps.append(Draw(probability, width))
-    return tracer.new_slot(ScalarLayout(width))
+    return tracer.new_slot(ScalarLayout(width)) * (1 / (1 - probability) if probability < 1 else 0.0)
 
 
 def watch(*modules: nn.Module) -> None:

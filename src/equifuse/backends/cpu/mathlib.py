@@ -40,7 +40,8 @@ def _exp_series(bits: int) -> list[float]:
     terms = 6 if bits == 32 else 11
     taylor = [1 / math.factorial(k + 1) for k in range(terms + 4)]
     tail = Polynomial([0.0] * terms + taylor[terms:]).convert([-_LN2 / 2, _LN2 / 2], Chebyshev)
-    return (Polynomial(taylor[:terms]) + tail.truncate(terms).convert(kind=Polynomial)).coef.tolist()
+    series = Polynomial(taylor[:terms]) + tail.truncate(terms).convert(kind=Polynomial)
+    return series.coef.astype(float).tolist()
 
 
 def _reduce_exp(x: Real) -> tuple[Real, Real]:
