@@ -21,6 +21,7 @@ DTYPES = {"float32": torch.float32, "float64": torch.float64}
 
 # Peers hold up to a hundred tensors the size of their input in a forces step, so larger inputs exhaust 16 GB.
 _MOST_INPUT_BYTES = 150e6
+_DENSE_PRODUCTS = ("glu-bilinear", "e3mlp-bilinear", "skip-product")  # Their peers hold ten times as many.
 _WORST = 25
 
 
@@ -79,6 +80,8 @@ def _is_supported(cell: Cell) -> bool:
     width = sum(torch.Size(shape).numel() for shape in cell.case.shapes if shape)
     if cell.mode == "forces" and (cell.way == "compiled" or cell.case.is_random):  # Dropout has no second derivative.
         return False
+    if cell.case.kind in _DENSE_PRODUCTS:
+        width *= 10
     return ways.supports(cell.way, cell.case) and cell.rows * width * cell.dtype.itemsize <= _MOST_INPUT_BYTES
 
 
@@ -98,9 +101,8 @@ def run(space: Space, seed: int, budget: float, count: int | None, settings: Set
         "The worst cases",
         f"Seed {seed} drew {len(results)} cases, and {len(ranked)} of them were timed beside a peer. Of those, "
         f"{sum((result.ratio or 0) < 1 for result in ranked)} were slower than their fastest peer. Inputs above "
-        f"{_MOST_INPUT_BYTES / 1e6:.0f} MB are not drawn, since the peers run out of memory."
-        + " Compiled peers were left out of this run."
-        * settings.eager_only,
+        f"{_MOST_INPUT_BYTES / 1e6:.0f} MB (a tenth of that for dense tensor products) are not drawn, since the "
+        "peers run out of memory." + " Compiled peers were left out of this run." * settings.eager_only,
         table([_row(result) for result in ranked[:_WORST]]),
         section("Peers that could not run", absent),
         section("Failures", failed),

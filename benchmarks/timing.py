@@ -20,6 +20,7 @@ Entrants = Mapping[str, Callable[[], Any]]
 TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}
 
 _SAMPLE = 0.02  # Seconds: long enough to hide the clock and the cold caches that the previous entrant left.
+_SLOW, _FAR_BEHIND = 0.1, 1.5  # Seconds for a call, and a ratio. Such calls are too long for noise to explain the gap.
 
 
 class MismatchError(AssertionError):
@@ -66,20 +67,22 @@ def compare(entrants: Entrants, tolerance: float | None = None) -> None:
 
 
 def interleave(entrants: Entrants, seconds: float = 1.0, rounds: int = 5) -> dict[str, Timing]:
-    """Time the entrants in turns, for at least this long and this many rounds, so that a slow spell hits all alike."""
-    calls = {name: _calls_per_sample(run) for name, run in entrants.items()}
-    samples: dict[str, list[float]] = {name: [] for name in entrants}
-    order, end = list(entrants), time.perf_counter() + seconds
-    while len(samples[order[0]]) < rounds or time.perf_counter() < end:
+    """Time the entrants in turns, for at least this long and this many rounds, so that a slow spell hits all alike.
+
+    The first is ours. Another that is slow and far behind the best of the rest keeps the time of its warm-up.
+    """
+    # TorchScript and CUDA graphs only settle on their third call.
+    warm = {name: min(_sample(run, 1) for _ in range(3)) for name, run in entrants.items()}
+    first, *rivals = entrants
+    limit = max(_SLOW, _FAR_BEHIND * min(map(warm.__getitem__, rivals), default=0))
+    order = [first, *(name for name in rivals if warm[name] <= limit)]
+    samples = {name: [] if name in order else [warm[name]] for name in entrants}
+    end = time.perf_counter() + seconds
+    while len(samples[first]) < rounds or time.perf_counter() < end:
         for name in order:
-            samples[name].append(_sample(entrants[name], calls[name]))
+            samples[name].append(_sample(entrants[name], math.ceil(_SAMPLE / warm[name])))
         order.reverse()  # Otherwise each entrant would always inherit the same rival's heap and caches.
     return {name: Timing(tuple(times)) for name, times in samples.items()}
-
-
-def _calls_per_sample(run: Callable[[], Any]) -> int:
-    """Also the warm-up: TorchScript and CUDA graphs only settle on their third call."""
-    return math.ceil(_SAMPLE / min(_sample(run, 1) for _ in range(3)))
 
 
 def _sample(run: Callable[[], Any], calls: int) -> float:

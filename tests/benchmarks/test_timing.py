@@ -48,3 +48,15 @@ def test_entrants_take_turns_and_a_slow_spell_is_ignored(monkeypatch):
     assert "".join(turns[-12:]) == "abba" * 3
     assert max(timings["b"].samples) == 150
     assert {name: t.seconds for name, t in timings.items()} == {"a": 1, "b": 3}
+
+
+def test_only_a_slow_peer_far_behind_the_best_one_sits_out(monkeypatch):
+    clock, costs = [0.0], {"ours": 9, "best": 2, "close": 3, "behind": 4}
+
+    def entrant(cost):
+        return lambda: clock.append(clock[-1] + cost)
+
+    monkeypatch.setattr(timing, "_now", lambda: clock[-1])
+    timings = timing.interleave({name: entrant(cost) for name, cost in costs.items()}, seconds=0)
+    assert [len(each.samples) for each in timings.values()] == [5, 5, 5, 1]
+    assert {name: each.seconds for name, each in timings.items()} == costs
