@@ -17,6 +17,8 @@ from equifuse.runtime import features as runtime
 
 # What one more mix in a program is worth, in multiply-adds per row: it takes time to build and to enter.
 _MIX_OVERHEAD = 500
+# The same for an operation outside a mix, which loads and stores what a mix keeps in registers.
+_ELEMENTWISE = 6
 # Table entries beyond which building kernels takes several seconds, so that shorter code is worth some copying.
 _LONG_PROGRAM = 8000
 
@@ -118,12 +120,13 @@ def _uvv(degrees: Degrees, x: Value, y: Value, w: PathWeights | None) -> Value:
 
 
 def _uvw(degrees: Degrees, x: Value, y: Value, w: PathWeights | None) -> Value:
-    """The weights meet ``x``, ``y`` or their product, whichever takes the fewest multiply-adds."""
+    """The weights meet ``x``, ``y`` or their product, whichever takes the least work."""
     assert w is not None
     (u, v, n), table, dim = w.view.shape, entries(degrees), 2 * degrees[2] + 1
-    on_product = u * v * (table + n * dim)
-    on_x = v * n * (u * x.dim + table + dim)
-    on_y = u * n * (v * y.dim + table + dim) + (u - 1) * _MIX_OVERHEAD
+    coupling = _ELEMENTWISE * (table + dim)
+    on_product = u * v * (n * dim + coupling)
+    on_x = v * n * (u * x.dim + coupling)
+    on_y = u * n * (v * y.dim + coupling) + (u - 1) * _MIX_OVERHEAD
     if on_product <= min(on_x, on_y):
         return w.mix(w.view.reshape(u * v, n), couple(degrees, *_pairs(x, y, product(range(u), range(v)))))
     if on_x <= on_y:
