@@ -76,7 +76,10 @@ class Prefetcher:
     """A step's share of the next tile. Its three words are a tensor, an offset from this tile's rows, and a stride."""
 
     def __init__(self, c: Context) -> None:
-        self.stride, self.cursor = c.record[-1], Variable(c.rows_of(c.record[-3]) + c.record[-2])
+        # After the last tile there may be no memory, and each prefetch would search the page tables in vain.
+        more, zero = (c.row + c.valid).compare("<", c.frame[Frame.ROWS]), c.row.f.integer(0)
+        self.stride = more.select(c.record[-1], 0, zero)
+        self.cursor = Variable(c.rows_of(c.record[-3]) + more.select(c.record[-2], 0, zero))
 
     def fetch(self, count: int) -> None:
         for _ in range(count):
