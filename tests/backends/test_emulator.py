@@ -39,6 +39,21 @@ def test_races_and_stray_accesses():
 
 
 @triton.jit
+def transpose(x, y):
+    i = 64 * tl.arange(0, 64)[:, None] + tl.arange(0, 64)[None, :]
+    tl.store(y + i, tl.trans(tl.load(x + i)))
+
+
+def test_a_barrier_taken_out_of_compiled_code():
+    x, y = torch.randn(2, 64, 64)
+    code = transpose[(1,)](x, y).run.functions["transpose"].code
+    assert torch.equal(y, x.T)
+    code[:] = [step._replace(opcode="bar.warp.sync") if step.name == "bar" else step for step in code]
+    with pytest.raises(FaultError, match="threads race on shared"):
+        transpose[(1,)](x, y)
+
+
+@triton.jit
 def copy(x, y):
     i = tl.max_contiguous(tl.multiple_of(1 + tl.arange(0, 512), 16), 512)
     tl.store(y + i, tl.load(x + i))

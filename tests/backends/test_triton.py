@@ -26,6 +26,7 @@ from tests.backends.guarded import GuardedOutputs, guarded_empty
 from tests.backends.random_programs import assert_matches, dense_program, derivatives, random_program, random_tensors
 from tests.conftest import Backend
 from tests.suite import support
+from tests.suite.test_layouts import FEW, MANY
 
 
 @pytest.fixture
@@ -208,14 +209,23 @@ def test_a_block_too_wide_for_32_bit_tables_is_refused():
         plan(dense_program(2**16, 2**15))
 
 
-LAYERS = ("o3.EquivariantGLU", "o3.TensorProduct-row-weights", "lorentz.GeoMLP-connected")
+LAYERS = [case for case in support.CASES if case.name.startswith("lorentz.") or case.name == "o3.EquivariantGLU"]
 
 
-@pytest.mark.parametrize("name", LAYERS)
-def test_layers_to_second_order(name, device):
-    (case,) = (case for case in support.CASES if case.name == name)
+@pytest.mark.parametrize("case", LAYERS, ids=lambda case: case.name)
+def test_layers_to_second_order(case, device):
+    """Without lgatr, as on a bare GPU machine, the Lorentz layers have no other oracle."""
     results = []
     for chosen in (Backend("triton", device), Backend("torch", "cpu")):
         with equifuse.backend(chosen.name):
             results.append(support.derivatives(support.build(case, chosen), support.sample(case, chosen), order=2))
+    support.assert_close(*results)
+
+
+@pytest.mark.exhaustive
+def test_gradients_with_many_unmerged_terms(device):
+    layer, x, results = equifuse.o3.EquivariantGLU(MANY, FEW).double(), support.normal("x", (3, MANY.dim)), []
+    for name, place in (("torch", "cpu"), ("triton", device)):
+        with equifuse.backend(name):
+            results.append(support.derivatives(layer.to(place), support.leaves([x.to(place)]), order=2))
     support.assert_close(*results)

@@ -57,10 +57,10 @@ def emulate(request, tmp_path, *options):
 
 def test_launches_in_the_emulator(request, tmp_path):
     files = [f"tests/backends/test_{name}.py" for name in ("emulator", "triton_launches", "triton")]
-    emulate(request, tmp_path, *files, "-k", "emulator or launches or layers_to_second_order and GLU")
+    emulate(request, tmp_path, *files, "-k", "emulator or launches or layers_to_second_order and o3")
 
 
 @pytest.mark.exhaustive
 def test_results_in_the_emulator(request, tmp_path):
-    chosen = "every_tile or whole_range or half_precision or padding_rows or long_sums or GeoMLP or order[3] or rows[8]"
+    chosen = "every_tile or whole_range or half_precision or padding_rows or long_sums or geometric_product or order[3] or rows[8]"
     emulate(request, tmp_path, "tests/backends/test_triton.py", "-k", chosen)

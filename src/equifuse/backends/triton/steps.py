@@ -4,8 +4,8 @@ Line ``n`` of a tile starts at ``lines + n * pitch * ROWS``. Line 0 holds zeros:
 it is skipped. Steps are not inlined, so each is compiled once however often a kernel calls it, and each has the
 registers to itself. They add ``at`` and ``numbers_at`` to the tables themselves: the caller would compute all those
 pointers ahead of its loop, and spill them. Loops use ``while``, since under NumPy 2.4 Triton's interpreter cannot
-run ``range`` to a run-time bound. A step that uses shared memory ends with a barrier: all steps get the same shared
-memory, and Triton 3.6 puts no barrier between calls.
+run ``range`` to a run-time bound. All steps get the same shared memory, so those that move tiles through it end with a
+barrier, rather than rely on Triton's analysis across calls.
 """
 
 # Triton reads annotations as its own types, and infers those that are left out.
