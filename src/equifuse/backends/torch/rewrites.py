@@ -17,7 +17,7 @@ from equifuse.backends.torch import outputs, rows
 from equifuse.backends.torch.graph import Node, concatenate
 from equifuse.backends.torch.indexing import flatten, fold, packed
 from equifuse.backends.torch.patterns import FUSED_ACTIVATIONS
-from equifuse.backends.torch.tables import add, transform
+from equifuse.backends.torch.tables import add, shaped_like, transform
 from equifuse.backends.torch.watcher import Watcher, watcher_of
 from equifuse.program.program import in_order
 
@@ -25,7 +25,7 @@ _ELEMENTWISE = {torch.mul, torch.add, add, torch.addcmul}
 # Each allocates its result, and its derivative does not read that result.
 _ALLOCATES = {*_ELEMENTWISE, torch.mm, torch.addmm, concatenate, fold, packed, transform}
 _ALLOCATES.update(FUSED_ACTIVATIONS.values())
-_RESHAPES = {flatten, rows.stacked, rows.unstacked, rows.block}
+_RESHAPES = {flatten, shaped_like, rows.stacked, rows.unstacked, rows.block}
 
 
 def rewrite(results: Sequence[Node], watcher: Watcher) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from equifuse.backends.torch.graph import Node, join, numbers, window
-from equifuse.backends.torch.indexing import flatten, fold, gather
+from equifuse.backends.torch.indexing import fold, gather
 from equifuse.program.ops import Table
 
 # The most pairs of components that a product forms at once. It bounds the memory, at a few more calls.
@@ -75,10 +75,9 @@ def product(table: Table, a: Block, b: Block, dim: int, rank: int = 3) -> Node:
         stop = min(start + step, a.dim)
         entries = [(k, (i - start) * b.dim + j, c) for k, i, j, c in table if start <= i < stop]
         matrix = _dense(entries, dim, (stop - start) * b.dim)
-        term = Node(transform, matrix, Node(_all_pairs, window(a.node, 0, a.dim, start, stop), b.node))
-        total = term if total is None else Node(torch.add, total, term)
-    assert total is not None
-    return total
+        pairs = Node(_all_pairs, window(a.node, 0, a.dim, start, stop), b.node)
+        total = Node(torch.mm, matrix, pairs) if total is None else Node(torch.addmm, total, matrix, pairs)
+    return Node(shaped_like, total, b.node)
 
 
 def product_with_each(table: Table, a: Block, b: Block, dim: int) -> Node:
@@ -114,12 +113,17 @@ def add(a: Tensor, b: Tensor, c: float, **out: Any) -> Tensor:
 
 
 def _all_pairs(a: Tensor, b: Tensor) -> Tensor:
-    return flatten(a.unsqueeze(1) * b, 0)
+    return (a.unsqueeze(1) * b).reshape(a.shape[0] * b.shape[0], b.shape[1] * b.shape[2])
+
+
+def shaped_like(matrix: Tensor, x: Tensor) -> Tensor:
+    """A matrix with a row for each component, as a block with the other axes of ``x``."""
+    return matrix.reshape(matrix.shape[0], *x.shape[1:])
 
 
 def transform(matrix: Tensor, x: Tensor) -> Tensor:
     flat = x.reshape(x.shape[0], math.prod(x.shape[1:]))
-    return torch.mm(matrix, flat).reshape(matrix.shape[0], *x.shape[1:])
+    return shaped_like(torch.mm(matrix, flat), x)
 
 
 def _with_each(a: Tensor, b: Tensor, matrix: Tensor, dim: int) -> Tensor:
