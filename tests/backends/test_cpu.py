@@ -29,12 +29,12 @@ def guarded_copy(x, rng, at_end):
     return guarded_empty((len(x) * pitch - gap,), x.dtype, at_end).as_strided(x.shape, (pitch, 1)).copy_(x)
 
 
-def check_with_guards(seed, target, monkeypatch, steps=10):
+def check_with_guards(seed, target, monkeypatch, steps=10, few=(0, 1, 31, 33)):
     monkeypatch.setattr("equifuse.backends.cpu.outputs.IDLE_LIMIT", 0)  # Every output then comes from `new_empty`.
     rng, dtype = random.Random(seed), (torch.float32, torch.float64)[seed % 2]
     for program in derivatives(random_program(seed, steps), 2):
         compiled = Kernel(program, dtype, target)
-        for rows in (rng.choice((0, 1, 31, 33)), rng.randrange(34, 900)):
+        for rows in (rng.choice(few), rng.randrange(34, 900)):
             at_end = rng.random() < 0.7
             tensors = [guarded_copy(x, rng, at_end) for x in random_tensors(program, (rows,), seed, dtype)]
             compiled(tensors)
@@ -50,6 +50,12 @@ def check_with_guards(seed, target, monkeypatch, steps=10):
 @pytest.mark.parametrize("seed", range(30))
 def test_random_programs_to_second_order(seed, monkeypatch):
     check_with_guards(seed, host(), monkeypatch)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_wide_programs_on_a_few_rows(seed, monkeypatch):
+    monkeypatch.setattr("tests.backends.random_programs.SIZES", (3, 64, 70, 97))
+    check_with_guards(seed, host(), monkeypatch, steps=6, few=(1, 2))
 
 
 @pytest.mark.exhaustive
