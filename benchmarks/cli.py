@@ -31,7 +31,7 @@ def main(argv: Sequence[str]) -> int:
         torch.set_num_threads(args.threads)
     # A partial run must not overwrite the published page.
     pages = args.results or (args.raw if any(vars(args).get(name) for name in _SELECTIONS) else DOCS)
-    report = Report(args.command + "-cuda" * (args.device == "cuda"), pages, args.raw, device)
+    report = Report(args.name or args.command + "-cuda" * (args.device == "cuda"), pages, args.raw, device)
     switches = {name: value for name, value in vars(args).items() if name in ("eager_only", "warm_only", "seconds")}
     try:
         return 0 if args.run(args, Settings(device, args.backend, **switches), report) else 1
@@ -86,6 +86,7 @@ def _parser() -> argparse.ArgumentParser:
         add("--backend", choices=NAMES, help="force this back end")
         add("--threads", type=_positive, help="default: PyTorch's")
         add("--results", type=Path, help="the page's folder (default: docs/results, or --raw for a partial run)")
+        add("--name", help="of the page and the raw numbers (default: the command's)")
         add("--raw", type=Path, default=BUILD, help="the raw numbers' folder (default: build/benchmarks)")
         if module in (headline, sweep):
             add("--rows", **many, type=_positive)

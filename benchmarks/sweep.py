@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import random
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from statistics import median
 
 import torch
 
@@ -13,7 +15,7 @@ from benchmarks import ways
 from benchmarks.cases import CHANNELS, LAYOUTS, NAMED_SIZES, Case, UnknownCaseError, lorentz_cases, o3_cases
 from benchmarks.contest import Cell, Result, Settings, measure, problems
 from benchmarks.modes import MODES
-from benchmarks.report import Report, section, table
+from benchmarks.report import Report, section, table, times
 
 ROWS = (1, 64, 4096, 100_000)
 SIZES = (*NAMED_SIZES, "random", "random")  # Twice, so that about half of a layer's draws are random.
@@ -103,11 +105,31 @@ def run(space: Space, seed: int, budget: float, count: int | None, settings: Set
         f"{sum((result.ratio or 0) < 1 for result in ranked)} were slower than their fastest peer. Inputs above "
         f"{_MOST_INPUT_BYTES / 1e6:.0f} MB (a tenth of that for dense tensor products) are not drawn, since the "
         "peers run out of memory." + " Compiled peers were left out of this run." * settings.eager_only,
+        table(_summary(ranked)),
         table([_row(result) for result in ranked[:_WORST]]),
         section("Peers that could not run", absent),
         section("Failures", failed),
     )
     return not failed
+
+
+def _summary(ranked: Sequence[Result]) -> list[dict[str, str]]:
+    groups: dict[tuple[str, str], list[float]] = defaultdict(list)
+    for result in ranked:
+        cell = result.cell
+        kind = "blocks" if cell.case.is_block else "single layers"
+        groups[kind, "from 1,000" if cell.rows >= 1000 else "under 1,000"].append(result.ratio or 0)
+    return [
+        {
+            "Layers": kind,
+            "Rows": rows,
+            "Cases": str(len(ratios)),
+            "Worst": times(min(ratios)),
+            "Median": times(median(ratios)),
+            **{f"Under {bound}×": str(sum(ratio < bound for ratio in ratios)) for bound in (1, 2, 5)},
+        }
+        for (kind, rows), ratios in sorted(groups.items())
+    ]
 
 
 def _row(result: Result) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """Runs a program on tensors, differentiably to any order.
 
-Eager calls use an ``autograd.Function``, which is several times cheaper to enter than the registered operator that
-``torch.compile`` and ``make_fx`` need. Both save only the arguments, and run the derived program backward.
+An ``autograd.Function`` saves only the arguments, and runs the derived program backward. Eager calls enter it directly,
+and recorded ones through the registered operator that ``torch.compile`` and ``make_fx`` need.
 """
 
 from __future__ import annotations
