@@ -101,11 +101,9 @@ def _padded(sequence: Sequential, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def _spans(sequence: Sequential) -> Sequence[Span]:
     memo = memo_of(sequence)
-    for guard, spans in memo.get("spans", ()):
-        if guard.holds(sequence):
-            return spans
-    spans = _find_spans(sequence)
-    memo.remember("spans", Guard(sequence, sequence.modules(), ()), spans)
+    if (spans := memo.recall("spans", sequence)) is None:
+        spans = _find_spans(sequence)
+        memo.remember("spans", Guard(sequence, sequence.modules(), ()), spans)
     return spans
 
 

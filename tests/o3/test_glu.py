@@ -97,11 +97,26 @@ def test_per_copy_functions_compile_for_each_layout():
     ("options", "message"),
     [
         ({"invariants": "squared"}, "choices are norm, smooth"),
-        ({"hidden": 0}, "hidden must be a whole number"),
-        ({"bilinear": True, "bilinear_width": 2.5}, "bilinear_width must be a whole number"),
+        ({"hidden": 0}, "hidden must be at least 1"),
+        ({"bilinear": True, "bilinear_width": 0}, "bilinear_width must be at least 1"),
         ({"irreps_out": "2x1"}, "2x1"),
     ],
 )
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         o3.EquivariantGLU("2x0e", **options)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: o3.EquivariantGLU("2x0e", hidden=2.5),
+        lambda: o3.EquivariantGLU("2x0e", bilinear="false"),
+        lambda: o3.Linear("2x0e", "2x0e", biases=["false"]),
+        lambda: o3.Linear("2x0e", "2x0e", shared_weights="false"),
+        lambda: o3.NormActivation("2x0e", "tanh", bias="false"),
+    ],
+)
+def test_sizes_and_flags_of_the_wrong_type(build):
+    with pytest.raises(TypeError, match=r"must be (an integer|True or False)"):
+        build()

@@ -31,7 +31,7 @@ def test_dropout_drops_whole_copies_by_pytorchs_generator(backend):
 
 @pytest.mark.parametrize(
     ("build", "message"),
-    [(lambda: o3.RMSNorm("1o", eps=0), "positive"), (lambda: o3.Dropout("1o", 1.5), "from 0 to 1")],
+    [(lambda: o3.RMSNorm("1o", eps=0), "positive"), (lambda: o3.Dropout("1o", 1.5), "between 0 and 1")],
 )
 def test_bad_arguments(build, message):
     with pytest.raises(ValueError, match=message):

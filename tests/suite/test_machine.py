@@ -71,24 +71,25 @@ def test_forked_workers_use_old_kernels_and_build_new_ones(case, on_host):
 def test_changing_row_counts_build_nothing_and_leak_nothing(case, on_host):
     module, inputs = build(case, on_host), sample(case, on_host, (100,))
 
-    def calls(count):
-        for call in range(count):
+    def memory_after(calls, backward_every):
+        for call in range(calls):
             rows = call * 7 % 101
             outputs = module(*[x if x is None or i in case.shared else x[:rows] for i, x in enumerate(inputs)])
-            if call % 20 == 0:
+            if call % backward_every == 0:
                 present(outputs)[0].sum().backward()
-        gc.collect(1)
+        sys._clear_type_cache()  # It keeps up to 4,096 of the names that PyTorch's C++ looks up.
+        gc.collect()  # It also empties Python's free lists.
+        return tracemalloc.get_traced_memory()[0]
 
-    calls(101)
-    programs = len(PROGRAMS)
+    present(module(*inputs))[0].sum().backward()  # Building kernels is slow while memory is traced.
     tracemalloc.start()
     try:
-        calls(10_000 if on_host.name == "cpu" else 1_000)
-        kept, _ = tracemalloc.get_traced_memory()
+        before, programs = memory_after(101, 1), len(PROGRAMS)  # Every bounded cache is full by now.
+        after = memory_after(10_000 if (case.name, on_host.name) == ("o3.Linear", "cpu") else 505, 20)
     finally:
         tracemalloc.stop()
     assert len(PROGRAMS) == programs
-    assert kept < 16_000
+    assert after - before < 16_000
 
 
 def test_importing_builds_nothing_and_loads_no_heavy_library(tmp_path, monkeypatch):

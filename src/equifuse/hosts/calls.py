@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from equifuse.hosts.fused import NOT_UNDERSTOOD, ChildError, assumptions, tree, trusted_equations
 from equifuse.runtime import checks, choice
-from equifuse.runtime.call import Shapes, play
+from equifuse.runtime.call import Shapes, play, shortcut
 from equifuse.runtime.guard import Guard, memo_of
 from equifuse.runtime.tape import Call, Parameter, Run, Tape
 from equifuse.runtime.tracer import record
@@ -29,15 +29,16 @@ class Plan(NamedTuple):
 def plan(module: Any, shapes: Shapes) -> Plan:
     """For inputs of these trailing shapes. It is remembered until the module changes."""
     memo = memo_of(module)
-    for guard, known in memo.get(shapes, ()):
-        if guard.holds(module):
-            return known
+    if known := memo.recall(shapes, module):
+        return known
     try:
         tapes = tuple(_tapes(module, shapes))
         new = Plan(tapes, tuple(_tensors(module, tapes)))
     except NOT_UNDERSTOOD as error:
         new = Plan(obstacle=str(error))
-    memo.remember(shapes, Guard(module, tree(module), (), assumptions(module)), new)
+    guard = Guard(module, tree(module), (), assumptions(module))
+    memo.remember(shapes, guard, new)
+    memo["newest"] = [(guard, new.tapes)]
     return new
 
 
@@ -118,5 +119,10 @@ def run(module: Any, stock: Any, *inputs: Any) -> Any:
     """A call of a module with one equation. ``stock`` is the host's ``forward``."""
     if module.draws and not module.training:  # The host hands its inputs back, where a program would copy them.
         return stock(*inputs)
+    # What a CPU kernel takes as it is needs none of the checks below.
+    if not is_dynamo_compiling() and getattr(inputs[0], "is_cpu", False) and not torch.is_autocast_enabled("cpu"):
+        tapes = memo_of(module).recall("newest", module)
+        if tapes and (result := shortcut(module, tapes[0], inputs)) is not None:
+            return result
     tapes = tapes_for(module, inputs)
     return play(module, tapes[0], inputs) if tapes else stock(*inputs)

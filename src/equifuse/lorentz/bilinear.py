@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from equifuse.block import Block
-from equifuse.lorentz.config import PrimitivesConfig, count
+from equifuse.lorentz.config import PrimitivesConfig
 from equifuse.lorentz.features import Multivectors
 from equifuse.lorentz.linear import EquiLinear
 from equifuse.lorentz.norm import EquiLayerNorm
 from equifuse.lorentz.pair import Pair, trace_pair
 from equifuse.runtime.features import Scalars
+from equifuse.runtime.options import check_count
 
 
 def bilinear(
@@ -39,7 +40,11 @@ class GeometricBilinear(Block):
         in_s_channels: int = 0,
         out_s_channels: int = 0,
     ) -> None:
-        hidden = out_mv_channels if hidden_mv_channels is None else count("hidden_mv_channels", hidden_mv_channels)
+        hidden = (
+            out_mv_channels
+            if hidden_mv_channels is None
+            else check_count("hidden_mv_channels", hidden_mv_channels, least=0)
+        )
         left = EquiLinear(in_mv_channels, hidden, primitives, in_s_channels)
         super().__init__(**left.layouts)
         self.primitives = left.primitives

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
+
+from equifuse.runtime.options import check_flag
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,7 @@ class PrimitivesConfig:
 
     def __post_init__(self) -> None:
         for name, flag in vars(self).items():
-            if not isinstance(flag, bool):
-                raise TypeError(f"PrimitivesConfig expects {name} to be True or False, but got {flag!r}.")
+            object.__setattr__(self, name, check_flag(name, flag))
 
     @property
     def num_pin_linear_basis_elements(self) -> int:
@@ -52,15 +52,6 @@ class MLPConfig:
     def cast(cls, config: Any) -> MLPConfig:
         """From this class, lgatr's, or a mapping of their fields."""
         return cls(**_options(cls, config))
-
-
-def count(name: str, number: Any, least: int = 0) -> int:
-    """A size argument as a plain integer."""
-    if isinstance(number, bool) or not hasattr(number, "__index__"):
-        raise TypeError(f"{name} must be an integer, but got {number!r}.")
-    if number < least:
-        raise ValueError(f"{name} must be at least {least}, but got {number}.")
-    return operator.index(number)
 
 
 def _options(kind: Any, config: Any, ignored: tuple[str, ...] = ()) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from equifuse.block import Block
 from equifuse.lorentz.features import Multivectors
 from equifuse.lorentz.pair import Pair, pair_layouts
 from equifuse.runtime.features import Scalars
+from equifuse.runtime.options import check_probability
 from equifuse.runtime.tracer import dropout_mask
 
 
@@ -24,9 +25,7 @@ class GradeDropout(Block):
 
     def __init__(self, p: float = 0.0) -> None:
         super().__init__(**pair_layouts())
-        if not 0 <= p <= 1:
-            raise ValueError(f"A dropout probability lies between 0 and 1, but got {p}.")
-        self.p = float(p)
+        self.p = check_probability("p", p)
 
     def trace(self, multivectors: Multivectors, scalars: Scalars | None) -> Pair:
         return grade_dropout(multivectors, scalars, self.p, self.training)

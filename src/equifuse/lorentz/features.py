@@ -8,7 +8,6 @@ from itertools import accumulate
 from typing import Any
 
 from equifuse.lorentz.algebra import DUAL, GRADES, PRODUCT, SQUARES
-from equifuse.lorentz.config import count
 from equifuse.program import functions
 from equifuse.program import value as v
 from equifuse.program.program import Argument
@@ -16,6 +15,7 @@ from equifuse.program.value import Value
 from equifuse.program.view import View
 from equifuse.runtime import features
 from equifuse.runtime.features import Features, Scalars, SymmetryError, refuse_tensor
+from equifuse.runtime.options import check_count, check_flag
 
 Factor = Scalars | View | float
 
@@ -32,8 +32,9 @@ class Layout(features.Layout):
     subgroup: bool = field(default=True, kw_only=True)
 
     def __post_init__(self) -> None:
+        check_flag("subgroup", self.subgroup)
         if self.channels is not None:
-            object.__setattr__(self, "channels", count("channels", self.channels))
+            object.__setattr__(self, "channels", check_count("channels", self.channels, least=0))
 
     @property
     def shape(self) -> tuple[int | None, int]:

@@ -7,12 +7,13 @@ from typing import Any
 from torch import nn
 
 from equifuse.block import Block, freeze_empty
-from equifuse.lorentz.config import PrimitivesConfig, count
+from equifuse.lorentz.config import PrimitivesConfig
 from equifuse.lorentz.features import Multivectors, interleave
 from equifuse.lorentz.linear import EquiLinear
 from equifuse.lorentz.pair import Pair, trace_pair
 from equifuse.runtime.dense import mlp
 from equifuse.runtime.features import ScalarLayout, Scalars
+from equifuse.runtime.options import check_count
 from equifuse.runtime.tracer import trace
 
 
@@ -47,7 +48,7 @@ class EquivariantGLU(Block):
         self.primitives = value.primitives
         self.value = value
         invariants, gates = 5 * self.in_mv_channels + self.in_s_channels, 5 * self.out_mv_channels + self.out_s_channels
-        self.gate = mlp(invariants, count("hidden", hidden, least=1), gates, nn.SiLU())
+        self.gate = mlp(invariants, check_count("hidden", hidden), gates, nn.SiLU())
         freeze_empty(self)
 
     def trace(self, x: Multivectors, s: Scalars | None) -> Pair:

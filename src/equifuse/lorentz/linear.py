@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from equifuse.block import Block, freeze_empty
-from equifuse.lorentz.config import PrimitivesConfig, count
+from equifuse.lorentz.config import PrimitivesConfig
 from equifuse.lorentz.features import Multivectors, interleave
 from equifuse.lorentz.pair import Pair, pair_layouts
 from equifuse.runtime.features import ScalarLayout, Scalars
-from equifuse.runtime.options import check_choice, check_flag
+from equifuse.runtime.options import check_choice, check_count, check_flag
 from equifuse.runtime.tracer import parameter, trace
 
 
@@ -75,8 +75,10 @@ class EquiLinear(Block):
         bias: bool = True,
         initialization: str = "default",
     ) -> None:
-        mv_in, mv_out = count("in_mv_channels", in_mv_channels), count("out_mv_channels", out_mv_channels)
-        s_in, s_out = count("in_s_channels", in_s_channels), count("out_s_channels", out_s_channels)
+        mv_in = check_count("in_mv_channels", in_mv_channels, least=0)
+        mv_out = check_count("out_mv_channels", out_mv_channels, least=0)
+        s_in = check_count("in_s_channels", in_s_channels, least=0)
+        s_out = check_count("out_s_channels", out_s_channels, least=0)
         super().__init__(**pair_layouts(mv_in, s_in))
         self.in_mv_channels, self.out_mv_channels, self.in_s_channels, self.out_s_channels = mv_in, mv_out, s_in, s_out
         self.primitives = PrimitivesConfig.cast(primitives)

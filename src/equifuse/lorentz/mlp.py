@@ -10,13 +10,14 @@ from torch import nn
 
 from equifuse.block import Block
 from equifuse.lorentz.bilinear import GeometricBilinear
-from equifuse.lorentz.config import MLPConfig, PrimitivesConfig, count
+from equifuse.lorentz.config import MLPConfig, PrimitivesConfig
 from equifuse.lorentz.dropout import GradeDropout
 from equifuse.lorentz.features import Multivectors
 from equifuse.lorentz.linear import EquiLinear
 from equifuse.lorentz.nonlinearity import ScalarGatedNonlinearity, named_activation
 from equifuse.lorentz.pair import Pair, pair_layouts, trace_pair
 from equifuse.runtime.features import Scalars
+from equifuse.runtime.options import check_count
 from equifuse.runtime.tracer import watch
 
 
@@ -42,8 +43,11 @@ class GeoMLP(Block):
 
     def __init__(self, config: MLPConfig | Any, primitives: PrimitivesConfig | Any) -> None:
         config, primitives = MLPConfig.cast(config), PrimitivesConfig.cast(primitives)
-        outer = count("mv_channels", config.mv_channels), count("s_channels", config.s_channels)
-        ratio, depth = count("mlp_ratio", config.mlp_ratio, 1), count("num_layers_mlp", config.num_layers_mlp, 1)
+        outer = (
+            check_count("mv_channels", config.mv_channels, least=0),
+            check_count("s_channels", config.s_channels, least=0),
+        )
+        ratio, depth = check_count("mlp_ratio", config.mlp_ratio), check_count("num_layers_mlp", config.num_layers_mlp)
         named_activation(config.nonlinearity)
         super().__init__(**pair_layouts(*outer))
         self.primitives = primitives

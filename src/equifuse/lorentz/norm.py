@@ -11,13 +11,12 @@ import torch
 from torch import nn
 
 from equifuse.block import Block, freeze_empty
-from equifuse.lorentz.config import count
 from equifuse.lorentz.features import Layout, Multivectors
 from equifuse.lorentz.pair import Pair
 from equifuse.program.functions import rsqrt, where
 from equifuse.program.value import Value
 from equifuse.runtime.features import ScalarLayout, Scalars
-from equifuse.runtime.options import check_flag
+from equifuse.runtime.options import check_count, check_flag
 from equifuse.runtime.tracer import parameter
 
 _SCALAR_EPSILON = 1e-5  # That of torch.nn.functional.layer_norm.
@@ -54,7 +53,10 @@ class EquiLayerNorm(Block):
         gain: float = 1.0,
         elementwise_affine: bool = False,
     ) -> None:
-        mv_channels, s_channels = count("mv_channels", mv_channels), count("s_channels", s_channels)
+        mv_channels, s_channels = (
+            check_count("mv_channels", mv_channels, least=0),
+            check_count("s_channels", s_channels, least=0),
+        )
         if mv_channel_dim != -2:
             raise ValueError(
                 f"EquiLayerNorm averages within a row, so mv_channel_dim must be -2, but got {mv_channel_dim}. "

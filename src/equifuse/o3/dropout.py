@@ -5,6 +5,7 @@ from __future__ import annotations
 from equifuse.block import Block
 from equifuse.o3.features import Features, Layout
 from equifuse.o3.irreps import IrrepsLike, as_irreps
+from equifuse.runtime.options import check_probability
 from equifuse.runtime.tracer import dropout_mask
 
 
@@ -13,10 +14,8 @@ class Dropout(Block):
 
     def __init__(self, irreps: IrrepsLike, p: float) -> None:
         super().__init__(x=Layout(irreps))
-        if not 0 <= p <= 1:
-            raise ValueError(f"p is a probability, from 0 to 1, but got {p}.")
         self.irreps_in = self.irreps_out = as_irreps(irreps)
-        self.p = float(p)
+        self.p = check_probability("p", p)
 
     def trace(self, x: Features) -> Features:
         return x.scale_copies(dropout_mask(self.p, x.irreps.num_irreps)) if self.training and self.p else x

@@ -172,9 +172,8 @@ def is_free_id(name: str) -> bool:
 
 def _steps(pipeline: Pipeline) -> tuple[Step, ...]:
     memo = memo_of(pipeline)
-    for guard, steps in memo.get("steps", ()):
-        if guard.holds(pipeline):
-            return steps
+    if steps := memo.recall("steps", pipeline):
+        return steps
     wiring, modules = pipeline.wiring, [pipeline.transforms[stage.id] for stage in pipeline.wiring.stages]
     is_own = isinstance(pipeline.transforms, PipelineStages)
     traced = [is_own and can_trace(wiring, *entry) for entry in zip(wiring.stages, modules, strict=True)]

@@ -8,11 +8,11 @@ from functools import lru_cache
 from typing import Any
 
 from equifuse import lorentz, o3
-from equifuse.lorentz.config import count
 from equifuse.o3 import Irreps
 from equifuse.pipeline import limits
 from equifuse.pipeline.errors import brief
 from equifuse.runtime.features import Layout, ScalarLayout
+from equifuse.runtime.options import check_count, check_flag
 
 # A FeatureSpec, a MultivectorSpec, or a host's own dataclass with the fields of a FeatureSpec.
 Spec = Any
@@ -58,9 +58,9 @@ class MultivectorSpec:
     support: str | None = None
 
     def __post_init__(self) -> None:
-        count("mv_channels", self.mv_channels)
-        count("s_channels", self.s_channels)
-        lorentz.PrimitivesConfig(self.subgroup)
+        check_count("mv_channels", self.mv_channels, least=0)
+        check_count("s_channels", self.s_channels, least=0)
+        check_flag("subgroup", self.subgroup)
 
 
 def global_irreps(spec: Spec, domain: str | None = None) -> Irreps:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Collection
 from numbers import Integral
+from typing import Any
 
 
 def check_choice(option: str, given: str, choices: Collection[str]) -> str:
@@ -12,10 +14,19 @@ def check_choice(option: str, given: str, choices: Collection[str]) -> str:
     return given
 
 
-def check_count(option: str, given: int) -> int:
-    if isinstance(given, bool) or not isinstance(given, Integral) or given < 1:
-        raise ValueError(f"{option} must be a whole number of at least 1, but got {given!r}.")
-    return int(given)
+def check_count(option: str, given: Any, least: int = 1) -> int:
+    """A size as a plain integer."""
+    if isinstance(given, bool) or not hasattr(given, "__index__"):
+        raise TypeError(f"{option} must be an integer, but got {given!r}.")
+    if given < least:
+        raise ValueError(f"{option} must be at least {least}, but got {given}.")
+    return operator.index(given)
+
+
+def check_probability(option: str, given: float) -> float:
+    if not 0 <= given <= 1:
+        raise ValueError(f"{option} is a probability, between 0 and 1, but got {given}.")
+    return float(given)
 
 
 def check_flag(option: str, given: bool) -> bool:
