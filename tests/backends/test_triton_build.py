@@ -62,5 +62,5 @@ def test_launches_in_the_emulator(request, tmp_path):
 
 @pytest.mark.exhaustive
 def test_results_in_the_emulator(request, tmp_path):
-    chosen = "every_tile or whole_range or half_precision or padding_rows or long_sums or geometric_product or order[3] or rows[8]"
-    emulate(request, tmp_path, "tests/backends/test_triton.py", "-k", chosen)
+    chosen = "every_tile or whole_range or half_precision or padding_rows or long_sums or geometric_product"
+    emulate(request, tmp_path, "tests/backends/test_triton.py", "-k", f"{chosen} or order[3] or rows[8]")
