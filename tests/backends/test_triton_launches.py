@@ -124,10 +124,10 @@ def test_every_block_takes_several_tiles_and_sums_them_alike(program, gpu):
 
 def test_a_call_waits_for_its_own_stream_and_nothing_else(program, gpu):
     tensors = inputs(program, 100, gpu)
-    backend.run(program, tensors)
     late = [torch.zeros_like(x) for x in tensors]
     torch.cuda.synchronize()
     with torch.cuda.stream(stream := torch.cuda.Stream()):
+        backend.run(program, late)  # Each stream gets its own memory from the driver, which may wait.
         torch.cuda._sleep(4 * 10**9)  # Clock cycles.
         for x, source in zip(late, tensors, strict=True):
             x.copy_(source)
