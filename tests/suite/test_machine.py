@@ -77,6 +77,7 @@ def test_changing_row_counts_build_nothing_and_leak_nothing(case, on_host):
             outputs = module(*[x if x is None or i in case.shared else x[:rows] for i, x in enumerate(inputs)])
             if call % backward_every == 0:
                 present(outputs)[0].sum().backward()
+        del outputs
         sys._clear_type_cache()  # It keeps up to 4,096 of the names that PyTorch's C++ looks up.
         gc.collect()  # It also empties Python's free lists.
         return tracemalloc.get_traced_memory()[0]
