@@ -26,6 +26,7 @@ _FROM_ENVIRONMENT = os.environ.get("EQUIFUSE_BACKEND") or None
 class _Forced(threading.local):
     def __init__(self) -> None:
         self.name = _FROM_ENVIRONMENT
+        self.for_graph = False
 
 
 _forced = _Forced()
@@ -46,6 +47,20 @@ def backend(name: str | None) -> Iterator[None]:
             yield
     finally:
         _forced.name = previous
+
+
+@contextmanager
+def for_graph() -> Iterator[None]:
+    """Around tracing for ``torch.compile``, whose graph may later be given other tensors than the module's."""
+    previous, _forced.for_graph = _forced.for_graph, True
+    try:
+        yield
+    finally:
+        _forced.for_graph = previous
+
+
+def is_for_graph() -> bool:
+    return _forced.for_graph
 
 
 def choose(tensors: Sequence[Tensor]) -> tuple[str, str]:

@@ -19,7 +19,7 @@ from torch._dynamo.source import LocalSource, NNModuleSource
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.variables.builder import SourcelessBuilder
 
-from equifuse.runtime import call, execute
+from equifuse.runtime import call, choice, execute
 
 # Dynamo need not read the interpreter: the next stage of the compiler records the operators that it runs.
 torch.compiler.allow_in_graph(execute.interpret)
@@ -54,7 +54,8 @@ def _evaluate(context: ComptimeContext) -> None:
 
     def evaluate(module: nn.Module) -> Any:
         try:
-            return function(module, *arguments)
+            with choice.for_graph():
+                return function(module, *arguments)
         except Exception:  # The eager call raises it again, with its own type and message.
             return None
 

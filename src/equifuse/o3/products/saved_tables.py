@@ -50,7 +50,7 @@ class SavedTables(nn.Module):
         def known() -> Signs:
             """Only for eager calls on the CPU. A GPU would have to wait, and a graph may be given other buffers."""
             tables = reader.tables(buffers)
-            return reader.signs(tables) if tables and choice.is_plain_cpu(tables) else {}
+            return reader.signs(tables) if tables and not choice.is_for_graph() and choice.is_plain_cpu(tables) else {}
 
         signs = known()
         if reader.names:
