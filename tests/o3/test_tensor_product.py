@@ -193,6 +193,14 @@ def test_eager_programs_hold_the_signs_and_graphs_follow_them():
         flip_in_place(layer)
 
 
+def test_compiled_code_follows_tables_that_are_passed_in_and_may_hold_transforms():
+    layer, x, y = o3.FullyConnectedTensorProduct("1o", "2e", "2o"), rows("1o"), rows("2e")
+    expected, flipped = layer(x, y), {TABLE: -layer.get_buffer(TABLE)}
+    compiled = partial(torch.compile, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(lambda: torch.func.functional_call(layer, flipped, (x, y)))(), -expected)
+    torch.testing.assert_close(compiled(torch.vmap(layer))(x, y), expected)
+
+
 def test_rounded_tables_are_made_exact_and_others_refused():
     with default_dtype(torch.float32):
         layer = o3.FullyConnectedTensorProduct("1o", "2e", "2o")
