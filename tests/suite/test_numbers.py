@@ -126,7 +126,7 @@ def test_stacked_glus_train_on_forces_through_zero_copies(backend):
 
 @pytest.mark.parametrize("case", [x for x in CASES if x.shapes[0][1:] == (16,)], ids=lambda case: case.name)
 def test_massless_momenta_up_to_a_tev_lose_no_more_than_in_lgatr(case, backend):
-    rows = 256 if backend == ("triton", "cpu") else 2000
+    rows = 2000  # Among a few hundred, one row with a nearly null norm would decide the mean.
     module, inputs = build(case, backend, torch.float32), sample(case, backend, (rows,), torch.float32)
     direction = nn.functional.normalize(normal("p", (rows, case.shapes[0][0], 3)), dim=-1)
     energy = 1000 * torch.rand(*direction.shape[:-1], 1)
