@@ -17,8 +17,8 @@ import equifuse
 from benchmarks.timing import interleave
 from equifuse.program.derive import backward
 from equifuse.program.program import Program, Total
+from equifuse.program.registry import PROGRAMS
 from equifuse.runtime.call import LISTENERS
-from equifuse.runtime.registry import PROGRAMS
 
 _CHAINS = 12  # Independent sums: enough to fill two or three multiply-add pipes, and they fit 16 registers.
 _TURNS = 20_000_000

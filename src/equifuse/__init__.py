@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from equifuse.explanation import explain
     from equifuse.hosts.convert import accelerate, restore
     from equifuse.runtime.choice import backend
-    from equifuse.runtime.features import ScalarLayout, Scalars, SymmetryError
-    from equifuse.runtime.tracer import parameter, trace
     from equifuse.sequential import Sequential
+    from equifuse.tracing.features import ScalarLayout, Scalars, SymmetryError
+    from equifuse.tracing.tracer import parameter, trace
 
 __version__ = "0.1.0"
 
@@ -33,16 +33,16 @@ __all__ = [
 
 _HOMES = {
     "Block": "block",
-    "ScalarLayout": "runtime.features",
-    "Scalars": "runtime.features",
+    "ScalarLayout": "tracing.features",
+    "Scalars": "tracing.features",
     "Sequential": "sequential",
-    "SymmetryError": "runtime.features",
+    "SymmetryError": "tracing.features",
     "accelerate": "hosts.convert",
     "backend": "runtime.choice",
     "explain": "explanation",
-    "parameter": "runtime.tracer",
+    "parameter": "tracing.tracer",
     "restore": "hosts.convert",
-    "trace": "runtime.tracer",
+    "trace": "tracing.tracer",
 }
 
 

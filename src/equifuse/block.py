@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import nn
 
-from equifuse.runtime import torch_rules  # noqa: F401  (registers the equations of torch.nn)
 from equifuse.runtime.call import call
 from equifuse.runtime.checks import bind
-from equifuse.runtime.features import Layout, SharedLayout
-from equifuse.runtime.rules import Traceable
+from equifuse.tracing import torch_rules  # noqa: F401  (registers the equations of torch.nn)
+from equifuse.tracing.features import Layout, SharedLayout
+from equifuse.tracing.rules import Traceable
 
 
 class Block(Traceable):

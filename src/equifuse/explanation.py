@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from equifuse.program.registry import PROGRAMS
 from equifuse.runtime.call import LISTENERS
 from equifuse.runtime.execute import load
-from equifuse.runtime.registry import PROGRAMS
 
 
 @dataclass(frozen=True)

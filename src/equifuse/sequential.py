@@ -11,10 +11,10 @@ from torch.compiler import is_dynamo_compiling
 
 from equifuse.runtime.call import call, replay
 from equifuse.runtime.checks import bind
-from equifuse.runtime.features import Layout
-from equifuse.runtime.guard import Guard, memo_of
-from equifuse.runtime.rules import Equation, Traceable, equation_of, is_fusable
-from equifuse.runtime.tracer import result_layouts, trace
+from equifuse.tracing.features import Layout
+from equifuse.tracing.guard import Guard, memo_of
+from equifuse.tracing.rules import Equation, Traceable, equation_of, is_fusable
+from equifuse.tracing.tracer import result_layouts, trace
 
 # The bounds of a fused run and the names of its inputs, or (i, i + 1, None) for a member that is called.
 Span = tuple[int, int, tuple[str, ...] | None]

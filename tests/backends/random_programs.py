@@ -63,7 +63,7 @@ class _Builder:
     def with_copies(self, x, copies):
         if x.copies == copies:
             return x
-        return self.mixed(x, copies) if self.rng.random() < 0.6 else v.gather(x, self.index(copies, x.copies))
+        return self.mixed(x, copies) if self.rng.random() < 0.6 else v.take(x, self.index(copies, x.copies))
 
     def with_dim(self, x, dim):
         return x if x.dim == dim else v.components(x, [self.rng.randrange(x.dim) for _ in range(dim)])
@@ -86,10 +86,10 @@ class _Builder:
                 entries = self.table(dim, 2, min(x.dim, y.dim))
                 return v.project(entries, [x, self.with_copies(y, x.copies)], dim)
             case 4:
-                return v.gather(x, self.index(self.size(), x.copies))
+                return v.take(x, self.index(self.size(), x.copies))
             case 5:
                 copies, y = self.size(), self.with_dim(y, x.dim)
-                return v.scatter([(self.index(z.copies, copies), z) for z in (x, y)], copies) * 0.3
+                return v.put([(self.index(z.copies, copies), z) for z in (x, y)], copies) * 0.3
             case 6:
                 return v.concat([x, self.with_dim(y, x.dim), v.fill(rng.choice((0, 2)), 2, x.dim)])
             case 7:

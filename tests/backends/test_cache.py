@@ -12,7 +12,7 @@ import pytest
 
 from equifuse.backends import cache
 from equifuse.backends.cpu import jit
-from equifuse.backends.cpu.moves import Clear
+from equifuse.backends.cpu.codegen.moves import Clear
 from equifuse.backends.cpu.target import Tile, host
 
 

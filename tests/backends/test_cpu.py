@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from equifuse.backends.cpu import jit, kernel
-from equifuse.backends.cpu.dots import Dots
-from equifuse.backends.cpu.driver import Driver
+from equifuse.backends.cpu.codegen.dots import Dots
+from equifuse.backends.cpu.codegen.driver import Driver
+from equifuse.backends.cpu.codegen.matvec import Matvec
 from equifuse.backends.cpu.kernel import Kernel
-from equifuse.backends.cpu.matvec import Matvec
-from equifuse.backends.cpu.plan import plan
-from equifuse.backends.cpu.plan_mixes import Batch
+from equifuse.backends.cpu.planning.rows.mixes import Batch
+from equifuse.backends.cpu.planning.rows.planner import plan
 from equifuse.backends.cpu.target import Target, Tile, host
 from equifuse.program.derive import backward
 from tests.backends.guarded import GuardedOutputs, guarded_empty

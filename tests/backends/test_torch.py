@@ -71,7 +71,7 @@ def assert_runs_to(program, tensors, expected):
 @pytest.mark.parametrize("index", INDICES.values(), ids=INDICES)
 def test_gather_is_a_product_with_a_selection_matrix(index):
     argument = rows_of((12, 3))
-    program = program_of([argument], v.gather(*argument.read(0), index))
+    program = program_of([argument], v.take(*argument.read(0), index))
     (x,) = tensors_for(program)
     assert_runs_to(program, [x], np.eye(12)[index] @ x.numpy().reshape(5, 12, 3))
 
@@ -81,7 +81,7 @@ def test_scatter_is_the_transposed_product(first):
     for second in INDICES:
         indices = INDICES[first], INDICES[second]
         argument = rows_of(*((len(index), 2) for index in indices))
-        program = program_of([argument], v.scatter(list(zip(indices, argument.read(0), strict=True)), 12))
+        program = program_of([argument], v.put(list(zip(indices, argument.read(0), strict=True)), 12))
         (x,) = tensors_for(program)
         assert_runs_to(program, [x], np.eye(12)[indices[0] + indices[1]].T @ x.numpy().reshape(5, -1, 2))
 
@@ -98,11 +98,11 @@ def test_tables_equal_dense_contractions(seed):
     x, y = (t.numpy().reshape(5, 3, -1) for t in tensors)
     c = dense(table, (dim, left, right))
     assert_runs_to(program_of(arguments, v.product(table, a, b, dim)), tensors, np.einsum("kij,rui,ruj->ruk", c, x, y))
-    pairs = v.product(table, v.gather(a, [0, 0, 1, 1, 2, 2]), v.gather(b, [2, 0] * 3), dim)
+    pairs = v.product(table, v.take(a, [0, 0, 1, 1, 2, 2]), v.take(b, [2, 0] * 3), dim)
     assert_runs_to(program_of(arguments, pairs), tensors, np.einsum("kij,rui,rvj->ruvk", c, x, y[:, [2, 0]]))
     total = v.sum_copies(v.product(table, a, b, dim))
     assert_runs_to(program_of(arguments, total), tensors, np.einsum("kij,rui,ruj->rk", c, x, y))
-    one = v.product(table, v.gather(a, [1]), b, dim)
+    one = v.product(table, v.take(a, [1]), b, dim)
     assert_runs_to(program_of(arguments, one), tensors, np.einsum("kij,ri,ruj->ruk", c, x[:, 1], y))
     p = dense(projection, (dim, 2, 9))
     expected = x @ p[:, 0, :left].T + y @ p[:, 1, :right].T
@@ -159,9 +159,9 @@ def busy_program():
     """A new program, so that no constant of it is kept yet, with tables, index tensors and an unused argument."""
     arguments = [rows_of((12, 3), (2, 1)), Argument((13, 4)), Argument((2,))]
     x, scalars = arguments[0].read(0)
-    y = v.mix(View.whole(1, (13, 4)), v.gather(x, INDICES["scrambled"]))
+    y = v.mix(View.whole(1, (13, 4)), v.take(x, INDICES["scrambled"]))
     cross = [(k, (k + s) % 3, (k - s) % 3, float(s)) for k in range(3) for s in (1, -1)]
-    return program_of(arguments, v.product(cross, y, v.gather(x, range(4)), 3) * v.dot(y, y), scalars + 1.5)
+    return program_of(arguments, v.product(cross, y, v.take(x, range(4)), 3) * v.dot(y, y), scalars + 1.5)
 
 
 def function_of(program):
@@ -373,7 +373,7 @@ def test_matrices_for_each_row_repeat_no_copies(tiled, swapped):
     sources, targets = zip(*pairs, strict=True)
 
     def scaled(factors):
-        repeated = v.gather(x, sources)
+        repeated = v.take(x, sources)
         return factors * repeated if swapped else repeated * factors
 
     made = v.concat([v.mix(View.whole(4, (4, 2, 2))[i], s) for i in range(4)])
@@ -382,9 +382,9 @@ def test_matrices_for_each_row_repeat_no_copies(tiled, swapped):
     repeats, sums = a.reshape(5, 4, 3)[:, sources], np.eye(2)[list(targets)].T
     mixes = np.einsum("rv,uvn->run", b, makers).reshape(5, 8)
     for value, expected in (
-        (v.scatter([(targets, scaled(row))], 2), sums @ (repeats * per_row[..., None])),
-        (v.scatter([(targets, scaled(made))], 2), sums @ (repeats * mixes[..., None])),
-        (v.mix(View.whole(3, (8, 5)), scaled(v.gather(s, targets))) * 2, 2 * w.T @ (repeats * b[:, targets, None])),
+        (v.put([(targets, scaled(row))], 2), sums @ (repeats * per_row[..., None])),
+        (v.put([(targets, scaled(made))], 2), sums @ (repeats * mixes[..., None])),
+        (v.mix(View.whole(3, (8, 5)), scaled(v.take(s, targets))) * 2, 2 * w.T @ (repeats * b[:, targets, None])),
     ):
         program = program_of(arguments, value)
         assert_runs_to(program, tensors, expected)

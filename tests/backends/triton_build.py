@@ -19,8 +19,8 @@ import triton
 import equifuse
 from benchmarks.cases import named
 from equifuse.backends import triton as backend
+from equifuse.program.registry import PROGRAMS
 from equifuse.runtime import call
-from equifuse.runtime.registry import PROGRAMS
 from tests.backends import emulator
 from tests.backends.random_programs import derivatives, random_tensors
 

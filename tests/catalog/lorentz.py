@@ -5,7 +5,7 @@ from functools import partial
 
 from equifuse import lorentz
 from equifuse.lorentz import MLPConfig, PrimitivesConfig
-from equifuse.runtime.features import SharedLayout
+from equifuse.tracing.features import SharedLayout
 from tests.catalog.case import Case, Function
 
 CONNECTED = PrimitivesConfig()

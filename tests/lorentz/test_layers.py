@@ -8,8 +8,8 @@ import equifuse
 from equifuse import lorentz
 from equifuse.backends import strips
 from equifuse.program.derive import backward
-from equifuse.runtime.registry import PROGRAMS
-from equifuse.runtime.tracer import record
+from equifuse.program.registry import PROGRAMS
+from equifuse.tracing.tracer import record
 from tests.lorentz.compare import close, inputs, moved
 from tests.wrapper import Wrapper
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import equifuse
 from equifuse import SymmetryError, o3
-from equifuse.runtime.activations import identify
+from equifuse.tracing.activations import identify
 from tests.o3 import references
 from tests.o3.support import assert_same, rows
 

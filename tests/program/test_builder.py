@@ -29,8 +29,8 @@ def random_step(rng, pool):
             (c - x, c - a),
             (f.tanh(x) * y, np.tanh(a) * b),
             (x * v.dot(f.sigmoid(y), v.fill(c, 4, 3)), a * c * (1 / (1 + np.exp(-b))).sum(1, keepdims=True)),
-            (v.gather(x, copies), a[copies]),
-            (v.scatter([(copies, x)], 4) * c, scattered * c),
+            (v.take(x, copies), a[copies]),
+            (v.put([(copies, x)], 4) * c, scattered * c),
             (v.components(x, components), a[:, components]),
             (v.stack([v.components(x, [2]), v.components(y, [0, 1])]), np.hstack([a[:, 2:], b[:, :2]])),
             (v.concat([v.split(x, [cut, 4 - cut])[0], v.split(y, [cut, 4 - cut])[1]]), np.vstack([a[:cut], b[cut:]])),
@@ -64,9 +64,9 @@ def test_simplifications():
 @pytest.mark.parametrize(
     "build",
     [
-        lambda: X + v.gather(Y, [0, 1]),
-        lambda: v.gather(X, [4]),
-        lambda: v.scatter([([0, 1, 2, 9], X)], 4),
+        lambda: X + v.take(Y, [0, 1]),
+        lambda: v.take(X, [4]),
+        lambda: v.put([([0, 1, 2, 9], X)], 4),
         lambda: v.components(X, [3]),
         lambda: v.product([(0, 0, 3, 1.0)], X, Y, 1),
         lambda: v.mix(View.whole(1, (5, 2)), X),

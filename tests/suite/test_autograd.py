@@ -5,8 +5,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
+from equifuse.program.registry import PROGRAMS, derivative
 from equifuse.runtime import execute
-from equifuse.runtime.registry import PROGRAMS, derivative
 from tests.suite.support import (
     assert_close,
     build,

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from equifuse import backend as forced
 from equifuse import o3
-from equifuse.runtime.registry import PROGRAMS
+from equifuse.program.registry import PROGRAMS
 from tests.suite.support import CASES, assert_close, build, derivatives, every_case, present, sample, some_cases
 
 

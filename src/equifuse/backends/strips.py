@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from equifuse.program import ops
-from equifuse.program.ops import Gather, Map, Scatter, Shared
+from equifuse.program.ops import Map, Put, Shared, Take
 from equifuse.program.program import Program, Rows, in_order
 from equifuse.program.value import Value
 from equifuse.program.view import View
@@ -40,7 +40,7 @@ class Mixes:
     terms: tuple[tuple[float, View], ...]
 
 
-StripOp = Column | Shared | Polynomial | Mixes | Map | Gather | Scatter
+StripOp = Column | Shared | Polynomial | Mixes | Map | Take | Put
 
 
 @dataclass(eq=False)
@@ -94,8 +94,7 @@ def lower(program: Program) -> Lowered:
                 if a[0] and b[0]
             )
             if terms:
-                view = outer.matrix
-                accumulations.append(Accumulation(View(position, view.shape, view.strides, view.offset), terms))
+                accumulations.append(Accumulation(replace(outer.matrix, argument=position), terms))
     roots = [strip for _, strip in writes] + [x for each in accumulations for _, *pair in each.terms for x in pair]
     _join_mixes(roots)
     return Lowered(tuple(in_order(roots)), tuple(writes), tuple(accumulations))
@@ -140,11 +139,11 @@ class _Lowering:
             case ops.Mix(matrix):
                 x = self.bare(operands[0], matrix.shape[0])
                 return operands[0][0], (self.strip(Mixes(((1.0, matrix),)), (x,), copies),)
-            case Gather():
+            case Take():
                 return operands[0][0], tuple(self.strip(op, (x,), copies) for x in operands[0][1])
-            case Scatter(indices):
+            case Put(indices):
                 parts = {index: self.plain(x, len(index)) for index, x in zip(indices, operands, strict=True) if x[0]}
-                return (1.0, (self.strip(Scatter(tuple(parts)), parts.values(), copies),)) if parts else _ZERO
+                return (1.0, (self.strip(Put(tuple(parts)), parts.values(), copies),)) if parts else _ZERO
         raise AssertionError(op)
 
     def strip(self, op: StripOp, args: Iterable[Strip], copies: int) -> Strip:

@@ -16,11 +16,11 @@ from equifuse.pipeline.loader import load_with_lines
 from equifuse.pipeline.module import Pipeline, Slots, gather, store
 from equifuse.pipeline.specs import MultivectorSpec, Spec, describe, layouts_of
 from equifuse.pipeline.wiring import Stage, Wiring
+from equifuse.program.registry import PROGRAMS
 from equifuse.runtime.choice import backend
-from equifuse.runtime.registry import PROGRAMS
-from equifuse.runtime.tape import Run
-from equifuse.runtime.tracer import record
 from equifuse.testing import equivariance_error
+from equifuse.tracing.tape import Run
+from equifuse.tracing.tracer import record
 
 Report = dict[str, Any]
 

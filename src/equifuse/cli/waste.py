@@ -11,10 +11,10 @@ from equifuse.pipeline.module import Pipeline, Slots, gather, store, trace_stage
 from equifuse.pipeline.specs import width_of
 from equifuse.pipeline.wiring import Stage, Wiring
 from equifuse.program.ops import Read
-from equifuse.runtime.registry import PROGRAMS
-from equifuse.runtime.rules import Equation
-from equifuse.runtime.tape import Run
-from equifuse.runtime.tracer import record
+from equifuse.program.registry import PROGRAMS
+from equifuse.tracing.rules import Equation
+from equifuse.tracing.tape import Run
+from equifuse.tracing.tracer import record
 
 
 class Waste(NamedTuple):

@@ -13,9 +13,9 @@ from torch.compiler import is_dynamo_compiling
 from equifuse.hosts.fused import NOT_UNDERSTOOD, ChildError, assumptions, tree, trusted_equations
 from equifuse.runtime import checks, choice
 from equifuse.runtime.call import Shapes, play, shortcut
-from equifuse.runtime.guard import Guard, memo_of
-from equifuse.runtime.tape import Call, Parameter, Run, Tape
-from equifuse.runtime.tracer import record
+from equifuse.tracing.guard import Guard, memo_of
+from equifuse.tracing.tape import Call, Parameter, Run, Tape
+from equifuse.tracing.tracer import record
 
 
 class Plan(NamedTuple):

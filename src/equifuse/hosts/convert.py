@@ -14,7 +14,7 @@ from equifuse.hosts.profile import profile
 from equifuse.hosts.report import Entry, Report
 from equifuse.hosts.survey import idle_device, survey
 from equifuse.hosts.trial import Trial, compare
-from equifuse.runtime.guard import MEMO
+from equifuse.tracing.guard import MEMO
 
 
 def accelerate(

@@ -26,10 +26,10 @@ from equifuse.o3.products.signs import SignReader, Signs, reads_table
 from equifuse.o3.weights import Weights
 from equifuse.program.activations import Activation
 from equifuse.program.value import mix
-from equifuse.runtime.features import ScalarLayout, Scalars
-from equifuse.runtime.guard import memo_of
-from equifuse.runtime.rules import Equation
-from equifuse.runtime.tracer import parameter, trace
+from equifuse.tracing.features import ScalarLayout, Scalars
+from equifuse.tracing.guard import memo_of
+from equifuse.tracing.rules import Equation
+from equifuse.tracing.tracer import parameter, trace
 
 
 @converts

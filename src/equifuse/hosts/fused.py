@@ -15,9 +15,9 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 
 from equifuse.hosts.libraries import untested
 from equifuse.program.activations import Activation
-from equifuse.runtime.activations import identify
-from equifuse.runtime.rules import RULES, Equation, hook_tables
-from equifuse.runtime.tracer import assume, watch
+from equifuse.tracing.activations import identify
+from equifuse.tracing.rules import RULES, Equation, hook_tables
+from equifuse.tracing.tracer import assume, watch
 
 # What reading a module that is not as its constructor left it may raise. The message is the reason in the report.
 NOT_UNDERSTOOD = (ValueError, TypeError, AttributeError)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
-from equifuse.runtime.options import check_flag
+from equifuse.tracing.options import check_flag
 
 
 @dataclass(frozen=True)

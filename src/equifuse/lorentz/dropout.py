@@ -5,9 +5,9 @@ from __future__ import annotations
 from equifuse.block import Block
 from equifuse.lorentz.features import Multivectors
 from equifuse.lorentz.pair import Pair, pair_layouts
-from equifuse.runtime.features import Scalars
-from equifuse.runtime.options import check_probability
-from equifuse.runtime.tracer import dropout_mask
+from equifuse.tracing.features import Scalars
+from equifuse.tracing.options import check_probability
+from equifuse.tracing.tracer import dropout_mask
 
 
 def grade_dropout(x: Multivectors, s: Scalars | None, p: float, training: bool) -> Pair:

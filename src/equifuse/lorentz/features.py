@@ -13,9 +13,9 @@ from equifuse.program import value as v
 from equifuse.program.program import Argument
 from equifuse.program.value import Value
 from equifuse.program.view import View
-from equifuse.runtime import features
-from equifuse.runtime.features import Features, Scalars, SymmetryError, refuse_tensor
-from equifuse.runtime.options import check_count, check_flag
+from equifuse.tracing import features
+from equifuse.tracing.features import Features, Scalars, SymmetryError, refuse_tensor
+from equifuse.tracing.options import check_count, check_flag
 
 Factor = Scalars | View | float
 
@@ -106,7 +106,7 @@ class Multivectors(Features):
                 "Use .grade(k) or .scalar."
             )
         chosen = range(len(self))[key]
-        return self._with(v.gather(x, [chosen] if isinstance(chosen, int) else chosen) for x in self.grades)
+        return self._with(v.take(x, [chosen] if isinstance(chosen, int) else chosen) for x in self.grades)
 
     def split(self, sizes: Sequence[int]) -> list[Multivectors]:
         """Consecutive runs of channels."""
@@ -246,7 +246,7 @@ class Multivectors(Features):
 def interleave(parts: Sequence[Scalars]) -> Scalars:
     """The first number of each part, then the second of each, and so on. The parts have one length."""
     total = len(parts) * len(parts[0])
-    return Scalars(v.scatter([(range(k, total, len(parts)), part.value) for k, part in enumerate(parts)], total))
+    return Scalars(v.put([(range(k, total, len(parts)), part.value) for k, part in enumerate(parts)], total))
 
 
 def _by_grade(x: Value) -> tuple[Value, ...]:

@@ -12,8 +12,8 @@ from equifuse.lorentz.features import Layout, Multivectors
 from equifuse.lorentz.interface import checked
 from equifuse.runtime.call import call
 from equifuse.runtime.checks import trailing_shape
-from equifuse.runtime.features import SharedLayout
-from equifuse.runtime.rules import Equation, Traceable
+from equifuse.tracing.features import SharedLayout
+from equifuse.tracing.rules import Equation, Traceable
 
 
 class LinearMap(Traceable):

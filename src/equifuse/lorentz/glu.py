@@ -11,10 +11,10 @@ from equifuse.lorentz.config import PrimitivesConfig
 from equifuse.lorentz.features import Multivectors, interleave
 from equifuse.lorentz.linear import EquiLinear
 from equifuse.lorentz.pair import Pair, trace_pair
-from equifuse.runtime.dense import mlp
-from equifuse.runtime.features import ScalarLayout, Scalars
-from equifuse.runtime.options import check_count
-from equifuse.runtime.tracer import trace
+from equifuse.tracing.dense import mlp
+from equifuse.tracing.features import ScalarLayout, Scalars
+from equifuse.tracing.options import check_count
+from equifuse.tracing.tracer import trace
 
 
 def grade_invariants(x: Multivectors, subgroup: bool) -> Scalars:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from equifuse.lorentz.algebra import DUAL, GRADES
 from equifuse.runtime.checks import misfit, trailing_shape
-from equifuse.runtime.tape import Expected
+from equifuse.tracing.tape import Expected
 
 
 def embed_scalar(scalars: Tensor) -> Tensor:

@@ -16,9 +16,9 @@ from equifuse.lorentz.features import Multivectors
 from equifuse.lorentz.linear import EquiLinear
 from equifuse.lorentz.nonlinearity import ScalarGatedNonlinearity, named_activation
 from equifuse.lorentz.pair import Pair, pair_layouts, trace_pair
-from equifuse.runtime.features import Scalars
-from equifuse.runtime.options import check_count
-from equifuse.runtime.tracer import watch
+from equifuse.tracing.features import Scalars
+from equifuse.tracing.options import check_count
+from equifuse.tracing.tracer import watch
 
 
 def chain(layers: nn.ModuleList, x: Multivectors, s: Scalars | None, channels: Sequence[tuple[int, int]] = ()) -> Pair:

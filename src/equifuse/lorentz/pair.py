@@ -7,9 +7,9 @@ from typing import Any
 from torch import nn
 
 from equifuse.lorentz.features import Layout, Multivectors
-from equifuse.runtime.features import ScalarLayout, Scalars
-from equifuse.runtime.rules import equation_of
-from equifuse.runtime.tracer import trace
+from equifuse.tracing.features import ScalarLayout, Scalars
+from equifuse.tracing.rules import equation_of
+from equifuse.tracing.tracer import trace
 
 Pair = tuple[Multivectors, Scalars | None]
 

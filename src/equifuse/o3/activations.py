@@ -13,10 +13,10 @@ from equifuse.block import Block
 from equifuse.o3.features import Features, Layout, irrep_after
 from equifuse.o3.irreps import Irreps
 from equifuse.program.activations import Activation
-from equifuse.runtime.activations import ActivationLike, as_module, traced
-from equifuse.runtime.features import ScalarLayout, Scalars, SymmetryError
-from equifuse.runtime.rules import is_fusable
-from equifuse.runtime.tracer import watch
+from equifuse.tracing.activations import ActivationLike, as_module, traced
+from equifuse.tracing.features import ScalarLayout, Scalars, SymmetryError
+from equifuse.tracing.rules import is_fusable
+from equifuse.tracing.tracer import watch
 
 Activations = Sequence[ActivationLike | None]
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from equifuse.block import Block
 from equifuse.o3.features import Features, Layout
 from equifuse.o3.irreps import IrrepsLike, as_irreps
-from equifuse.runtime.options import check_probability
-from equifuse.runtime.tracer import dropout_mask
+from equifuse.tracing.options import check_probability
+from equifuse.tracing.tracer import dropout_mask
 
 
 class Dropout(Block):

@@ -17,16 +17,16 @@ from equifuse.program.activations import ACTIVATIONS, Activation, activation
 from equifuse.program.program import Argument
 from equifuse.program.value import Value
 from equifuse.program.view import View
-from equifuse.runtime import features as runtime
-from equifuse.runtime.features import Scalars, SymmetryError
-from equifuse.runtime.options import check_choice
+from equifuse.tracing import features as tracing
+from equifuse.tracing.features import Scalars, SymmetryError
+from equifuse.tracing.options import check_choice
 
 # A copy's size from its squared norm. The smooth one is sqrt(1 + q) - 1, in a form that does not cancel.
 SIZES: dict[str, f.Function] = {"norm": f.root, "smooth": lambda q: q * f.reciprocal(f.sqrt(q + 1) + 1)}
 
 
 @dataclass(frozen=True)
-class Layout(runtime.Layout):
+class Layout(tracing.Layout):
     """``(..., irreps.dim)`` in e3nn's order: term after term, each as ``(mul, 2l + 1)``."""
 
     irreps: IrrepsLike
@@ -72,7 +72,7 @@ class Layout(runtime.Layout):
 
 
 @dataclass(frozen=True, eq=False)
-class Features(runtime.Features):
+class Features(tracing.Features):
     """One row of irreps features: a block of shape ``(mul, 2l + 1)`` for each term."""
 
     irreps: Irreps
@@ -273,7 +273,7 @@ def _joined(values: Sequence[Value]) -> Scalars:
 
 
 def _invariant(x: object) -> Scalars:
-    if isinstance(x, runtime.Features):
+    if isinstance(x, tracing.Features):
         if (scalars := x.as_scalars()) is not None:
             return scalars
         raise SymmetryError(f"Copies are scaled and shifted by invariants only, but got {x.layout}. Use couple or dot.")

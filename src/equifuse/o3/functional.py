@@ -10,9 +10,9 @@ from equifuse.o3.features import SIZES, Features, Layout
 from equifuse.o3.irreps import Irreps, IrrepsLike, as_irreps
 from equifuse.program.value import fill
 from equifuse.runtime.call import call, constant_when_compiled
-from equifuse.runtime.features import ScalarLayout
-from equifuse.runtime.options import check_choice
-from equifuse.runtime.rules import Equation, Traceable
+from equifuse.tracing.features import ScalarLayout
+from equifuse.tracing.options import check_choice
+from equifuse.tracing.rules import Equation, Traceable
 
 
 def copy_invariants(x: Tensor, irreps: IrrepsLike, invariants: str = "norm") -> Tensor:

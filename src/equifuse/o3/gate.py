@@ -10,7 +10,7 @@ from equifuse.o3.activations import Activations, TermActivations
 from equifuse.o3.features import Features, Layout
 from equifuse.o3.irreps import Irreps, IrrepsLike, as_irreps
 from equifuse.o3.products.layers import scaling_product
-from equifuse.runtime.tracer import trace
+from equifuse.tracing.tracer import trace
 
 
 def gate(

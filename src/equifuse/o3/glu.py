@@ -11,11 +11,11 @@ from equifuse.o3.features import SIZES, Features, Layout
 from equifuse.o3.irreps import IrrepsLike, as_irreps
 from equifuse.o3.linear import Linear
 from equifuse.o3.products.self_product import SelfProduct
-from equifuse.runtime.dense import mlp
-from equifuse.runtime.features import ScalarLayout
-from equifuse.runtime.options import check_choice, check_count, check_flag
-from equifuse.runtime.tracer import trace
 from equifuse.sequential import Sequential
+from equifuse.tracing.dense import mlp
+from equifuse.tracing.features import ScalarLayout
+from equifuse.tracing.options import check_choice, check_count, check_flag
+from equifuse.tracing.tracer import trace
 
 
 class EquivariantGLU(Block):

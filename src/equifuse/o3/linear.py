@@ -13,9 +13,9 @@ from equifuse.o3.features import Features, Layout
 from equifuse.o3.irreps import EVEN, Irreps, IrrepsLike, as_irreps
 from equifuse.o3.weights import Shape, Weighted, Weights, split_weights, weight_layout, weight_modes
 from equifuse.program import value as v
-from equifuse.runtime import features as runtime
-from equifuse.runtime.features import SymmetryError
-from equifuse.runtime.options import check_choice, check_flag, check_index
+from equifuse.tracing import features as tracing
+from equifuse.tracing.features import SymmetryError
+from equifuse.tracing.options import check_choice, check_flag, check_index
 
 BIAS = -1
 
@@ -44,7 +44,7 @@ def linear(layer: Any, x: Features, weight: Weights, bias: Weights) -> Features:
 
 def linear_layouts(
     irreps_in: Irreps, instructions: Sequence[Instruction], shared: bool, internal: bool
-) -> dict[str, runtime.Layout]:
+) -> dict[str, tracing.Layout]:
     """The inputs of a linear layer, under e3nn's names."""
     weight, bias = (
         weight_layout([ins.path_shape for ins in paths], shared, internal) for paths in _paths_and_biases(instructions)

@@ -10,16 +10,16 @@ from torch import nn
 from equifuse.block import Block, freeze_empty
 from equifuse.o3.features import Features, Layout
 from equifuse.o3.irreps import EVEN, Irreps, IrrepsLike, as_irreps
+from equifuse.o3.length_ratios import RATIOS
 from equifuse.o3.products.layers import TensorProduct, scaling_product
-from equifuse.o3.radial import RATIOS
 from equifuse.program import functions as f
 from equifuse.program.activations import Activation
 from equifuse.program.value import shared
 from equifuse.program.view import View
-from equifuse.runtime.activations import ActivationLike, as_module, traced
-from equifuse.runtime.features import ScalarLayout, Scalars
-from equifuse.runtime.options import check_flag
-from equifuse.runtime.tracer import parameter, trace
+from equifuse.tracing.activations import ActivationLike, as_module, traced
+from equifuse.tracing.features import ScalarLayout, Scalars
+from equifuse.tracing.options import check_flag
+from equifuse.tracing.tracer import parameter, trace
 
 
 def norm_factors(

@@ -12,8 +12,8 @@ from equifuse.o3.features import Features, Layout
 from equifuse.o3.irreps import EVEN, IrrepsLike, as_irreps
 from equifuse.program.functions import rsqrt
 from equifuse.program.value import dot, sum_copies
-from equifuse.runtime.features import Scalars
-from equifuse.runtime.tracer import parameter
+from equifuse.tracing.features import Scalars
+from equifuse.tracing.tracer import parameter
 
 
 class RMSNorm(Block):

@@ -17,9 +17,9 @@ from equifuse.program import value as v
 from equifuse.program.program import Argument
 from equifuse.program.value import Value
 from equifuse.program.view import View
-from equifuse.runtime.features import Features, Layout, Scalars, SharedLayout
-from equifuse.runtime.options import check_flag
-from equifuse.runtime.tracer import parameter
+from equifuse.tracing.features import Features, Layout, Scalars, SharedLayout
+from equifuse.tracing.options import check_flag
+from equifuse.tracing.tracer import parameter
 
 Shape = tuple[int, ...]
 
@@ -91,7 +91,7 @@ class PathWeights:
         pairs = itertools.product(*map(range, matrix.shape))
         order = sorted((matrix.offset + i * matrix.strides[0] + j * matrix.strides[1], i, j) for i, j in pairs)
         positions, sources, targets = zip(*order, strict=True)
-        return v.scatter([(targets, v.gather(self.row, positions) * v.gather(x, sources))], matrix.shape[1])
+        return v.put([(targets, v.take(self.row, positions) * v.take(x, sources))], matrix.shape[1])
 
 
 def split_weights(layer: nn.Module, name: str, given: Weights, shapes: Sequence[Shape]) -> list[PathWeights]:

@@ -20,7 +20,7 @@ from equifuse.pipeline.transforms.plugins import run_factory
 from equifuse.pipeline.transforms.registry import transforms
 from equifuse.pipeline.transforms.sizes import Size
 from equifuse.pipeline.wiring import Stage, Wiring
-from equifuse.runtime.tracer import result_layouts
+from equifuse.tracing.tracer import result_layouts
 
 
 def load(

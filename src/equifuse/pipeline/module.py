@@ -15,10 +15,10 @@ from equifuse.pipeline.specs import Spec
 from equifuse.pipeline.wiring import Part, Stage, Wiring
 from equifuse.runtime import checks
 from equifuse.runtime.call import call, replay
-from equifuse.runtime.features import Features
-from equifuse.runtime.guard import MEMO, Guard, memo_of
-from equifuse.runtime.rules import Equation, Traceable, equation_of, is_fusable
-from equifuse.runtime.tracer import trace
+from equifuse.tracing.features import Features
+from equifuse.tracing.guard import MEMO, Guard, memo_of
+from equifuse.tracing.rules import Equation, Traceable, equation_of, is_fusable
+from equifuse.tracing.tracer import trace
 
 Slots = dict[str, tuple[Any, ...]]  # The tensors of each slot, or its symbolic features.
 

@@ -11,8 +11,8 @@ from equifuse import lorentz, o3
 from equifuse.o3 import Irreps
 from equifuse.pipeline import limits
 from equifuse.pipeline.errors import brief
-from equifuse.runtime.features import Layout, ScalarLayout
-from equifuse.runtime.options import check_count, check_flag
+from equifuse.tracing.features import Layout, ScalarLayout
+from equifuse.tracing.options import check_count, check_flag
 
 # A FeatureSpec, a MultivectorSpec, or a host's own dataclass with the fields of a FeatureSpec.
 Spec = Any

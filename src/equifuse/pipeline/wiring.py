@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from equifuse.pipeline.specs import MultivectorSpec, Spec, layouts_of, rows_of
-from equifuse.runtime.features import Layout
-from equifuse.runtime.tape import Expected
+from equifuse.tracing.features import Layout
+from equifuse.tracing.tape import Expected
 
 Part = tuple[int, ...]  # The positions of some stages, in order.
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from equifuse.program.functions import DERIVATIVES, where
-from equifuse.program.ops import Gather, Map, Mix, Op, Product, Project, Read, Scatter, Shared, Sum
+from equifuse.program.ops import Map, Mix, Op, Product, Project, Put, Read, Shared, Sum, Take
 from equifuse.program.program import Outer, Program, Rows, Total, source
-from equifuse.program.value import Value, add, fill, gather, mix, product, project, scatter, zeros
+from equifuse.program.value import Value, add, fill, mix, product, project, put, take, zeros
 
 
 def backward(program: Program, wanted: Sequence[int], given: Sequence[int]) -> Program:
@@ -46,7 +46,8 @@ def backward(program: Program, wanted: Sequence[int], given: Sequence[int]) -> P
         argument = program.arguments[position]
         if not argument.per_row:
             return Total(argument.shape, tuple(totals[position]))
-        return Rows(argument.shape, tuple(add(zeros(*x.shape), *reads[x.op]) for x in argument.read(position)))
+        blocks = tuple(add(zeros(*x.shape), *reads[x.op]) for x in argument.read(position))
+        return Rows(argument.shape, blocks, argument.index)
 
     arguments = program.arguments + tuple(program.outputs[i].argument for i in given)
     return Program(arguments, tuple(map(gradient, wanted)))
@@ -81,8 +82,8 @@ def _pull_back(y: Value, operand: int, g: Value) -> Value:
             return where(y.args[0], g if operand == 1 else 0, g if operand == 2 else 0)
         case Map(function):
             return DERIVATIVES[function](g, x, y)
-        case Gather(index):
-            return scatter([(index, g)], x.copies)
-        case Scatter(indices):
-            return gather(g, indices[operand])
+        case Take(positions):
+            return put([(positions, g)], x.copies)
+        case Put(targets):
+            return take(g, targets[operand])
     raise AssertionError(f"{y} has no operands")

@@ -11,7 +11,7 @@ from itertools import pairwise
 
 from equifuse.program.view import View
 
-Index = tuple[int, ...]
+Positions = tuple[int, ...]
 Table = tuple[tuple[int, int, int, float], ...]
 
 
@@ -73,28 +73,28 @@ class Map:
 
 
 @dataclass(frozen=True)
-class Gather:
-    """``y[u] = x[index[u]]``: slices, broadcasts and pairs of copies."""
+class Take:
+    """``y[u] = x[positions[u]]``: slices, broadcasts and pairs of copies."""
 
-    index: Index
+    positions: Positions
 
 
 @dataclass(frozen=True)
-class Scatter:
-    """``y[indices[p][u]] += x_p[u]``, from zero: concatenates and sums copies."""
+class Put:
+    """``y[targets[p][u]] += x_p[u]``, from zero: concatenates and sums copies."""
 
-    indices: tuple[Index, ...]
-
-
-Op = Read | Shared | Fill | Mix | Sum | Project | Product | Map | Gather | Scatter
+    targets: tuple[Positions, ...]
 
 
-def progression(index: Index) -> tuple[int, int] | None:
-    """``(start, step)`` if the index is evenly spaced. A broadcast has step 0."""
-    step = index[1] - index[0] if len(index) > 1 else 1
-    return (index[0], step) if all(b - a == step for a, b in pairwise(index)) else None
+Op = Read | Shared | Fill | Mix | Sum | Project | Product | Map | Take | Put
 
 
-def is_partition(indices: tuple[Index, ...], copies: int) -> bool:
-    """Whether a scatter writes each of its copies exactly once."""
-    return sum(map(len, indices)) == copies == len(set().union(*indices))
+def progression(positions: Positions) -> tuple[int, int] | None:
+    """``(start, step)`` if the positions are evenly spaced. A broadcast has step 0."""
+    step = positions[1] - positions[0] if len(positions) > 1 else 1
+    return (positions[0], step) if all(b - a == step for a, b in pairwise(positions)) else None
+
+
+def is_partition(targets: tuple[Positions, ...], copies: int) -> bool:
+    """Whether a put writes each of its copies exactly once."""
+    return sum(map(len, targets)) == copies == len(set().union(*targets))

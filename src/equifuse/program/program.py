@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from equifuse.program.ops import Mix, Product, Read, Shared
 from equifuse.program.value import Value, node
@@ -17,13 +17,23 @@ from equifuse.program.view import View
 
 @dataclass(frozen=True)
 class Argument:
-    """A tensor of shape ``(..., *shape)`` whose rows hold ``blocks`` end to end, or with none, a shared tensor."""
+    """A tensor of shape ``(..., *shape)`` whose rows hold ``blocks`` end to end, or with none, a shared tensor.
+
+    With an ``index``, the position of an :data:`INDEX` argument, it has one leading axis of its own, and the program's
+    row ``r`` reads its row ``index[r]``.
+    """
 
     shape: tuple[int, ...]
     blocks: tuple[tuple[int, int], ...] | None = None
+    index: int | None = None
+    is_index: bool = False
 
     def __post_init__(self) -> None:
-        if self.blocks is not None and sum(copies * dim for copies, dim in self.blocks) != self.size:
+        if (
+            self.blocks is not None
+            and not self.is_index
+            and sum(copies * dim for copies, dim in self.blocks) != self.size
+        ):
             raise ValueError(f"Blocks of shapes {self.blocks} do not fill a row of shape {self.shape}.")
 
     @property
@@ -45,16 +55,21 @@ class Argument:
         return tuple(node(Read(position, start), (), *block) for block, start in zip(blocks, starts, strict=False))
 
 
+#: One int64 for each row. It holds no values, and has no gradient.
+INDEX = Argument((), (), is_index=True)
+
+
 @dataclass(frozen=True)
 class Rows:
-    """A per-row output: its blocks, end to end."""
+    """A per-row output: its blocks, end to end. With an ``index``, row ``r`` is added to its row ``index[r]``."""
 
     shape: tuple[int, ...]
     values: tuple[Value, ...]
+    index: int | None = None
 
     @cached_property
     def argument(self) -> Argument:
-        return Argument(self.shape, tuple(x.shape for x in self.values))
+        return Argument(self.shape, tuple(x.shape for x in self.values), self.index)
 
 
 @dataclass(frozen=True)
@@ -84,7 +99,11 @@ class Total:
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """At least one argument is per row. Programs with equal ``digest`` compute the same function."""
+    """Programs with equal ``digest`` compute the same function.
+
+    The first argument is no index, and at least one is per row and read without an index. An indexed output has as
+    many rows as the arguments that are read through the same index; there is one, if only of shape ``(rows, 0)``.
+    """
 
     arguments: tuple[Argument, ...]
     outputs: tuple[Rows | Total, ...]
@@ -96,8 +115,56 @@ class Program:
 
     @cached_property
     def used(self) -> frozenset[int]:
-        """The positions of the arguments that an output depends on."""
-        return frozenset(position for x in self.values if (position := source(x)) is not None)
+        """The positions of the arguments whose values an output depends on, indices included."""
+        read = {position for x in self.values if (position := source(x)) is not None}
+        through = {x.index for x in (*(self.arguments[i] for i in read), *self.results) if x.index is not None}
+        return frozenset(read | through | self.options.keys())
+
+    @cached_property
+    def indices(self) -> tuple[int, ...]:
+        """The positions of the arguments that are indices."""
+        return tuple(position for position, argument in enumerate(self.arguments) if argument.is_index)
+
+    @cached_property
+    def options(self) -> dict[int, int]:
+        """For each index that chooses weights, the number that its entries must stay below."""
+        views = [view for x in self.values if (view := view_of(x)) is not None]
+        views += [term.matrix for output in self.outputs if isinstance(output, Total) for term in output.terms]
+        choices = sorted((view.choice for view in views if view.choice is not None), reverse=True)
+        return {choice.argument: choice.options for choice in choices}
+
+    @cached_property
+    def counters(self) -> dict[int, int]:
+        """For each index that points to rows, the position of the argument whose first axis counts them."""
+        return {x.index: i for i, x in reversed(list(enumerate(self.arguments))) if x.index is not None}
+
+    def shapes(self, given: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:
+        """The shapes that the arguments, then the outputs, must have, going by the rows of the given ones."""
+        leading = {index: tuple(given[counter])[:1] or (1,) for index, counter in self.counters.items()}
+        direct = self.leading(given[self.first_row_argument])
+        return [x.shape_at(direct if x.index is None else leading[x.index]) for x in self.arguments + self.results]
+
+    def restricted(self, kept: Sequence[int]) -> Program:
+        """The same per-row outputs, from only the arguments at the positions ``kept``, in that order."""
+        position: dict[Any, Any] = {None: None, **{old: new for new, old in enumerate(kept)}}
+
+        def moved_view(view: View) -> View:
+            choice = view.choice and view.choice._replace(argument=position[view.choice.argument])
+            return replace(view, argument=position[view.argument], choice=choice)
+
+        moved: dict[Value, Value] = {}
+        for x in self.values:
+            op = x.op
+            if isinstance(op, Read):
+                op = replace(op, argument=position[op.argument])
+            elif isinstance(op, Shared):
+                op = Shared(moved_view(op.vector))
+            elif isinstance(op, Mix):
+                op = Mix(moved_view(op.matrix))
+            moved[x] = node(op, [moved[arg] for arg in x.args], *x.shape)
+        arguments = tuple(replace(self.arguments[i], index=position[self.arguments[i].index]) for i in kept)
+        outputs = [Rows(y.shape, tuple(moved[x] for x in y.values), position[y.argument.index]) for y in self.outputs]
+        return Program(arguments, tuple(outputs))
 
     @cached_property
     def results(self) -> tuple[Argument, ...]:
@@ -107,7 +174,7 @@ class Program:
     @cached_property
     def first_row_argument(self) -> int:
         """The position of the argument whose leading axes count the rows."""
-        return next(position for position, argument in enumerate(self.arguments) if argument.per_row)
+        return next(position for position, x in enumerate(self.arguments) if x.per_row and x.index is None)
 
     def leading(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The axes that count the rows, from the shape of the first row argument."""
@@ -136,30 +203,20 @@ class Program:
         return read + sum(y.size for y in self.results if y.per_row)
 
 
-def source(x: Value) -> int | None:
-    """The position of the argument that this value's own operation reads, if it reads one."""
+def view_of(x: Value) -> View | None:
+    """The part of a shared argument that this value's own operation reads, if it reads one."""
     match x.op:
-        case Read(argument):
-            return argument
         case Shared(view) | Mix(view):
-            return view.argument
+            return view
     return None
 
 
-def renumbered(outputs: Sequence[Rows], kept: Sequence[int]) -> tuple[Rows, ...]:
-    """The same outputs, for a program that takes only the arguments at the positions ``kept``."""
-    position = {old: new for new, old in enumerate(kept)}
-    moved: dict[Value, Value] = {}
-    for x in in_order(x for output in outputs for x in output.values):
-        op = x.op
-        if isinstance(op, Read):
-            op = replace(op, argument=position[op.argument])
-        elif isinstance(op, Shared):
-            op = Shared(replace(op.vector, argument=position[op.vector.argument]))
-        elif isinstance(op, Mix):
-            op = Mix(replace(op.matrix, argument=position[op.matrix.argument]))
-        moved[x] = node(op, [moved[arg] for arg in x.args], *x.shape)
-    return tuple(Rows(output.shape, tuple(moved[x] for x in output.values)) for output in outputs)
+def source(x: Value) -> int | None:
+    """The position of the argument that this value's own operation reads, if it reads one."""
+    if isinstance(x.op, Read):
+        return x.op.argument
+    view = view_of(x)
+    return None if view is None else view.argument
 
 
 Node = TypeVar("Node", bound="_Node")

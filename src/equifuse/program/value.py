@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from weakref import WeakValueDictionary
 
-from equifuse.program.ops import Fill, Gather, Index, Mix, Op, Product, Project, Scatter, Shared, Sum, Table
+from equifuse.program.ops import Fill, Mix, Op, Positions, Product, Project, Put, Shared, Sum, Table, Take
 from equifuse.program.view import View
 
 Entries = Iterable[tuple[int, int, int, float]]
@@ -112,11 +112,11 @@ def combine(terms: Sequence[tuple[float, Value]]) -> Value:
             constant += c * factor * x.op.number
         else:
             weights[x] += c * factor
-    scatters = [(x, x.op) for x in weights if isinstance(x.op, Scatter)]
-    if len(scatters) > 1:  # The gradients of a value's slices become one concatenation.
-        parts = [(i, p * weights[x]) for x, op in scatters for i, p in zip(op.indices, x.args, strict=True)]
-        rest = [(c, x) for x, c in weights.items() if not isinstance(x.op, Scatter)]
-        return combine([(1.0, scatter(parts, copies)), (constant, fill(1.0, copies, dim)), *rest])
+    puts = [(x, x.op) for x in weights if isinstance(x.op, Put)]
+    if len(puts) > 1:  # The gradients of a value's slices become one concatenation.
+        parts = [(i, p * weights[x]) for x, op in puts for i, p in zip(op.targets, x.args, strict=True)]
+        rest = [(c, x) for x, c in weights.items() if not isinstance(x.op, Put)]
+        return combine([(1.0, put(parts, copies)), (constant, fill(1.0, copies, dim)), *rest])
     weights = {x: c for x, c in weights.items() if c}
     if constant or not weights:
         weights[fill(constant, copies, dim)] = 1.0
@@ -163,58 +163,58 @@ def product(entries: Entries, a: Value, b: Value, dim: int) -> Value:
     return node(Product(table), (a, b), copies, dim)
 
 
-def gather(x: Value, index: Iterable[int]) -> Value:
-    """``y[u] = x[index[u]]``."""
-    index = _index(index, x.copies)
-    if index == tuple(range(x.copies)):
+def take(x: Value, positions: Iterable[int]) -> Value:
+    """``y[u] = x[positions[u]]``."""
+    positions = _positions(positions, x.copies)
+    if positions == tuple(range(x.copies)):
         return x
     if isinstance(x.op, Fill):
-        return fill(x.op.number, len(index), x.dim)
-    if isinstance(x.op, Gather):
-        return gather(x.args[0], [x.op.index[u] for u in index])
-    if isinstance(x.op, Scatter):
-        wanted = set(index)
-        parts = [(i, p) for i, p in zip(x.op.indices, x.args, strict=True) if not wanted.isdisjoint(i)]
+        return fill(x.op.number, len(positions), x.dim)
+    if isinstance(x.op, Take):
+        return take(x.args[0], [x.op.positions[u] for u in positions])
+    if isinstance(x.op, Put):
+        wanted = set(positions)
+        parts = [(i, p) for i, p in zip(x.op.targets, x.args, strict=True) if not wanted.isdisjoint(i)]
         if not parts:
-            return zeros(len(index), x.dim)
+            return zeros(len(positions), x.dim)
         origin = {target: u for u, target in enumerate(parts[0][0])}
         if len(parts) == 1 and len(origin) == parts[0][1].copies and wanted <= origin.keys():
-            return gather(parts[0][1], [origin[u] for u in index])
-    return node(Gather(index), (x,), len(index), x.dim)
+            return take(parts[0][1], [origin[u] for u in positions])
+    return node(Take(positions), (x,), len(positions), x.dim)
 
 
-def scatter(parts: Sequence[tuple[Iterable[int], Value]], copies: int) -> Value:
-    """``y[index[u]] += x[u]`` over one or more pairs ``(index, x)``, starting from zero."""
+def put(parts: Sequence[tuple[Iterable[int], Value]], copies: int) -> Value:
+    """``y[positions[u]] += x[u]`` over one or more pairs ``(positions, x)``, starting from zero."""
     dim = parts[0][1].dim
-    groups: dict[Index, list[Value]] = defaultdict(list)
+    groups: dict[Positions, list[Value]] = defaultdict(list)
     for targets, x in parts:
-        index = _index(targets, copies)
-        if x.shape != (len(index), dim):
-            raise ValueError(f"Cannot place a block of shape {x.shape} in {len(index)} copies of {dim} components.")
-        groups[index].append(x)
-    kept = {index: total for index in sorted(groups) if not (total := add(*groups[index])).is_zero}
+        positions = _positions(targets, copies)
+        if x.shape != (len(positions), dim):
+            raise ValueError(f"Cannot place a block of shape {x.shape} in {len(positions)} copies of {dim} components.")
+        groups[positions].append(x)
+    kept = {positions: total for positions in sorted(groups) if not (total := add(*groups[positions])).is_zero}
     if not kept:
         return zeros(copies, dim)
-    if [u for index in kept for u in index] == list(range(copies)):
+    if [u for positions in kept for u in positions] == list(range(copies)):
         first, *others = kept.values()
         if not others:
             return first
-        if all(isinstance(x.op, Gather) and x.args == first.args for x in kept.values()):
-            return gather(first.args[0], [u for x in kept.values() if isinstance(x.op, Gather) for u in x.op.index])
-    return node(Scatter(tuple(kept)), tuple(kept.values()), copies, dim)
+        if all(isinstance(x.op, Take) and x.args == first.args for x in kept.values()):
+            return take(first.args[0], [u for x in kept.values() if isinstance(x.op, Take) for u in x.op.positions])
+    return node(Put(tuple(kept)), tuple(kept.values()), copies, dim)
 
 
 def concat(values: Sequence[Value]) -> Value:
     """The copies of one or more values, one after another."""
     ends = list(accumulate(x.copies for x in values))
-    return scatter([(range(end - x.copies, end), x) for x, end in zip(values, ends, strict=True)], ends[-1])
+    return put([(range(end - x.copies, end), x) for x, end in zip(values, ends, strict=True)], ends[-1])
 
 
 def split(x: Value, sizes: Sequence[int]) -> list[Value]:
     """Consecutive runs of copies."""
     if sum(sizes) != x.copies:
         raise ValueError(f"Cannot split {x.copies} copies into runs of {list(sizes)}.")
-    return [gather(x, range(end - size, end)) for size, end in zip(sizes, accumulate(sizes), strict=True)]
+    return [take(x, range(end - size, end)) for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
 
 def components(x: Value, chosen: Sequence[int]) -> Value:
@@ -229,7 +229,7 @@ def stack(values: Sequence[Value]) -> Value:
 
 
 def sum_copies(x: Value) -> Value:
-    return scatter([([0] * x.copies, x)], 1)
+    return put([([0] * x.copies, x)], 1)
 
 
 def dot(a: Value, b: Value) -> Value:
@@ -259,7 +259,7 @@ def _common(a: int, b: int, axis: str) -> int:
 
 
 def _stretch(x: Value, copies: int) -> Value:
-    return x if x.copies == copies else gather(x, [0] * copies)
+    return x if x.copies == copies else take(x, [0] * copies)
 
 
 def _unscaled(x: Value) -> tuple[float, Value]:
@@ -275,11 +275,11 @@ def _origin(x: Value, component: int) -> list[tuple[Value, int, float]]:
     return [(x, component, 1.0)]
 
 
-def _index(index: Iterable[int], copies: int) -> Index:
-    index = tuple(map(int, index))
-    if index and not 0 <= min(index) <= max(index) < copies:
-        raise ValueError(f"An index from {min(index)} to {max(index)} does not fit {copies} copies.")
-    return index
+def _positions(positions: Iterable[int], copies: int) -> Positions:
+    positions = tuple(map(int, positions))
+    if positions and not 0 <= min(positions) <= max(positions) < copies:
+        raise ValueError(f"Positions from {min(positions)} to {max(positions)} do not fit {copies} copies.")
+    return positions
 
 
 def _table(entries: Entries) -> Table:

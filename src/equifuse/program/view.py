@@ -4,16 +4,26 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+
+class Choice(NamedTuple):
+    """In each row, the index at ``argument`` picks one of ``options`` views that lie ``stride`` elements apart."""
+
+    argument: int
+    options: int
+    stride: int
 
 
 @dataclass(frozen=True)
 class View:
-    """Part of a contiguous shared argument. It indexes like an array; offset and strides count elements."""
+    """Part of a contiguous shared argument. It is sliced like an array; offset and strides count elements."""
 
     argument: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int = 0
+    choice: Choice | None = None
 
     @classmethod
     def whole(cls, argument: int, shape: tuple[int, ...]) -> View:
@@ -44,7 +54,15 @@ class View:
                 offset += chosen.start * stride
                 kept.append((len(chosen), chosen.step * stride))
         kept += axes
-        return View(self.argument, tuple(n for n, _ in kept), tuple(s for _, s in kept), offset)
+        return View(self.argument, tuple(n for n, _ in kept), tuple(s for _, s in kept), offset, self.choice)
+
+    def chosen(self, axis: int, index: int) -> View:
+        """Without this axis, along which each row picks by the argument at ``index``: weights by species."""
+        if self.choice is not None:
+            raise ValueError("Weights are chosen by one index. For a pair of species, number the pairs.")
+        shape, strides = list(self.shape), list(self.strides)
+        choice = Choice(index, shape.pop(axis), strides.pop(axis))
+        return View(self.argument, tuple(shape), tuple(strides), self.offset, choice)
 
     def reshape(self, *shape: int) -> View:
         """The same elements under another shape. The view must be contiguous."""
@@ -52,4 +70,4 @@ class View:
         contiguous = all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, packed, strict=True))
         if math.prod(shape) != self.size or (self.size and not contiguous):
             raise ValueError(f"Cannot reshape a view of shape {self.shape} and strides {self.strides} to {shape}.")
-        return replace(View.whole(self.argument, shape), offset=self.offset)
+        return replace(View.whole(self.argument, shape), offset=self.offset, choice=self.choice)

@@ -11,10 +11,10 @@ from torch.compiler import is_dynamo_compiling
 
 from equifuse.runtime import checks, choice
 from equifuse.runtime.execute import execute, execute_on_cpu
-from equifuse.runtime.guard import memo_of
-from equifuse.runtime.rules import Equation, Traceable, equation_of
-from equifuse.runtime.tape import Call, Draw, Expected, Parameter, Path, Piece, Run, Tape
-from equifuse.runtime.tracer import record
+from equifuse.tracing.guard import memo_of
+from equifuse.tracing.rules import Equation, Traceable, equation_of
+from equifuse.tracing.tape import Call, Draw, Expected, Parameter, Path, Piece, Run, Tape
+from equifuse.tracing.tracer import record
 
 F = TypeVar("F", bound=Callable[..., Any])
 Signature = tuple[tuple[str, int], ...]  # The name and trailing rank of each input.

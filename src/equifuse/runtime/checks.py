@@ -10,15 +10,11 @@ import torch
 from torch import Tensor
 
 from equifuse.program.program import Program
-from equifuse.runtime.features import Features, Layout, SharedLayout
-from equifuse.runtime.tape import Expected
+from equifuse.tracing.features import Features, Layout, SharedLayout
+from equifuse.tracing.rules import trimmed
+from equifuse.tracing.tape import Expected
 
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-
-
-def trimmed(inputs: Sequence[Any], count: int) -> Sequence[Any]:
-    """Without a surplus of absent inputs, so that ``(multivectors, None)`` can go to a block that takes no scalars."""
-    return inputs[:count] if all(x is None for x in inputs[count:]) else inputs
 
 
 def bind(owner: str, names: Collection[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:

@@ -18,8 +18,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from equifuse.program.program import Program
+from equifuse.program.registry import PROGRAMS, derivative
 from equifuse.runtime import checks, choice
-from equifuse.runtime.registry import PROGRAMS, derivative
 
 Runner = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 

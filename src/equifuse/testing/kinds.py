@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from equifuse.runtime.features import Layout, SharedLayout
-from equifuse.runtime.rules import Equation, Traceable, equation_of
-from equifuse.runtime.tracer import result_layouts
 from equifuse.testing.groups import Element
+from equifuse.tracing.features import Layout, SharedLayout
+from equifuse.tracing.rules import Equation, Traceable, equation_of
+from equifuse.tracing.tracer import result_layouts
 
 _OPEN_CHANNELS = 3  # For a layer that takes any number.
 

@@ -13,7 +13,7 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 
 from equifuse.backends import cache as disk
-from equifuse.backends.cpu.driver import Code
+from equifuse.backends.cpu.codegen.driver import Code
 from equifuse.backends.cpu.target import Target, Tile, host
 
 _LOCK = threading.Lock()
@@ -54,7 +54,7 @@ def build(code: Code, tile: Tile, name: str) -> bytes:
 def _generator() -> str:
     """Identifies everything that turns a description into code."""
     package = Path(__file__).parents[2]
-    sources = [*sorted((package / "backends" / "cpu").glob("*.py")), package / "program" / "functions.py"]
+    sources = [*sorted((package / "backends" / "cpu").rglob("*.py")), package / "program" / "functions.py"]
     return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest() + str(llvm.llvm_version_info)
 
 

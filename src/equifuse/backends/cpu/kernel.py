@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 
 from equifuse.backends.cpu import jit, outputs
-from equifuse.backends.cpu.driver import STEP_WORDS, Driver, Frame, Header
-from equifuse.backends.cpu.plan import plan
-from equifuse.backends.cpu.plan_mixes import Batch, matvecs, other_routines
-from equifuse.backends.cpu.steps import Plan
+from equifuse.backends.cpu.codegen.driver import STEP_WORDS, Driver, Frame, Header
+from equifuse.backends.cpu.planning.plan import Plan
+from equifuse.backends.cpu.planning.rows.mixes import Batch, matvecs, other_routines
+from equifuse.backends.cpu.planning.rows.planner import plan
 from equifuse.backends.cpu.target import Target, Tile
 from equifuse.program.program import Program
 

@@ -1,4 +1,4 @@
-"""Gathers and scatters along one axis, as views, concatenations and sums wherever the index has a pattern.
+"""Gathers and puts along one axis, as views, concatenations and sums wherever the index has a pattern.
 
 No index tensor repeats an entry that carries a gradient, so neither direction needs atomic sums on any device.
 """
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from equifuse.backends.torch.graph import Node, integers, join, window
-from equifuse.program.ops import Index, progression
+from equifuse.program.ops import Positions, progression
 from equifuse.program.view import View
 
 # An index of more runs than this is cheaper as one indexed copy than as a concatenation of views.
@@ -25,7 +25,7 @@ _RUNS = 6
 class Grid(NamedTuple):
     """An index that lists ``distinct`` ``times`` times: as a whole if ``tiled``, else entry by entry."""
 
-    distinct: Index
+    distinct: Positions
     times: int
     tiled: bool
 
@@ -34,7 +34,7 @@ class Grid(NamedTuple):
         return (self.times, other.times) == (len(other.distinct), len(self.distinct)) and self.tiled != other.tiled
 
 
-def grid(index: Index) -> Grid | None:
+def grid(index: Positions) -> Grid | None:
     distinct = tuple(dict.fromkeys(index))
     times = len(index) // len(distinct)
     if times > 1 and index == distinct * times:
@@ -44,7 +44,7 @@ def grid(index: Index) -> Grid | None:
     return None
 
 
-def gather(x: Node, axis: int, length: int, index: Index) -> Node:
+def take(x: Node, axis: int, length: int, index: Positions) -> Node:
     """``y[u] = x[index[u]]`` along an axis of this length."""
     start, step = progression(index) or (0, 0)
     if step == 1:
@@ -55,18 +55,18 @@ def gather(x: Node, axis: int, length: int, index: Index) -> Node:
         table = Node(_unflatten, window(x, axis, length, first, first + len(index) * step), axis, (len(index), step))
         return Node(flatten, window(table, axis + 1, step, start - first, start - first + 1), axis)
     if step < 0:
-        return Node(torch.flip, gather(x, axis, length, index[::-1]), (axis,))
+        return Node(torch.flip, take(x, axis, length, index[::-1]), (axis,))
     if pattern := grid(index):
-        return Node(_repeat, gather(x, axis, length, pattern.distinct), axis, pattern.times, pattern.tiled)
+        return Node(_repeat, take(x, axis, length, pattern.distinct), axis, pattern.times, pattern.tiled)
     if len(runs := _runs(index)) <= _RUNS:
-        return join([gather(x, axis, length, run) for run in runs], axis)
+        return join([take(x, axis, length, run) for run in runs], axis)
     places, times = _distinct_places(index, length)
     return Node(torch.index_select, x if times == 1 else Node(_repeat, x, axis, times, True), axis, integers(places))
 
 
-def scatter(parts: Sequence[tuple[Index, Node]], axis: int, length: int) -> Node:
+def put(parts: Sequence[tuple[Positions, Node]], axis: int, length: int) -> Node:
     """``y[index[u]] += x[u]`` over one or more pairs ``(index, x)``, along an axis of this length, from zero."""
-    layers: list[list[tuple[Index, Node]]] = []  # The parts of a layer have no target in common.
+    layers: list[list[tuple[Positions, Node]]] = []  # The parts of a layer have no target in common.
     taken: list[set[int]] = []
     for index, x in (_without_repeats(index, x, axis) for index, x in parts):
         free = next((i for i, targets in enumerate(taken) if targets.isdisjoint(index)), len(taken))
@@ -96,7 +96,7 @@ def strided(x: Node, whole: tuple[int, ...], view: View) -> Node:
         starts = (offset - offset % max(stride, 1), min(offset, length - count * stride))
         fitting = [s for s in starts if 0 <= s <= length - count * stride and offset - s + extent <= stride]
         if not fitting:
-            return reshaped(gather(flat, 0, size, positions(view)), view.shape)
+            return reshaped(take(flat, 0, size, positions(view)), view.shape)
         start, shape = fitting[0], (*shape, count)
         x = reshaped(window(x, depth, length, start, start + count * stride), (*shape, stride))
         offset, length = offset - start, stride
@@ -112,7 +112,7 @@ def reshaped(x: Node, shape: tuple[int, ...]) -> Node:
     return Node(torch.reshape, x.args[0] if x.function is torch.reshape else x, shape)
 
 
-def positions(view: View) -> Index:
+def positions(view: View) -> Positions:
     """Where each element of a view lies in its tensor."""
     places = [view.offset]
     for count, stride in zip(view.shape, view.strides, strict=True):
@@ -139,8 +139,8 @@ def fold(x: Tensor, axis: int, times: int, tiled: bool) -> Tensor:
     return _unflatten(x, axis, (times, count) if tiled else (count, times)).sum(axis + (not tiled))
 
 
-def _without_repeats(index: Index, x: Node, axis: int) -> tuple[Index, Node]:
-    """The same part of a scatter, with the entries that share a target summed."""
+def _without_repeats(index: Positions, x: Node, axis: int) -> tuple[Positions, Node]:
+    """The same part of a put, with the entries that share a target summed."""
     distinct = tuple(dict.fromkeys(index))
     if len(distinct) == len(index):
         return index, x
@@ -153,8 +153,8 @@ def _without_repeats(index: Index, x: Node, axis: int) -> tuple[Index, Node]:
     return distinct, Node(fold, _place([(places, x)], axis, times * len(distinct)), axis, times, True)
 
 
-def _place(parts: Sequence[tuple[Index, Node]], axis: int, length: int) -> Node:
-    """A scatter in which no target repeats."""
+def _place(parts: Sequence[tuple[Positions, Node]], axis: int, length: int) -> Node:
+    """A put in which no target repeats."""
     combs = [tuple(range(p, length, len(parts))) for p in range(len(parts))]
     if 1 < len(parts) < length and length % len(parts) == 0 and [index for index, _ in parts] == combs:
         return Node(_interleave, axis, *(x for _, x in parts))
@@ -179,7 +179,7 @@ def _place(parts: Sequence[tuple[Index, Node]], axis: int, length: int) -> Node:
     return Node(torch.index_select, join([x for _, x in parts] + zero, axis), axis, index)
 
 
-def _runs(index: Index) -> list[Index]:
+def _runs(index: Positions) -> list[Positions]:
     """The index cut into runs that count up by one or stand still."""
     runs = [[index[0]]]
     for u in index[1:]:
@@ -191,7 +191,7 @@ def _runs(index: Index) -> list[Index]:
     return list(map(tuple, runs))
 
 
-def _distinct_places(index: Sequence[int], length: int) -> tuple[Index, int]:
+def _distinct_places(index: Sequence[int], length: int) -> tuple[Positions, int]:
     """A place of its own for each entry in an axis that is tiled some times, and how many times."""
     seen: Counter[int] = Counter()
     places = []

@@ -57,4 +57,4 @@ def _keeps_copies_whole(x: Value) -> bool:
     """Whether an operation runs as well on either packing: it joins nothing and picks no components."""
     if isinstance(x.op, ops.Product):
         return 1 in (x.dim, *(arg.dim for arg in x.args))
-    return not isinstance(x.op, ops.Project | ops.Scatter)
+    return not isinstance(x.op, ops.Project | ops.Put)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from equifuse.backends.torch import rows
 from equifuse.backends.torch.graph import Node, numbers, window
-from equifuse.backends.torch.indexing import flatten, packed, positions, scatter
+from equifuse.backends.torch.indexing import flatten, packed, positions, put
 from equifuse.program.program import Total
 from equifuse.program.value import Value
 
@@ -35,7 +35,7 @@ def total(output: Total, factors: Sequence[tuple[Node, Node]]) -> Node:
     parts = [(positions(term.matrix), Node(_outer, *pair)) for term, pair in terms if term.matrix.size]
     if not parts:
         return Node(zeros, (), output.shape, numbers(0.0))
-    return Node(_shaped_copy, scatter(parts, 0, output.argument.size), output.shape)
+    return Node(_shaped_copy, put(parts, 0, output.argument.size), output.shape)
 
 
 def zeros(leading: Shape, shape: Shape, like: Tensor) -> Tensor:

@@ -40,7 +40,7 @@ class Scaling(NamedTuple):
 
 def repeats(x: Value) -> Grid:
     """How a value repeats copies. A broadcast counts as tiled, and no repetition does not."""
-    return (isinstance(x.op, ops.Gather) and grid(x.op.index)) or Grid(tuple(range(x.copies)), 1, False)
+    return (isinstance(x.op, ops.Take) and grid(x.op.positions)) or Grid(tuple(range(x.copies)), 1, False)
 
 
 def scaling(x: Value, other: Grid) -> Scaling | None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from equifuse.backends.torch import outputs, patterns, rows, tables
 from equifuse.backends.torch.functions import FUNCTIONS
 from equifuse.backends.torch.graph import Node, Schedule, join, merged, numbers, placeholder, window
-from equifuse.backends.torch.indexing import flatten, gather, grid, packed, reshaped, scatter, strided
+from equifuse.backends.torch.indexing import flatten, grid, packed, put, reshaped, strided, take
 from equifuse.backends.torch.layouts import Layouts
 from equifuse.backends.torch.rewrites import rewrite
 from equifuse.backends.torch.tables import Block
@@ -79,7 +79,7 @@ class _Planner:
                 source, picked = patterns.selection(value)
                 if isinstance(source.op, ops.Read) and source.dim > 1 and source not in self.layouts.mixed:
                     # Cut in the order of the rows, the gradient has their layout. Packed, the rest is read only once.
-                    part = gather(Node(torch.permute, args[0], (1, 2, 0)), 2, source.dim, tuple(picked))
+                    part = take(Node(torch.permute, args[0], (1, 2, 0)), 2, source.dim, tuple(picked))
                     return Node(packed, Node(torch.permute, part, (2, 0, 1)))
                 private = all(self.uses[x] == 1 for x in value.args)
                 if len(args) > 1 and private and (joined := patterns.joined_product(table, value.args, dim)):
@@ -93,10 +93,10 @@ class _Planner:
                 return window(Node(FUNCTIONS[function], operand), 0, len(siblings), k, k + 1)
             case ops.Map(function):
                 return Node(FUNCTIONS[function], *args)
-            case ops.Gather(index):
-                return gather(args[0], 2, value.args[0].copies, index)
-            case ops.Scatter(indices):
-                return scatter(list(self.scatter_parts(indices, value.args)), 2, copies)
+            case ops.Take(index):
+                return take(args[0], 2, value.args[0].copies, index)
+            case ops.Put(indices):
+                return put(list(self.put_parts(indices, value.args)), 2, copies)
 
     def read(self, argument: int, start: int, value: Value) -> Node:
         size, blocks = self.arguments[argument].size, self.arguments[argument].read(argument)
@@ -143,15 +143,15 @@ class _Planner:
                 )
             case ops.Project(table) if [(k, p) for k, p, _, _ in table] == [(k, 0) for k in range(x.dim)]:
                 source, index = x.args[0], tuple(i for _, _, i, _ in table)
-                return [c * d for *_, d in table], gather(self.nodes[source], 0, source.dim, index)
+                return [c * d for *_, d in table], take(self.nodes[source], 0, source.dim, index)
         return (c,), self.nodes[x]
 
-    def scatter_parts(
-        self, indices: tuple[ops.Index, ...], parts: tuple[Value, ...]
-    ) -> Iterator[tuple[ops.Index, Node]]:
+    def put_parts(
+        self, indices: tuple[ops.Positions, ...], parts: tuple[Value, ...]
+    ) -> Iterator[tuple[ops.Positions, Node]]:
         """Neighbours that apply the same function, or mix the same value, do so in one call."""
 
-        def shared_call(part: tuple[ops.Index, Value]) -> object:
+        def shared_call(part: tuple[ops.Positions, Value]) -> object:
             x = part[1]
             if len(x.args) == self.uses[x] == 1 and isinstance(x.op, ops.Map | ops.Mix) and x not in self.of_pairs:
                 return x.op if isinstance(x.op, ops.Map) else x.args
@@ -194,7 +194,7 @@ class _Planner:
         """Each of the copies that a value repeats, once."""
         if (pattern := patterns.repeats(x)).times == 1:
             return Block(self.nodes[x], x.dim)
-        return Block(gather(self.nodes[x.args[0]], 2, x.args[0].copies, pattern.distinct), x.dim)
+        return Block(take(self.nodes[x.args[0]], 2, x.args[0].copies, pattern.distinct), x.dim)
 
     def mix_per_row(self, scaling: patterns.Scaling, matrices: Node, transposed: bool) -> Node:
         """The sum of a scaling over the copies that it repeats: a product with one matrix for each row."""

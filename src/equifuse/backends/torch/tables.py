@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from equifuse.backends.torch.graph import Node, join, numbers, window
-from equifuse.backends.torch.indexing import fold, gather
+from equifuse.backends.torch.indexing import fold, take
 from equifuse.program.ops import Table
 
 # The most pairs of components that a product forms at once. It bounds the memory, at a few more calls.
@@ -53,7 +53,7 @@ def project(table: Table, parts: Sequence[Block], dim: int, rank: int = 3) -> No
         terms: list[Term] = []
         for p, count in counts.items():
             index, coefficients = zip(*(entry for read in segment for entry in read[p]), strict=True)
-            x = gather(parts[p].node, 0, parts[p].dim, index)
+            x = take(parts[p].node, 0, parts[p].dim, index)
             if count > 1 and len(set(coefficients)) > 1:
                 x, coefficients = combine([(coefficients, x)], rank), (1.0,)
             terms.append((coefficients, x if count == 1 else Node(fold, x, 0, count, False)))
@@ -92,7 +92,7 @@ def _pairwise(table: Table, a: Block, b: Block, dim: int, rank: int) -> Node:
     if len(scales) == 1 and b.dim < dim:  # The coefficient goes where there are fewest components.
         b, table = Block(combine([([*scales], b.node)]), b.dim), tuple((k, i, j, 1.0) for k, i, j, _ in table)
     left, right = (  # A lone component broadcasts.
-        x.node if x.dim == 1 else gather(x.node, 0, x.dim, tuple(pair[side] for pair in number))
+        x.node if x.dim == 1 else take(x.node, 0, x.dim, tuple(pair[side] for pair in number))
         for side, x in enumerate((a, b))
     )
     terms = Node(torch.mul, left, right)

@@ -31,7 +31,7 @@ from equifuse.backends.triton.tasks import (
     Task,
     Work,
 )
-from equifuse.program.ops import Gather, Scatter, Shared
+from equifuse.program.ops import Put, Shared, Take
 from equifuse.program.program import Program
 from equifuse.program.view import View
 
@@ -82,10 +82,10 @@ class _Divider:
             case Polynomial(terms) if not strip.args:
                 self.lines[strip] = self.constant(float(sum(c for c, _ in terms)), 1).repeat(strip.copies)
                 self.level[strip] = 0
-            case Gather(index):
+            case Take(index):
                 self.lines[strip], self.level[strip] = self.lines[strip.args[0]][list(index)], self.latest(strip.args)
-            case Scatter(indices):
-                self.lines[strip], self.level[strip] = self.scatter(strip, np.concatenate(indices))
+            case Put(indices):
+                self.lines[strip], self.level[strip] = self.put(strip, np.concatenate(indices))
             case Mixes():
                 self.lines[strip], self.level[strip] = self.mix(strip, strip.op)
             case Polynomial() if fusion.is_long(strip):
@@ -130,7 +130,7 @@ class _Divider:
         reads, writes = (np.stack([self.lines[x] for x in group]) for group in (inputs, results))
         self.tasks.append(Apply(self.level[results[0]], reads, writes, formula, coefficients))
 
-    def scatter(self, strip: Strip, targets: Lines) -> tuple[Lines, int]:
+    def put(self, strip: Strip, targets: Lines) -> tuple[Lines, int]:
         terms = by_target(targets, np.concatenate([self.lines[x] for x in strip.args]), strip.copies, ZERO)
         lines, level, summed = terms[0].copy(), self.latest(strip.args), np.flatnonzero(np.bincount(targets) > 1)
         if len(summed):

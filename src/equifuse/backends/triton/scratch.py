@@ -34,7 +34,7 @@ def allocate(work: Work) -> Work:
 
 
 def _matrices(work: Work) -> Iterator[Lines]:
-    """Results come first: they must be consecutive, while an operand that is not can be gathered."""
+    """Results come first: they must be consecutive, while an operand that is not can be taken."""
     yield from (task.writes.ravel() for task in work.tasks if isinstance(task, LibraryMix))
     for task in work.tasks:
         if isinstance(task, LibraryMix | LibraryOuter):

@@ -17,9 +17,9 @@ from equifuse.hosts.calls import tapes_for
 from equifuse.program.program import Argument
 from equifuse.program.value import Value
 from equifuse.runtime.call import play
-from equifuse.runtime.features import Features, Layout
-from equifuse.runtime.rules import Equation
-from equifuse.runtime.tracer import trace
+from equifuse.tracing.features import Features, Layout
+from equifuse.tracing.rules import Equation
+from equifuse.tracing.tracer import trace
 
 
 @dataclass(frozen=True)

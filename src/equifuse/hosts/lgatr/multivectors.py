@@ -23,9 +23,9 @@ from equifuse.lorentz.nonlinearity import scalar_gate
 from equifuse.lorentz.norm import layer_norm
 from equifuse.lorentz.pair import Pair, pair_layouts, trace_pair
 from equifuse.program import value as v
-from equifuse.runtime.features import ScalarLayout, Scalars
-from equifuse.runtime.rules import Equation
-from equifuse.runtime.tracer import parameter, trace
+from equifuse.tracing.features import ScalarLayout, Scalars
+from equifuse.tracing.rules import Equation
+from equifuse.tracing.tracer import parameter, trace
 
 
 class _Pair(Fused):

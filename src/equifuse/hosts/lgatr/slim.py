@@ -16,9 +16,9 @@ from equifuse.program import value as v
 from equifuse.program.functions import absolute, rsqrt
 from equifuse.program.program import Argument
 from equifuse.program.value import Value
-from equifuse.runtime.features import Features, Layout, ScalarLayout, Scalars
-from equifuse.runtime.rules import Equation
-from equifuse.runtime.tracer import dropout_mask, parameter, trace
+from equifuse.tracing.features import Features, Layout, ScalarLayout, Scalars
+from equifuse.tracing.rules import Equation
+from equifuse.tracing.tracer import dropout_mask, parameter, trace
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Vectors(Features):
         return self.value.copies
 
     def __getitem__(self, key: slice) -> Vectors:
-        return Vectors(v.gather(self.value, range(len(self))[key]))
+        return Vectors(v.take(self.value, range(len(self))[key]))
 
     def __add__(self, other: Vectors) -> Vectors:
         return Vectors(self.value + other.value)

@@ -18,10 +18,10 @@ from equifuse.o3.irreps import Irreps, IrrepsLike, as_irreps
 from equifuse.o3.linear import Linear
 from equifuse.o3.products.self_product import SelfProduct
 from equifuse.o3.rms_norm import RMSNorm
-from equifuse.runtime.activations import NAMED
-from equifuse.runtime.options import check_choice, check_count, check_flag
-from equifuse.runtime.tracer import trace
 from equifuse.sequential import Sequential
+from equifuse.tracing.activations import NAMED
+from equifuse.tracing.options import check_choice, check_count, check_flag
+from equifuse.tracing.tracer import trace
 
 VARIANTS = (
     "basic",

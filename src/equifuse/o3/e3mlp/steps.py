@@ -9,12 +9,12 @@ from equifuse.block import Block, freeze_empty
 from equifuse.o3.features import Features, Layout
 from equifuse.o3.gate import Gate
 from equifuse.o3.irreps import EVEN, ODD, Irrep, Irreps, selected
+from equifuse.o3.length_ratios import ratio
 from equifuse.o3.linear import Linear
-from equifuse.o3.radial import ratio
-from equifuse.runtime.activations import NAMED
-from equifuse.runtime.dense import mlp
-from equifuse.runtime.features import ScalarLayout, Scalars
-from equifuse.runtime.tracer import parameter, trace
+from equifuse.tracing.activations import NAMED
+from equifuse.tracing.dense import mlp
+from equifuse.tracing.features import ScalarLayout, Scalars
+from equifuse.tracing.tracer import parameter, trace
 
 
 def _is_scalar(ir: Irrep) -> bool:

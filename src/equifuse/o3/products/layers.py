@@ -17,8 +17,8 @@ from equifuse.o3.products.saved_tables import SavedTables
 from equifuse.o3.products.signs import right_reads_table
 from equifuse.o3.weights import Weighted, Weights, weight_modes
 from equifuse.runtime.call import call
-from equifuse.runtime.features import SymmetryError
-from equifuse.runtime.options import check_choice, check_index
+from equifuse.tracing.features import SymmetryError
+from equifuse.tracing.options import check_choice, check_index
 
 Variances = Sequence[float] | Tensor | None
 

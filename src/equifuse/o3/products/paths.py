@@ -12,8 +12,8 @@ from equifuse.o3.clebsch_gordan import Degrees, couple, entries, factor
 from equifuse.o3.features import Features, Layout
 from equifuse.o3.irreps import Irreps
 from equifuse.o3.weights import PathWeights, Shape, Weights, split_weights, weight_layout
-from equifuse.program.value import Value, add, concat, gather, scatter, split, sum_copies, zeros
-from equifuse.runtime import features as runtime
+from equifuse.program.value import Value, add, concat, put, split, sum_copies, take, zeros
+from equifuse.tracing import features as tracing
 
 # What one more mix in a program is worth, in multiply-adds per row: it takes time to build and to enter.
 _MIX_OVERHEAD = 500
@@ -60,7 +60,7 @@ def tensor_product(layer: Any, x: Features, y: Features, weight: Weights, signs:
 
 def product_layouts(
     irreps_in1: Irreps, irreps_in2: Irreps, instructions: Sequence[Instruction], shared: bool, internal: bool
-) -> dict[str, runtime.Layout]:
+) -> dict[str, tracing.Layout]:
     """The inputs of a tensor product, under e3nn's names."""
     weight = weight_layout(_weight_shapes(instructions), shared, internal)
     return {"x": Layout(irreps_in1), "y": Layout(irreps_in2), "weight": weight}
@@ -130,11 +130,11 @@ def _uvw(degrees: Degrees, x: Value, y: Value, w: PathWeights | None) -> Value:
     if on_product <= min(on_x, on_y):
         return w.mix(w.view.reshape(u * v, n), couple(degrees, *_pairs(x, y, product(range(u), range(v)))))
     if on_x <= on_y:
-        z = couple(degrees, w.mix(w.view.reshape(u, v * n), x), gather(y, [j for j in range(v) for _ in range(n)]))
+        z = couple(degrees, w.mix(w.view.reshape(u, v * n), x), take(y, [j for j in range(v) for _ in range(n)]))
     else:
         mixed = concat([w.mix(w.view[i], y) for i in range(u)])
-        z = couple(degrees, gather(x, [i for i in range(u) for _ in range(n)]), mixed)
-    return scatter([([i % n for i in range(z.copies)], z)], n)
+        z = couple(degrees, take(x, [i for i in range(u) for _ in range(n)]), mixed)
+    return put([([i % n for i in range(z.copies)], z)], n)
 
 
 def _uvuv(degrees: Degrees, x: Value, y: Value, w: PathWeights | None) -> Value:
@@ -151,7 +151,7 @@ def _upper_mixed(degrees: Degrees, x: Value, y: Value, w: PathWeights | None) ->
 
 def _pairs(x: Value, y: Value, pairs: Iterable[tuple[int, ...]]) -> tuple[Value, Value]:
     left, right = zip(*pairs, strict=True)
-    return gather(x, left), gather(y, right)
+    return take(x, left), take(y, right)
 
 
 class Mode(NamedTuple):

@@ -15,7 +15,7 @@ from equifuse.o3.products.signs import SignReader, Signs, reads_table, table_nam
 from equifuse.program.functions import where
 from equifuse.program.value import Value, shared
 from equifuse.runtime import choice
-from equifuse.runtime.tracer import assume, parameter, watch
+from equifuse.tracing.tracer import assume, parameter, watch
 
 
 class SavedTables(nn.Module):

@@ -7,8 +7,8 @@ from equifuse.o3.features import Features, Layout
 from equifuse.o3.irreps import Irreps, distinct
 from equifuse.o3.linear import Linear
 from equifuse.o3.products.layers import TensorProduct, allowed_paths
-from equifuse.runtime.options import check_count
-from equifuse.runtime.tracer import trace
+from equifuse.tracing.options import check_count
+from equifuse.tracing.tracer import trace
 
 
 class SelfProduct(Block):

@@ -32,7 +32,7 @@ from equifuse.pipeline.options import (
 from equifuse.pipeline.specs import MultivectorSpec, Spec, describe, global_irreps, layouts_of, parse_irreps, rows_of
 from equifuse.pipeline.transforms import sizes
 from equifuse.pipeline.transforms.joins import Add, Concat
-from equifuse.runtime.activations import NAMED
+from equifuse.tracing.activations import NAMED
 
 Options = dict[str, Any]
 

@@ -8,7 +8,7 @@ from functools import reduce
 from typing import Any
 
 from equifuse.block import Block
-from equifuse.runtime.features import Layout
+from equifuse.tracing.features import Layout
 
 
 class _Join(Block):

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable
 
-from equifuse.backends.cpu.driver import SCRATCH
-from equifuse.backends.cpu.fusion import fuse
-from equifuse.backends.cpu.moves import Clear, Transfer
-from equifuse.backends.cpu.plan_loops import overwrites, plan_loop
-from equifuse.backends.cpu.plan_mixes import Batch, MixPlanner
-from equifuse.backends.cpu.plan_totals import TotalPlanner
-from equifuse.backends.cpu.prefetch import plan_prefetches
-from equifuse.backends.cpu.schedule import Chunk, Members, Start, Task, schedule
-from equifuse.backends.cpu.steps import Plan, Step
+from equifuse.backends.cpu.codegen.driver import SCRATCH
+from equifuse.backends.cpu.codegen.moves import Clear, Transfer
+from equifuse.backends.cpu.planning.plan import Plan, Step
+from equifuse.backends.cpu.planning.rows.fusion import fuse
+from equifuse.backends.cpu.planning.rows.loops import overwrites, plan_loop
+from equifuse.backends.cpu.planning.rows.mixes import Batch, MixPlanner
+from equifuse.backends.cpu.planning.rows.prefetch import plan_prefetches
+from equifuse.backends.cpu.planning.rows.schedule import Chunk, Members, Start, Task, schedule
+from equifuse.backends.cpu.planning.rows.totals import TotalPlanner
 from equifuse.backends.cpu.target import Tile
 from equifuse.backends.strips import Accumulation, Strip, lower
 from equifuse.program.program import Program

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Literal
 
-from equifuse.backends.cpu.driver import Context, Prefetcher, Routine
-from equifuse.backends.cpu.emit import Function, Int, Pointer, Real
-from equifuse.backends.cpu.mathlib import FUNCTIONS
+from equifuse.backends.cpu.codegen.driver import Context, Prefetcher, Routine
+from equifuse.backends.cpu.codegen.emit import Function, Int, Pointer, Real
+from equifuse.backends.cpu.codegen.mathlib import FUNCTIONS
 from equifuse.backends.cpu.target import Tile
 from equifuse.backends.strips import Polynomial
 from equifuse.program.ops import Map

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Container, Hashable, Iterator, Sequence
 
-from equifuse.backends.cpu.fusion import Fused
-from equifuse.backends.cpu.loops import Access, Instruction, Loop, cost
-from equifuse.backends.cpu.schedule import needs_zeros, owner
-from equifuse.backends.cpu.steps import Plan, Step
+from equifuse.backends.cpu.codegen.loops import Access, Instruction, Loop, cost
+from equifuse.backends.cpu.planning.plan import Plan, Step
+from equifuse.backends.cpu.planning.rows.fusion import Fused
+from equifuse.backends.cpu.planning.rows.schedule import needs_zeros, owner
 from equifuse.backends.strips import Polynomial, Strip
-from equifuse.program.ops import Gather, Index, Map, Shared, progression
+from equifuse.program.ops import Map, Positions, Shared, Take, progression
 
 
 def overwrites(fused: Fused, strips: Sequence[Strip], dying: Container[Hashable]) -> Iterator[tuple[Strip, Strip]]:
     """Results of a loop, each with an operand whose memory it can take, which saves fetching another buffer."""
     inside = set(strips)
     last_reader = {x: strip for strip in strips for x in strip.args if x not in inside}
-    gathered = {owner(x) for x in last_reader if isinstance(x.op, Gather)}  # Other copies still read these.
-    free = {x: reader for x, reader in last_reader.items() if x in dying and x not in gathered}
+    taken = {owner(x) for x in last_reader if isinstance(x.op, Take)}  # Other copies still read these.
+    free = {x: reader for x, reader in last_reader.items() if x in dying and x not in taken}
     spent: list[Strip] = []
     for strip in strips:
         spent += [x for x in dict.fromkeys(strip.args) if free.get(x) is strip]
@@ -31,7 +31,7 @@ def plan_loop(plan: Plan, fused: Fused, strips: Sequence[Strip]) -> None:
     code: list[Instruction] = []
     known: dict[Strip, int | Access] = {}
 
-    def access(strip: Strip, index: Index = (0,)) -> Access:
+    def access(strip: Strip, index: Positions = (0,)) -> Access:
         word = len(record)
         record.append(plan.line(strip, index[0]))
         match progression(index):
@@ -49,7 +49,7 @@ def plan_loop(plan: Plan, fused: Fused, strips: Sequence[Strip]) -> None:
         if isinstance(x.op, Polynomial) and not x.args:
             code.append(Instruction(x.op, (), None, False))
             return len(code) - 1
-        return access(x.args[0], x.op.index) if isinstance(x.op, Gather) else access(x)
+        return access(x.args[0], x.op.positions) if isinstance(x.op, Take) else access(x)
 
     for strip in strips:
         assert isinstance(strip.op, Polynomial | Map)

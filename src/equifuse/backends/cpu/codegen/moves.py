@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal
 
-from equifuse.backends.cpu.driver import Context, Prefetcher, Routine
-from equifuse.backends.cpu.emit import Function, Int, Pointer, Real
+from equifuse.backends.cpu.codegen.driver import Context, Prefetcher, Routine
+from equifuse.backends.cpu.codegen.emit import Function, Int, Pointer, Real
 from equifuse.backends.cpu.target import Tile
 
 

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from equifuse.backends.cpu.fusion import Fused
+from equifuse.backends.cpu.planning.rows.fusion import Fused
 from equifuse.backends.cpu.target import Tile
 from equifuse.backends.strips import Accumulation, Column, Mixes, Strip
-from equifuse.program.ops import Gather, Scatter, is_partition
+from equifuse.program.ops import Put, Take, is_partition
 from equifuse.program.program import in_order
 
 
@@ -32,7 +32,7 @@ class Members:
 
 @dataclass(frozen=True)
 class Start:
-    """Zero a scatter before its parts are added."""
+    """Zero a put before its parts are added."""
 
     strip: Strip
 
@@ -49,14 +49,14 @@ class Task:
 
 def owner(strip: Strip) -> Strip:
     """The strip whose memory holds this one."""
-    while isinstance(strip.op, Gather):
+    while isinstance(strip.op, Take):
         strip = strip.args[0]
     return strip
 
 
-def needs_zeros(scatter: Strip) -> bool:
-    assert isinstance(scatter.op, Scatter)
-    return not is_partition(scatter.op.indices, scatter.copies)
+def needs_zeros(put: Strip) -> bool:
+    assert isinstance(put.op, Put)
+    return not is_partition(put.op.targets, put.copies)
 
 
 def schedule(fused: Fused, widths: Sequence[int], tile: Tile) -> list[Task]:
@@ -80,7 +80,7 @@ def schedule(fused: Fused, widths: Sequence[int], tile: Tile) -> list[Task]:
     for strip in lowered.strips:
         if isinstance(strip.op, Mixes):
             add(strip, strip.args, [strip])
-        elif isinstance(strip.op, Scatter) and needs_zeros(strip):
+        elif isinstance(strip.op, Put) and needs_zeros(strip):
             starts[strip] = add(Start(strip), (), [strip])
     for loop in fused.loops:
         inside = set(loop)

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Literal, NamedTuple
 
-from equifuse.backends.cpu.driver import SCRATCH
-from equifuse.backends.cpu.matmul import Matmul, encode
-from equifuse.backends.cpu.steps import Matrix, Plan, Step
+from equifuse.backends.cpu.codegen.driver import SCRATCH
+from equifuse.backends.cpu.codegen.matmul import Matmul, encode
+from equifuse.backends.cpu.planning.plan import Matrix, Plan, Step
 
 
 class Term(NamedTuple):

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from equifuse.backends.cpu.matmul import Matmul
-from equifuse.backends.cpu.moves import Transfer
-from equifuse.backends.cpu.scratch import CACHE_LINE
-from equifuse.backends.cpu.steps import Plan, Step
+from equifuse.backends.cpu.codegen.matmul import Matmul
+from equifuse.backends.cpu.codegen.moves import Transfer
+from equifuse.backends.cpu.planning.plan import Plan, Step
+from equifuse.backends.cpu.planning.scratch import CACHE_LINE
 
 
 def plan_prefetches(plan: Plan, sizes: Sequence[int]) -> None:

@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
-from equifuse.backends.cpu.emit import Real
+from equifuse.backends.cpu.codegen.emit import Real
 from equifuse.program.functions import root_floor
 
 _LN2 = math.log(2)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from equifuse.backends.cpu.driver import Context, Prefetcher, Routine
-from equifuse.backends.cpu.emit import Function, Variable
+from equifuse.backends.cpu.codegen.driver import Context, Prefetcher, Routine
+from equifuse.backends.cpu.codegen.emit import Function, Variable
 from equifuse.backends.cpu.target import Tile
 
 _HEAD_WORDS, _TERM_WORDS = 6, 7

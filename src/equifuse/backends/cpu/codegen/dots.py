@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from equifuse.backends.cpu.driver import Context, Routine
-from equifuse.backends.cpu.emit import Function, Pointer, Real, Variable
+from equifuse.backends.cpu.codegen.driver import Context, Routine
+from equifuse.backends.cpu.codegen.emit import Function, Pointer, Real, Variable
 
 
 @dataclass(frozen=True)

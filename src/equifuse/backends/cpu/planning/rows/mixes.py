@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from enum import Enum, auto
 
-from equifuse.backends.cpu.driver import SCRATCH, Routine
-from equifuse.backends.cpu.matmul import Matmul, blocks, encode
-from equifuse.backends.cpu.matvec import Matvec
-from equifuse.backends.cpu.moves import Copy
-from equifuse.backends.cpu.plan_products import Term, multiply
-from equifuse.backends.cpu.steps import Matrix, Plan, Step
+from equifuse.backends.cpu.codegen.driver import SCRATCH, Routine
+from equifuse.backends.cpu.codegen.matmul import Matmul, blocks, encode
+from equifuse.backends.cpu.codegen.matvec import Matvec
+from equifuse.backends.cpu.codegen.moves import Copy
+from equifuse.backends.cpu.planning.plan import Matrix, Plan, Step
+from equifuse.backends.cpu.planning.rows.products import Term, multiply
 from equifuse.backends.cpu.target import Tile
 from equifuse.backends.strips import Mixes, Strip
 from equifuse.program.ops import Mix, Shared

@@ -11,15 +11,14 @@ from typing import Any
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
-from equifuse.program.program import Argument, Program, Rows, renumbered
+from equifuse.program import registry
+from equifuse.program.program import Argument, Program, Rows
 from equifuse.program.view import View
-from equifuse.runtime import registry
-from equifuse.runtime.checks import trimmed
-from equifuse.runtime.features import Features, Layout, ScalarLayout, Scalars
-from equifuse.runtime.guard import Guard
-from equifuse.runtime.rules import Equation, Traceable, equation_of, is_fusable
-from equifuse.runtime.tape import Call, Draw, Expected, Parameter, Path, Piece, Run, Tape
-from equifuse.runtime.values import NoValues
+from equifuse.tracing.features import Features, Layout, ScalarLayout, Scalars
+from equifuse.tracing.guard import Guard
+from equifuse.tracing.rules import Equation, Traceable, equation_of, is_fusable, trimmed
+from equifuse.tracing.tape import Call, Draw, Expected, Parameter, Path, Piece, Run, Tape
+from equifuse.tracing.values import NoValues
 
 Like = Layout | tuple[Layout | None, ...]
 
@@ -220,7 +219,7 @@ class _Tracer:
         kept = sorted(whole.used | self.unread() if last else whole.used)
         if not any(self.arguments[i].per_row for i in kept):
             kept.append(whole.first_row_argument)
-        program = Program(tuple(self.arguments[i] for i in kept), renumbered(outputs, kept))
+        program = whole.restricted(kept)
         self.steps.append(Run(registry.register(program), tuple(self.sources[i] for i in kept)))
         slots = iter(range(self.slots, self.slots + len(present)))
         self.slots += len(present)

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from equifuse.backends.cpu.loops import cost, is_long
+from equifuse.backends.cpu.codegen.loops import cost, is_long
 from equifuse.backends.strips import Lowered, Mixes, Polynomial, Strip
-from equifuse.program.ops import Gather, Index, Map, Scatter, Shared, progression
+from equifuse.program.ops import Map, Positions, Put, Shared, Take, progression
 from equifuse.program.program import in_order
 
 # LLVM's time grows faster than a loop's length, and short loops recur, so that they are compiled once.
@@ -25,17 +25,17 @@ class Fused:
     lowered: Lowered
     loops: list[list[Strip]]
     stored: set[Strip]  # The members of loops that something outside their loop reads.
-    parts: dict[Strip, tuple[Strip, Index]]  # The members of loops that go straight into a scatter.
+    parts: dict[Strip, tuple[Strip, Positions]]  # The members of loops that go straight into a put.
 
 
 def is_computed(strip: Strip) -> bool:
-    """Whether a loop computes the strip. Constants and gathers are instead read by each loop that uses them."""
+    """Whether a loop computes the strip. Constants and takes are instead read by each loop that uses them."""
     return isinstance(strip.op, Map) or (isinstance(strip.op, Polynomial) and bool(strip.args))
 
 
 def is_slice(strip: Strip) -> bool:
     """Whether the strip is consecutive lines of another, and so needs no memory of its own."""
-    return isinstance(strip.op, Gather) and progression(strip.op.index) == (strip.op.index[0], 1)
+    return isinstance(strip.op, Take) and progression(strip.op.positions) == (strip.op.positions[0], 1)
 
 
 def fuse(lowered: Lowered) -> Fused:
@@ -49,24 +49,24 @@ def fuse(lowered: Lowered) -> Fused:
     return Fused(replace(lowered, strips=tuple(strips)), loops, home.keys() & {*roots, *outside}, parts)
 
 
-def _materialise(lowered: Lowered) -> tuple[Lowered, dict[Strip, tuple[Strip, Index]]]:
+def _materialise(lowered: Lowered) -> tuple[Lowered, dict[Strip, tuple[Strip, Positions]]]:
     """Put a copying strip before each use that needs memory of something that has none."""
     copies: dict[Strip, Strip] = {}
-    parts: dict[Strip, tuple[Strip, Index]] = {}
+    parts: dict[Strip, tuple[Strip, Positions]] = {}
 
     def copy(x: Strip) -> Strip:
         return Strip(_IDENTITY, (x,), x.copies, x.origin)
 
     def in_memory(x: Strip) -> Strip:
-        if not isinstance(x.op, Shared | Polynomial | Gather) or is_computed(x) or is_slice(x):
+        if not isinstance(x.op, Shared | Polynomial | Take) or is_computed(x) or is_slice(x):
             return x
         return copies.setdefault(x, copy(x))
 
     for strip in lowered.strips:
-        if isinstance(strip.op, Scatter):
+        if isinstance(strip.op, Put):
             strip.args = tuple(map(copy, strip.args))
-            parts.update({part: (strip, index) for part, index in zip(strip.args, strip.op.indices, strict=True)})
-        elif isinstance(strip.op, Gather):
+            parts.update({part: (strip, index) for part, index in zip(strip.args, strip.op.targets, strict=True)})
+        elif isinstance(strip.op, Take):
             strip.args = (in_memory(strip.args[0]),)
         elif isinstance(strip.op, Mixes):
             count = len(strip.op.terms)

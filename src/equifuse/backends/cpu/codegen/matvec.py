@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
-from equifuse.backends.cpu.driver import Context, Routine
-from equifuse.backends.cpu.emit import Function, Int, Pointer, Real, Variable
-from equifuse.backends.cpu.moves import transpose
+from equifuse.backends.cpu.codegen.driver import Context, Routine
+from equifuse.backends.cpu.codegen.emit import Function, Int, Pointer, Real, Variable
+from equifuse.backends.cpu.codegen.moves import transpose
 
 _SUMS = 8  # Vectors of results in flight.
 

@@ -10,9 +10,9 @@ from torch import nn
 from equifuse.program import functions
 from equifuse.program.activations import ACTIVATIONS, Activation, leaky_relu
 from equifuse.program.value import mix
-from equifuse.runtime.features import Features, Scalars
-from equifuse.runtime.rules import RULES, Equation, equation_of, rule
-from equifuse.runtime.tracer import dropout_mask, parameter, trace
+from equifuse.tracing.features import Features, Scalars
+from equifuse.tracing.rules import RULES, Equation, equation_of, rule
+from equifuse.tracing.tracer import dropout_mask, parameter, trace
 
 
 def _softplus(module: nn.Softplus) -> Activation:

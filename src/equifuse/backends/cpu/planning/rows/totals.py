@@ -9,12 +9,12 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable
 
-from equifuse.backends.cpu.dots import Dots
-from equifuse.backends.cpu.driver import SCRATCH
-from equifuse.backends.cpu.matmul import blocks, encode
-from equifuse.backends.cpu.moves import Copy, Turn
-from equifuse.backends.cpu.plan_products import Term, multiply
-from equifuse.backends.cpu.steps import Matrix, Plan, Step
+from equifuse.backends.cpu.codegen.dots import Dots
+from equifuse.backends.cpu.codegen.driver import SCRATCH
+from equifuse.backends.cpu.codegen.matmul import blocks, encode
+from equifuse.backends.cpu.codegen.moves import Copy, Turn
+from equifuse.backends.cpu.planning.plan import Matrix, Plan, Step
+from equifuse.backends.cpu.planning.rows.products import Term, multiply
 from equifuse.backends.strips import Accumulation, Strip
 from equifuse.program.view import View
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
-from equifuse.backends.cpu.emit import Function, Int, Pointer, Variable
+from equifuse.backends.cpu.codegen.emit import Function, Int, Pointer, Variable
 from equifuse.backends.cpu.target import Tile
 
 SCRATCH = -1  # Where a record names a tensor, this names the thread's own scratch memory.

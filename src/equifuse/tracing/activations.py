@@ -12,11 +12,11 @@ from torch.nn import functional
 
 from equifuse.program.activations import ACTIVATIONS, Activation
 from equifuse.program.value import Value
-from equifuse.runtime.features import ScalarLayout, Scalars
-from equifuse.runtime.options import check_choice
-from equifuse.runtime.rules import RULES, Equation, is_fusable
-from equifuse.runtime.torch_rules import activation_of
-from equifuse.runtime.tracer import trace, watch
+from equifuse.tracing.features import ScalarLayout, Scalars
+from equifuse.tracing.options import check_choice
+from equifuse.tracing.rules import RULES, Equation, is_fusable
+from equifuse.tracing.torch_rules import activation_of
+from equifuse.tracing.tracer import trace, watch
 
 ActivationLike = str | Callable[[Tensor], Tensor]
 

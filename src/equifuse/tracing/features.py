@@ -221,7 +221,7 @@ class Scalars(Features):
 
     def __getitem__(self, key: int | slice) -> Scalars:
         chosen = range(len(self))[key]
-        return Scalars(v.gather(self.value, [chosen] if isinstance(chosen, int) else chosen))
+        return Scalars(v.take(self.value, [chosen] if isinstance(chosen, int) else chosen))
 
     def split(self, sizes: Sequence[int]) -> list[Scalars]:
         return [Scalars(part) for part in v.split(self.value, sizes)]

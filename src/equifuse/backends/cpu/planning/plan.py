@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from equifuse.backends.cpu.driver import Routine
-from equifuse.backends.cpu.scratch import Scratch
+from equifuse.backends.cpu.codegen.driver import Routine
+from equifuse.backends.cpu.planning.scratch import Scratch
 from equifuse.backends.cpu.target import Tile
 from equifuse.backends.strips import Strip
-from equifuse.program.ops import Gather
+from equifuse.program.ops import Take
 from equifuse.program.view import View
 
 
@@ -31,7 +31,7 @@ class Matrix(NamedTuple):
 
 @dataclass
 class Plan:
-    """See :class:`equifuse.backends.cpu.driver.Header` for when each table runs."""
+    """See :class:`equifuse.backends.cpu.codegen.driver.Header` for when each table runs."""
 
     tile: Tile
     scratch: Scratch = field(default_factory=Scratch)
@@ -47,8 +47,8 @@ class Plan:
 
     def line(self, strip: Strip, copy: int = 0) -> int:
         """Where a copy of a live strip lies in the scratch memory."""
-        while isinstance(strip.op, Gather):
-            copy = strip.op.index[copy]
+        while isinstance(strip.op, Take):
+            copy = strip.op.positions[copy]
             strip = strip.args[0]
         return self.scratch.live[strip] + copy * self.tile.line
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from equifuse.runtime.features import Layout
+from equifuse.tracing.features import Layout
 
 
 class Equation(NamedTuple):
@@ -58,6 +58,11 @@ def equation_of(module: nn.Module) -> Equation | None:
     # A subclass that overrides the call alone no longer computes the equation that it inherits.
     nearest = next(names for base in kind.__mro__ if _CALL_OR_EQUATION & (names := vars(base).keys()))
     return module.equation() if "trace" in nearest or "equation" in nearest else None
+
+
+def trimmed(inputs: Sequence[Any], count: int) -> Sequence[Any]:
+    """Without a surplus of absent inputs, so that ``(multivectors, None)`` can go to a block that takes no scalars."""
+    return inputs[:count] if all(x is None for x in inputs[count:]) else inputs
 
 
 def hook_tables(module: nn.Module) -> list[dict[int, Any]]:

@@ -1,0 +1,1 @@
+"""Code generation: the routines that plans call, and the driver that calls them."""
