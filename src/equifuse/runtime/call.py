@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from equifuse.program.registry import PROGRAMS
 from equifuse.runtime import checks, choice
 from equifuse.runtime.execute import execute, execute_on_cpu
 from equifuse.tracing.guard import memo_of
@@ -152,7 +153,7 @@ def _run(module: nn.Module, tape: Tape, step: Run, slots: list[Any]) -> Sequence
         return results
     dtype, device = tensors[0].dtype, tensors[0].device
     if dtype not in checks.FLOATS or any(x.dtype is not dtype or x.device != device for x in tensors):
-        tensors = checks.unify(tape.owner, [_name(tape, source) for source in sources], tensors)
+        tensors = checks.unify(tape.owner, [_name(tape, source) for source in sources], tensors, _indices(key))
     backend, reason = choice.choose(tensors)
     for listener in LISTENERS:
         listener(tape.owner, key, backend, reason, tensors[0].dtype)
@@ -223,3 +224,8 @@ def constant_when_compiled(function: F) -> F:
     """``torch.compiler.assume_constant_result``, without the second that importing the compiler takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+@constant_when_compiled
+def _indices(key: str) -> tuple[int, ...]:
+    return PROGRAMS[key].indices

@@ -70,13 +70,13 @@ def verify(program: Program, tensors: Sequence[Tensor]) -> None:
     """For tensors that no module call has just checked: those of a recorded graph, or those saved for backward."""
     if len(tensors) != len(program.arguments):
         raise ValueError(f"The program takes {len(program.arguments)} tensors, but got {len(tensors)}.")
-    like = tensors[program.first_row_argument]
-    leading, dtype, device = program.leading(like.shape), like.dtype, like.device
-    for argument, x in zip(program.arguments, tensors, strict=True):
-        shape = argument.shape_at(leading)
-        if x.shape != shape or x.dtype is not dtype or x.device != device or dtype not in FLOATS:
+    floats, device = tensors[0].dtype, tensors[0].device
+    shapes = program.shapes([x.shape for x in tensors])
+    for argument, shape, x in zip(program.arguments, shapes, tensors, strict=False):
+        dtype = torch.int64 if argument.is_index else floats
+        if x.shape != shape or x.dtype is not dtype or x.device != device or floats not in FLOATS:
             raise ValueError(
-                f"An equifuse program expects floats of shape {shape} like its first input ({dtype}, {device}), but "
+                f"An equifuse program expects a tensor of shape {shape} ({dtype}, {device}), but "
                 f"got {tuple(x.shape)} ({x.dtype}, {x.device}). Was a tensor changed since it was traced or saved?"
             )
 
@@ -88,7 +88,21 @@ def misfit(owner: str, expected: Expected, x: Any) -> ValueError:
     return ValueError(f"{owner} expects {expected.name} of shape {pattern}{meaning}, but got {got}.")
 
 
-def unify(owner: str, names: Sequence[str], tensors: Sequence[Tensor]) -> list[Tensor]:
+def unify(owner: str, names: Sequence[str], tensors: Sequence[Tensor], indices: Sequence[int]) -> list[Tensor]:
+    """The tensors of a program as it takes them: indices in int64, and the others in one dtype."""
+    values = [i for i in range(len(tensors)) if i not in indices]
+    unified = _unify(owner, [names[i] for i in values], [tensors[i] for i in values])
+    for i in indices:
+        if tensors[i].dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"{owner} expects {names[i]} to be int32 or int64, but got {tensors[i].dtype}.")
+        if tensors[i].device != tensors[0].device:
+            got = f"{tensors[0].device} and {tensors[i].device}"
+            raise ValueError(f"{owner} expects {names[0]} and {names[i]} on one device, but got {got}.")
+        unified.insert(i, tensors[i].long())
+    return unified
+
+
+def _unify(owner: str, names: Sequence[str], tensors: Sequence[Tensor]) -> list[Tensor]:
     """For tensors that differ in dtype or device: under autocast their common dtype, float32 or better; or an error."""
     first = tensors[0]
     if first.dtype in FLOATS:  # As in PyTorch's own promotion, a lone number takes the call's dtype.

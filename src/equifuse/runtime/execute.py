@@ -75,7 +75,7 @@ def interpret(key: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 def _launch(key: str, backend: str, tensors: Sequence[Tensor]) -> list[Tensor]:
     run, dtype = load(backend).run, tensors[0].dtype
     if dtype in _HALVES and backend != "triton":
-        return [y.to(dtype) for y in run(PROGRAMS[key], [x.float() for x in tensors])]
+        return [y.to(dtype) for y in run(PROGRAMS[key], [x.float() if x.dtype is dtype else x for x in tensors])]
     return run(PROGRAMS[key], tensors)
 
 
@@ -161,9 +161,8 @@ def _run_differentiably(keys: torch.DispatchKeySet, key: str, backend: str, tens
 
 
 def _run_fake(key: str, backend: str, tensors: Sequence[Tensor]) -> list[Tensor]:
-    program = PROGRAMS[key]
-    like = tensors[program.first_row_argument]
-    return [like.new_empty(y.shape_at(program.leading(like.shape))) for y in program.results]
+    shapes = PROGRAMS[key].shapes([x.shape for x in tensors])
+    return [tensors[0].new_empty(shape) for shape in shapes[len(tensors) :]]
 
 
 _LIBRARY = torch.library.Library("equifuse", "DEF")
