@@ -19,6 +19,8 @@ ORACLES = {
     "softplus": lambda x: np.logaddexp(x, 0),
     "asinh": np.arcsinh,
     "erf": lambda x: scipy.special.erf(x.astype(float)),
+    "sin": np.sin,
+    "cos": np.cos,
     "absolute": np.abs,
     "reciprocal": lambda x: 1 / x,
     "sqrt": np.sqrt,
@@ -46,6 +48,15 @@ def test_accuracy_and_special_values(name, dtype):
     with np.errstate(all="ignore"):
         expected = ORACLES[name](x.astype(np.longdouble)).astype(dtype)
     np.testing.assert_allclose(run(name, x), expected, rtol=8 * info.eps, atol=4 * info.tiny)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_waves_keep_their_digits_beside_their_zeros(name, dtype):
+    quarters = np.concatenate([np.arange(6000), np.geomspace(6000, 2**30, 4000).round()])
+    x = (quarters * (np.pi / 2)).astype(dtype)
+    expected = ORACLES[name](x.astype(np.longdouble)).astype(dtype)
+    np.testing.assert_allclose(run(name, x), expected, rtol=8 * np.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize(("dtype", "lost", "kept"), [(np.float32, 1e-32, 1e-30), (np.float64, 1e-293, 1e-291)])

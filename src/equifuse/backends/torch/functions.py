@@ -31,6 +31,8 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "softplus": lambda x: torch.nn.functional.softplus(x, threshold=40),
     "asinh": torch.asinh,
     "erf": torch.erf,
+    "sin": torch.sin,
+    "cos": torch.cos,
     "absolute": torch.abs,
     "reciprocal": torch.reciprocal,
     "sqrt": torch.sqrt,

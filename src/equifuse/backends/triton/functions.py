@@ -56,6 +56,16 @@ def erf(x):
 
 
 @triton.jit
+def sin(x):
+    return tl.sin(x)
+
+
+@triton.jit
+def cos(x):
+    return tl.cos(x)
+
+
+@triton.jit
 def absolute(x):
     return tl.abs(x)
 

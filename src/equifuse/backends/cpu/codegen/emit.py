@@ -96,6 +96,11 @@ class Real(Register):
             yes, no, self
         )
 
+    def any_above(self, bound: float) -> Flag:
+        """Whether some lane is greater."""
+        above = self.f.builder.fcmp_ordered(">", self.value, self.operand(bound))
+        return Flag(self.f, self.f.call(f"llvm.vector.reduce.or.{_mangle(above.type)}", ir.IntType(1), above))
+
     def clamp(self, low: float, high: float) -> Real:
         raised = self.where("<", low, low, self)
         return raised.where(">", high, high, raised)

@@ -1,21 +1,23 @@
-"""The elementwise primitives on whole vectors, with no branch, to a few units in the last place. NaN stays NaN."""
+"""The elementwise primitives on whole vectors, to a few units in the last place. NaN stays NaN."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from functools import cache
 
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
-from equifuse.backends.cpu.codegen.emit import Real
+from equifuse.backends.cpu.codegen.emit import Real, Variable
 from equifuse.program.functions import root_floor
 
 _LN2 = math.log(2)
 # ln 2 in two parts. The first has nine bits, so its product with any exponent is exact.
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469058277e-4
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
+_PI = Fraction("3.14159265358979323846264338327950288419716939937510582097494459")
 
 
 def _info(x: Real) -> np.finfo:
@@ -123,6 +125,36 @@ def erf(x: Real) -> Real:
     return _expm1(-a * (a * h + _ERF_SLOPE)).intrinsic("copysign", x)
 
 
+@cache
+def _pi_parts(bits: int) -> list[float]:
+    """π as a sum. All parts but the last have only this many bits, so that their small multiples are exact."""
+    parts, rest = [], _PI
+    for _ in range(4):
+        unit = Fraction(2) ** (math.frexp(rest)[1] - bits)
+        parts.append(round(rest / unit) * unit)
+        rest -= parts[-1]
+    return [float(part) for part in (*parts, rest)]
+
+
+def _wave(x: Real, name: str, phase: float) -> Real:
+    """``sin(x + phase π)``, which is ``(-1)ⁿ sin(r)`` for the ``r = x - (n - phase) π`` that is nearest to zero."""
+    info = _info(x)
+    bits = info.nmant // 2
+    shifted = x * (1 / math.pi) + phase + _rounder(x)
+    turns, r = shifted - _rounder(x) - phase, x
+    for part in _pi_parts(bits):
+        r = r - turns * part
+    taylor = [(-1) ** k / math.factorial(2 * k + 1) for k in range(7 if info.bits == 32 else 11)]
+    sign = shifted.as_int().binary("shl", info.bits - 1)
+    near = (r * _horner(r * r, taylor)).as_int().binary("xor", sign).as_real()
+
+    # Further out the multiples are not exact, and the C library reduces the argument, one lane at a time.
+    limit, y = 2.0 ** (bits + 1), Variable(near)
+    with x.f.when(abs(x).any_above(limit)):
+        y.set(abs(x).where(">", limit, x.intrinsic(name), near))
+    return y.get()
+
+
 def root(x: Real) -> Real:
     info = _info(x)
     return x.where("<", root_floor(float(info.tiny), float(info.eps)), 0.0, x).intrinsic("sqrt")
@@ -136,6 +168,8 @@ FUNCTIONS: dict[str, Callable[..., Real]] = {
     "softplus": softplus,
     "asinh": asinh,
     "erf": erf,
+    "sin": lambda x: _wave(x, "sin", 0.0),
+    "cos": lambda x: _wave(x, "cos", 0.5),
     "absolute": abs,
     "reciprocal": lambda x: 1.0 / x,
     "sqrt": lambda x: x.intrinsic("sqrt"),
