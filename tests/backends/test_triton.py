@@ -1,4 +1,4 @@
-"""Triton kernels against the torch back end: in Triton's interpreter, with ``--emulate``, or with ``--device cuda``."""
+"""Triton kernels against the oracle: in Triton's interpreter, with ``--emulate``, or with ``--device cuda``."""
 
 import contextlib
 import math
@@ -64,6 +64,13 @@ def check_seed(seed, device, steps=10):
 @pytest.mark.parametrize("seed", range(14))
 def test_random_programs_to_second_order(seed, device):
     check_seed(seed, device)
+
+
+@pytest.mark.parametrize("seed", [1, 4])
+def test_indices(seed, device):
+    for program in derivatives(random_program(seed, 3, indices=True), 1):
+        tensors = random_tensors(program, (5,), seed)
+        assert_matches([y.cpu() for y in backend.run(program, [x.to(device) for x in tensors])], program, tensors)
 
 
 @pytest.mark.exhaustive

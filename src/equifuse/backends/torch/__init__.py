@@ -12,8 +12,9 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from equifuse.backends.indices import run_with_indices
 from equifuse.backends.torch.plan import plan
-from equifuse.backends.torch.watcher import watcher_of
+from equifuse.backends.watcher import watcher_of
 from equifuse.program.program import Program
 
 _schedule = cache(plan)
@@ -21,11 +22,15 @@ _schedule = cache(plan)
 
 def run(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
     """The outputs, in the dtype of the tensors, which is float32 or float64."""
+    return run_with_indices(_run, program, tensors)
+
+
+def _run(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
     like = tensors[program.first_row_argument]
     device = like.device.type
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
         with torch.autocast(device, enabled=False):
-            return run(program, tensors)
+            return _run(program, tensors)
     schedule = _schedule(program, watcher_of(tensors))
     leading = program.leading(like.shape)
     outputs = schedule([*tensors, math.prod(leading), leading], like)

@@ -17,7 +17,7 @@ from equifuse.backends.torch.indexing import flatten, grid, packed, put, reshape
 from equifuse.backends.torch.layouts import Layouts
 from equifuse.backends.torch.rewrites import rewrite
 from equifuse.backends.torch.tables import Block
-from equifuse.backends.torch.watcher import Watcher
+from equifuse.backends.watcher import Watcher
 from equifuse.program import ops
 from equifuse.program.program import Program, Rows, Total
 from equifuse.program.value import Value

@@ -18,7 +18,7 @@ from equifuse.backends.torch.graph import Node, concatenate
 from equifuse.backends.torch.indexing import flatten, fold, packed
 from equifuse.backends.torch.patterns import FUSED_ACTIVATIONS
 from equifuse.backends.torch.tables import add, shaped_like, transform
-from equifuse.backends.torch.watcher import Watcher, watcher_of
+from equifuse.backends.watcher import Watcher, watcher_of
 from equifuse.program.program import in_order
 
 _ELEMENTWISE = {torch.mul, torch.add, add, torch.addcmul}

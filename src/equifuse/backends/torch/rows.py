@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from equifuse.backends.torch.indexing import flatten, packed
-from equifuse.backends.torch.watcher import Watcher, watcher_of
+from equifuse.backends.watcher import Watcher, watcher_of
 
 
 class Form(NamedTuple):

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from equifuse.backends.indices import run_with_indices, without_indices
 from equifuse.backends.triton.planner import plan
 from equifuse.program.program import Argument, Program
 
@@ -44,6 +45,10 @@ def run(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
     """The outputs, in the dtype of the tensors. Kernels trust their pointers, so every tensor is checked here."""
     if len(tensors) != len(program.arguments):
         raise ValueError(f"A kernel expects {len(program.arguments)} tensors, but got {len(tensors)}.")
+    return run_with_indices(_run, program, tensors)
+
+
+def _run(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
     like = tensors[program.first_row_argument]
     if like.dtype not in _ARITHMETIC:
         raise TypeError(f"The triton back end takes float16, bfloat16, float32 or float64, but got {like.dtype}.")
@@ -60,7 +65,7 @@ def run(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def kernel_count(program: Program, dtype: torch.dtype) -> int:
     """The launches of a call: packing the weights, the stages, and reducing the weight gradients."""
-    steps = _plan(program)
+    steps = _plan(without_indices(program).program)
     return bool(steps.pack.shared) + len(steps.stages) + bool(steps.reduce.programs)
 
 
