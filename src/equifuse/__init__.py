@@ -47,7 +47,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("o3", "lorentz", "pipeline", "testing"):
+    if name in ("o3", "lorentz", "hosts", "pipeline", "testing"):
         return import_module(f"equifuse.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'equifuse' has no attribute {name!r}")

@@ -89,15 +89,18 @@ def test_other_instances_are_untouched(net):
     assert o3.Linear.forward is forward
 
 
-def test_copies_and_pickles_are_accelerated_and_have_their_own_weights(net):
+def test_a_copy_is_accelerated_and_a_pickle_is_the_hosts(net):
     stock, ours, _ = twins(net)
     x = torch.randn(4, 8)
     ours(x)
     torch.save(ours, file := io.BytesIO())
-    copies = [copy.deepcopy(ours), torch.load(io.BytesIO(file.getvalue()), weights_only=False)]
+    twin, loaded = copy.deepcopy(ours), torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     ours.first.weight.data.zero_()
-    for model in copies:
-        assert_same(stock, model, [x], programs=4, tolerance=1e-6)
+    assert_same(stock, twin, [x], programs=4, tolerance=1e-6)
+    assert_same(stock, loaded, [x], programs=0)
+    assert type(loaded.first) is o3.Linear
+    assert b"equifuse.hosts" not in file.getvalue()
+    assert b"_equifuse" not in file.getvalue()
 
 
 def test_torchscript_needs_a_restore(net):

@@ -173,15 +173,6 @@ class Graphs(list):
         return graph
 
 
-def test_an_untested_version_is_left_alone(pair, monkeypatch):
-    monkeypatch.setattr(lgatr, "__version__", "1.4.4")
-    report = equifuse.accelerate(model := network())
-    assert not report.fused
-    assert "lgatr 1.4.4 is untested" in str(report)
-    assert type(model.linear_in) is lgatr.layers.EquiLinear
-    assert not equifuse.explain(copy.deepcopy(pair[1]), *particles()).programs
-
-
 def test_a_dropout_in_evaluation_hands_its_inputs_back():
     _, ours, _ = twins(lgatr.layers.GradeDropout(0.5).eval())
     inputs = particles()

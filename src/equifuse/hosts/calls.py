@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from equifuse.hosts.fused import NOT_UNDERSTOOD, ChildError, assumptions, tree, trusted_equations
+from equifuse.hosts.adapter import NOT_UNDERSTOOD, ChildError, assumptions, tree, trusted_equations
 from equifuse.runtime import checks, choice
 from equifuse.runtime.call import Shapes, play, shortcut
 from equifuse.tracing.guard import Guard, memo_of
@@ -126,3 +126,8 @@ def run(module: Any, stock: Any, *inputs: Any) -> Any:
             return result
     tapes = tapes_for(module, inputs)
     return play(module, tapes[0], inputs) if tapes else stock(*inputs)
+
+
+def attempt(module: Any, *inputs: Any) -> Any:
+    """For a ``forward`` that unpacks its arguments: the equation's result, or ``None`` if the host's code must run."""
+    return run(module, lambda *_: None, *inputs)

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from equifuse.hosts import libraries
-from equifuse.hosts.fused import CLASSES, NOT_UNDERSTOOD, ChildError, Fused, written_type
+from equifuse.hosts.adapter import NOT_UNDERSTOOD, Adapter, ChildError, converted, host_type
+from equifuse.hosts.names import load_adapters, written_type
 from equifuse.hosts.profile import profile
 from equifuse.hosts.report import Entry, Report
 from equifuse.hosts.survey import idle_device, survey
@@ -39,12 +39,12 @@ def accelerate(
     if tolerance is not None and not tolerance >= 0:
         raise ValueError(f"The tolerance must be at least 0, but got {tolerance}.")
     for kind in set(map(type, model.modules())):
-        libraries.load(kind)
+        load_adapters(kind)
     if example_inputs is None and example_kwargs is None:
         return Report(type(model).__name__, _convert(model), idle_device(model))
 
     trial = Trial(model, example_inputs, example_kwargs or {})
-    was_fused = {module: type(module) for module in model.modules() if isinstance(module, Fused)}
+    was_fused = {module: type(module) for module in model.modules() if isinstance(module, Adapter)}
     restore(model)
     try:
         before = trial.run()
@@ -65,7 +65,7 @@ def restore(model: nn.Module) -> None:
     """Give every module that :func:`accelerate` converted its own class back. Nothing of equifuse stays in it."""
     _check_module("restore", model)
     for module in model.modules():
-        if isinstance(module, Fused):
+        if isinstance(module, Adapter):
             _restore(module)
 
 
@@ -76,8 +76,7 @@ def _check_module(caller: str, model: Any) -> None:
 
 
 def _restore(module: Any) -> None:
-    kind = next(base for base in type(module).__mro__ if base in CLASSES.values())
-    module.__class__ = _rebased(type(module), kind, kind.__bases__[-1])
+    module.__class__ = _rebased(type(module), written_type(module), host_type(module))
     vars(module).pop(MEMO, None)
 
 
@@ -97,16 +96,14 @@ def _convert_one(module: Any) -> str | None:
     """Convert a module if it is understood. Returns why not, if it is one that users would expect to be."""
     if isinstance(module, torch.jit.ScriptModule):
         return "it is TorchScript: accelerate the model that it was compiled from"
-    kind = written_type(module)
-    if reason := libraries.untested(kind):
-        return reason
-    if kind not in CLASSES and kind not in CLASSES.values():
-        base = next((base for base in kind.__mro__ if base in CLASSES), None)
+    host = host_type(module)
+    if (kind := converted(host)) is None:
+        base = next(filter(converted, host.__mro__), None)
         return None if base is None else f"it is a subclass of {base.__name__}, and may compute anything"
     if "forward" in vars(module):
         return "its forward method was replaced"
-    if kind in CLASSES:
-        module.__class__ = _rebased(type(module), kind, CLASSES[kind])
+    if written_type(module) is not kind:
+        module.__class__ = _rebased(type(module), written_type(module), kind)
     try:
         module.equations()
     except ChildError as error:

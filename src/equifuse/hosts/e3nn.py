@@ -7,14 +7,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from e3nn import nn, o3
-from e3nn.math import normalize2mom
-from e3nn.nn import _fc, _gate
 from torch import Tensor
 from torch._C._functorch import is_functorch_wrapped_tensor
 
+from equifuse.hosts.adapter import Adapter, adapts, known, plain
 from equifuse.hosts.calls import run
-from equifuse.hosts.fused import Fused, converts, known, plain
 from equifuse.o3.activations import activate_terms, rescaled
 from equifuse.o3.clebsch_gordan import Degrees
 from equifuse.o3.features import Features, Layout
@@ -32,8 +29,8 @@ from equifuse.tracing.rules import Equation
 from equifuse.tracing.tracer import parameter, trace
 
 
-@converts
-class Linear(Fused, o3.Linear):
+@adapts("e3nn.o3.Linear")
+class Linear(Adapter):
     ranks = (1, 1, 1)
 
     def forward(self, features: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
@@ -49,12 +46,12 @@ class Linear(Fused, o3.Linear):
         return [Equation(partial(linear, self), layouts)]
 
 
-class _Product(Fused):
+class _Product(Adapter):
     ranks: tuple[int, ...] = (1, 1, 1)
     broadcasts = True
 
     def forward(self, x: Tensor, y: Tensor, weight: Any = None) -> Tensor:
-        return run(self, super().forward, x, y, weight)  # type: ignore[misc]
+        return run(self, super().forward, x, y, weight)
 
     def equations(self) -> list[Equation]:
         if unknown := {ins.connection_mode for ins in self.instructions} - MODES.keys():
@@ -101,32 +98,32 @@ def _sign_source(product: Any) -> Callable[[], Signs]:
     return current
 
 
-@converts
-class TensorProduct(_Product, o3.TensorProduct):
+@adapts("e3nn.o3.TensorProduct")
+class TensorProduct(_Product):
     pass
 
 
-@converts
-class FullyConnectedTensorProduct(_Product, o3.FullyConnectedTensorProduct):
+@adapts("e3nn.o3.FullyConnectedTensorProduct")
+class FullyConnectedTensorProduct(_Product):
     pass
 
 
-@converts
-class ElementwiseTensorProduct(_Product, o3.ElementwiseTensorProduct):
+@adapts("e3nn.o3.ElementwiseTensorProduct")
+class ElementwiseTensorProduct(_Product):
     pass
 
 
-@converts
-class FullTensorProduct(_Product, o3.FullTensorProduct):
+@adapts("e3nn.o3.FullTensorProduct")
+class FullTensorProduct(_Product):
     pass
 
 
-@converts
-class TensorSquare(_Product, o3.TensorSquare):
+@adapts("e3nn.o3.TensorSquare")
+class TensorSquare(_Product):
     ranks = (1, 1)
 
     def forward(self, x: Tensor, weight: Any = None) -> Tensor:  # type: ignore[override]
-        return run(self, partial(o3.TensorSquare.forward, self), x, weight)
+        return run(self, super(_Product, self).forward, x, weight)
 
     def equations(self) -> list[Equation]:
         ((product, layouts),) = super().equations()
@@ -134,30 +131,30 @@ class TensorSquare(_Product, o3.TensorSquare):
         return [Equation(lambda x, weight: product(x, x, weight), {name: layouts[name] for name in ("x", "weight")})]
 
 
-class _Unary(Fused):
+class _Unary(Adapter):
     def forward(self, features: Tensor) -> Tensor:
-        return run(self, super().forward, features)  # type: ignore[misc]
+        return run(self, super().forward, features)
 
 
 def _normalized(parent: Any, name: str) -> Activation:
     """The activation of a ``normalize2mom``, whose constant is in no checkpoint."""
-    module = plain(parent, name, normalize2mom)
+    module = plain(parent, name, "e3nn.math.normalize2mom")
     return rescaled(known(module.f), 1.0 if module._is_id else module.cst)
 
 
 def _term_activations(parent: Any, name: str) -> partial[Features]:
-    module = plain(parent, name, nn.Activation)
+    module = plain(parent, name, "e3nn.nn.Activation")
     if [act for *_, act in getattr(module, "paths", [(act,) for act in module.acts])] != list(module.acts):
         raise ValueError(f"e3nn does not call the activations that {name}.acts lists")
     acts = [None if act is None else _normalized(parent, f"{name}.acts.{i}") for i, act in enumerate(module.acts)]
     return partial(activate_terms, irreps=module.irreps_in, activations=acts)
 
 
-@converts
-class Gate(_Unary, nn.Gate):
+@adapts("e3nn.nn.Gate")
+class Gate(_Unary):
     def equations(self) -> list[Equation]:
-        plain(self, "sc.cut", nn.Extract)
-        scalars, gates, gated = plain(self, "sc", _gate._Sortcut).irreps_outs
+        plain(self, "sc.cut", "e3nn.nn.Extract")
+        scalars, gates, gated = plain(self, "sc", "e3nn.nn._gate._Sortcut").irreps_outs
         act_scalars, act_gates = _term_activations(self, "act_scalars"), _term_activations(self, "act_gates")
 
         def equation(x: Features) -> Features:
@@ -167,10 +164,10 @@ class Gate(_Unary, nn.Gate):
         return [Equation(equation, {"features": Layout(self.irreps_in)})]
 
 
-@converts
-class NormActivation(_Unary, nn.NormActivation):
+@adapts("e3nn.nn.NormActivation")
+class NormActivation(_Unary):
     def equations(self) -> list[Equation]:
-        norm, activation = plain(self, "norm", o3.Norm), known(self.scalar_nonlinearity)
+        norm, activation = plain(self, "norm", "e3nn.o3.Norm"), known(self.scalar_nonlinearity)
         if norm.squared != (self._eps_squared > 0):
             raise ValueError("its epsilon does not fit its norm")
 
@@ -184,8 +181,8 @@ class NormActivation(_Unary, nn.NormActivation):
         return [Equation(equation, {"features": Layout(self.irreps_in)})]
 
 
-@converts
-class _Layer(Fused, _fc._Layer):
+@adapts("e3nn.nn._fc._Layer")
+class _Layer(Adapter):
     """``y = √var_out φ(W x / √(h_in var_in))``, one layer of a ``FullyConnectedNet``."""
 
     def forward(self, x: Tensor) -> Tensor:
@@ -201,15 +198,15 @@ class _Layer(Fused, _fc._Layer):
         return [Equation(equation, {"x": ScalarLayout(self.h_in)})]
 
 
-@converts
-class FullyConnectedNet(Fused, nn.FullyConnectedNet):
+@adapts("e3nn.nn.FullyConnectedNet")
+class FullyConnectedNet(Adapter):
     def forward(self, input: Tensor) -> Tensor:
         return run(self, super().forward, input)
 
     def equations(self) -> list[Equation]:
         def equation(x: Scalars) -> Scalars:
-            for layer in self:
-                x = trace(layer, x)
+            for name in self._modules:
+                x = trace(self.get_submodule(name), x)
             return x
 
         return [Equation(equation, {"input": ScalarLayout(self.hs[0])})]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from equifuse.hosts.fused import tree
+from equifuse.hosts.adapter import tree
 from equifuse.hosts.report import Entry, Share
 from equifuse.hosts.trial import Trial, tensors_in
 

@@ -10,8 +10,9 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from equifuse.block import Block
+from equifuse.hosts.adapter import Adapter
 from equifuse.hosts.calls import plan, runs_kernels
-from equifuse.hosts.fused import Fused, written_type
+from equifuse.hosts.names import written_type
 from equifuse.hosts.report import Entry
 from equifuse.runtime.call import Shapes
 
@@ -35,7 +36,7 @@ def _entries(module: Any, name: str, reasons: Mapping[nn.Module, str | None], se
     if isinstance(module, Block):
         yield Entry(name, kind, _size(module), fused=True)
         return
-    if reason is None and issubclass(type(module), Fused):
+    if reason is None and isinstance(module, Adapter):
         reason = plan(module, _likely_shapes(module)).obstacle or None
         if reason is None:
             yield Entry(name, kind, _size(module), fused=True)

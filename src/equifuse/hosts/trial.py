@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map
 
-from equifuse.hosts.fused import CLASSES, tree
+from equifuse.hosts.adapter import converted, host_type, tree
 from equifuse.hosts.report import Agreement
 
 # A .double() e3nn model keeps tables that were rounded to float32, and lgatr rounds some constants in any model.
@@ -45,8 +45,7 @@ class Trial:
         """Leaves buffers and random generators as they were. Host dropouts are off: a GPU would draw other masks."""
         tables = [(module._buffers, dict(module._buffers.items())) for module in tree(self.model)]
         buffers = [(x, x.clone()) for x in self.model.buffers()]
-        kinds = tuple(kind for kind, converted in CLASSES.items() if converted.draws)
-        dropouts = [module for module in self.model.modules() if isinstance(module, kinds) and module.training]
+        dropouts = [module for module in self.model.modules() if module.training and _draws(module)]
         gpus = {x.device.index for x in self.model.parameters() if x.is_cuda}
         try:
             for module in dropouts:
@@ -76,6 +75,10 @@ class Trial:
             dtypes = {x.dtype for x in (*outputs.values(), *self.model.parameters())}
             tolerance = max(_TOLERANCES.get(dtype, 0.0) for dtype in dtypes)
             return Results({name: y.detach().clone() for name, y in outputs.items()}, gradients, tolerance)
+
+
+def _draws(module: nn.Module) -> bool:
+    return getattr(converted(host_type(module)), "draws", False)
 
 
 def _copied(x: Any) -> Any:

@@ -6,12 +6,10 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from lgatr import layers
-from lgatr.layers.attention.qkv import MultiQueryQKVModule, QKVModule
 from torch import Tensor
 
+from equifuse.hosts.adapter import Adapter, adapts, is_a, known, plain
 from equifuse.hosts.calls import run
-from equifuse.hosts.fused import Fused, converts, known, plain
 from equifuse.hosts.lgatr.attention import HeadLayout, Heads, block_equations, run_around_attention, split_heads
 from equifuse.lorentz.algebra import GRADES, SQUARES
 from equifuse.lorentz.bilinear import bilinear
@@ -28,22 +26,22 @@ from equifuse.tracing.rules import Equation
 from equifuse.tracing.tracer import parameter, trace
 
 
-class _Pair(Fused):
+class _Pair(Adapter):
     ranks = (2, 1)
 
     def forward(self, multivectors: Tensor, scalars: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-        return run(self, super().forward, multivectors, scalars)  # type: ignore[misc]
+        return run(self, super().forward, multivectors, scalars)
 
 
-@converts
-class EquiLinear(_Pair, layers.EquiLinear):
+@adapts("lgatr.layers.EquiLinear")
+class EquiLinear(_Pair):
     def equations(self) -> list[Equation]:
         equation = partial(linear, self, out_mv_channels=self._out_mv_channels, out_s_channels=self._out_s_channels)
         return [Equation(equation, pair_layouts(self._in_mv_channels, self._in_s_channels))]
 
 
-@converts
-class EquiLayerNorm(_Pair, layers.EquiLayerNorm):
+@adapts("lgatr.layers.EquiLayerNorm")
+class EquiLayerNorm(_Pair):
     def equations(self) -> list[Equation]:
         if self.mv_channel_dim != -2:
             raise ValueError(f"it averages over several rows, with mv_channel_dim={self.mv_channel_dim}")
@@ -58,40 +56,40 @@ class EquiLayerNorm(_Pair, layers.EquiLayerNorm):
         return [Equation(equation, pair_layouts())]
 
 
-@converts
-class ScalarGatedNonlinearity(_Pair, layers.ScalarGatedNonlinearity):
+@adapts("lgatr.layers.ScalarGatedNonlinearity")
+class ScalarGatedNonlinearity(_Pair):
     def equations(self) -> list[Equation]:
         return [Equation(partial(scalar_gate, function=known(self.nonlinearity)), pair_layouts())]
 
 
-@converts
-class GradeDropout(_Pair, layers.GradeDropout):
+@adapts("lgatr.layers.GradeDropout")
+class GradeDropout(_Pair):
     draws = True
 
     def equations(self) -> list[Equation]:
         return [Equation(partial(grade_dropout, p=self._dropout_prob, training=self.training), pair_layouts())]
 
 
-@converts
-class GeometricBilinear(_Pair, layers.GeometricBilinear):
+@adapts("lgatr.layers.GeometricBilinear")
+class GeometricBilinear(_Pair):
     def equations(self) -> list[Equation]:
-        left, out = (plain(self, name, layers.EquiLinear) for name in ("linear_left", "linear_out"))
+        left, out = (plain(self, name, "lgatr.layers.EquiLinear") for name in ("linear_left", "linear_out"))
         sizes = left._out_mv_channels, out._out_mv_channels, out._out_s_channels
         layouts = pair_layouts(left._in_mv_channels, left._in_s_channels)
         return [Equation(lambda x, s: bilinear(self, x, s, *sizes), layouts)]
 
 
-@converts
-class GeoMLP(_Pair, layers.GeoMLP):
+@adapts("lgatr.layers.GeoMLP")
+class GeoMLP(_Pair):
     def equations(self) -> list[Equation]:
-        first = next(module for module in (*self.modules(), None) if isinstance(module, layers.EquiLinear | None))
+        first: Any = next((module for module in self.modules() if is_a(module, "lgatr.layers.EquiLinear")), None)
         layouts = pair_layouts(first._in_mv_channels, first._in_s_channels) if first else pair_layouts()
         return [Equation(partial(chain, self.layers), layouts)]
 
 
 def _attention_equations(attention: Any) -> list[Equation]:
     """The halves of a ``SelfAttention``: up to the queries, keys and values, and on from the attended values."""
-    qkv = plain(attention, "qkv_module", QKVModule, MultiQueryQKVModule)
+    qkv = plain(attention, "qkv_module", "lgatr.layers.QKVModule", "lgatr.layers.MultiQueryQKVModule")
     config = qkv.config
     heads, hidden_mv, hidden_s = config.num_heads, config.hidden_mv_channels, config.hidden_s_channels
 
@@ -104,7 +102,7 @@ def _attention_equations(attention: Any) -> list[Equation]:
     def before(x: Multivectors, s: Scalars | None, more_x: Multivectors | None, more_s: Scalars | None) -> Any:
         wide_x = x if more_x is None else Multivectors.concat([x, more_x])
         wide_s = s if s is None or more_s is None else Scalars.concat([s, more_s])
-        if isinstance(qkv, QKVModule):
+        if is_a(qkv, "lgatr.layers.QKVModule"):
             q, k, values = project(qkv.in_linear, wide_x, wide_s, 3, heads)
         else:
             (q,), (k,) = project(qkv.q_linear, wide_x, wide_s, 1, heads), project(qkv.k_linear, wide_x, wide_s, 1, 1)
@@ -139,7 +137,7 @@ def _packed(heads: Sequence[Pair], signs: Sequence[int]) -> Heads:
     return Heads([[v.project(table, x.values, 16), *(() if s is None else s.values)] for x, s in heads])
 
 
-class _Attending(Fused):
+class _Attending(Adapter):
     ranks = (2, 1, 2, 1)
 
     def forward(
@@ -151,16 +149,16 @@ class _Attending(Fused):
         **attn_kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
         inputs = multivectors, scalars, additional_qk_features_mv, additional_qk_features_s
-        return run_around_attention(self, super().forward, inputs, attn_kwargs)  # type: ignore[misc]
+        return run_around_attention(self, super().forward, inputs, attn_kwargs)
 
 
-@converts
-class SelfAttention(_Attending, layers.SelfAttention):
+@adapts("lgatr.layers.SelfAttention")
+class SelfAttention(_Attending):
     def equations(self) -> list[Equation]:
         return _attention_equations(self)
 
 
-@converts
-class LGATrBlock(_Attending, layers.LGATrBlock):
+@adapts("lgatr.layers.LGATrBlock")
+class LGATrBlock(_Attending):
     def equations(self) -> list[Equation]:
-        return block_equations(self, *_attention_equations(plain(self, "attention", layers.SelfAttention)))
+        return block_equations(self, *_attention_equations(plain(self, "attention", "lgatr.layers.SelfAttention")))

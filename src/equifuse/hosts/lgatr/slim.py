@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lgatr.layers import slim_layers as slim
 from torch import Tensor
 
+from equifuse.hosts.adapter import Adapter, adapts, known, plain
 from equifuse.hosts.calls import run
-from equifuse.hosts.fused import Fused, converts, known, plain
 from equifuse.hosts.lgatr.attention import HeadLayout, Heads, block_equations, run_around_attention, split_heads
 from equifuse.program import value as v
 from equifuse.program.functions import absolute, rsqrt
@@ -92,15 +91,15 @@ def _lowered(module: Any, x: Value) -> Value:
     return x * v.stack([v.shared(metric[k : k + 1]) for k in range(4)])
 
 
-class _Pair(Fused):
+class _Pair(Adapter):
     ranks = (2, 1)
 
     def forward(self, vectors: Tensor, scalars: Tensor) -> tuple[Tensor, Tensor]:
-        return run(self, super().forward, vectors, scalars)  # type: ignore[misc]
+        return run(self, super().forward, vectors, scalars)
 
 
-@converts
-class SlimLinear(_Pair, slim.SlimLinear):
+@adapts("lgatr.layers.SlimLinear")
+class SlimLinear(_Pair):
     """``y = W x`` and ``s' = linear_s(s)``."""
 
     def equations(self) -> list[Equation]:
@@ -111,8 +110,8 @@ class SlimLinear(_Pair, slim.SlimLinear):
         return [Equation(equation, _layouts(self._in_v_channels, self._in_s_channels))]
 
 
-@converts
-class SlimRMSNorm(_Pair, slim.SlimRMSNorm):
+@adapts("lgatr.layers.SlimRMSNorm")
+class SlimRMSNorm(_Pair):
     """``(y, s') = (w x, w' s) / √(q + ε)``, where ``q`` is the mean over all channels of ``|x·x|`` and ``s²``."""
 
     def equations(self) -> list[Equation]:
@@ -127,12 +126,16 @@ class SlimRMSNorm(_Pair, slim.SlimRMSNorm):
         return [Equation(equation, _layouts())]
 
 
-@converts
-class SlimGLU(_Pair, slim.SlimGLU):
+@adapts("lgatr.layers.SlimGLU")
+class SlimGLU(_Pair):
     """``y = φ(b·c / 2) a`` and ``s' = ψ(u) t``, where ``(a, b, c)`` and ``(t, u)`` split ``linear(x, s)``."""
 
     def equations(self) -> list[Equation]:
-        linear, phi, psi = plain(self, "linear", slim.SlimLinear), known(self.nonlinearity_v), known(self.nonlinearity)
+        linear, phi, psi = (
+            plain(self, "linear", "lgatr.layers.SlimLinear"),
+            known(self.nonlinearity_v),
+            known(self.nonlinearity),
+        )
 
         def equation(x: Vectors, s: Scalars) -> Pair:
             x, s = trace(linear, x, s)
@@ -142,8 +145,8 @@ class SlimGLU(_Pair, slim.SlimGLU):
         return [Equation(equation, _layouts(linear._in_v_channels, linear._in_s_channels))]
 
 
-@converts
-class SlimDropout(_Pair, slim.SlimDropout):
+@adapts("lgatr.layers.SlimDropout")
+class SlimDropout(_Pair):
     """Drops whole vectors, and single scalars."""
 
     draws = True
@@ -157,10 +160,10 @@ class SlimDropout(_Pair, slim.SlimDropout):
         return [Equation(equation, _layouts())]
 
 
-@converts
-class SlimMLP(_Pair, slim.SlimMLP):
+@adapts("lgatr.layers.SlimMLP")
+class SlimMLP(_Pair):
     def equations(self) -> list[Equation]:
-        first = plain(self, "layers.0.linear", slim.SlimLinear)
+        first = plain(self, "layers.0.linear", "lgatr.layers.SlimLinear")
 
         def equation(x: Vectors, s: Scalars) -> Pair:
             for layer in self.layers:
@@ -172,7 +175,7 @@ class SlimMLP(_Pair, slim.SlimMLP):
 
 def _attention_equations(attention: Any) -> list[Equation]:
     """The halves of a ``SlimSelfAttention``: up to the queries, keys and values, and on from the attended values."""
-    linear_in, linear_out = (plain(attention, name, slim.SlimLinear) for name in ("linear_in", "linear_out"))
+    linear_in, linear_out = (plain(attention, name, "lgatr.layers.SlimLinear") for name in ("linear_in", "linear_out"))
     heads, hidden_v, hidden_s = attention.num_heads, attention.hidden_v_channels, attention.hidden_s_channels
 
     def before(x: Vectors, s: Scalars) -> tuple[Heads, ...]:
@@ -194,20 +197,20 @@ def _packed(heads: Sequence[Pair]) -> Heads:
     return Heads([x.values + s.values for x, s in heads])
 
 
-class _Attending(Fused):
+class _Attending(Adapter):
     ranks = (2, 1)
 
     def forward(self, vectors: Tensor, scalars: Tensor, **attn_kwargs: Any) -> tuple[Tensor, Tensor]:
-        return run_around_attention(self, super().forward, (vectors, scalars), attn_kwargs)  # type: ignore[misc]
+        return run_around_attention(self, super().forward, (vectors, scalars), attn_kwargs)
 
 
-@converts
-class SlimSelfAttention(_Attending, slim.SlimSelfAttention):
+@adapts("lgatr.layers.SlimSelfAttention")
+class SlimSelfAttention(_Attending):
     def equations(self) -> list[Equation]:
         return _attention_equations(self)
 
 
-@converts
-class SlimBlock(_Attending, slim.SlimBlock):
+@adapts("lgatr.layers.SlimBlock")
+class SlimBlock(_Attending):
     def equations(self) -> list[Equation]:
-        return block_equations(self, *_attention_equations(plain(self, "attention", slim.SlimSelfAttention)))
+        return block_equations(self, *_attention_equations(plain(self, "attention", "lgatr.layers.SlimSelfAttention")))

@@ -1,0 +1,206 @@
+"""What adapters are written with.
+
+An adapter is mixed into its host's class and adds no state, so converting a module only sets its ``__class__``.
+"""
+
+from __future__ import annotations
+
+import copy
+import copyreg
+import pkgutil
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from equifuse.hosts.names import names_of, written_type
+from equifuse.program.activations import Activation
+from equifuse.tracing.activations import identify
+from equifuse.tracing.guard import MEMO
+from equifuse.tracing.rules import RULES, Equation, hook_tables
+from equifuse.tracing.tracer import assume, watch
+
+# What reading a module that is not as its constructor left it may raise. The message is the reason in the report.
+NOT_UNDERSTOOD = (ValueError, TypeError, AttributeError, LookupError)
+
+_ADAPTERS: dict[str, type[Adapter]] = {}
+
+A = TypeVar("A", bound="type[Adapter]")
+
+
+class Adapter(nn.Module):
+    """Says which equation a class of another library computes. Register it with :func:`adapts`.
+
+    Its methods run on the host's module: ``self`` has the host's attributes, and ``super().forward`` is the host's
+    code. Write ``equations``, and a ``forward`` with the host's signature that calls ``run`` or ``attempt``.
+    """
+
+    ranks: tuple[int, ...] = (1,)  # The trailing rank of each input.
+    broadcasts = False  # Whether the host broadcasts its inputs' leading axes as the runtime does.
+    draws = False  # Whether it is a dropout.
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    def equations(self) -> Sequence[Equation]:
+        """One equation, or one on either side of an attention. Raises if an option is not understood."""
+        raise NotImplementedError
+
+    def assumptions(self) -> Sequence[Callable[[], bool]]:
+        """Tests that what the equations now read from the values of tensors is still so."""
+        return ()
+
+    def example(self, random: Callable[..., Tensor]) -> tuple[Any, ...] | None:
+        """Small arguments of ``forward``, on which it is compared with the host's. ``random(*shape)`` gives floats.
+
+        By default they are a few rows for each input of the equation.
+        """
+        return None
+
+    def __new__(cls, *_: Any, **__: Any) -> Any:
+        """Pickles of release 0.1 name the adapter in the place of the converted class."""
+        name = next((name for name, adapter in _ADAPTERS.items() if adapter is cls), None)
+        return object.__new__(cls if name is None else converted(pkgutil.resolve_name(name)) or cls)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """A pickle holds the host's class, so it opens without equifuse."""
+        state = {name: x for name, x in self.__getstate__().items() if name != MEMO}
+        return copyreg._reconstructor, (host_type(self), object, None), state  # type: ignore[attr-defined]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Adapter:
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(super().__getstate__(), memo))
+        return twin
+
+    def __prepare_scriptable__(self) -> None:
+        raise RuntimeError(
+            f"TorchScript cannot compile an accelerated {type(self).__name__}. Call equifuse.restore(model) first."
+        )
+
+
+def adapts(*names: str) -> Callable[[A], A]:
+    """Register an adapter for the classes with these qualified names. Their subclasses are not affected.
+
+    A name may leave out inner modules: ``e3nn.o3.Linear`` stands for ``e3nn.o3._linear.Linear``.
+    """
+    if not names or not all(isinstance(name, str) and "." in name for name in names):
+        raise TypeError(f'adapts takes qualified names of classes, such as "e3nn.o3.Linear", but got {names}.')
+
+    def register(adapter: A) -> A:
+        _ADAPTERS.update(dict.fromkeys(names, adapter))
+        return adapter
+
+    return register
+
+
+def converted(host: Any) -> type[Adapter] | None:
+    """The class that modules of a host's class are given, if it has an adapter."""
+    adapter = next((_ADAPTERS[name] for name in names_of(host) if name in _ADAPTERS), None)
+    return None if adapter is None or issubclass(host, Adapter) else _mixed(adapter, host)
+
+
+@cache
+def _mixed(adapter: type, host: type) -> type[Adapter]:
+    kind = type(host.__name__, (adapter, host), {"__module__": adapter.__module__, "__doc__": host.__doc__})
+    RULES[kind] = _as_child
+    return kind
+
+
+def host_type(module: nn.Module) -> type:
+    """The class that a module was built with, converted or not."""
+    kind = written_type(module)
+    return kind.__bases__[-1] if issubclass(kind, Adapter) else kind
+
+
+def is_a(module: Any, *names: str) -> bool:
+    """Whether a module is of a class with one of these qualified names, and not of a subclass."""
+    return isinstance(module, nn.Module) and not set(names).isdisjoint(names_of(host_type(module)))
+
+
+def trusted_equations(module: Any) -> Any:
+    for name, code in _generated(module):
+        if any(hook_tables(code)):
+            raise ChildError(name, code)
+    return module.equations()
+
+
+def _as_child(module: Any) -> Equation | None:
+    """The equation that a parent may trace through."""
+    try:
+        first, *others = trusted_equations(module)
+        return None if others else _watching(module, first)
+    except NOT_UNDERSTOOD:
+        return None
+
+
+def _watching(module: Any, equation: Equation) -> Equation:
+    def trace(*inputs: Any) -> Any:
+        watch(*tree(module))
+        assume(*assumptions(module))
+        return equation.trace(*inputs)
+
+    return Equation(trace, equation.layouts)
+
+
+def tree(module: nn.Module) -> Iterator[nn.Module]:
+    """A module and its descendants, without the code that e3nn generates."""
+    yield module
+    for name, child in module.named_children():
+        if name not in vars(module).get("__codegen__", ()) and not isinstance(child, torch.jit.ScriptModule):
+            yield from tree(child)
+
+
+def _generated(module: nn.Module) -> Iterator[tuple[str, Any]]:
+    return ((name, part._modules[name]) for part in tree(module) for name in vars(part).get("__codegen__", ()))
+
+
+def assumptions(module: nn.Module) -> list[Callable[[], bool]]:
+    """Tests of all that a guard on :func:`tree` does not see: values of tensors, and hooks on generated code."""
+    tests = [test for part in tree(module) if isinstance(part, Adapter) for test in part.assumptions()]
+    hooks = [table for _, code in _generated(module) for table in hook_tables(code)]
+    hooked = any(hooks)
+    return [*tests, lambda: any(hooks) is hooked] if hooks else tests
+
+
+def plain(parent: Any, name: str, *kinds: str) -> Any:
+    """A child whose ``forward`` an equation stands in for. It must be of a class named, and have no hook."""
+    child = parent.get_submodule(name)
+    if not is_a(child, *kinds) or _is_wrapped(child):
+        raise ChildError(name, child)
+    return child
+
+
+def known(given: Any) -> Activation:
+    """The program of one of PyTorch's own activations. Anything else may compute anything, so it raises."""
+    options = given.keywords if isinstance(given, partial) else getattr(given, "__dict__", {})
+    name = getattr(given, "__name__", type(given).__name__)
+    if options.get("inplace") or (isinstance(given, nn.Module) and _is_wrapped(given)):
+        raise ValueError(f"its activation {name} is hooked or works in place")
+    if (activation := identify(given)) is None:
+        raise ValueError(f"its activation {name} is unknown")
+    return activation
+
+
+def species_of(one_hot: Tensor) -> Tensor | None:
+    """The column of each row's 1, or ``None`` unless the matrix is one-hot and no derivative for it is wanted."""
+    if one_hot.ndim != 2 or not one_hot.shape[1] or one_hot.requires_grad or torch.compiler.is_compiling():
+        return None
+    if type(one_hot) is not Tensor or not one_hot.is_cpu:
+        return None
+    largest, species = one_hot.max(dim=1)
+    return species if (largest == 1).all() and one_hot.count_nonzero() == len(one_hot) else None
+
+
+def _is_wrapped(module: nn.Module) -> bool:
+    return "forward" in vars(module) or any(hook_tables(module))
+
+
+class ChildError(ValueError):
+    """A child has to be called, so its parent runs the host's code. That ends when the child is put back as it was."""
+
+    def __init__(self, name: str, child: nn.Module) -> None:
+        state = "is hooked" if any(hook_tables(child)) else f"({type(child).__name__}) is not fused"
+        super().__init__(f"its child {name} {state}")
