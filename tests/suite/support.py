@@ -9,9 +9,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import equifuse
-from tests.catalog import composed, lorentz, o3
+from tests.catalog import composed, graphs, lorentz, o3
 
-CASES = [*o3.CASES, *lorentz.CASES, *composed.CASES]
+CASES = [*o3.CASES, *lorentz.CASES, *composed.CASES, *graphs.CASES]
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from equifuse import o3
+from equifuse import ScalarLayout, o3
 from equifuse.testing import assert_equivariant, equivariance_error
 from tests.catalog.case import Function
 from tests.suite.support import build, every_case, present
@@ -22,6 +22,8 @@ def test_symmetry(case, backend):
     module = build(case, backend).train()
     module.register_buffer("place", torch.empty(0, device=backend.device))  # The inputs go where its tensors are.
     layouts = case.layouts_of(module).values()
+    if all(isinstance(layout, ScalarLayout) for layout in layouts):
+        pytest.skip("No group acts on its inputs.")
     inputs = [shape and layout.closed(shape) for shape, layout in zip(case.shapes, layouts, strict=False)]
     assert_equivariant(Flat(module) if case.layouts else module, inputs, list(case.outputs) or None, tolerance=1e-12)
 

@@ -6,27 +6,35 @@ from equifuse.o3.features import Features, Layout
 from equifuse.o3.functional import copy_invariants, expand_per_copy
 from equifuse.o3.gate import Gate
 from equifuse.o3.glu import EquivariantGLU, GLUFeedForward
+from equifuse.o3.harmonics import SphericalHarmonics
 from equifuse.o3.irreps import Irrep, Irreps
 from equifuse.o3.linear import Linear
 from equifuse.o3.norm_activation import NormActivation
 from equifuse.o3.products.layers import FullyConnectedTensorProduct, TensorProduct
+from equifuse.o3.radial import BesselBasis, CosineCutoff, GaussianBasis, PolynomialCutoff, XPLORCutoff
 from equifuse.o3.rms_norm import RMSNorm
 
 __all__ = [
     "E3MLP",
+    "BesselBasis",
+    "CosineCutoff",
     "Dropout",
     "EquivariantGLU",
     "Features",
     "FullyConnectedTensorProduct",
     "GLUFeedForward",
     "Gate",
+    "GaussianBasis",
     "Irrep",
     "Irreps",
     "Layout",
     "Linear",
     "NormActivation",
+    "PolynomialCutoff",
     "RMSNorm",
+    "SphericalHarmonics",
     "TensorProduct",
+    "XPLORCutoff",
     "copy_invariants",
     "expand_per_copy",
 ]

@@ -14,7 +14,7 @@ from math import comb, copysign, factorial, isclose, sqrt
 import numpy as np
 
 from equifuse.program.ops import Table
-from equifuse.program.value import Value, product
+from equifuse.program.value import Value, product, project
 
 Degrees = tuple[int, int, int]
 
@@ -37,6 +37,14 @@ def wigner_3j(l1: int, l2: int, l3: int) -> np.ndarray:
 def couple(degrees: Degrees, a: Value, b: Value) -> Value:
     """``y[u, k] = Σ_ij C[i, j, k] a[u, i] b[u, j]``, once it is scaled by :func:`factor`. A single copy broadcasts."""
     return product(_sparse(degrees)[1], a, b, 2 * degrees[2] + 1)
+
+
+def couple_one(degrees: Degrees, a: Value, b: Value) -> Value:
+    """:func:`couple` with a single copy ``b``. That meets the table first, once for all the copies of ``a``."""
+    table = _sparse(degrees)[1]
+    pairs = {pair: n for n, pair in enumerate(sorted({(k, i) for k, i, _, _ in table}))}
+    matrix = project([(pairs[k, i], 0, j, c) for k, i, j, c in table], [b], len(pairs))
+    return product([(k, n, i, 1.0) for (k, i), n in pairs.items()], matrix, a, 2 * degrees[2] + 1)
 
 
 def factor(degrees: Degrees, weight: float) -> float:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from equifuse.block import Block
 from equifuse.o3.irreps import Irreps
 from equifuse.program import value as v
+from equifuse.program.ops import Mix, Product, Shared, Sum
 from equifuse.program.program import Argument
 from equifuse.program.value import Value
 from equifuse.program.view import View
@@ -43,7 +44,8 @@ class RowWeightLayout(Layout):
 
     def accept(self, features: Any) -> RowWeights | None:
         if isinstance(features, Scalars | RowWeights) and features.layout.shape == self.shape:
-            return RowWeights(tuple(v.split(v.concat([v.zeros(0, 1), *features.values]), self.sizes)))
+            whole = v.concat([v.zeros(0, 1), *features.values])
+            return RowWeights(tuple(_part(whole, span) for span in spans([(size,) for size in self.sizes])))
         return None
 
     def __str__(self) -> str:
@@ -61,6 +63,20 @@ class RowWeights(Features):
     @property
     def values(self) -> tuple[Value, ...]:
         return self.blocks
+
+
+def _part(x: Value, span: slice) -> Value:
+    """Some copies. Of a dense layer's result only these are computed, so that all weights never exist at once."""
+    match x.op:
+        case Mix(matrix):
+            return v.mix(matrix[:, span], x.args[0])
+        case Shared(vector):
+            return v.shared(vector[span])
+        case Sum(coefficients):
+            return v.combine([(c, _part(y, span)) for c, y in zip(coefficients, x.args, strict=True)])
+        case Product(table):
+            return v.product(table, _part(x.args[0], span), _part(x.args[1], span), x.dim)
+    return v.take(x, range(x.copies)[span])
 
 
 Weights = View | RowWeights | None  # None stands for the layer's own.

@@ -107,7 +107,7 @@ def combine(terms: Sequence[tuple[float, Value]]) -> Value:
     for c, x in terms:
         if x.shape != (copies, dim):
             raise ValueError(f"Cannot add blocks of shapes {(copies, dim)} and {x.shape}.")
-        factor, x = _unscaled(x)
+        factor, x = unscaled(x)
         if isinstance(x.op, Fill):
             constant += c * factor * x.op.number
         else:
@@ -262,7 +262,8 @@ def _stretch(x: Value, copies: int) -> Value:
     return x if x.copies == copies else take(x, [0] * copies)
 
 
-def _unscaled(x: Value) -> tuple[float, Value]:
+def unscaled(x: Value) -> tuple[float, Value]:
+    """A constant factor of a value, and the rest."""
     return (x.op.coefficients[0], x.args[0]) if isinstance(x.op, Sum) and len(x.args) == 1 else (1.0, x)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Collection
 from numbers import Integral
@@ -21,6 +22,12 @@ def check_count(option: str, given: Any, least: int = 1) -> int:
     if given < least:
         raise ValueError(f"{option} must be at least {least}, but got {given}.")
     return operator.index(given)
+
+
+def check_positive(option: str, given: float) -> float:
+    if not 0 < given < math.inf:
+        raise ValueError(f"{option} must be positive and finite, but got {given}.")
+    return float(given)
 
 
 def check_probability(option: str, given: float) -> float:

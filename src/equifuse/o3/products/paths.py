@@ -8,11 +8,11 @@ from itertools import combinations, product
 from math import comb
 from typing import Any, NamedTuple
 
-from equifuse.o3.clebsch_gordan import Degrees, couple, entries, factor
+from equifuse.o3.clebsch_gordan import Degrees, couple, couple_one, entries, factor
 from equifuse.o3.features import Features, Layout
 from equifuse.o3.irreps import Irreps
 from equifuse.o3.weights import PathWeights, Shape, Weights, split_weights, weight_layout
-from equifuse.program.value import Value, add, concat, put, split, sum_copies, take, zeros
+from equifuse.program.value import Value, add, concat, put, split, sum_copies, take, unscaled, zeros
 from equifuse.tracing import features as tracing
 
 # What one more mix in a program is worth, in multiply-adds per row: it takes time to build and to enter.
@@ -50,11 +50,15 @@ def tensor_product(layer: Any, x: Features, y: Features, weight: Weights, signs:
         w = next(weights) if ins.has_weight else None
         if 0 in ins.path_shape:
             continue
+        scale = sign * factor(degrees[i], ins.path_weight)
+        if ins.connection_mode == "uvu" and w is not None and w.row is not None and operands[i][1].copies == 1:
+            sums[ins.i_out].append(_message(degrees[i], *operands[i], w.row, scale))
+            continue
         if i in ready:
             z = ready[i] if w is None else ready[i] * w.vector()
         else:
             z = MODES[ins.connection_mode].path(degrees[i], *operands[i], w)
-        sums[ins.i_out].append(z * (sign * factor(degrees[i], ins.path_weight)))
+        sums[ins.i_out].append(z * scale)
     return Features(irreps_out, tuple(add(*terms) for terms in sums))
 
 
@@ -89,6 +93,12 @@ def _coupled_together(
             parts = split(couple(table, concat(left), concat(right)), [a.copies for a in left])
             results.update(zip(group, parts, strict=True))
     return results
+
+
+def _message(degrees: Degrees, x: Value, y: Value, w: Value, scale: Value | float) -> Value:
+    """A path of a convolution. Every constant goes into the single copy ``y``, and none into the work on channels."""
+    (a, x), (b, w) = unscaled(x), unscaled(w)
+    return couple_one(degrees, x * w, y * (scale * a * b))
 
 
 def _uuu(degrees: Degrees, x: Value, y: Value, w: PathWeights | None) -> Value:
