@@ -13,35 +13,46 @@ if TYPE_CHECKING:
     from equifuse.runtime.choice import backend
     from equifuse.sequential import Sequential
     from equifuse.tracing.features import ScalarLayout, Scalars, SymmetryError
+    from equifuse.tracing.indices import Batch, EdgeIndex, Index, Species, stored
     from equifuse.tracing.tracer import parameter, trace
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Batch",
     "Block",
+    "EdgeIndex",
+    "Index",
     "ScalarLayout",
     "Scalars",
     "Sequential",
+    "Species",
     "SymmetryError",
     "accelerate",
     "backend",
     "explain",
     "parameter",
     "restore",
+    "stored",
     "trace",
 ]
 
 _HOMES = {
+    "Batch": "tracing.indices",
     "Block": "block",
+    "EdgeIndex": "tracing.indices",
+    "Index": "tracing.indices",
     "ScalarLayout": "tracing.features",
     "Scalars": "tracing.features",
     "Sequential": "sequential",
+    "Species": "tracing.indices",
     "SymmetryError": "tracing.features",
     "accelerate": "hosts.convert",
     "backend": "runtime.choice",
     "explain": "explanation",
     "parameter": "tracing.tracer",
     "restore": "hosts.convert",
+    "stored": "tracing.indices",
     "trace": "tracing.tracer",
 }
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
@@ -91,6 +91,9 @@ class Multivectors(Features):
     @property
     def values(self) -> tuple[Value]:
         return (v.stack(self.grades),)
+
+    def map_blocks(self, function: Callable[[Value], Value]) -> Multivectors:
+        return self._with(map(function, self.grades))
 
     def returned_to(self, inputs: Sequence[Any]) -> Multivectors:
         """A child's promise of the full group ends with the child, and the caller's goes on."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from torch import nn
@@ -104,6 +104,9 @@ class Features(tracing.Features):
     @property
     def terms(self) -> list[tuple[Irrep, Value]]:
         return [(ir, x) for (_, ir), x in zip(self.irreps, self.blocks, strict=True)]
+
+    def map_blocks(self, function: Callable[[Value], Value]) -> Features:
+        return replace(self, blocks=tuple(map(function, self.blocks)))
 
     def layout_after(self, module: nn.Module) -> Layout:
         members = list(module) if isinstance(module, nn.Sequential) else []

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from equifuse.program.registry import PROGRAMS
-from equifuse.runtime import checks, choice
+from equifuse.runtime import checks, choice, graphs
 from equifuse.runtime.execute import execute, execute_on_cpu
 from equifuse.tracing.guard import memo_of
 from equifuse.tracing.rules import Equation, Traceable, equation_of
-from equifuse.tracing.tape import Call, Draw, Expected, Parameter, Path, Piece, Run, Tape
+from equifuse.tracing.tape import Call, Expected, Parameter, Path, Piece, Run, Tape
 from equifuse.tracing.tracer import record
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -105,9 +105,9 @@ def shortcut(module: nn.Module, tape: Tape, inputs: Sequence[Any]) -> Any:
     The kernel checks every shape, dtype and device, so they are not checked here too. What it refuses takes the long
     way, which names the culprit.
     """
-    _, expected, steps, result = tape
+    _, expected, steps, result, is_graph = tape
     step = steps[0] if len(steps) == 1 else None
-    if not isinstance(step, Run) or len(inputs) != len(expected) or LISTENERS:
+    if not isinstance(step, Run) or len(inputs) != len(expected) or LISTENERS or is_graph:
         return None
     key, sources = step
     # A lone program takes the inputs that are present, in order, and then the parameters.
@@ -131,15 +131,29 @@ def shortcut(module: nn.Module, tape: Tape, inputs: Sequence[Any]) -> Any:
 
 def _play_steps(module: nn.Module, tape: Tape, inputs: Sequence[Any]) -> Any:
     slots = list(inputs)
-    if len(slots) > 1:
-        checks.broadcast_rows(tape.owner, tape.inputs, slots)
+    if not tape.is_graph:
+        if len(slots) > 1:
+            checks.broadcast_rows(tape.owner, tape.inputs, slots)
+        return _fill_slots(module, tape, slots)
+    graphs.check(tape, slots)
+    if is_dynamo_compiling():
+        return _fill_slots(module, tape, slots)
+    try:
+        return _fill_slots(module, tape, slots)
+    except (IndexError, RuntimeError):
+        graphs.blame(tape, inputs)
+        raise
+
+
+def _fill_slots(module: nn.Module, tape: Tape, slots: list[Any]) -> Any:
     for step in tape.steps:
         if isinstance(step, Run):
             slots += _run(module, tape, step, slots)
         elif isinstance(step, Call):
             slots += _call_child(module, tape, step, slots)
         else:
-            slots.append(_draw(tape, step, slots))
+            tensors = [slots[x] if isinstance(x, int) else _fetch(module, tape, x) for x in step.sources]
+            slots.append(graphs.STEPS[step.function](*tensors, *step.settings))
     result = tape.result
     if isinstance(result, tuple):
         return tuple([None if slot is None else slots[slot] for slot in result])
@@ -184,12 +198,6 @@ def _name(tape: Tape, source: int | Parameter) -> str:
     return "the result of a submodule" if expected is None else expected.name
 
 
-def _first_rows(tape: Tape, slots: list[Any]) -> tuple[Tensor, torch.Size]:
-    """The first per-row input and its leading axes."""
-    slot, rank = next((i, len(e.shape)) for i, e in enumerate(tape.inputs) if e is not None and e.per_row)
-    return slots[slot], slots[slot].shape[:-rank]
-
-
 def _argument(module: nn.Module, tape: Tape, source: int | Piece | None, slots: list[Any]) -> Tensor | None:
     if not isinstance(source, Piece):
         return None if source is None else slots[source]
@@ -203,21 +211,14 @@ def _call_child(module: nn.Module, tape: Tape, step: Call, slots: list[Any]) -> 
     if len(results) != len(step.results):
         name = ".".join(step.path)
         raise ValueError(f"{tape.owner} expects {len(step.results)} results of {name}, but got {len(results)}.")
-    _, leading = _first_rows(tape, slots)
-    for expected, y in zip(step.results, results, strict=True):
-        if expected is not None and not (isinstance(y, Tensor) and y.shape == (*leading, *expected.shape)):
+    for expected, counter, y in zip(step.results, step.counters, results, strict=True):
+        if expected is None or counter is None:
+            continue
+        leading = slots[counter[0]].shape[: -counter[1]]
+        if not (isinstance(y, Tensor) and y.shape == (*leading, *expected.shape)):
             whole = Expected(expected.name, (*leading, *expected.shape), False, expected.meaning)
             raise checks.misfit(tape.owner, whole, y)
     return results
-
-
-def _draw(tape: Tape, step: Draw, slots: list[Any]) -> Tensor:
-    """The mask that PyTorch's own dropout would draw, so that a seeded run keeps its numbers."""
-    like, leading = _first_rows(tape, slots)
-    shape, kept = (*leading, step.width), 1 - step.probability
-    if kept and not is_dynamo_compiling() and choice.is_plain_cpu([like]) and like.is_floating_point():
-        return like.new_empty(size=shape).bernoulli_(kept)  # The same draws, without the other passes.
-    return nn.functional.dropout(like.new_ones(shape), step.probability).sign()
 
 
 def constant_when_compiled(function: F) -> F:

@@ -61,6 +61,8 @@ def all_fit(expected: Sequence[Expected | None], inputs: Sequence[Any]) -> bool:
             continue
         if not isinstance(x, Tensor) or x.layout is not torch.strided or x.is_nested:
             return False
+        if wanted.into is not None:  # An index, whose shape is checked with the other inputs on its rows.
+            continue
         if (tuple(x.shape)[-len(wanted.shape) :] if wanted.per_row else x.shape) != wanted.shape:
             return False
     return True

@@ -9,7 +9,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from torch import Tensor, nn
 
@@ -19,6 +19,9 @@ from equifuse.program.activations import Activation, activation
 from equifuse.program.program import Argument
 from equifuse.program.value import Value
 from equifuse.program.view import View
+from equifuse.tracing.tape import Expected
+
+F = TypeVar("F", bound="Features")
 
 
 class SymmetryError(ValueError):
@@ -27,9 +30,13 @@ class SymmetryError(ValueError):
 
 @dataclass(frozen=True)
 class Layout(ABC):
-    """The trailing axes of a tensor and their meaning. An ``optional`` input may be ``None``."""
+    """The trailing axes of a tensor and their meaning. An ``optional`` input may be ``None``.
+
+    ``rows`` says what the leading axes count, such as ``"edges"``. It matters only in a block with several kinds.
+    """
 
     optional: bool = field(default=False, kw_only=True, compare=False)
+    rows: str = field(default="nodes", kw_only=True, compare=False, repr=False)
 
     @property
     @abstractmethod
@@ -49,6 +56,10 @@ class Layout(ABC):
     def accept(self, features: Any) -> Any | None:
         """The features as this layout holds them, or ``None`` if they are of another kind."""
 
+    def expected(self, name: str) -> Expected:
+        """What a tape checks of a tensor in this layout."""
+        return Expected(name, self.argument.shape, self.argument.per_row, str(self), self.rows)
+
     def closed(self, shape: tuple[int, ...]) -> Layout:
         """This layout with its open axes taken from ``shape``."""
         return self
@@ -62,6 +73,14 @@ class Layout(ABC):
         return
 
 
+@dataclass(frozen=True, eq=False)
+class Indices:
+    """A symbolic tensor of integers."""
+
+    position: int
+    layout: Layout
+
+
 class Features(ABC):
     """One row of a tensor, as blocks of a program."""
 
@@ -73,6 +92,10 @@ class Features(ABC):
     @abstractmethod
     def values(self) -> tuple[Value, ...]:
         """The blocks, in the order and shapes of ``layout.argument.blocks``."""
+
+    def map_blocks(self: F, function: Callable[[Value], Value]) -> F:
+        """With a function of each block in its place. The caller vouches that the function keeps the symmetry."""
+        raise TypeError(f"{self.layout} cannot be stored or moved between rows. Do that to what they are made from.")
 
     def apply(self, function: str | Activation) -> Features:
         """An elementwise function, where the symmetry allows it."""
@@ -91,10 +114,11 @@ class Features(ABC):
         if type(module).__module__ in _COMPONENTWISE and "forward" not in vars(module):
             self.invariants_for(module)
 
-    def invariants_for(self, module: nn.Module) -> Scalars:
-        """The input of one of PyTorch's own modules, which treat all components alike."""
+    def invariants_for(self, reader: nn.Module | str) -> Scalars:
+        """The input of something that treats all components alike, such as one of PyTorch's own modules."""
         if (scalars := self.as_scalars()) is None:
-            raise SymmetryError(f"nn.{type(module).__name__} may only read invariants, but got {self.layout}.")
+            name = reader if isinstance(reader, str) else f"nn.{type(reader).__name__}"
+            raise SymmetryError(f"{name} may only read invariants, but got {self.layout}.")
         return scalars
 
     def returned_to(self, inputs: Sequence[Any]) -> Features:
@@ -215,6 +239,9 @@ class Scalars(Features):
     @property
     def values(self) -> tuple[Value]:
         return (self.value,)
+
+    def map_blocks(self, function: Callable[[Value], Value]) -> Scalars:
+        return Scalars(function(self.value))
 
     def __len__(self) -> int:
         return self.value.copies

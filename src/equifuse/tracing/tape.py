@@ -18,6 +18,9 @@ class Expected(NamedTuple):
     shape: tuple[int, ...]
     per_row: bool
     meaning: str
+    rows: str = "nodes"
+    into: str | int | None = None  # For an index: the kind of rows that it names, or its number of species.
+    ends: tuple[int, ...] = ()  # The axes of an index that come before its rows.
 
 
 class Parameter(NamedTuple):
@@ -48,17 +51,22 @@ class Call(NamedTuple):
     path: Path
     sources: tuple[int | Piece | None, ...]
     results: tuple[Expected | None, ...]
+    counters: tuple[
+        tuple[int, int] | None, ...
+    ]  # For each result, a slot with its rows, and the rank of one row there.
 
 
-class Draw(NamedTuple):
-    """Draw ``width`` numbers per row: 0 with this probability, else 1."""
+class Apply(NamedTuple):
+    """Call one of the runtime's functions of whole tensors, given by its name, on slots and then on settings."""
 
-    probability: float
-    width: int
+    function: str
+    sources: tuple[int | Parameter, ...]
+    settings: tuple[Any, ...] = ()
 
 
 class Tape(NamedTuple):
     owner: str
     inputs: tuple[Expected | None, ...]
-    steps: tuple[Run | Call | Draw, ...]
+    steps: tuple[Run | Call | Apply, ...]
     result: Any  # A slot, None, or a tuple of those.
+    is_graph: bool = False  # Whether it has an index, or several kinds of rows.

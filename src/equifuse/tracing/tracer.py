@@ -6,21 +6,25 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
+from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
-from equifuse.program import registry
-from equifuse.program.program import Argument, Program, Rows
+from equifuse.program.program import Argument
 from equifuse.program.view import View
-from equifuse.tracing.features import Features, Layout, ScalarLayout, Scalars
+from equifuse.tracing.cutting import cut
+from equifuse.tracing.features import Features, Indices, Layout, ScalarLayout, Scalars
 from equifuse.tracing.guard import Guard
 from equifuse.tracing.rules import Equation, Traceable, equation_of, is_fusable, trimmed
-from equifuse.tracing.tape import Call, Draw, Expected, Parameter, Path, Piece, Run, Tape
+from equifuse.tracing.symbols import Returned, Symbols
+from equifuse.tracing.tape import Apply, Call, Parameter, Path, Piece, Tape
 from equifuse.tracing.values import NoValues
 
 Like = Layout | tuple[Layout | None, ...]
+_ABSENT = Argument(())
 
 
 def trace(module: nn.Module, *inputs: Any, like: Like | None = None) -> Any:
@@ -33,7 +37,7 @@ def trace(module: nn.Module, *inputs: Any, like: Like | None = None) -> Any:
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"trace takes a submodule, but got {module!r}. For a function of invariants, use .apply(name).")
-    return _tracer().child(module, inputs, like)
+    return current().child(module, inputs, like)
 
 
 def parameter(module: nn.Module, name: str, shape: Sequence[int] | None = None) -> View:
@@ -42,36 +46,40 @@ def parameter(module: nn.Module, name: str, shape: Sequence[int] | None = None) 
         raise TypeError(f'parameter takes a name, as in parameter(self, "weight"), but got a {type(name).__name__}.')
     *path, name = name.split(".")
     module = module.get_submodule(".".join(path)) if path else module
-    return _tracer().parameter(module, name, shape)
+    return current().parameter(module, name, shape)
 
 
 def dropout_mask(probability: float, width: int) -> Scalars:
     """Per row, ``width`` numbers from PyTorch's generator: 0 with this probability, else ``1 / (1 - probability)``."""
-    tracer = _tracer()
-    tracer.steps.append(Draw(probability, width))
-    return tracer.new_slot(ScalarLayout(width)) * (1 / (1 - probability) if probability < 1 else 0.0)
+    tracer, layout = current(), ScalarLayout(width)
+    counter, rank = tracer.counter(tracer.latest_rows)
+    step = Apply("dropout", (counter,), (rank, width, probability))
+    return tracer.effect(step, [counter], [replace(layout, rows=tracer.latest_rows)])[0]
 
 
 def watch(*modules: nn.Module) -> None:
     """Trace again when these modules change. For those that an equation reads without tracing through them."""
-    _tracer().traced += modules
+    current().traced += modules
 
 
 def assume(*conditions: Callable[[], bool]) -> None:
     """Trace again once one of these is false. For what an equation has read from the values of tensors."""
-    _tracer().assumed += conditions
+    current().assumed += conditions
 
 
 def record(root: nn.Module, equation: Equation, layouts: dict[str, Layout | None]) -> tuple[Guard, Tape]:
     """Trace a call whose inputs have these layouts, or are absent."""
-    tracer = _Tracer(root)
+    tracer = Tracer(root)
     result = tracer.apply(equation, layouts.values())
-    slots = tracer.compute(_as_tuple(result), last=True)
+    written = [None if y is None else tracer.tensor(y) for y in _as_tuple(result)]
+    steps = cut(tracer.symbols, tracer.given, [position for position in written if position is not None])
+    slots = tuple(None if position is None else steps.slot(position) for position in written)
     tape = Tape(
         type(root).__name__,
-        tuple(_expected(name, layout) for name, layout in layouts.items()),
-        tuple(tracer.steps),
+        tuple(layout and layout.expected(name) for name, layout in layouts.items()),
+        tuple(steps),
         slots if isinstance(result, tuple) else slots[0],
+        tracer.is_graph,
     )
     read = [part for module in tracer.traced if _is_users(module) for part in _parts(module, tracer.called)]
     return Guard(root, [*tracer.traced, *read], tracer.called, tracer.assumed), tape
@@ -79,17 +87,18 @@ def record(root: nn.Module, equation: Equation, layouts: dict[str, Layout | None
 
 def result_layouts(root: nn.Module, equation: Equation, layouts: Iterable[Layout | None]) -> Like:
     """The layouts of the results of a call, without running it."""
-    return _layouts(_Tracer(root).apply(equation, layouts))
+    tracer = Tracer(root)
+    return tracer.layouts(tracer.apply(equation, layouts))
 
 
-class _Tracer:
+class Tracer:
     def __init__(self, root: nn.Module) -> None:
         self.root = root
         self.paths = {module: tuple(filter(None, name.split("."))) for name, module in root.named_modules()}
-        self.arguments: list[Argument] = []
-        self.sources: list[int | Parameter] = []  # Where each argument's tensor comes from.
-        self.slots = 0
-        self.steps: list[Run | Call | Draw] = []
+        self.symbols = Symbols(type(root).__name__)
+        self.given: list[int] = []  # The inputs and parameters, each of which gets a gradient even if it is unread.
+        self.is_graph = False
+        self.latest_rows = "nodes"  # For what reads no rows: a constant result, or a random draw.
         self.traced: list[nn.Module] = [root]
         self.called: list[nn.Module] = []
         self.assumed: list[Callable[[], bool]] = []
@@ -97,17 +106,76 @@ class _Tracer:
     def apply(self, equation: Equation, layouts: Iterable[Layout | None]) -> Any:
         token = _CURRENT.set(self)
         try:
-            return _apply(self.root, equation, tuple(map(self.new_slot, layouts)))
+            return _apply(self.root, equation, self.inputs(list(layouts)))
         finally:
             _CURRENT.reset(token)
 
-    def new_slot(self, layout: Layout | None) -> Any:
-        self.slots += 1
-        if layout is None:
-            return None
-        self.arguments.append(layout.argument)
-        self.sources.append(self.slots - 1)
-        return layout.read(len(self.arguments) - 1)
+    def inputs(self, layouts: Sequence[Layout | None]) -> tuple[Any, ...]:
+        symbols = self.symbols
+        for slot, layout in enumerate(layouts):
+            argument = layout.argument if layout else _ABSENT
+            symbols.add(argument, layout.rows if layout and argument.per_row else None, slot)
+            if layout and not argument.is_index:
+                self.given.append(slot)
+        inputs = tuple(layout and layout.read(slot) for slot, layout in enumerate(layouts))
+        indices = [position for position in range(len(layouts), len(symbols)) if symbols[position].argument.is_index]
+        for position in (*self.given, *indices):
+            if (rows := symbols[position].rows) is not None:
+                symbols.counters.setdefault(rows, position)
+        self.latest_rows = next(iter(symbols.counters), "nodes")
+        self.is_graph = bool(indices) or len(symbols.counters) > 1
+        if indices:
+            self.count_rows(indices)
+        return inputs
+
+    def count_rows(self, indices: Sequence[int]) -> None:
+        """Give each kind of rows an empty tensor of floats. Graphs that no input counts are counted by their index."""
+        symbols = self.symbols
+        weights = (parameter(self.root, name).argument for name, _ in self.root.named_parameters())
+        like = next(chain(self.given, weights, indices))
+        counted = {rows: (position, False) for rows, position in symbols.counters.items()}
+        for index in indices:
+            if symbols.targets.get(index) == "graphs":
+                counted.setdefault("graphs", (index, True))
+        for rows, (position, is_target) in counted.items():
+            step = Apply("blank", (like, position), (is_target,))
+            symbols.counters[rows] = symbols.applied(step, ScalarLayout(0).argument, rows)
+
+    def counter(self, rows: str) -> tuple[int, int]:
+        """A symbol that has these rows, and the rank of one row of it."""
+        position = self.symbols.counters[rows]
+        return position, len(self.symbols[position].argument.shape)
+
+    def rows_of(self, x: Any) -> str | None:
+        if isinstance(x, Indices):
+            return x.layout.rows
+        return self.symbols.rows_of(x.values) if self.is_graph and isinstance(x, Features) else None
+
+    def note_rows(self, features: Sequence[Any]) -> None:
+        kinds = [self.rows_of(x) for x in features]
+        self.latest_rows = next(filter(None, kinds), self.latest_rows)
+
+    def layouts(self, result: Any) -> Like:
+        layouts = tuple(
+            None if y is None else replace(y.layout, rows=self.rows_of(y) or self.latest_rows)
+            for y in _as_tuple(result)
+        )
+        return layouts if isinstance(result, tuple) else layouts[0]  # type: ignore[return-value]
+
+    def tensor(self, x: Any) -> int:
+        """The symbol of a tensor that holds these features and nothing else."""
+        if not isinstance(x, Features):
+            raise TypeError(f"The equation of {self.symbols.owner} must pass on features, but gave {type(x).__name__}.")
+        return self.symbols.tensor(x.layout.argument, x.values, self.rows_of(x) or self.latest_rows)
+
+    def effect(self, step: Apply | Call, needs: Iterable[int], layouts: Sequence[Layout | None]) -> tuple[Any, ...]:
+        """The results of a step that must happen, and after every such step before it."""
+        symbols = self.symbols
+        origin, needs = Returned(step, len(symbols)), [*needs, *symbols.effects[-1:]]
+        for layout in layouts:
+            symbols.add(layout.argument if layout else _ABSENT, layout and layout.rows, origin, needs)
+        symbols.effects.append(origin.first)
+        return tuple(layout and layout.read(position) for position, layout in enumerate(layouts, origin.first))
 
     def path(self, module: nn.Module) -> Path:
         if module not in self.paths:
@@ -121,11 +189,11 @@ class _Tracer:
                 raise TypeError(f"{type(module).__name__}.{name} must be a tensor, but is {type(tensor).__name__}.")
             shape = tensor.shape
         source = Parameter(self.path(module), name, tuple(map(operator.index, shape)))
-        if source not in self.sources:
+        position = self.symbols.once(source, lambda: self.symbols.add(Argument(source.shape), None, source))
+        if position not in self.given:
             self.traced.append(module)
-            self.arguments.append(Argument(source.shape))
-            self.sources.append(source)
-        return View.whole(self.sources.index(source), source.shape)
+            self.given.append(position)
+        return View.whole(position, source.shape)
 
     def child(self, module: nn.Module, inputs: tuple[Any, ...], like: Like | None) -> Any:
         equation = equation_of(module)
@@ -135,21 +203,38 @@ class _Tracer:
         self.called.append(module)
         if equation is None and any(isinstance(x, Features) and x.as_scalars() is None for x in inputs):
             self.check_symmetry(module, inputs)
-        like = like or self.result_layouts(module, equation, inputs)
-        name = ".".join(self.path(module))
-        expected = tuple(_expected(f"the result of {name}", layout) for layout in _as_tuple(like))
-        slots = self.compute(tuple(None if isinstance(x, View) else x for x in inputs), last=False)
-        sources = tuple(
-            Piece(self.sources[x.argument], x.shape, x.strides, x.offset) if isinstance(x, View) else slot
-            for x, slot in zip(inputs, slots, strict=True)
-        )
-        self.steps.append(Call(self.path(module), sources, expected))
-        results = tuple(map(self.new_slot, _as_tuple(like)))
+        return self.call(module, inputs, self.placed(like, inputs) or self.result_layouts(module, equation, inputs))
+
+    def call(self, module: nn.Module, inputs: tuple[Any, ...], like: Like) -> Any:
+        path, layouts = self.path(module), _as_tuple(like)
+        sources = tuple(map(self.operand, inputs))
+        expected = tuple(layout and layout.expected(f"the result of {'.'.join(path)}") for layout in layouts)
+        counters = tuple(layout and self.counter(layout.rows) for layout in layouts)
+        needs = [x for x in sources if isinstance(x, int)] + [x[0] for x in counters if x]
+        results = self.effect(Call(path, sources, expected, counters), needs, layouts)
+        self.note_rows(results)
         return results if isinstance(like, tuple) else results[0]
 
+    def operand(self, x: Any) -> int | Piece | None:
+        if isinstance(x, View) and x.choice is None:
+            return Piece(x.argument, x.shape, x.strides, x.offset)
+        if isinstance(x, Indices):
+            return x.position
+        return None if x is None else self.tensor(x)
+
+    def placed(self, like: Like | None, inputs: tuple[Any, ...]) -> Like | None:
+        """The layouts of a called child's results, on the rows of its inputs unless it may move them."""
+        kinds = {self.rows_of(x) for x in inputs} - {None} or {self.latest_rows}
+        if not like or len(kinds) > 1 or any(isinstance(x, Indices) for x in inputs):
+            return like
+        layouts = tuple(layout and replace(layout, rows=next(iter(kinds))) for layout in _as_tuple(like))
+        return layouts if isinstance(like, tuple) else layouts[0]
+
     def through(self, module: nn.Module, equation: Equation, inputs: tuple[Any, ...]) -> Any:
+        self.note_rows(inputs)
         result = _apply(module, equation, self.accepted(module, equation, inputs))
         results = tuple(y.returned_to(inputs) if isinstance(y, Features) else y for y in _as_tuple(result))
+        self.note_rows(results)
         return results if isinstance(result, tuple) else results[0]
 
     def result_layouts(self, module: nn.Module, equation: Equation | None, inputs: tuple[Any, ...]) -> Like:
@@ -157,10 +242,14 @@ class _Tracer:
             with suppress(ValueError, TypeError):  # Then the child reads something else, and is not merely wrapped.
                 return self.result_layouts(inner, equation_of(inner), inputs)
         if equation is None:
-            layouts = tuple(None if x is None else x.layout_after(module) for x in inputs if not isinstance(x, View))
+            features = [x for x in inputs if not isinstance(x, View | Indices)]
+            layouts = tuple(
+                None if x is None else replace(x.layout_after(module), rows=self.rows_of(x) or self.latest_rows)
+                for x in features
+            )
             return layouts[0] if len(layouts) == 1 and layouts[0] else layouts
         with self.unrecorded():
-            return _layouts(self.through(module, equation, inputs))
+            return self.layouts(self.through(module, equation, inputs))
 
     def check_symmetry(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
         """Refuse what can be told of a child with no equation: in a sequence, up to its first such member."""
@@ -177,12 +266,12 @@ class _Tracer:
 
     @contextmanager
     def unrecorded(self) -> Iterator[None]:
-        arguments, slots, steps = len(self.arguments), self.slots, len(self.steps)
+        """Symbols that nothing reads cost nothing. Only effects and parameters must be taken back."""
+        given, effects = len(self.given), len(self.symbols.effects)
         try:
             yield
         finally:
-            del self.arguments[arguments:], self.sources[arguments:], self.steps[steps:]
-            self.slots = slots
+            del self.given[given:], self.symbols.effects[effects:]
 
     def accepted(self, module: nn.Module, equation: Equation, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         """A child's inputs, in the layouts that it declares."""
@@ -197,39 +286,15 @@ class _Tracer:
         for (name, layout), x in zip(equation.layouts.items(), inputs + (None,) * missing, strict=True):
             accepted.append(None if x is None else layout.accept(x))
             if accepted[-1] is None and not (x is None and layout.optional):
-                got = x.layout if isinstance(x, Features) else x
+                got = x.layout if isinstance(x, Features | Indices) else x
                 raise ValueError(f"{owner} expects {name} to hold {layout}, but got {got}.")
         return tuple(accepted)
 
-    def unread(self) -> set[int]:
-        """The arguments that no step has taken. The last program takes them, so that each gets a gradient."""
-        taken = {source for step in self.steps if not isinstance(step, Draw) for source in step.sources}
-        return {position for position, source in enumerate(self.sources) if source not in taken}
 
-    def compute(self, features: tuple[Any, ...], last: bool) -> tuple[int | None, ...]:
-        """Record a program that puts these features in slots."""
-        present = [x for x in features if x is not None]
-        if not all(isinstance(x, Features) for x in present):
-            kinds = ", ".join(type(x).__name__ for x in present)
-            raise TypeError(f"The equation of {type(self.root).__name__} must pass on features, but gave {kinds}.")
-        if not present:
-            return (None,) * len(features)
-        outputs = tuple(Rows(x.layout.argument.shape, x.values) for x in present)
-        whole = Program(tuple(self.arguments), outputs)
-        kept = sorted(whole.used | self.unread() if last else whole.used)
-        if not any(self.arguments[i].per_row for i in kept):
-            kept.append(whole.first_row_argument)
-        program = whole.restricted(kept)
-        self.steps.append(Run(registry.register(program), tuple(self.sources[i] for i in kept)))
-        slots = iter(range(self.slots, self.slots + len(present)))
-        self.slots += len(present)
-        return tuple(None if x is None else next(slots) for x in features)
+_CURRENT: ContextVar[Tracer] = ContextVar("tracer")
 
 
-_CURRENT: ContextVar[_Tracer] = ContextVar("tracer")
-
-
-def _tracer() -> _Tracer:
+def current() -> Tracer:
     tracer = _CURRENT.get(None)
     if tracer is None:
         raise RuntimeError("This function only works while a block is traced. Call the block, not its trace method.")
@@ -263,14 +328,6 @@ def _wrapped(module: nn.Module) -> nn.Module | None:
     children = list(module.children())
     described = hasattr(module, "irreps_out") or hasattr(module, "out_features")
     return children[0] if len(children) == 1 and not described and equation_of(children[0]) else None
-
-
-def _layouts(result: Any) -> Like:
-    return tuple(None if x is None else x.layout for x in result) if isinstance(result, tuple) else result.layout
-
-
-def _expected(name: str, layout: Layout | None) -> Expected | None:
-    return None if layout is None else Expected(name, layout.argument.shape, layout.argument.per_row, str(layout))
 
 
 def _as_tuple(x: Any) -> tuple[Any, ...]:

@@ -1,0 +1,93 @@
+"""Calls whose inputs have several kinds of rows: their checks, and the steps of a tape that are plain PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from equifuse.runtime import checks, choice
+from equifuse.tracing.tape import Expected, Tape
+
+
+def check(tape: Tape, inputs: list[Any]) -> None:
+    """Inputs on the same rows must be equally many. Where there is no index, they are broadcast in place."""
+    entries = [(e, x) for e, x in zip(tape.inputs, inputs, strict=True) if e is not None and e.per_row]
+    if all(e.into is None for e, _ in entries):
+        for rows in {e.rows: None for e, _ in entries}:
+            checks.broadcast_rows(tape.owner, [e if e and e.rows == rows else None for e in tape.inputs], inputs)
+        return
+    first: dict[str, tuple[str, int]] = {}
+    for expected, x in entries:
+        name, rows, axis = expected.name, expected.rows, len(expected.ends)
+        if expected.into is not None and x.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"{tape.owner} expects {name} to be int32 or int64, but got {x.dtype}.")
+        if x.ndim != axis + 1 + len(expected.shape) or x.shape[:axis] != expected.ends:
+            pattern = ", ".join([str(length) for length in (*expected.ends, rows, *expected.shape)])
+            raise ValueError(f"{tape.owner} expects {name} of shape ({pattern}), but got {tuple(x.shape)}.")
+        other, count = first.setdefault(rows, (name, x.shape[axis]))
+        if x.shape[axis] != count:
+            raise ValueError(f"{tape.owner} expects {count} {rows} in {name}, as in {other}, but got {x.shape[axis]}.")
+
+
+def blame(tape: Tape, inputs: Sequence[Any]) -> None:
+    """After a step has failed, name the index that is out of range, if one is. Back ends know no names."""
+    entries: list[tuple[Expected, Tensor]] = [(e, x) for e, x in zip(tape.inputs, inputs, strict=False) if e]
+    counts = {e.rows: x.shape[len(e.ends)] for e, x in entries if e.per_row and x.ndim}
+    for expected, x in entries:
+        if (into := expected.into) is None or not choice.is_plain_cpu([x]):
+            continue
+        count = into if isinstance(into, int) else counts.get(into)
+        if len(wrong := x[x < 0 if count is None else (x < 0) | (x >= count)]):
+            what = "species" if isinstance(into, int) else into
+            raise IndexError(
+                f"{tape.owner} expects {expected.name} to number {what if count is None else f'{count} {what}'} "
+                f"from 0, but it holds {int(wrong[0])}."
+            ) from None
+
+
+def _column(index: Tensor, end: int | None) -> Tensor:
+    return (index if end is None else index[end]).long().contiguous()
+
+
+def _blank(like: Tensor, index: Tensor, is_target: bool) -> Tensor:
+    """No numbers, for each row of a tensor or for each row that an index names."""
+    count: Any = index.shape[0]
+    if is_target:
+        count = nn.functional.pad(index + 1, (0, 1)).max().item()
+        torch._check(count >= 0)
+    return torch.empty((count, 0), dtype=like.dtype if like.is_floating_point() else None, device=like.device)
+
+
+def _pair(first: Tensor, second: Tensor, firsts: int, seconds: int) -> Tensor:
+    # A second species out of range must not pass for another pair.
+    valid = (first >= 0) & (first < firsts) & (second >= 0) & (second < seconds)
+    return torch.where(valid, first * seconds + second, -1)
+
+
+def _largest(x: Tensor, index: Tensor, counter: Tensor) -> Tensor:
+    """What a softmax subtracts. The result does not depend on it, so it needs no derivative."""
+    x = x.detach()
+    start = x.new_zeros((counter.shape[0], x.shape[1]))
+    return start.scatter_reduce(0, index[:, None].expand_as(x), x, "amax", include_self=False)
+
+
+def _dropout(like: Tensor, rank: int, width: int, probability: float) -> Tensor:
+    """The mask that PyTorch's own dropout would draw, so that a seeded run keeps its numbers."""
+    shape, kept = (*like.shape[: like.ndim - rank], width), 1 - probability
+    if kept and not is_dynamo_compiling() and choice.is_plain_cpu([like]) and like.is_floating_point():
+        return like.new_empty(size=shape).bernoulli_(kept).div_(kept)  # The same draws, without the other passes.
+    return nn.functional.dropout(like.new_ones(shape), probability)
+
+
+STEPS: dict[str, Callable[..., Tensor]] = {
+    "column": _column,
+    "lookup": lambda table, index: table.index_select(0, index),
+    "pair": _pair,
+    "blank": _blank,
+    "largest": _largest,
+    "dropout": _dropout,
+}

@@ -1,0 +1,183 @@
+"""The tensors that a traced call needs, before it is known which program will write or read each of them.
+
+An equation's values read *symbols* as a program's values read arguments: by position. A symbol depends only on
+earlier ones.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from equifuse.program import value as v
+from equifuse.program.ops import Project, Read, Take
+from equifuse.program.program import INDEX, Argument, view_of
+from equifuse.program.value import Value
+from equifuse.tracing.tape import Apply, Call, Parameter
+
+
+@dataclass(frozen=True)
+class Written:
+    """By a program on ``rows``, which adds each row to the one that ``index`` names, if there is an index.
+
+    A ``loose`` symbol is read by programs only, so it may share a tensor with others.
+    """
+
+    values: tuple[Value, ...]
+    rows: str
+    index: int | None = None
+    loose: bool = True
+
+
+@dataclass(frozen=True)
+class Gathered:
+    """Another symbol, read through an index."""
+
+    source: int
+    index: int
+
+
+@dataclass(frozen=True)
+class Returned:
+    """By a step that is no program. Its record holds positions of symbols in place of slots."""
+
+    step: Apply | Call
+    first: int  # The position of the step's first result.
+
+
+@dataclass(frozen=True)
+class Symbol:
+    argument: Argument
+    rows: str | None  # None if all rows share it.
+    origin: int | Parameter | Written | Gathered | Returned  # A number is the slot of an input.
+    needs: frozenset[int] = frozenset()
+
+
+class Symbols(list[Symbol]):
+    def __init__(self, owner: str) -> None:
+        super().__init__()
+        self.owner = owner
+        self.effects: list[int] = []  # Calls and random draws, which all happen, and in this order.
+        self.counters: dict[str, int] = {}  # For each kind of rows, a symbol that has them.
+        self.targets: dict[int, str] = {}  # For each index that points to rows, their kind.
+        self.kept: dict[int, tuple[Value, Value]] = {}  # For each stored value, itself and how it is read back.
+        self._known: dict[object, int] = {}
+        self._reads: dict[Value, frozenset[int]] = {}
+
+    def add(
+        self,
+        argument: Argument,
+        rows: str | None,
+        origin: int | Parameter | Written | Gathered | Returned,
+        needs: Iterable[int] = (),
+    ) -> int:
+        self.append(Symbol(argument, rows, origin, frozenset(needs)))
+        return len(self) - 1
+
+    def once(self, key: object, make: Callable[[], int]) -> int:
+        if key not in self._known:
+            self._known[key] = make()
+        return self._known[key]
+
+    def applied(self, step: Apply, argument: Argument, rows: str | None) -> int:
+        """The result of a step that has no effect of its own."""
+        return self.once(step, lambda: self.add(argument, rows, Returned(step, len(self)), step.sources))
+
+    def index(self, function: str, sources: tuple[int, ...], rows: str, *settings: object) -> int:
+        return self.applied(Apply(function, sources, settings), INDEX, rows)
+
+    # What values read
+
+    def reads(self, values: Sequence[Value]) -> frozenset[int]:
+        """The symbols with rows that these values depend on."""
+        known, pending = self._reads, list(values)
+        while pending:
+            x = pending.pop()
+            if x in known:
+                continue
+            if missing := [arg for arg in x.args if arg not in known]:
+                pending += [x, *missing]
+                continue
+            view = view_of(x)
+            own = [x.op.argument] if isinstance(x.op, Read) else [view.choice.argument] if view and view.choice else []
+            known[x] = frozenset(own).union(*(known[arg] for arg in x.args))
+        return frozenset().union(*(known[x] for x in values))
+
+    def rows_of(self, values: Sequence[Value]) -> str | None:
+        """The one kind of rows that these values belong to, or ``None`` if they are the same in every row."""
+        kinds = sorted({str(self[position].rows) for position in self.reads(values)})
+        if len(kinds) > 1:
+            raise ValueError(
+                f"{self.owner} combines values on {' with values on '.join(kinds)}. Move one of them with an index "
+                "first, as in edges.source.gather(x) or edges.target.sum(x)."
+            )
+        return kinds[0] if kinds else None
+
+    # Moving values through memory
+
+    def write(self, argument: Argument, origin: Written) -> int:
+        reads = self.reads(origin.values)
+        needs = {*reads, *self.effects[-1:]}
+        rows = origin.rows
+        if origin.index is not None:
+            rows = self.targets[origin.index]
+            needs |= {origin.index, self.counters[rows]}
+        elif not reads:
+            needs.add(self.counters[rows])
+        return self.add(argument, rows, origin, needs)
+
+    def store(self, x: Value, rows: str, index: int | None = None) -> Value:
+        """The value as read back from memory, where it lies component by component; with an index, its sums."""
+        if x.is_zero or (index is None and self._is_stored(x)):
+            return x
+        return self.kept[self.once((x, rows, index), lambda: self.keep(x, rows, index))][1]
+
+    def keep(self, x: Value, rows: str, index: int | None = None) -> int:
+        parts = (x,) if _is_flat(x) else tuple(v.components(x, [k]) for k in range(x.dim))
+        argument = Argument((x.copies * x.dim,), tuple(part.shape for part in parts))
+        position = self.write(argument, Written(parts, rows, index))
+        self.kept[position] = x, v.stack(argument.read(position))
+        return position
+
+    def gather(self, x: Value, index: int) -> Value:
+        """In each row of the index, the value in the row that it names."""
+
+        def through(x: Value) -> Value:
+            op = x.op
+            if isinstance(op, Read):
+                origin, argument = Gathered(op.argument, index), self[op.argument].argument
+                position = self.once(origin, lambda: self.add(argument, self[index].rows, origin, (op.argument, index)))
+                op = replace(op, argument=position)
+            return v.node(op, [through(arg) for arg in x.args], *x.shape)
+
+        return through(self.store(x, self.targets[index]))
+
+    def tensor(self, argument: Argument, values: tuple[Value, ...], rows: str) -> int:
+        """A tensor of its own with these blocks, for the caller or for a step that is no program."""
+        return self.write(argument, self._as_sums(values) or Written(values, rows, loose=False))
+
+    def _as_sums(self, values: tuple[Value, ...]) -> Written | None:
+        """How to sum straight into these blocks, if all are sums through one index. That saves copying them."""
+        summands, sums = [], set()
+        for x in values:
+            if x.is_zero:
+                summands.append(x)
+                continue
+            if not isinstance(x.op, Read) or not isinstance(origin := self[x.op.argument].origin, Written):
+                return None
+            if origin.index is None:
+                return None
+            summands.append(origin.values[x.op.start // x.copies])
+            sums.add((origin.rows, origin.index))
+        return Written(tuple(summands), *sums.pop(), loose=False) if len(sums) == 1 else None
+
+    def _is_stored(self, x: Value) -> bool:
+        """Whether the value only selects from memory that lies component by component."""
+        if isinstance(x.op, Read):
+            return _is_flat(x) and not isinstance(self[x.op.argument].origin, Gathered)
+        selects = isinstance(x.op, Take) or (isinstance(x.op, Project) and len(x.op.table) <= x.dim)
+        return selects and all(map(self._is_stored, x.args))
+
+
+def _is_flat(x: Value) -> bool:
+    return 1 in x.shape
