@@ -172,7 +172,7 @@ def test_multivectors_and_graphs_that_an_input_counts(backend):
     assert_close(block(x, batch, torch.empty(4, 0)), expected)
 
 
-def test_dropout_draws_on_the_rows_of_its_input():
+def test_dropout_draws_on_the_rows_of_its_input(backend):
     block = block_of(
         lambda self, x, into: trace(self.dropout, into.gather(x)),
         x=ScalarLayout(2),
@@ -185,7 +185,7 @@ def test_dropout_draws_on_the_rows_of_its_input():
     assert_close(block(x, into), expected)
 
 
-def test_one_compiled_graph_serves_all_sizes():
+def test_one_compiled_graph_serves_all_sizes(backend):
     block, graphs = Attention().double(), []
     compiled = torch.compile(block, backend=lambda g, _: graphs.append(g) or g, fullgraph=True, dynamic=True)
     for inputs in (graph(7, 20), graph(9, 31)):

@@ -38,7 +38,7 @@ def blame(tape: Tape, inputs: Sequence[Any]) -> None:
     entries: list[tuple[Expected, Tensor]] = [(e, x) for e, x in zip(tape.inputs, inputs, strict=False) if e]
     counts = {e.rows: x.shape[len(e.ends)] for e, x in entries if e.per_row and x.ndim}
     for expected, x in entries:
-        if (into := expected.into) is None or not choice.is_plain_cpu([x]):
+        if (into := expected.into) is None or type(x) is not Tensor or x.is_meta:
             continue
         count = into if isinstance(into, int) else counts.get(into)
         if len(wrong := x[x < 0 if count is None else (x < 0) | (x >= count)]):
