@@ -35,7 +35,7 @@ class _Integers(Layout):
         return features if isinstance(features, Indices) and features.layout == self else None
 
     def _column(self, position: int, end: int | None = None) -> int:
-        return current().symbols.index("column", (position,), self.rows, end)
+        return current().symbols.integers("column", (position,), self.rows, end)
 
 
 @dataclass(frozen=True)
@@ -111,8 +111,8 @@ class Pointer(Indices):
         symbols, rows = current().symbols, self.layout.rows
         self._expect("gather", x, self.layout.into)
         if isinstance(x, Features):
-            return _mapped(x, lambda block: symbols.gather(block, self.position), rows)  # type: ignore[return-value]
-        position = symbols.index("lookup", (x.position, self.position), rows)
+            return _mapped(x, lambda block: symbols.gather(block, self.position), rows)
+        position = symbols.integers("lookup", (x.position, self.position), rows)
         if isinstance(x, Pointer):
             return Pointer.at(position, rows, x.layout.into)  # type: ignore[return-value]
         return Kinds(position, replace(x.layout, rows=rows))  # type: ignore[return-value]
@@ -198,7 +198,7 @@ class Kinds(Indices):
         rows = self.layout.rows
         if other.layout.rows != rows:
             raise ValueError(f"A pair takes species on the same rows, but got {rows} and {other.layout.rows}.")
-        position = current().symbols.index("pair", (self.position, other.position), rows, self.count, other.count)
+        position = current().symbols.integers("pair", (self.position, other.position), rows, self.count, other.count)
         return Kinds(position, Species(self.count * other.count, rows=rows))
 
 

@@ -81,9 +81,10 @@ class Symbols(list[Symbol]):
 
     def applied(self, step: Apply, argument: Argument, rows: str | None) -> int:
         """The result of a step that has no effect of its own."""
-        return self.once(step, lambda: self.add(argument, rows, Returned(step, len(self)), step.sources))
+        needs = [x for x in step.sources if isinstance(x, int)]
+        return self.once(step, lambda: self.add(argument, rows, Returned(step, len(self)), needs))
 
-    def index(self, function: str, sources: tuple[int, ...], rows: str, *settings: object) -> int:
+    def integers(self, function: str, sources: tuple[int, ...], rows: str, *settings: object) -> int:
         return self.applied(Apply(function, sources, settings), INDEX, rows)
 
     # What values read
@@ -163,9 +164,10 @@ class Symbols(list[Symbol]):
             if x.is_zero:
                 summands.append(x)
                 continue
-            if not isinstance(x.op, Read) or not isinstance(origin := self[x.op.argument].origin, Written):
+            if not isinstance(x.op, Read):
                 return None
-            if origin.index is None:
+            origin = self[x.op.argument].origin
+            if not isinstance(origin, Written) or origin.index is None:
                 return None
             summands.append(origin.values[x.op.start // x.copies])
             sums.add((origin.rows, origin.index))

@@ -76,7 +76,7 @@ def record(root: nn.Module, equation: Equation, layouts: dict[str, Layout | None
     slots = tuple(None if position is None else steps.slot(position) for position in written)
     tape = Tape(
         type(root).__name__,
-        tuple(layout and layout.expected(name) for name, layout in layouts.items()),
+        tuple(layout.expected(name) if layout else None for name, layout in layouts.items()),
         tuple(steps),
         slots if isinstance(result, tuple) else slots[0],
         tracer.is_graph,
@@ -173,7 +173,7 @@ class Tracer:
         symbols = self.symbols
         origin, needs = Returned(step, len(symbols)), [*needs, *symbols.effects[-1:]]
         for layout in layouts:
-            symbols.add(layout.argument if layout else _ABSENT, layout and layout.rows, origin, needs)
+            symbols.add(layout.argument if layout else _ABSENT, layout.rows if layout else None, origin, needs)
         symbols.effects.append(origin.first)
         return tuple(layout and layout.read(position) for position, layout in enumerate(layouts, origin.first))
 
