@@ -34,7 +34,7 @@ STEPS, SEEDS = 2000, 3
 Block = Callable[[Irreps, Irreps, Irreps], nn.Module]  # builds a readout from its input, hidden and output layouts
 
 # All dense networks are 32 wide.
-e3mlp = partial(o3.E3MLP, biases=True, film_hidden=32)
+e3mlp = partial(o3.E3MLP, biases=True)
 
 
 def bilinear_glu(irreps_in: Irreps, hidden: Irreps, irreps_out: Irreps) -> nn.Module:
@@ -47,6 +47,7 @@ def feed_forward(irreps_in: Irreps, hidden: Irreps, irreps_out: Irreps) -> nn.Mo
 
 BLOCKS: dict[str, Block] = {
     **{variant: partial(e3mlp, variant=variant) for variant in VARIANTS},
+    "film": partial(e3mlp, variant="film", film_hidden=32),
     "basic": partial(e3mlp, variant="basic", nonlinearity="gate_scalars_mlp"),  # by default it would repeat normact
     "smooth GLU": partial(e3mlp, variant="glu", invariants="smooth"),
     "bilinear GLU": bilinear_glu,

@@ -5,7 +5,7 @@ import torch
 
 import equifuse
 from equifuse import o3
-from equifuse.o3.e3mlp import NONLINEARITIES, VARIANTS
+from equifuse.o3.e3mlp import DEFAULTS, NONLINEARITIES, VARIANTS, unread_options
 from equifuse.o3.e3mlp.steps import Radial
 from equifuse.testing import assert_equivariant
 from tests.o3 import references
@@ -16,6 +16,59 @@ NAMES = list(references.ACTIVATIONS)
 KINDS = [(variant, "normact") for variant in VARIANTS] + [("basic", name) for name in NONLINEARITIES[1:]]
 
 
+def build(variant, nonlinearity, *irreps, **options):
+    """With those of the options that the variant reads."""
+    unread = unread_options(variant, nonlinearity, "channelwise")
+    read = {name: x for name, x in (options | {"nonlinearity": nonlinearity}).items() if name not in unread}
+    return o3.E3MLP(*irreps, variant=variant, **read)
+
+
+@pytest.mark.parametrize(("variant", "nonlinearity"), KINDS)
+def test_exactly_the_options_without_effect_are_refused(variant, nonlinearity):
+    """The oracle takes every option, and shows which ones change its function."""
+
+    def result(**options):
+        torch.manual_seed(0)
+        return references.E3MLP("1x0e+1x1o", variant=variant, nonlinearity=nonlinearity, **options)(torch.ones(4))
+
+    usual, chosen = result(), {"nonlinearity": nonlinearity} if variant == "basic" else {}
+    others = dict.fromkeys(["scalar_activation", "gate_activation", "norm_activation"], "softsign")
+    others |= {"residual_scale": 1.0, "film_hidden": 2, "gate_hidden": 2, "bilinear_width": 2, "invariants": "smooth"}
+    for name, other in others.items():
+        if torch.equal(result(**{name: other}), usual):
+            with pytest.raises(ValueError, match=f"'{variant}'.* never reads {name}"):
+                o3.E3MLP("1x0e+1x1o", variant=variant, **chosen, **{name: DEFAULTS[name]})
+        else:
+            o3.E3MLP("1x0e+1x1o", variant=variant, **chosen, **{name: other})
+
+
+def test_the_full_product_with_copy_norms_and_a_scale_equals_its_equation():
+    irreps, products = "2x0e+2x1o", "0e+1o+1e+2e"
+    options = {"product": "full", "norm_activation": "sigmoid", "pre_norm": "copy", "output_scale": 0.5}
+    mlp = o3.E3MLP(irreps, variant="bilinear", **options)
+    for weight in mlp.parameters():
+        weight.data += 0.3 * torch.randn_like(weight)
+    terms, (first, last), x = references.Terms(irreps), mlp.blocks, rows(irreps)
+    branch = first.residual.branch
+
+    def linear(layer, x):
+        return references.Linear(layer.irreps_in, layer.irreps_out)(x, layer.weight)
+
+    def normed(layer, x):
+        return terms.scale_copies(x, layer.weight / torch.cat([t.norm(dim=-1) for t in terms.split(x)], -1))
+
+    u = normed(first.norm, x)
+    left, right = (0.5 * linear(side, u) for side in (branch.product.left, branch.product.right))
+    product = references.FullyConnectedTensorProduct(irreps, irreps, branch.product.irreps_out)
+    assert set(product.irreps_out) == set(o3.Irreps(products))
+    z = references.NormActivation(product.irreps_out, torch.sigmoid)(
+        product(left, right, branch.product.product.weight)
+    )
+    u = u + terms.scale_copies(linear(branch.linear, z), first.residual.scale)
+    with equifuse.backend("torch"):
+        torch.testing.assert_close(mlp(x), 0.5 * linear(last.linear, normed(last.norm, u)))
+
+
 @pytest.mark.parametrize(("variant", "nonlinearity"), KINDS)
 def test_random_options_equal_the_equation_on_e3nn(variant, nonlinearity):
     rng = random.Random(variant + nonlinearity)
@@ -23,16 +76,15 @@ def test_random_options_equal_the_equation_on_e3nn(variant, nonlinearity):
     options = {name: rng.choice(NAMES) for name in ("scalar_activation", "gate_activation", "norm_activation")}
     options |= {name: rng.random() < 0.5 for name in ("activate_last", "pre_norm", "biases")}
     options |= {"layers": rng.choice([2, 3]), "invariants": rng.choice(["norm", "smooth"]), "bilinear_width": 2}
-    ours, theirs = (
-        home.E3MLP(*irreps, variant=variant, nonlinearity=nonlinearity, **options) for home in (o3, references)
-    )
+    ours = build(variant, nonlinearity, *irreps, **options)
+    theirs = references.E3MLP(*irreps, variant=variant, nonlinearity=nonlinearity, **options)
     assert_same(ours, theirs, x := rows(irreps[0]), order=1)
     assert len(equifuse.explain(ours, x).programs) == 1
 
 
 @pytest.mark.parametrize(("variant", "nonlinearity"), KINDS)
 def test_defaults_are_nonlinear_in_every_irrep(variant, nonlinearity):
-    mlp = o3.E3MLP("2x0e+2x0o+2x1o", variant=variant, nonlinearity=nonlinearity)
+    mlp = build(variant, nonlinearity, "2x0e+2x0o+2x1o")
     x = rows(mlp.irreps_in, 20)
     with equifuse.backend("torch"):
         departure = mlp(2 * x) - 2 * mlp(x)
@@ -44,7 +96,7 @@ def test_defaults_are_nonlinear_in_every_irrep(variant, nonlinearity):
 @pytest.mark.parametrize(("variant", "nonlinearity"), KINDS)
 def test_layouts_without_scalars_or_with_nothing_else(variant, nonlinearity, irreps):
     with equifuse.backend("torch"):
-        assert_equivariant(o3.E3MLP(irreps, variant=variant, nonlinearity=nonlinearity, pre_norm=True))
+        assert_equivariant(build(variant, nonlinearity, irreps, pre_norm=True))
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -11,7 +11,7 @@ from torch import nn
 
 from equifuse.o3.e3mlp import NONLINEARITIES, VARIANTS
 from equifuse.pipeline import FeatureSpec, MultivectorSpec, RecipeError, limits, load
-from equifuse.pipeline.transforms.built_in import BUILT_IN
+from equifuse.pipeline.transforms.factory import BUILT_IN
 from tests.pipeline.recipes import CLEAN, MULTIVECTORS, recipe, stage
 
 
@@ -127,6 +127,8 @@ def test_counted_parameters_are_those_built(name):
         "layout": layout,
         "true or false": lambda: rng.random() < 0.5,
         "true, false or one per term": lambda: rng.random() < 0.5,
+        "true, false or copy": lambda: rng.choice((True, False, "copy")),
+        "channelwise, full": lambda: rng.choice(("channelwise", "full")),
         "integer from 0": lambda: rng.randrange(4),
         "integer from 1": lambda: rng.randint(1, 4),
         ", ".join(VARIANTS): lambda: rng.choice((*VARIANTS, "basic")),

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import equifuse
 from equifuse import lorentz, o3
 from equifuse.pipeline import FeatureSpec, MultivectorSpec, RecipeError, load
-from equifuse.pipeline.transforms.built_in import BUILT_IN
+from equifuse.pipeline.transforms.factory import BUILT_IN
 from tests.pipeline.recipes import IRREPS, LAYOUT, MULTIVECTORS, recipe, sample, stage
 
 pytestmark = pytest.mark.usefixtures("interpreted")

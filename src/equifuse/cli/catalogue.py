@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from equifuse.pipeline.transforms.built_in import BuiltIn
-from equifuse.pipeline.transforms.registry import origin, transforms
+from equifuse.pipeline.transforms.factory import BuiltIn
+from equifuse.pipeline.transforms.registry import category_of, origin, transforms
 
 
 def catalogue() -> list[dict[str, Any]]:
@@ -15,6 +15,7 @@ def catalogue() -> list[dict[str, Any]]:
             "name": name,
             "summary": (factory.__doc__ or "").strip().partition("\n")[0],
             "origin": "built in" if isinstance(factory, BuiltIn) else origin(factory),
+            "category": category_of(name),
             "options": _options(factory) if isinstance(factory, BuiltIn) else None,
         }
         for name, factory in transforms().items()

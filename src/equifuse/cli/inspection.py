@@ -28,7 +28,7 @@ Report = dict[str, Any]
 def check(path: Path, inputs: Any, tolerance: float) -> Report:
     """Each stage's layouts, size, cost and equivariance error, with what is wrong or wasted."""
     with _exact():
-        pipeline, lines = load_with_lines(path, inputs)
+        pipeline, lines, unread = load_with_lines(path, inputs)
         programs = pipeline.programs
         stages: list[Report] = []
         errors: list[Report] = []
@@ -56,6 +56,9 @@ def check(path: Path, inputs: Any, tolerance: float) -> Report:
             )
     for entry in (*errors, *warnings):
         entry |= {"file": str(path), "line": lines.get(entry["stage"])}
+    warnings += [
+        {"kind": "unread-option", "stage": x.stage, "message": x.cause, "file": x.file, "line": x.line} for x in unread
+    ]
     measured = [stage["equivariance_error"] for stage in stages if stage["equivariance_error"] is not None]
     return {
         "ok": not errors,

@@ -62,7 +62,8 @@ def bench(report: Report) -> None:
 
 def transforms(report: Report) -> None:
     for transform in report["transforms"]:
-        _line(f"{transform['name']} ({transform['origin']})", "bold")
+        labels = ", ".join(filter(None, (transform["origin"], transform["category"])))
+        _line(f"{transform['name']} ({labels})", "bold")
         if transform["summary"]:
             _line(f"  {transform['summary']}")
         if transform["options"]:

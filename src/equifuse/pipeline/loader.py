@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +15,11 @@ from equifuse.pipeline import document
 from equifuse.pipeline.document import Node
 from equifuse.pipeline.errors import OptionError, RecipeError, unknown
 from equifuse.pipeline.module import Pipeline, can_trace, is_free_id
+from equifuse.pipeline.options import validated
 from equifuse.pipeline.recipe import Recipe, located, options_of, read_inputs, read_recipe
-from equifuse.pipeline.specs import Spec, check_spec
-from equifuse.pipeline.transforms.built_in import BuiltIn
+from equifuse.pipeline.specs import Spec, check_spec, layouts_of
+from equifuse.pipeline.transforms.factory import BuiltIn
+from equifuse.pipeline.transforms.joins import Bypass
 from equifuse.pipeline.transforms.plugins import run_factory
 from equifuse.pipeline.transforms.registry import transforms
 from equifuse.pipeline.transforms.sizes import Size
@@ -38,21 +42,25 @@ def load(
         options: for some stage ids, options that add to the recipe's or replace them.
         mapper: passed to every factory.
     """
-    return load_with_lines(source, inputs, options, mapper)[0]
+    pipeline, _, unread = load_with_lines(source, inputs, options, mapper)
+    for warning in unread:
+        warnings.warn(str(warning), stacklevel=2)
+    return pipeline
 
 
 def load_with_lines(
     source: Any, inputs: Any = None, options: Any = None, mapper: Any = None
-) -> tuple[Pipeline, dict[str, int | None]]:
-    """As :func:`load`, and the line at which each stage starts."""
-    is_path = isinstance(source, str | os.PathLike)
+) -> tuple[Pipeline, dict[str, int | None], list[RecipeError]]:
+    """As :func:`load`, with the line at which each stage starts, and the options that have no effect."""
+    file = os.fspath(source) if isinstance(source, str | os.PathLike) else None
     try:
-        recipe = read_recipe(document.read(Path(source)) if is_path else document.wrap(source))
+        recipe = read_recipe(document.wrap(source) if file is None else document.read(Path(file)))
         loader = _Loader(recipe, read_inputs(document.wrap(inputs)), document.wrap(options or {}).data(), mapper)
-        return loader.pipeline(), {stage.id: node.line for stage, node in recipe.stages}
+        pipeline = loader.pipeline()
     except RecipeError as error:
-        file = os.fspath(source) if is_path else None
         raise RecipeError(error.cause, file, error.line, error.stage) from error.__cause__
+    unread = [RecipeError(cause, file, line, stage) for cause, line, stage in loader.unread]
+    return pipeline, {stage.id: node.line for stage, node in recipe.stages}, unread
 
 
 class _Loader:
@@ -62,11 +70,12 @@ class _Loader:
         self.specs = dict(self.inputs)
         self.factories = transforms()
         self.size = Size()
+        self.unread: list[tuple[str, int | None, str]] = []
 
     def pipeline(self) -> Pipeline:
         self.check_names()
         outputs = self.outputs()
-        stages = self.recipe.stages
+        stages = [(x if x.enabled else x._replace(inputs=x.inputs[:1]), node) for x, node in self.recipe.stages]
         builders, modules = {}, {}
         for stage, node in stages:
             with located(node, stage.id):
@@ -76,7 +85,7 @@ class _Loader:
                 modules[stage.id] = builders[stage.id]()
         pipeline = Pipeline(Wiring(self.inputs, [stage for stage, _ in stages], outputs, self.specs), modules)
         for i, (stage, node) in enumerate(stages):
-            is_plugin = not isinstance(self.factories[stage.transform], BuiltIn)
+            is_plugin = stage.enabled and not isinstance(self.factories[stage.transform], BuiltIn)
             if is_plugin and can_trace(pipeline.wiring, stage, modules[stage.id]):
                 with located(node, stage.id):
                     _check_block(pipeline, i)
@@ -128,10 +137,16 @@ class _Loader:
         factory, inputs = self.factories[stage.transform], [self.specs[slot] for slot in stage.inputs]
         options = options_of(node) | self.options.get(stage.id, {})
         outputs: Sequence[Spec]
+        build: Callable[[], nn.Module]
         try:
-            if isinstance(factory, BuiltIn):
-                build, output, size = factory.plan(options, inputs)
+            if not stage.enabled:
+                if isinstance(factory, BuiltIn):
+                    validated(factory.options, options)
+                build, outputs, size = partial(_bypass, inputs[0]), inputs, Size()
+            elif isinstance(factory, BuiltIn):
+                build, output, size, unread = factory.plan(options, inputs)
                 outputs = [output]
+                self.unread += [(cause, node.at(("options", name)).line, stage.id) for name, cause in unread.items()]
             else:
                 module, outputs, size = run_factory(factory, options, inputs, self.mapper, self.size.parameters)
                 build = lambda: module  # noqa: E731
@@ -146,6 +161,11 @@ class _Loader:
             check_spec(spec)
             self.specs[slot] = spec
         return build
+
+
+def _bypass(spec: Spec) -> nn.Module:
+    layouts = layouts_of(spec)
+    return Bypass([layouts]) if layouts else nn.Identity()
 
 
 def _check_id(name: str, earlier: Mapping[str, Node]) -> None:

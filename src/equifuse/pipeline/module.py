@@ -77,6 +77,10 @@ class Pipeline(nn.Module):
         """The ids of the stages in each fused program."""
         return [tuple(self.wiring.stages[i].id for i in step.part) for step in _steps(self) if step.fused]
 
+    def stages_with_role(self, role: str) -> dict[str, nn.Module]:
+        """The modules of the stages that state this ``role``, by id."""
+        return {stage.id: self.transforms[stage.id] for stage in self.wiring.stages if stage.role == role}
+
     def forward(self, /, *inputs: Any, **named: Any) -> dict[str, Any]:
         wiring = self.wiring
         stages: Any = self._modules["transforms"]  # Attribute access to a submodule takes a microsecond.

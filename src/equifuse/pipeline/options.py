@@ -41,10 +41,17 @@ def _flags(x: Any) -> Any:
     return x
 
 
+def _pre_norm(x: Any) -> Any:
+    if not isinstance(x, bool) and x != "copy":
+        raise ValueError(f"Expected true, false or copy, but got {brief(x)}.")
+    return x
+
+
 # A description is what `equifuse transforms` shows as the type.
 Layout = Annotated[str, BeforeValidator(_layout), Field(description="layout")]
 Flag = Annotated[bool, Field(description="true or false")]
 Flags = Annotated[Any, AfterValidator(_flags), Field(description="true, false or one per term")]
+PreNorm = Annotated[Any, AfterValidator(_pre_norm), Field(description="true, false or copy")]
 Channels = Annotated[int, Field(ge=0, description="integer from 0"), AfterValidator(_channels)]
 Count = Annotated[int, Field(ge=1, description="integer from 1")]
 Number = Annotated[float, Field(allow_inf_nan=False, description="number"), BeforeValidator(_number)]

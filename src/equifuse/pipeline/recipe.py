@@ -15,7 +15,7 @@ from equifuse.pipeline.specs import FeatureSpec, MultivectorSpec, Spec, check_sp
 from equifuse.pipeline.wiring import Stage
 
 _RECIPE_KEYS = ("inputs", "stages", "outputs")
-_STAGE_KEYS = ("id", "transform", "inputs", "outputs", "options")
+_STAGE_KEYS = ("id", "transform", "inputs", "outputs", "options", "enabled", "role")
 _FEATURES = model(FeatureSpec, domain=str, representation=str, irreps=Layout, frame=str, width=Channels, support=str)
 _MULTIVECTORS = model(
     MultivectorSpec, domain=str, mv_channels=Channels, s_channels=Channels, subgroup=Flag, support=str
@@ -95,11 +95,24 @@ def _stage(node: Node) -> Stage:
     has_id = isinstance(node.value, dict) and "id" in node.value
     name = _name(node.value["id"], "An id") if has_id else None
     with located(node, name):
+        if has_id and "initialization" in node.value:
+            cause = (
+                "The key initialization is not supported. After loading, set the weights of pipeline.transforms[id]."
+            )
+            raise OptionError(cause, ("initialization",))
         entries = _entries(node, "A stage", _STAGE_KEYS, required=_STAGE_KEYS[:4])
         options_of(node)
         inputs, outputs = (_slots(entries[key], key) for key in ("inputs", "outputs"))
         assert name is not None
-        return Stage(name, _name(entries["transform"], "A transform"), inputs, outputs)
+        role = _name(entries["role"], "A role") if "role" in entries else "feature"
+        enabled = Node({"enabled": entries.get("enabled", Node(True))}).data()["enabled"]
+        if not isinstance(enabled, bool):
+            raise OptionError(f"enabled must be true or false, but got {brief(enabled)}.", ("enabled",))
+        if not enabled and (not inputs or len(outputs) != 1):
+            raise OptionError(
+                "A disabled stage passes on its first input, so it needs one, and 1 output.", ("enabled",)
+            )
+        return Stage(name, _name(entries["transform"], "A transform"), inputs, outputs, role, enabled)
 
 
 def _slots(node: Node, key: str) -> tuple[str, ...]:

@@ -43,6 +43,11 @@ class FeatureSpec:
         if self.width not in (None, irreps.dim):
             raise ValueError(f"width must be None or {irreps.dim}, the dimension of {irreps}, but got {self.width!r}.")
 
+    @property
+    def dim(self) -> int | None:
+        """The numbers in one row: the dimension of ``irreps``, or without them ``width``."""
+        return self.width if self.irreps is None else parse_irreps(self.irreps).dim
+
 
 @dataclass(frozen=True)
 class MultivectorSpec:

@@ -17,6 +17,8 @@ class Stage(NamedTuple):
     transform: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
+    role: str = "feature"
+    enabled: bool = True
 
 
 class Wiring:

@@ -4,14 +4,24 @@ from __future__ import annotations
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 from torch import nn
 
 from equifuse.block import Block
-from equifuse.o3.e3mlp.steps import FiLM, GateByScalars, GateInto, GateMagnitudes, Radial, Residual
+from equifuse.o3.e3mlp.steps import (
+    CopyNorm,
+    FiLM,
+    FullProduct,
+    GateByScalars,
+    GateInto,
+    GateMagnitudes,
+    Radial,
+    Residual,
+)
 from equifuse.o3.features import SIZES, Features, Layout
 from equifuse.o3.glu import EquivariantGLU
 from equifuse.o3.irreps import Irreps, IrrepsLike, as_irreps
@@ -35,6 +45,43 @@ VARIANTS = (
     "glu",
 )
 NONLINEARITIES = ("normact", "gate_magnitudes", "gate_scalars_mlp")
+PRODUCTS = ("channelwise", "full")
+
+# The options that only some variants read.
+DEFAULTS: dict[str, Any] = {
+    "nonlinearity": "normact",
+    "scalar_activation": "silu",
+    "gate_activation": "sigmoid",
+    "norm_activation": "silu",
+    "residual_scale": 0.25,
+    "film_hidden": 64,
+    "gate_hidden": 32,
+    "product": "channelwise",
+    "bilinear_width": 8,
+    "invariants": "norm",
+}
+_READ_BY = {
+    "normact": ("norm_activation",),
+    "gate": ("scalar_activation", "gate_activation"),
+    "gatemagnitudes": ("scalar_activation", "norm_activation"),
+    "gatescalarsmlp": ("scalar_activation", "gate_activation", "gate_hidden"),
+    "film": ("scalar_activation", "film_hidden", "invariants"),
+    "resnormact": ("norm_activation", "residual_scale"),
+    "resgatemagnitudes": ("scalar_activation", "norm_activation", "residual_scale"),
+    "bilinear": ("norm_activation", "residual_scale", "product", "bilinear_width"),
+    "glu": ("gate_hidden", "invariants"),
+}
+
+
+def unread_options(variant: str, nonlinearity: str, product: str) -> dict[str, str]:
+    """Each option that has no effect on this variant, with a sentence that says so."""
+    read, title = set(_READ_BY.get(variant, ())), f"The variant {variant!r}"
+    if variant == "basic":
+        read, title = {"nonlinearity", *_READ_BY[nonlinearity.replace("_", "")]}, f"{title} with {nonlinearity!r}"
+    if variant == "bilinear" and product == "full":
+        read, title = read - {"bilinear_width"}, f"{title} with the full product"
+    listed = ", ".join(name for name in DEFAULTS if name in read)
+    return {name: f"{title} never reads {name}: its own options are {listed}." for name in DEFAULTS if name not in read}
 
 
 class E3MLP(Block):
@@ -49,19 +96,24 @@ class E3MLP(Block):
     - ``gatemagnitudes``: ``f`` on ``0e``, tanh on ``0o``, ``R`` on the rest.
     - ``film``: ``0e → f(γz + b)``, ``0o → tanh((γ + b) z)``, the rest ``→ γ ⊙ z``, with ``γ`` and ``b`` from ``ι(z)``.
     - ``resnormact``, ``resgatemagnitudes``: ``u + λ ⊙ block(u)``; ``u`` is ``x``, or ``Linear(x)`` in a new layout.
-    - ``bilinear``: ``u + λ ⊙ Linear(R(TP(Linear(u), Linear(u))))``, with a channel-wise product.
+    - ``bilinear``: ``u + λ ⊙ Linear(R(TP(Linear(u), Linear(u))))``.
     - ``glu``: :class:`EquivariantGLU`.
+
+    An option that the variant never reads is refused. ``None`` stands for the value in ``DEFAULTS``.
 
     Args:
         irreps_hidden, irreps_out: by default the input's.
         activate_last: append one more block, after the last ``Linear``.
-        pre_norm: put an :class:`RMSNorm` before each block.
+        pre_norm: put an :class:`RMSNorm` before each block. ``"copy"`` instead brings every copy to a learned length,
+            before the last ``Linear`` too.
+        output_scale: a fixed factor on ``z``, on both factors of ``bilinear`` and on the last ``Linear``.
         scalar_activation, gate_activation, norm_activation: ``f``, ``g`` and ``φ``, by name.
         biases: give ``z`` and the last ``Linear`` a bias on ``0e``.
         residual_scale: the initial value of ``λ``, which is learned per copy.
         film_hidden: the width of ``film``'s dense network.
         gate_hidden: the width of the dense networks of ``glu`` and ``gate_scalars_mlp``.
-        bilinear_width: the number of channels in ``bilinear``'s product.
+        product: ``bilinear``'s product: ``"channelwise"``, or ``"full"`` for all pairs of copies.
+        bilinear_width: the number of channels in the channel-wise one.
         invariants: ``ι`` for ``film`` and ``glu``, ``"norm"`` or ``"smooth"``.
     """
 
@@ -74,45 +126,43 @@ class E3MLP(Block):
         variant: str = "film",
         layers: int = 2,
         activate_last: bool = False,
-        pre_norm: bool = False,
-        nonlinearity: str = "normact",
-        scalar_activation: str = "silu",
-        gate_activation: str = "sigmoid",
-        norm_activation: str = "silu",
+        pre_norm: bool | str = False,
         biases: bool = False,
-        residual_scale: float = 0.25,
-        film_hidden: int = 64,
-        gate_hidden: int = 32,
-        bilinear_width: int = 8,
-        invariants: str = "norm",
+        output_scale: float = 1.0,
+        nonlinearity: str | None = None,
+        scalar_activation: str | None = None,
+        gate_activation: str | None = None,
+        norm_activation: str | None = None,
+        residual_scale: float | None = None,
+        film_hidden: int | None = None,
+        gate_hidden: int | None = None,
+        product: str | None = None,
+        bilinear_width: int | None = None,
+        invariants: str | None = None,
     ) -> None:
+        given = {name: x for name, x in locals().items() if name in DEFAULTS and x is not None}
         super().__init__(x=Layout(irreps_in))
         self.irreps_in = as_irreps(irreps_in)
         self.irreps_hidden = self.irreps_in if irreps_hidden is None else as_irreps(irreps_hidden)
         self.irreps_out = self.irreps_in if irreps_out is None else as_irreps(irreps_out)
         self.variant = check_choice("variant", variant, VARIANTS)
-        if not math.isfinite(residual_scale):
-            raise ValueError(f"residual_scale must be finite, but got {residual_scale}.")
-        recipe = _Recipe(
-            check_choice("nonlinearity", nonlinearity, NONLINEARITIES),
-            check_choice("scalar_activation", scalar_activation, NAMED),
-            check_choice("gate_activation", gate_activation, NAMED),
-            check_choice("norm_activation", norm_activation, NAMED),
-            check_flag("biases", biases),
-            float(residual_scale),
-            check_count("film_hidden", film_hidden),
-            check_count("gate_hidden", gate_hidden),
-            check_count("bilinear_width", bilinear_width),
-            check_choice("invariants", invariants, SIZES),
-        )
+        recipe = _Recipe.checked(DEFAULTS | given | {"biases": biases, "output_scale": output_scale})
+        for name, cause in unread_options(variant, recipe.nonlinearity, recipe.product).items():
+            if name in given:
+                raise ValueError(f"{cause} Remove it.")
 
         def block(source: Irreps, target: Irreps) -> Sequential:
-            norm = {"norm": RMSNorm(source)} if check_flag("pre_norm", pre_norm) else {}
-            return _chain(**norm, **recipe.steps(variant, source, target))
+            steps = recipe.steps(variant, source, target)
+            if pre_norm == "copy":
+                return _chain(norm=CopyNorm(source), **steps)
+            return _chain(norm=RMSNorm(source), **steps) if pre_norm else _chain(**steps)
 
+        if pre_norm != "copy":
+            check_flag("pre_norm", pre_norm)  # type: ignore[arg-type]
         layouts = [self.irreps_in] + [self.irreps_hidden] * (check_count("layers", layers) - 1)
         self.blocks = Sequential(*(block(*ends) for ends in pairwise(layouts)))
-        self.blocks.append(Linear(layouts[-1], self.irreps_out, biases=recipe.biases))
+        last = recipe.linear(layouts[-1], self.irreps_out)
+        self.blocks.append(_chain(norm=CopyNorm(layouts[-1]), linear=last) if pre_norm == "copy" else last)
         if check_flag("activate_last", activate_last):
             self.blocks.append(block(self.irreps_out, self.irreps_out))
 
@@ -135,6 +185,44 @@ class _Recipe:
     gate_hidden: int
     bilinear_width: int
     invariants: str
+    product: str
+    output_scale: float
+
+    @classmethod
+    def checked(cls, options: dict[str, Any]) -> _Recipe:
+        def choice(name: str, choices: Collection[str]) -> str:
+            return check_choice(name, options[name], choices)
+
+        def count(name: str) -> int:
+            return check_count(name, options[name])
+
+        def number(name: str) -> float:
+            if not math.isfinite(options[name]):
+                raise ValueError(f"{name} must be finite, but got {options[name]}.")
+            return float(options[name])
+
+        return cls(
+            nonlinearity=choice("nonlinearity", NONLINEARITIES),
+            f=choice("scalar_activation", NAMED),
+            g=choice("gate_activation", NAMED),
+            phi=choice("norm_activation", NAMED),
+            biases=check_flag("biases", options["biases"]),
+            residual_scale=number("residual_scale"),
+            film_hidden=count("film_hidden"),
+            gate_hidden=count("gate_hidden"),
+            bilinear_width=count("bilinear_width"),
+            invariants=choice("invariants", SIZES),
+            product=choice("product", PRODUCTS),
+            output_scale=number("output_scale"),
+        )
+
+    def linear(self, source: Irreps, target: Irreps) -> Linear:
+        return self.scaled(Linear(source, target, biases=self.biases))
+
+    def scaled(self, linear: Linear) -> Linear:
+        paths = linear.instructions
+        linear.instructions = [path._replace(path_weight=path.path_weight * self.output_scale) for path in paths]
+        return linear
 
     def steps(self, variant: str, source: Irreps, target: Irreps) -> dict[str, nn.Module]:
         """The named modules of one block."""
@@ -144,7 +232,7 @@ class _Recipe:
             branch = self.bilinear(target) if variant == "bilinear" else self.steps(variant[3:], target, target)
             return {"residual": Residual(source, target, _chain(**branch), self.residual_scale)}
         activation = self.activation(self.nonlinearity if variant == "basic" else variant, target)
-        return {"linear": Linear(source, activation.irreps_in, biases=self.biases), "activation": activation}
+        return {"linear": self.linear(source, activation.irreps_in), "activation": activation}
 
     def activation(self, name: str, irreps: Irreps) -> Block:
         builders: dict[str, Callable[[], Block]] = {
@@ -157,7 +245,9 @@ class _Recipe:
         return builders[name.replace("_", "")]()
 
     def bilinear(self, irreps: Irreps) -> dict[str, nn.Module]:
-        product = SelfProduct(irreps, irreps, self.bilinear_width)
+        product = FullProduct(irreps) if self.product == "full" else SelfProduct(irreps, irreps, self.bilinear_width)
+        self.scaled(product.left)
+        self.scaled(product.right)
         activation = Radial(product.irreps_out, self.phi)
         return {"product": product, "activation": activation, "linear": Linear(product.irreps_out, irreps)}
 

@@ -8,9 +8,11 @@ from torch import nn
 from equifuse.block import Block, freeze_empty
 from equifuse.o3.features import Features, Layout
 from equifuse.o3.gate import Gate
-from equifuse.o3.irreps import EVEN, ODD, Irrep, Irreps, selected
+from equifuse.o3.irreps import EVEN, ODD, Irrep, Irreps, distinct, selected
 from equifuse.o3.length_ratios import ratio
 from equifuse.o3.linear import Linear
+from equifuse.o3.products.layers import FullyConnectedTensorProduct
+from equifuse.program import functions
 from equifuse.tracing.activations import NAMED
 from equifuse.tracing.dense import mlp
 from equifuse.tracing.features import ScalarLayout, Scalars
@@ -128,3 +130,37 @@ class Residual(_Step):
     def trace(self, x: Features) -> Features:
         u = x if self.skip is None else trace(self.skip, x, like=Layout(self.irreps_out))
         return u + trace(self.branch, u, like=u.layout) * parameter(self, "scale", (self.irreps_out.num_irreps,))
+
+
+class CopyNorm(_Step):
+    """``weight ⊙ v / max(|v|, 1e-8)`` on every copy ``v``, scalars included."""
+
+    def __init__(self, irreps: Irreps) -> None:
+        super().__init__(irreps)
+        self.weight = nn.Parameter(torch.ones(irreps.num_irreps))
+        freeze_empty(self)
+
+    def reset_parameters(self) -> None:
+        nn.init.ones_(self.weight)
+
+    def trace(self, x: Features) -> Features:
+        lengths = Scalars(functions.maximum(x.norms().value, 1e-8))
+        return x * (Scalars.of(parameter(self, "weight", (len(lengths),))) / lengths)
+
+
+def products_of(irreps: Irreps) -> Irreps:
+    """One copy of each irrep that a product of two of these can give."""
+    return Irreps(sorted({ir for a in distinct(irreps) for b in distinct(irreps) for ir in a * b}))
+
+
+class FullProduct(_Step):
+    """``TP(W₁x, W₂x)``, fully connected, into one copy of each irrep that it can give."""
+
+    def __init__(self, irreps: Irreps) -> None:
+        super().__init__(irreps, products_of(irreps))
+        self.left, self.right = Linear(irreps, irreps), Linear(irreps, irreps)
+        self.product = FullyConnectedTensorProduct(irreps, irreps, self.irreps_out)
+
+    def trace(self, x: Features) -> Features:
+        left, right = (trace(side, x, like=x.layout) for side in (self.left, self.right))
+        return trace(self.product, left, right, like=Layout(self.irreps_out))

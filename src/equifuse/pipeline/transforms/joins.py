@@ -40,3 +40,10 @@ class Concat(_Join):
 
     def join(self, features: list[Any]) -> Any:
         return features[0].concat(features)
+
+
+class Bypass(_Join):
+    """``y = x₀``: a stage that is switched off."""
+
+    def join(self, features: list[Any]) -> Any:
+        return features[0]

@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from equifuse.pipeline.transforms.built_in import BUILT_IN
+from equifuse.pipeline.transforms import built_in  # noqa: F401  (fills BUILT_IN)
+from equifuse.pipeline.transforms.factory import BUILT_IN
 
 ENTRY_POINT_GROUP = "equifuse.transforms"
 
@@ -17,15 +18,19 @@ Factory = Callable[[dict[str, Any], list[Any], Any], tuple[nn.Module, Sequence[A
 F = TypeVar("F", bound=Factory)
 
 _REGISTERED: dict[str, Factory] = {}
+_CATEGORIES: dict[str, str] = {}
 
 
-def register_transform(name: str) -> Callable[[F], F]:
+def register_transform(name: str, *, category: str = "custom") -> Callable[[F], F]:
     """Decorate a factory ``(options, inputs, mapper) -> (module, output specs)``, so that recipes can name it.
 
-    It may take the place of a built-in transform, but not of another registration.
+    It may take the place of a built-in transform, but not of another registration. ``category`` is a label, which
+    ``equifuse transforms`` shows.
     """
     if not isinstance(name, str) or not name:
         raise TypeError(f'A transform needs a name, as in @register_transform("name"), but got {name!r}.')
+    if not isinstance(category, str):
+        raise TypeError(f"A category is a name, such as 'mlp', but got {category!r}.")
 
     def register(factory: F) -> F:
         if not callable(factory):
@@ -34,7 +39,7 @@ def register_transform(name: str) -> Callable[[F], F]:
             raise ValueError(
                 f"The transform {name!r} is already registered by {origin(_REGISTERED[name])}. Choose another name."
             )
-        _REGISTERED[name] = factory
+        _REGISTERED[name], _CATEGORIES[name] = factory, category
         return factory
 
     return register
@@ -51,6 +56,11 @@ def register_o3_transforms(decorator: Callable[[str], Callable[[Any], Any]], pre
 def transforms() -> dict[str, Factory]:
     _load_entry_points()
     return {**BUILT_IN, **_REGISTERED}
+
+
+def category_of(name: str) -> str | None:
+    """That of a registration. A built-in transform has none."""
+    return _CATEGORIES[name] if name in _REGISTERED else None
 
 
 def origin(factory: Factory) -> str:

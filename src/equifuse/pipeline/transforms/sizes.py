@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from itertools import combinations_with_replacement
 from typing import Any
 
-from equifuse.o3.irreps import EVEN, ODD, Irreps, distinct
+from equifuse.o3.e3mlp.steps import products_of
+from equifuse.o3.irreps import EVEN, ODD, Irrep, Irreps, distinct
 from equifuse.pipeline import limits
 
 Options = Mapping[str, Any]
@@ -44,10 +45,7 @@ def rms_norm(irreps: Irreps) -> Size:
 
 
 def linear(source: Irreps, target: Irreps, biases: bool | list[bool] = False) -> Size:
-    copies: Counter[Any] = Counter()
-    terms = Counter(ir for _, ir in source)
-    for mul, ir in source:
-        copies[ir] += mul
+    copies, terms = _counts(source)
     flags = biases if isinstance(biases, list) else [biases] * len(target)
     shifts = sum(mul for (mul, ir), flag in zip(target, flags, strict=False) if flag and ir == EVEN)
     paths = sum(max(terms[ir], 1) for _, ir in target)
@@ -64,10 +62,12 @@ def glu(source: Irreps, target: Irreps, options: Options) -> Size:
 
 def e3mlp(source: Irreps, hidden: Irreps, target: Irreps, options: Options) -> Size:
     def block(a: Irreps, b: Irreps) -> Size:
-        return rms_norm(a) * options["pre_norm"] + _block(options["variant"], a, b, options)
+        norm = termwise(a, a.num_irreps) if options["pre_norm"] == "copy" else rms_norm(a) * options["pre_norm"]
+        return norm + _block(options["variant"], a, b, options)
 
     blocks = options["layers"] - 1
-    size = linear(hidden if blocks else source, target, options["biases"])
+    last = hidden if blocks else source
+    size = linear(last, target, options["biases"]) + termwise(last, last.num_irreps) * (options["pre_norm"] == "copy")
     for a, b, times in ((source, hidden, min(blocks, 1)), (hidden, hidden, blocks - 1)):
         size += block(a, b) * times if times > 0 else Size()
     return size + block(target, target) if options["activate_last"] else size
@@ -110,6 +110,23 @@ def _self_product(source: Irreps, wanted: Irreps, width: int) -> tuple[Irreps, S
     return products, linear(source, factors) * 2 + Size(width * len(reached), 1, len(reached), products.dim)
 
 
+def _full_product(source: Irreps) -> tuple[Irreps, Size]:
+    products = products_of(source)
+    copies, terms = _counts(source)
+    pairs = [(a, b, sum(ir in products for ir in a * b)) for a in terms for b in terms]
+    weights = sum(copies[a] * copies[b] * results for a, b, results in pairs)
+    paths = sum(terms[a] * terms[b] * results for a, b, results in pairs)
+    return products, linear(source, source) * 2 + Size(weights, 1, paths, source.num_irreps * source.dim)
+
+
+def _counts(irreps: Irreps) -> tuple[Counter[Irrep], Counter[Irrep]]:
+    """The copies of each irrep, and its terms."""
+    copies: Counter[Irrep] = Counter()
+    for mul, ir in irreps:
+        copies[ir] += mul
+    return copies, Counter(ir for _, ir in irreps)
+
+
 def _block(variant: str, source: Irreps, target: Irreps, options: Options) -> Size:
     copies, even = target.num_irreps, target.count(EVEN)
     if variant == "glu":
@@ -118,7 +135,10 @@ def _block(variant: str, source: Irreps, target: Irreps, options: Options) -> Si
         size = termwise(target, copies) + linear(source, target) * (source != target)
         if variant != "bilinear":
             return size + _block(variant[3:], target, target, options)
-        products, product = _self_product(target, target, options["bilinear_width"])
+        is_full = options["product"] == "full"
+        products, product = (
+            _full_product(target) if is_full else _self_product(target, target, options["bilinear_width"])
+        )
         return size + product + linear(products, target)
     if variant == "gate":
         gates = Irreps([(copies - even - target.count(ODD), EVEN)])
