@@ -73,7 +73,7 @@ def crystal(repeat: int = 2, symbols: str = "MgO") -> Any:
 
 
 @contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
     previous = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:
@@ -89,7 +89,7 @@ def sevennet() -> Any:
     from sevenn.calculator import SevenNetCalculator
 
     path = files("sevenn") / "pretrained_potentials" / "SevenNet_0__11Jul2024" / "checkpoint_sevennet_0.pth"
-    with _default_dtype(torch.float32):
+    with default_dtype(torch.float32):
         return SevenNetCalculator(str(path), device="cpu")
 
 
@@ -99,7 +99,7 @@ def nequip(dtype: torch.dtype = torch.float32, features: int = 32, layers: int =
     from nequip.utils.global_state import set_global_state
 
     options = e3nn.get_optimization_defaults()
-    with _default_dtype(torch.float64):
+    with default_dtype(torch.float64):
         set_global_state()
         e3nn.set_optimization_defaults(jit_mode="eager")  # NequIP sets this only once in a process.
         try:
@@ -120,7 +120,7 @@ def nequip(dtype: torch.dtype = torch.float32, features: int = 32, layers: int =
 def nequip_graph(atoms: Any) -> dict[str, Tensor]:
     from nequip.data import compute_neighborlist_, from_ase
 
-    with _default_dtype(torch.float64):
+    with default_dtype(torch.float64):
         graph = compute_neighborlist_(from_ase(atoms), r_max=4.0)
     return graph | {"atom_types": torch.tensor([list(SPECIES).index(symbol) for symbol in atoms.symbols])}
 
@@ -129,7 +129,7 @@ def mace(dtype: torch.dtype = torch.float32, features: int = 64) -> nn.Module:
     from mace import modules  # isort: skip  (first, since it lets e3nn 0.4.4 load)
     from e3nn.o3 import Irreps
 
-    with _default_dtype(dtype):
+    with default_dtype(dtype):
         return modules.MACE(
             r_max=4.0,
             num_bessel=8,
@@ -152,7 +152,7 @@ def mace(dtype: torch.dtype = torch.float32, features: int = 64) -> nn.Module:
 def mace_graph(atoms: Any, dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
     from mace import data, tools
 
-    with _default_dtype(dtype):
+    with default_dtype(dtype):
         table = tools.AtomicNumberTable(sorted(SPECIES.values()))
         graph = data.AtomicData.from_config(data.config_from_atoms(atoms), z_table=table, cutoff=4.0)
         return tools.torch_geometric.Batch.from_data_list([graph]).to_dict()
