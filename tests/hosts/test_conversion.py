@@ -1,6 +1,7 @@
 """What hosts rely on when their modules are converted and restored, and the check on an example."""
 
 import copy
+import dataclasses
 import inspect
 import io
 import pickle
@@ -13,6 +14,7 @@ from torch.nn.functional import silu
 from torch.nn.utils import parametrize, prune
 
 import equifuse
+from equifuse import hosts
 from equifuse.hosts import e3nn as conversions
 from equifuse.hosts.trial import MismatchError
 from tests.hosts.agreement import assert_same, assert_same_training, twins
@@ -103,17 +105,26 @@ def test_a_copy_is_accelerated_and_a_pickle_is_the_hosts(net):
     assert b"_equifuse" not in file.getvalue()
 
 
-def test_torchscript_needs_a_restore(net):
+def test_torchscript_needs_no_restore(net):
     x = torch.randn(4, 8)
     equifuse.accelerate(net)
     expected = net(x)
-    with pytest.raises(RuntimeError, match=r"equifuse\.restore"):
-        torch.jit.script(net)
-    equifuse.restore(net)
-    scripted = e3nn.util.jit.script(net)
+    with pytest.warns(UserWarning, match="script a deepcopy"):
+        scripted = e3nn.util.jit.script(copy.deepcopy(net))
     torch.testing.assert_close(scripted(x), expected, rtol=1e-5, atol=1e-6)
     assert "equifuse" not in str(scripted.inlined_graph).replace(equifuse.__path__[0], "")
-    assert [entry.reason[:17] for entry in equifuse.accelerate(scripted).entries] == ["it is TorchScript"]
+    assert len(equifuse.explain(net, x).programs) == 4
+    with pytest.warns(UserWarning, match="fused nothing.*it is TorchScript"):
+        equifuse.accelerate(scripted)
+
+
+def test_a_pickle_that_names_an_adapter_opens_accelerated():
+    """Release 0.1 wrote the converted class, which had the name that its adapter has now."""
+    stock, x = nn.FullyConnectedNet([3, 4]), torch.randn(5, 3)
+    written = pickle.dumps(stock, protocol=2).replace(b"ce3nn.nn._fc\n", b"cequifuse.hosts.e3nn\n")
+    loaded = pickle.loads(written)
+    assert isinstance(loaded, nn.FullyConnectedNet)
+    assert_same(stock, loaded, [x])
 
 
 @pytest.mark.parametrize("before", [True, False])
@@ -153,7 +164,7 @@ def test_an_example_is_compared_and_leaves_the_model_as_it_was(net):
     assert report.agreement[:2] == (1, 7)
     assert 0 < report.agreement.difference < 1e-6
     assert {(share.kind, share.fused) for share in report.times} >= {("Gate", True), ("BatchNorm1d", False)}
-    assert "outside the fused modules" in str(report)
+    assert "outside the fused kernels" in str(report)
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
     assert torch.equal(torch.get_rng_state(), generator)
     assert all(y.grad is None for y in (x, *model.parameters()))
@@ -161,21 +172,36 @@ def test_an_example_is_compared_and_leaves_the_model_as_it_was(net):
     assert len(equifuse.explain(model, x).programs) == 4
 
 
-def test_a_different_output_restores_and_raises(net):
-    # e3nn goes on with the code that it generated from the old path.
-    net.first.instructions[0] = net.first.instructions[0]._replace(path_weight=3.0)
-    original = state(net)
-    with pytest.raises(MismatchError, match="output differs"):
-        equifuse.accelerate(net, example_kwargs={"x": torch.randn(4, 8)})
-    assert state(net) == original
-    assert equifuse.accelerate(net, torch.randn(4, 8), tolerance=1e3).fused
+class Large(torch.nn.Module):
+    """It differs from its adapter only where random rows do not reach."""
+
+    def __init__(self, wrong):
+        super().__init__()
+        self.wrong = wrong
+
+    def forward(self, x):
+        return torch.where(x < 100, 2 * x, self.wrong(x))
 
 
-def test_a_different_gradient_restores_and_raises(net, monkeypatch):
-    monkeypatch.setattr(conversions.Gate, "forward", lambda self, x: nn.Gate.forward(self, 2 * x - x.detach()))
-    with pytest.raises(MismatchError, match=r"the gradient of first\.weight differs"):
-        equifuse.accelerate(net, (torch.randn(4, 8),))
-    assert type(net.gate) is nn.Gate
+@hosts.adapts(f"{__name__}.Large")
+class LargeAdapter(hosts.Adapter):
+    def forward(self, x):
+        return hosts.run(self, super().forward, x)
+
+    def equations(self):
+        return [hosts.Equation(lambda x: 2 * x, {"x": equifuse.ScalarLayout(3)})]
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [(lambda x: x, "output differs"), (lambda x: 2 * x.detach(), r"the gradient of input\[1\]\['x'\] differs")],
+)
+def test_a_difference_on_the_example_restores_and_raises(wrong, message):
+    model, x = Large(wrong), torch.tensor([[1.0, 2.0, 500.0]], requires_grad=True)
+    with pytest.raises(MismatchError, match=message):
+        equifuse.accelerate(model, example_kwargs={"x": x})
+    assert type(model) is Large
+    assert equifuse.accelerate(model, x, tolerance=1e3).fused
 
 
 def test_a_bad_example_changes_nothing(net):
@@ -191,13 +217,37 @@ def test_the_report_names_a_device_without_kernels():
     assert not equifuse.explain(layer, torch.empty(2, 3, device="meta")).programs
 
 
+def test_the_report_leads_with_the_time_and_tells_libraries_apart(net):
+    report = equifuse.accelerate(net, torch.randn(4, 8))
+    first, *rest = str(dataclasses.replace(report, seconds=(2.13, 0.2))).splitlines()
+    assert first == "Net: fused 3 modules. A call took 2.13 s and now takes 200 ms: 10.6×."
+    assert any("× e3nn Linear" in line for line in rest)
+    assert any("× torch Linear" in line for line in rest)
+
+
+def test_an_interrupted_conversion_swaps_no_class(net, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    original = state(net)
+    monkeypatch.setattr(conversions.Linear, "equations", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        equifuse.accelerate(net)
+    assert state(net) == original
+
+
 def test_bad_arguments():
     class Calculator:
-        model = torch.nn.Identity()
+        def __init__(self):
+            self.calculate, self.model = None, torch.nn.Identity()
 
-    with pytest.raises(TypeError, match=r"Pass its \.model"):
-        equifuse.accelerate(Calculator())
+    with pytest.raises(TypeError, match="or an ASE calculator with one, but got str"):
+        equifuse.accelerate("model")
+    with pytest.raises(TypeError, match=r"is an ase\.Atoms"):
+        equifuse.accelerate(Calculator(), torch.ones(3))
     with pytest.raises(ValueError, match="at least 0"):
-        equifuse.accelerate(Calculator.model, tolerance=-1)
+        equifuse.accelerate(torch.nn.Identity(), tolerance=-1)
     with pytest.raises(ValueError, match="returned no tensor"):
-        equifuse.accelerate(Calculator.model, "text")
+        equifuse.accelerate(torch.nn.Identity(), "text")
+    with pytest.raises(TypeError, match="qualified names"):
+        hosts.adapts(torch.nn.Identity)

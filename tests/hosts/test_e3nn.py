@@ -1,6 +1,7 @@
 """Converted e3nn layers compute what the installed e3nn's do."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -132,10 +133,13 @@ class Doubled(o3.Linear):
         (lambda: o3.Linear("2x1o", "2x1o", f_in=2, f_out=3), (4, 2, 6), "f_in"),
         (lambda: nn.Gate("2x0e", [torch.sin], "", [], ""), (4, 2), "activation sin is unknown"),
         (lambda: nn.NormActivation("2x1o", torch.nn.SiLU(inplace=True)), (4, 6), "in place"),
+        (lambda: nn.NormActivation("2x1o", torch.sigmoid, epsilon=1e-18), (4, 6), "epsilon"),
     ],
 )
 def test_what_is_not_understood_is_left_alone(build, shape, reason):
-    stock, ours, report = twins(build())
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "accelerate fused nothing")
+        stock, ours, report = twins(build())
     assert type(ours) is type(stock)
     assert reason in report.skipped[0].reason
     assert reason in str(report)

@@ -8,24 +8,28 @@ from __future__ import annotations
 import copy
 import copyreg
 import pkgutil
+import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from equifuse.hosts.names import names_of, written_type
+from equifuse.hosts.check import can_check, objection
+from equifuse.hosts.classes import HOST, host_type, is_a, names_of, retype
 from equifuse.program.activations import Activation
 from equifuse.tracing.activations import identify
-from equifuse.tracing.guard import MEMO
+from equifuse.tracing.guard import MEMO, Guard, memo_of
 from equifuse.tracing.rules import RULES, Equation, hook_tables
 from equifuse.tracing.tracer import assume, watch
 
-# What reading a module that is not as its constructor left it may raise. The message is the reason in the report.
-NOT_UNDERSTOOD = (ValueError, TypeError, AttributeError, LookupError)
+# Reading a module that is not as its constructor left it may raise anything. The message is the reason in the report.
+NOT_UNDERSTOOD = Exception
 
 _ADAPTERS: dict[str, type[Adapter]] = {}
+_COVERED = ContextVar("covered", default=False)  # While tracing inside a module that was checked as a whole.
 
 A = TypeVar("A", bound="type[Adapter]")
 
@@ -75,10 +79,11 @@ class Adapter(nn.Module):
         twin.__setstate__(copy.deepcopy(super().__getstate__(), memo))
         return twin
 
-    def __prepare_scriptable__(self) -> None:
-        raise RuntimeError(
-            f"TorchScript cannot compile an accelerated {type(self).__name__}. Call equifuse.restore(model) first."
-        )
+    def __prepare_scriptable__(self) -> nn.Module:
+        """TorchScript puts the result into the user's model, so a copy would not keep that accelerated either."""
+        warnings.warn("TorchScript restored this model. To keep one accelerated, script a deepcopy.", stacklevel=1)
+        give_back(self)
+        return self
 
 
 def adapts(*names: str) -> Callable[[A], A]:
@@ -98,40 +103,44 @@ def adapts(*names: str) -> Callable[[A], A]:
 
 def converted(host: Any) -> type[Adapter] | None:
     """The class that modules of a host's class are given, if it has an adapter."""
-    adapter = next((_ADAPTERS[name] for name in names_of(host) if name in _ADAPTERS), None)
-    return None if adapter is None or issubclass(host, Adapter) else _mixed(adapter, host)
+    adapter: Any = next((_ADAPTERS[name] for name in names_of(host) if name in _ADAPTERS), None)
+    return None if adapter is None else _mixed(adapter, host)
 
 
 @cache
-def _mixed(adapter: type, host: type) -> type[Adapter]:
-    kind = type(host.__name__, (adapter, host), {"__module__": adapter.__module__, "__doc__": host.__doc__})
+def _mixed(adapter: Any, host: Any) -> type[Adapter]:
+    kind = type(host.__name__, (adapter, host), {"__module__": adapter.__module__, HOST: host})
     RULES[kind] = _as_child
     return kind
 
 
-def host_type(module: nn.Module) -> type:
-    """The class that a module was built with, converted or not."""
-    kind = written_type(module)
-    return kind.__bases__[-1] if issubclass(kind, Adapter) else kind
-
-
-def is_a(module: Any, *names: str) -> bool:
-    """Whether a module is of a class with one of these qualified names, and not of a subclass."""
-    return isinstance(module, nn.Module) and not set(names).isdisjoint(names_of(host_type(module)))
+def give_back(module: nn.Module) -> None:
+    """Undo the conversion of one module."""
+    retype(module, host_type(module))
+    vars(module).pop(MEMO, None)
 
 
 def trusted_equations(module: Any) -> Any:
-    for name, code in _generated(module):
-        if any(hook_tables(code)):
-            raise ChildError(name, code)
-    return module.equations()
+    """A converted module's equations, once they are seen to do as its host's code. Raises if they do not."""
+    for name, child in module.named_modules():
+        if name and any(hook_tables(child)):
+            raise ChildError(name, child)
+    equations = [_watching(module, equation) for equation in module.equations()]
+    if not _COVERED.get() and can_check(module):
+        memo = memo_of(module)
+        if (reason := memo.recall("objection", module)) is None:
+            reason = objection(module)
+            memo.remember("objection", Guard(module, tree(module), (), assumptions(module)), reason)
+        if reason:
+            raise ValueError(reason)
+    return equations
 
 
 def _as_child(module: Any) -> Equation | None:
     """The equation that a parent may trace through."""
     try:
         first, *others = trusted_equations(module)
-        return None if others else _watching(module, first)
+        return None if others else first
     except NOT_UNDERSTOOD:
         return None
 
@@ -140,7 +149,11 @@ def _watching(module: Any, equation: Equation) -> Equation:
     def trace(*inputs: Any) -> Any:
         watch(*tree(module))
         assume(*assumptions(module))
-        return equation.trace(*inputs)
+        token = _COVERED.set(True)
+        try:
+            return equation.trace(*inputs)
+        finally:
+            _COVERED.reset(token)
 
     return Equation(trace, equation.layouts)
 
@@ -153,16 +166,15 @@ def tree(module: nn.Module) -> Iterator[nn.Module]:
             yield from tree(child)
 
 
-def _generated(module: nn.Module) -> Iterator[tuple[str, Any]]:
-    return ((name, part._modules[name]) for part in tree(module) for name in vars(part).get("__codegen__", ()))
-
-
 def assumptions(module: nn.Module) -> list[Callable[[], bool]]:
-    """Tests of all that a guard on :func:`tree` does not see: values of tensors, and hooks on generated code."""
+    """Tests of all that a guard on :func:`tree` does not see: values of tensors, hooks on generated code, patches."""
     tests = [test for part in tree(module) if isinstance(part, Adapter) for test in part.assumptions()]
-    hooks = [table for _, code in _generated(module) for table in hook_tables(code)]
-    hooked = any(hooks)
-    return [*tests, lambda: any(hooks) is hooked] if hooks else tests
+    generated = [part.get_submodule(name) for part in tree(module) for name in vars(part).get("__codegen__", ())]
+    hooks = [table for part in generated for table in hook_tables(part)]
+    hosts: list[Any] = list({host_type(part) for part in tree(module)})
+    hooked, code = any(hooks), [host.forward for host in hosts]
+    tests.append(lambda: any(hooks) is hooked and code == [host.forward for host in hosts])
+    return tests if can_check(module) else [*tests, lambda: not can_check(module)]
 
 
 def plain(parent: Any, name: str, *kinds: str) -> Any:

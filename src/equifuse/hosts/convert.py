@@ -2,113 +2,115 @@
 
 from __future__ import annotations
 
+import copy
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from equifuse.hosts.adapter import NOT_UNDERSTOOD, Adapter, ChildError, converted, host_type
-from equifuse.hosts.names import load_adapters, written_type
-from equifuse.hosts.profile import profile
-from equifuse.hosts.report import Entry, Report
-from equifuse.hosts.survey import idle_device, survey
-from equifuse.hosts.trial import Trial, compare
-from equifuse.tracing.guard import MEMO
+from equifuse.hosts.adapter import Adapter, give_back
+from equifuse.hosts.classes import load_adapters
+from equifuse.hosts.profile import profile, seconds
+from equifuse.hosts.report import Report
+from equifuse.hosts.survey import convert, idle_device
+from equifuse.hosts.trial import MismatchError, Trial, compare
+
+# In ASE's units. The forces in a perfect crystal are rounding noise, so they cannot be the measure of a difference.
+_LEAST_FORCE = 0.1
 
 
 def accelerate(
-    model: nn.Module,
+    model: Any,
     example_inputs: Any = None,
     *,
     example_kwargs: Mapping[str, Any] | None = None,
     tolerance: float | None = None,
 ) -> Report:
-    """Run the point-wise e3nn and lgatr layers of a model on fused kernels, in place. Print the result to see which.
+    """Run the layers of a model, or of an ASE calculator, on fused kernels, in place. Print the result to see which.
 
     Parameters, their names, attributes and ``isinstance`` stay as they are. :func:`restore` undoes it.
 
     Args:
-        example_inputs: a tuple of the model's arguments, or its only argument. With it, outputs and gradients are
-            compared before and after. If they differ, the model is restored and ``MismatchError`` is raised. The report
-            then also says where the time goes.
+        example_inputs: a tuple of the model's arguments, or its only argument; for a calculator, ``atoms``. With it,
+            outputs and gradients are compared before and after. If they differ, the model is restored and
+            ``MismatchError`` is raised. The report then also says where the time goes.
         example_kwargs: the example's keyword arguments.
         tolerance: the difference allowed, relative to a tensor's largest entry. By default it follows the dtype.
     """
-    _check_module("accelerate", model)
+    name, module = type(model).__name__, _as_module("accelerate", model)
     if tolerance is not None and not tolerance >= 0:
         raise ValueError(f"The tolerance must be at least 0, but got {tolerance}.")
-    for kind in set(map(type, model.modules())):
+    if module is not model and example_inputs is not None:
+        if not hasattr(example_inputs, "get_positions"):
+            raise TypeError(f"The example for a calculator is an ase.Atoms, but got {type(example_inputs).__name__}.")
+        example_inputs = example_inputs.copy()  # Without its own calculator.
+    for kind in set(map(type, module.modules())):
         load_adapters(kind)
-    if example_inputs is None and example_kwargs is None:
-        return Report(type(model).__name__, _convert(model), idle_device(model))
 
-    trial = Trial(model, example_inputs, example_kwargs or {})
-    was_fused = {module: type(module) for module in model.modules() if isinstance(module, Adapter)}
-    restore(model)
+    kinds = {part: type(part) for part in module.modules()}
     try:
-        before = trial.run()
+        if example_inputs is None and example_kwargs is None:
+            report = Report(name, convert(module), idle_device(module))
+        else:
+            report = _tried(name, Trial(module, example_inputs, example_kwargs or {}), tolerance)
+    except MismatchError as error:
+        restore(module)
+        raise MismatchError(
+            f"The accelerated model must match the original on the example, but {error}. The model was restored. "
+            "If the model amplifies rounding, try it in float64 or pass a tolerance."
+        ) from None
     except BaseException:
-        for module, kind in was_fused.items():
-            module.__class__ = kind
+        restore(module)
+        for part, kind in kinds.items():
+            part.__class__ = kind
         raise
-    try:
-        entries = _convert(model)
-        agreement = compare(before, trial.run(), tolerance)
-        return Report(type(model).__name__, entries, idle_device(model), agreement, profile(trial, entries))
-    except BaseException:
-        restore(model)
-        raise
+    if not report.fused:
+        why = next((f" {entry.kind} is left alone, since {entry.reason}." for entry in report.skipped), "")
+        warnings.warn(f"accelerate fused nothing in this {name}.{why} Print its result to see more.", stacklevel=2)
+    return report
 
 
-def restore(model: nn.Module) -> None:
+def _tried(name: str, trial: Trial, tolerance: float | None) -> Report:
+    restore(model := trial.model)
+    with torch.compiler.set_stance("force_eager"):
+        expected, before = trial.run(), seconds(trial)
+        entries = convert(model)
+        agreement = compare(expected, trial.run(), tolerance, _LEAST_FORCE * isinstance(model, _Calculation))
+        return Report(name, entries, idle_device(model), agreement, profile(trial, entries), (before, seconds(trial)))
+
+
+def restore(model: Any) -> None:
     """Give every module that :func:`accelerate` converted its own class back. Nothing of equifuse stays in it."""
-    _check_module("restore", model)
-    for module in model.modules():
+    for module in _as_module("restore", model).modules():
         if isinstance(module, Adapter):
-            _restore(module)
+            give_back(module)
 
 
-def _check_module(caller: str, model: Any) -> None:
-    if not isinstance(model, nn.Module):
-        hint = " Pass its .model." if isinstance(getattr(model, "model", None), nn.Module) else ""
-        raise TypeError(f"{caller} expects a torch.nn.Module, but got {type(model).__name__}.{hint}")
+def _as_module(caller: str, model: Any) -> nn.Module:
+    if isinstance(model, nn.Module):
+        return model
+    if hasattr(model, "calculate") and list((module := _Calculation(model)).children()):
+        return module
+    raise TypeError(f"{caller} expects an nn.Module, or an ASE calculator with one, but got {type(model).__name__}.")
 
 
-def _restore(module: Any) -> None:
-    module.__class__ = _rebased(type(module), written_type(module), host_type(module))
-    vars(module).pop(MEMO, None)
+class _Calculation(nn.Module):
+    """An ASE calculator as a module, whose children are the models that it holds."""
 
+    def __init__(self, calculator: Any) -> None:
+        super().__init__()
+        self.calculator = calculator
+        for name, held in vars(calculator).items():
+            if isinstance(held, nn.Module):
+                self.add_module(name, held)
+            elif isinstance(held, list | tuple) and held and all(isinstance(x, nn.Module) for x in held):
+                self.add_module(name, nn.ModuleList(held))
 
-def _rebased(kind: type, old: type, new: type) -> type:
-    """The class, with ``new`` in the place of its ancestor ``old``."""
-    if kind is old or not issubclass(kind, old):
-        return new if kind is old else kind
-    return type(kind.__name__, tuple(_rebased(base, old, new) for base in kind.__bases__), dict(vars(kind)))
-
-
-def _convert(model: nn.Module) -> tuple[Entry, ...]:
-    reasons = {module: _convert_one(module) for module in model.modules()}
-    return survey(model, reasons)
-
-
-def _convert_one(module: Any) -> str | None:
-    """Convert a module if it is understood. Returns why not, if it is one that users would expect to be."""
-    if isinstance(module, torch.jit.ScriptModule):
-        return "it is TorchScript: accelerate the model that it was compiled from"
-    host = host_type(module)
-    if (kind := converted(host)) is None:
-        base = next(filter(converted, host.__mro__), None)
-        return None if base is None else f"it is a subclass of {base.__name__}, and may compute anything"
-    if "forward" in vars(module):
-        return "its forward method was replaced"
-    if written_type(module) is not kind:
-        module.__class__ = _rebased(type(module), written_type(module), kind)
-    try:
-        module.equations()
-    except ChildError as error:
-        return str(error)
-    except NOT_UNDERSTOOD as error:
-        _restore(module)
-        return str(error)
-    return None
+    def forward(self, atoms: Any) -> dict[str, Tensor]:
+        calculator = copy.copy(self.calculator)  # The user's keeps its atoms and results.
+        calculator.results = {}
+        calculator.calculate(atoms)
+        results = calculator.results.items()
+        return {name: torch.tensor(x) for name, x in results if isinstance(x, float) or hasattr(x, "dtype")}

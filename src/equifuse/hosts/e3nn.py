@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch._C._functorch import is_functorch_wrapped_tensor
 
@@ -22,6 +23,7 @@ from equifuse.o3.products.paths import MODES, degrees_of, product_layouts, tenso
 from equifuse.o3.products.signs import SignReader, Signs, reads_table
 from equifuse.o3.weights import Weights
 from equifuse.program.activations import Activation
+from equifuse.program.functions import root_floor
 from equifuse.program.value import mix
 from equifuse.tracing.features import ScalarLayout, Scalars
 from equifuse.tracing.guard import memo_of
@@ -170,6 +172,9 @@ class NormActivation(_Unary):
         norm, activation = plain(self, "norm", "e3nn.o3.Norm"), known(self.scalar_nonlinearity)
         if norm.squared != (self._eps_squared > 0):
             raise ValueError("its epsilon does not fit its norm")
+        single = torch.finfo(torch.float32)
+        if 0 < self._eps_squared <= root_floor(single.tiny, single.eps):
+            raise ValueError("its epsilon is so small that a fused norm of that size counts as zero")
 
         def equation(x: Features) -> Features:
             copies = self.irreps_in.num_irreps

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from equifuse.hosts.adapter import tree
+from equifuse.hosts.classes import title
 from equifuse.hosts.report import Entry, Share
 from equifuse.hosts.trial import Trial, tensors_in
 
@@ -22,8 +23,8 @@ class _Clock:
     A force field differentiates itself, so most of its call is such steps.
     """
 
-    def __init__(self, root: tuple[str, bool]) -> None:
-        self.seconds: dict[tuple[str, bool], float] = defaultdict(float)
+    def __init__(self, root: tuple[str, bool, str]) -> None:
+        self.seconds: dict[tuple[str, bool, str], float] = defaultdict(float)
         self.owners = [root]
         self.claimed: set[Any] = set()
         self.last = time.perf_counter()
@@ -42,7 +43,7 @@ class _Clock:
                 pending += [following for following, _ in node.next_functions]
         self.last = time.perf_counter()
 
-    def enter(self, owner: tuple[str, bool], made: Any = None) -> None:
+    def enter(self, owner: tuple[str, bool, str], made: Any = None) -> None:
         self.book(made)
         self.owners.append(owner)
 
@@ -51,14 +52,25 @@ class _Clock:
         self.owners.pop()
 
 
+def seconds(trial: Trial) -> float:
+    """The time of one call as it is, with no hooks."""
+    args, kwargs = trial.inputs()
+    with trial.harmless():
+        clock = _Clock(("", False, ""))
+        trial.model(*args, **kwargs)
+        clock.book()
+    return sum(clock.seconds.values())
+
+
 def profile(trial: Trial, entries: Sequence[Entry]) -> tuple[Share, ...]:
     """The time of one call by class. Only modules outside the fused ones are hooked, since a hook ends fusion."""
     model = trial.model
     roots = {model.get_submodule(entry.name) for entry in entries if entry.fused}
     inside = {module for root in roots for module in root.modules() if module is not root}
 
-    def owner(module: nn.Module) -> tuple[str, bool]:
-        return type(module).__name__, module in roots
+    def owner(module: nn.Module) -> tuple[str, bool, str]:
+        library, kind = title(module)
+        return kind, module in roots, library
 
     clock: _Clock
     with ExitStack() as hooks:
@@ -73,4 +85,4 @@ def profile(trial: Trial, entries: Sequence[Entry]) -> tuple[Share, ...]:
                 model(*args, **kwargs)
                 clock.book()
                 clock.claimed.clear()  # The steps refer to the clock.
-    return tuple(Share(*key, value) for key, value in clock.seconds.items())
+    return tuple(Share(kind, fused, spent, library) for (kind, fused, library), spent in clock.seconds.items())

@@ -11,13 +11,14 @@ _ROWS = 8  # Of a table that may go on for long.
 
 
 class Entry(NamedTuple):
-    """A module by its path in the model. One that is no e3nn or lgatr layer of a converted kind has no ``reason``."""
+    """A module by its path in the model. One of a class that has no adapter has no ``reason``."""
 
     name: str
     kind: str
     parameters: int
     fused: bool
     reason: str | None = None
+    library: str = ""
 
 
 class Agreement(NamedTuple):
@@ -34,6 +35,7 @@ class Share(NamedTuple):
     kind: str
     fused: bool
     seconds: float
+    library: str = ""
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Report:
     idle_device: str | None = None
     agreement: Agreement | None = None
     times: tuple[Share, ...] = ()
+    seconds: tuple[float, float] | None = None  # One call of the example, before and after.
 
     @property
     def fused(self) -> list[Entry]:
@@ -55,9 +58,14 @@ class Report:
         return [entry for entry in self.entries if entry.reason]
 
     def __str__(self) -> str:
-        inside, total = (sum(entry.parameters for entry in entries) for entries in (self.fused, self.entries))
-        lines = [f"{self.model}: fused {len(self.fused)} module{'s' * (len(self.fused) != 1)}"]
-        lines[0] += f", with {inside / total:.0%} of the parameters." if total else "."
+        lines = [f"{self.model}: fused {len(self.fused)} module{'s' * (len(self.fused) != 1)}."]
+        if self.seconds and self.agreement:
+            (before, after), (outputs, gradients, difference) = self.seconds, self.agreement
+            lines[0] += f" A call took {_duration(before)} and now takes {_duration(after)}: {before / after:.1f}×."
+            lines += _times(self.times)
+            lines += ["", f"On the example, {outputs} outputs and {gradients} gradients agree to {difference:.0e}."]
+        else:
+            lines.append("Pass example_inputs to see the time gained and where the rest goes, and to compare results.")
         if self.idle_device:
             lines.append(f"The model is on {self.idle_device}, where these modules still run their library's own code.")
         if self.idle_device == "cuda":
@@ -65,12 +73,7 @@ class Report:
         others = [entry for entry in self.entries if not entry.fused and not entry.reason]
         lines += _table("Fused:", self.fused)
         lines += _table("Left alone:", self.skipped)
-        lines += _table("Not among the e3nn and lgatr layers that are converted:", others, _ROWS)
-        if self.agreement is None:
-            return "\n".join([*lines, "", "Pass example_inputs to check the results and to see where the time goes."])
-        outputs, gradients, difference = self.agreement
-        lines += ["", f"On the example, {outputs} outputs and {gradients} gradients agree to {difference:.0e}."]
-        return "\n".join(lines + _times(self.times))
+        return "\n".join(lines + _table("Without an adapter:", others, _ROWS))
 
     __repr__ = __str__
 
@@ -78,15 +81,15 @@ class Report:
 def _table(title: str, entries: Sequence[Entry], limit: int | None = None) -> list[str]:
     groups: dict[tuple[str, str | None], list[Entry]] = defaultdict(list)
     for entry in entries:
-        groups[entry.kind, entry.reason].append(entry)
-    ranked = sorted(groups.values(), key=lambda group: -sum(entry.parameters for entry in group))
+        groups[f"{entry.library} {entry.kind}", entry.reason].append(entry)
+    ranked = sorted(groups.items(), key=lambda item: -sum(entry.parameters for entry in item[1]))
     width = max((len(kind) for kind, _ in groups), default=0)
     lines = []
-    for group in ranked[:limit]:
+    for (kind, reason), group in ranked[:limit]:
         first, parameters = group[0], sum(entry.parameters for entry in group)
         where = (first.name or "the model itself") + ", ..." * (len(group) > 1)
-        lines.append(f"{len(group):5} × {first.kind:{width}} {parameters:10,} parameters  {where}")
-        lines += [f"        since {first.reason}"] if first.reason else []
+        lines.append(f"{len(group):5} × {kind:{width}} {parameters:10,} parameters  {where}")
+        lines += [f"        since {reason}"] if reason else []
     if limit and len(ranked) > limit:
         lines.append(f"        and {len(ranked) - limit} more kinds")
     return ["", title, *lines] if lines else []
@@ -95,8 +98,12 @@ def _table(title: str, entries: Sequence[Entry], limit: int | None = None) -> li
 def _times(shares: Sequence[Share]) -> list[str]:
     total = sum(share.seconds for share in shares)
     outside = sum(share.seconds for share in shares if not share.fused)
-    lines = ["", f"A call now takes {total * 1e3:.3g} ms, {outside / total:.0%} of it outside the fused modules:"]
+    lines = ["", f"{outside / total:.0%} of that is outside the fused kernels:"]
     for share in sorted(shares, key=lambda share: -share.seconds)[:_ROWS]:
         if share.seconds >= 0.01 * total:
-            lines.append(f"{share.seconds / total:5.0%}   {share.kind}{' (fused)' * share.fused}")
+            lines.append(f"{share.seconds / total:5.0%}   {share.library} {share.kind}{' (fused)' * share.fused}")
     return lines
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:,.2f} s" if seconds >= 0.9995 else f"{seconds * 1e3:.3g} ms"

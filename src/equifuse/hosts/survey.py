@@ -1,8 +1,8 @@
-"""Which modules of a converted model are fused, and why the others are not."""
+"""Converts a model's modules, and lists which are fused and why the others are not."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,16 +10,19 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from equifuse.block import Block
-from equifuse.hosts.adapter import Adapter
+from equifuse.hosts.adapter import NOT_UNDERSTOOD, Adapter, converted, give_back
 from equifuse.hosts.calls import plan, runs_kernels
-from equifuse.hosts.names import written_type
+from equifuse.hosts.check import likely_layouts
+from equifuse.hosts.classes import host_type, retype, title
 from equifuse.hosts.report import Entry
-from equifuse.runtime.call import Shapes
 
 
-def survey(model: nn.Module, reasons: Mapping[nn.Module, str | None]) -> tuple[Entry, ...]:
-    """The largest fused modules, and what is left around them. ``reasons`` says why a module was not converted."""
-    return tuple(_entries(model, "", reasons, set()))
+def convert(model: nn.Module) -> tuple[Entry, ...]:
+    """Returns the largest fused modules, and what is left around them."""
+    for module in model.modules():
+        if (kind := converted(host_type(module))) and "forward" not in vars(module):
+            retype(module, kind)
+    return tuple(_entries(model, "", set()))
 
 
 def idle_device(model: nn.Module) -> str | None:
@@ -28,34 +31,40 @@ def idle_device(model: nn.Module) -> str | None:
     return None if x is None or x.is_cpu or runs_kernels(x) else x.device.type
 
 
-def _entries(module: Any, name: str, reasons: Mapping[nn.Module, str | None], seen: set[nn.Module]) -> Iterator[Entry]:
+def _entries(module: Any, name: str, seen: set[nn.Module]) -> Iterator[Entry]:
     if module in seen:
         return
     seen.add(module)
-    reason, kind = reasons[module], written_type(module).__name__
-    if isinstance(module, Block):
-        yield Entry(name, kind, _size(module), fused=True)
+    reason, (library, kind) = _reason(module), title(module)
+    if not reason and isinstance(module, Block | Adapter):
+        yield Entry(name, kind, _size(module), True, None, library)
         return
-    if reason is None and isinstance(module, Adapter):
-        reason = plan(module, _likely_shapes(module)).obstacle or None
-        if reason is None:
-            yield Entry(name, kind, _size(module), fused=True)
-            return
+    # A parent is fused again as soon as its child is put back as it was.
+    if reason and isinstance(module, Adapter) and not reason.startswith("its child"):
+        give_back(module)
     children = {key: child for key, child in module.named_children() if not _is_part(module, key, child)}
     own = _size(module) - _size(nn.ModuleList(children.values()))
     if reason or own or not (children or isinstance(module, nn.ModuleList | nn.ModuleDict)):
-        yield Entry(name, kind, own, False, reason)
+        yield Entry(name, kind, own, False, reason, library)
     for key, child in children.items():
-        yield from _entries(child, f"{name}.{key}" if name else key, reasons, seen)
+        yield from _entries(child, f"{name}.{key}" if name else key, seen)
 
 
-def _likely_shapes(module: Any) -> Shapes:
-    """Trailing shapes of inputs that fit. An open axis is as wide as the module's weights for it, if it has any."""
-    widths = [len(x) for x in module.parameters(recurse=False) if x.ndim]
-    return tuple(
-        None if layout.optional else tuple([*widths, 1, 1][i] if n is None else n for n in layout.shape)
-        for i, layout in enumerate(module.equations()[0].layouts.values())
-    )
+def _reason(module: Any) -> str | None:
+    """Why a module is not fused, if it is one that users would expect to be."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return "it is TorchScript: accelerate the model that it was compiled from"
+    base = next(filter(converted, host_type(module).__mro__), None)
+    if base is None:
+        return None
+    if base is not host_type(module):
+        return f"it is a subclass of {base.__name__}, and may compute anything"
+    if "forward" in vars(module):
+        return "its forward method was replaced"
+    try:
+        return plan(module, tuple(layout and layout.shape for layout in likely_layouts(module))).obstacle or None
+    except NOT_UNDERSTOOD as error:
+        return str(error) or repr(error)
 
 
 def _is_part(parent: nn.Module, name: str, child: nn.Module) -> bool:

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map
 
-from equifuse.hosts.adapter import converted, host_type, tree
 from equifuse.hosts.report import Agreement
 
 # A .double() e3nn model keeps tables that were rounded to float32, and lgatr rounds some constants in any model.
@@ -42,15 +41,16 @@ class Trial:
 
     @contextmanager
     def harmless(self) -> Iterator[None]:
-        """Leaves buffers and random generators as they were. Host dropouts are off: a GPU would draw other masks."""
-        tables = [(module._buffers, dict(module._buffers.items())) for module in tree(self.model)]
+        """Leaves buffers and random generators as they were. Dropouts are off: a GPU would draw other masks."""
+        modules = [module for module in self.model.modules() if not isinstance(module, torch.jit.ScriptModule)]
+        tables = [(module._buffers, dict(module._buffers.items())) for module in modules]
         buffers = [(x, x.clone()) for x in self.model.buffers()]
-        dropouts = [module for module in self.model.modules() if module.training and _draws(module)]
+        dropouts = [module for module in modules if module.training and "Dropout" in type(module).__name__]
         gpus = {x.device.index for x in self.model.parameters() if x.is_cuda}
         try:
             for module in dropouts:
                 module.eval()
-            with torch.random.fork_rng(gpus), torch.enable_grad(), torch.compiler.set_stance("force_eager"):
+            with torch.random.fork_rng(gpus), torch.enable_grad():
                 yield
         finally:
             for module in dropouts:
@@ -75,10 +75,6 @@ class Trial:
             dtypes = {x.dtype for x in (*outputs.values(), *self.model.parameters())}
             tolerance = max(_TOLERANCES.get(dtype, 0.0) for dtype in dtypes)
             return Results({name: y.detach().clone() for name, y in outputs.items()}, gradients, tolerance)
-
-
-def _draws(module: nn.Module) -> bool:
-    return getattr(converted(host_type(module)), "draws", False)
 
 
 def _copied(x: Any) -> Any:
@@ -112,28 +108,28 @@ def _gradients(outputs: Sequence[Tensor], leaves: Mapping[str, Tensor]) -> dict[
     return {f"the gradient of {name}": g for name, g in zip(leaves, gradients, strict=True)}
 
 
-def compare(before: Results, after: Results, tolerance: float | None) -> Agreement:
-    """Raise unless the results agree. A gradient that is ``None`` counts as zero."""
+def compare(before: Results, after: Results, tolerance: float | None, least: float = 0.0) -> Agreement:
+    """Raise unless the results agree. An output's size counts as at ``least`` this, and a missing gradient as zero."""
     if before.outputs.keys() != after.outputs.keys():
-        raise _mismatch(f"it returns {', '.join(after.outputs)} instead of {', '.join(before.outputs)}")
+        raise MismatchError(f"it returns {', '.join(after.outputs)} instead of {', '.join(before.outputs)}")
     allowed = before.tolerance if tolerance is None else tolerance
     floor = _NOISE_FLOOR * max((_size(g) for g in before.gradients.values() if g is not None), default=0.0)
-    pairs = [(name, x, after.outputs[name], 0.0) for name, x in before.outputs.items()]
+    pairs = [(name, x, after.outputs[name], least) for name, x in before.outputs.items()]
     pairs += [
         (name, g, torch.zeros_like(g) if (h := after.gradients.get(name)) is None else h, floor)
         for name, g in before.gradients.items()
         if g is not None
     ]
     worst = 0.0
-    for name, x, y, least in pairs:
+    for name, x, y, size in pairs:
         if (x.shape, x.dtype) != (y.shape, y.dtype):
-            raise _mismatch(f"{name} is {y.dtype} {tuple(y.shape)} instead of {x.dtype} {tuple(x.shape)}")
+            raise MismatchError(f"{name} is {y.dtype} {tuple(y.shape)} instead of {x.dtype} {tuple(x.shape)}")
         # Where the original has no finite number there is nothing to match: lgatr and e3nn give NaN at zero norms.
         finite = x.isfinite()
         error = _size(y[finite].double() - x[finite].double()) if y[finite].isfinite().all() else float("inf")
-        difference = error and error / (max(_size(x), least) or 1.0)
+        difference = error and error / (max(_size(x), size) or 1.0)
         if difference > (allowed if x.is_floating_point() else 0.0):
-            raise _mismatch(f"{name} differs by {difference:.1e} of its size, and the tolerance is {allowed:.0e}")
+            raise MismatchError(f"{name} differs by {difference:.1e} of its size, and the tolerance is {allowed:.0e}")
         worst = max(worst, difference)
     return Agreement(len(before.outputs), len(pairs) - len(before.outputs), worst)
 
@@ -141,10 +137,3 @@ def compare(before: Results, after: Results, tolerance: float | None) -> Agreeme
 def _size(x: Tensor) -> float:
     """The largest finite magnitude."""
     return float(x.double().nan_to_num(0, 0, 0).abs().max()) if x.numel() else 0.0
-
-
-def _mismatch(what: str) -> MismatchError:
-    return MismatchError(
-        f"The accelerated model must match the original on the example, but {what}. The model was restored. "
-        "If the model amplifies rounding, try it in float64 or pass a tolerance."
-    )

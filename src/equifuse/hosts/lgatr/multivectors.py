@@ -8,8 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from equifuse.hosts.adapter import Adapter, adapts, is_a, known, plain
+from equifuse.hosts.adapter import Adapter, adapts, known, plain
 from equifuse.hosts.calls import run
+from equifuse.hosts.classes import is_a
 from equifuse.hosts.lgatr.attention import HeadLayout, Heads, block_equations, run_around_attention, split_heads
 from equifuse.lorentz.algebra import GRADES, SQUARES
 from equifuse.lorentz.bilinear import bilinear

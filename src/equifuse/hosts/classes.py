@@ -5,8 +5,11 @@ from __future__ import annotations
 import re
 from importlib import import_module
 from importlib.util import find_spec
+from typing import Any
 
 from torch import nn
+
+HOST = "_equifuse_host"  # The attribute of a converted class that holds its host's.
 
 
 def _home(kind: type) -> str:
@@ -25,6 +28,36 @@ def written_type(module: nn.Module) -> type:
     while kind.__module__.startswith(("torch.nn.utils.parametrize", "torch.distributed.fsdp")):
         kind = kind.__bases__[-1]
     return kind
+
+
+def host_type(module: nn.Module) -> type:
+    """The class that a module was built with, converted or not."""
+    kind = written_type(module)
+    return vars(kind).get(HOST, kind)
+
+
+def is_a(module: Any, *names: str) -> bool:
+    """Whether a module is of a class with one of these qualified names, and not of a subclass."""
+    return isinstance(module, nn.Module) and not set(names).isdisjoint(names_of(host_type(module)))
+
+
+def title(module: nn.Module) -> tuple[str, str]:
+    """The library and the name of a module's class."""
+    kind = host_type(module)
+    return _home(kind).partition(".")[0], kind.__name__
+
+
+def retype(module: nn.Module, new: type) -> None:
+    """Put another class in the place of the module's :func:`written_type`."""
+    old = written_type(module)
+
+    def rebased(kind: type) -> type:
+        if kind is old or not issubclass(kind, old):
+            return new if kind is old else kind
+        return type(kind.__name__, tuple(map(rebased, kind.__bases__)), dict(vars(kind)))
+
+    if new is not old:
+        module.__class__ = rebased(type(module))
 
 
 def load_adapters(kind: type) -> None:

@@ -1,0 +1,109 @@
+"""Compares a converted module with its host's own code on a few random rows.
+
+An adapter reads attributes, while the host may run generated code, a patched method or another version's formula.
+"""
+
+from __future__ import annotations
+
+import copy
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+
+from equifuse.hosts.classes import host_type, retype
+from equifuse.hosts.trial import MismatchError, Trial, compare
+from equifuse.runtime.choice import backend
+from equifuse.tracing.guard import MEMO
+from equifuse.tracing.tracer import result_layouts
+
+_ROWS = 5
+_THREAD = "equifuse-check"
+# In float64, against hosts whose constants were rounded to float32, or to the halves that their buffers now have.
+_TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 1e-1}
+_TOLERANCE = 2e-5
+
+
+def can_check(module: nn.Module) -> bool:
+    """Not while its tensors hold no data of their own, and not the copy that is being checked."""
+    plain = all(type(x) in (Tensor, nn.Parameter) and not x.is_meta for x in (*module.parameters(), *module.buffers()))
+    return plain and not threading.current_thread().name.startswith(_THREAD)
+
+
+def objection(module: nn.Module) -> str:
+    """Why the adapter cannot stand in for the host's code, if so. The module and its caller notice nothing."""
+    # A new thread is free of all the caller's modes: gradients, autocast, checkpoints, transforms and compilers.
+    with ThreadPoolExecutor(1, _THREAD) as pool:
+        return pool.submit(_objection, module).result()
+
+
+def likely_layouts(module: Any) -> list[Any]:
+    """Layouts of inputs that fit. An open axis is as wide as the module's weights for it, if it has any."""
+    widths = [*(len(x) for x in module.parameters(recurse=False) if x.ndim), 2, 2]
+    layouts = []
+    for i, layout in enumerate(module.equations()[0].layouts.values()):
+        shape = tuple(widths[i] if length is None else length for length in layout.shape)
+        layouts.append(None if layout.optional and shape == layout.shape else layout.closed(shape))
+    return layouts
+
+
+@backend("torch")  # It builds no kernel.
+@torch.jit.optimized_execution(False)
+def _objection(module: Any) -> str:
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float64).requires_grad_()
+
+    twins: dict[int, Any] = {}
+    twin = _twin(module, twins, random)
+    layouts = likely_layouts(twin)
+    trial = Trial(twin, twin.example(random) or tuple(layout and _rows(layout, random) for layout in layouts), {})
+    kinds = {part: (type(part), host_type(part)) for part in twins.values()}
+    for part, (_, host) in kinds.items():
+        retype(part, host)
+    try:
+        expected = trial.run()
+    except Exception as error:
+        return f"its own code fails on the inputs that its attributes describe ({type(error).__name__})"
+    for part, (kind, _) in kinds.items():
+        part.__class__ = kind
+    tolerance = max([_TOLERANCE, *(_TOLERANCES.get(x.dtype, 0.0) for x in (*module.parameters(), *module.buffers()))])
+    try:
+        if not compare(expected, trial.run(), tolerance).difference:
+            result_layouts(twin, twin.equations()[0], layouts)  # It raises if the host's code only stood in.
+    except MismatchError as error:
+        return f"it computes something other than its attributes say: on random rows, {error}"
+    return ""
+
+
+def _twin(x: Any, twins: dict[int, Any], random: Any) -> Any:
+    """A copy in float64 on the CPU, with no hooks. Its weights are shaken, since zeros would hide a path."""
+    if isinstance(x, torch.jit.ScriptModule):
+        return copy.deepcopy(x).to("cpu", torch.float64)
+    if isinstance(x, nn.Module):
+        if id(x) not in twins:
+            is_fx = isinstance(x, torch.fx.GraphModule)  # Its own class prints whatever its code raises.
+            kind: Any = type("Code", (nn.Module,), {"forward": type(x).forward}) if is_fx else type(x)
+            twins[id(x)] = twin = object.__new__(kind)
+            state = {name: item for name, item in vars(x).items() if name not in (MEMO, "_compiled_call_impl")}
+            state |= {name: empty for name, empty in vars(nn.Module()).items() if "hook" in name}
+            vars(twin).update(tree_map(lambda item: _twin(item, twins, random), state))
+        return twins[id(x)]
+    if isinstance(x, Tensor):
+        y = x.detach().to("cpu", torch.float64 if x.is_floating_point() else x.dtype, copy=True)
+        is_weight = isinstance(x, nn.Parameter) and x.is_floating_point()
+        return nn.Parameter(y + 0.03 * random(*x.shape), requires_grad=False) if is_weight else y
+    return torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x
+
+
+def _rows(layout: Any, random: Any) -> Tensor:
+    """An input, with equally many rows of every kind."""
+    expected = layout.expected("")
+    if expected.into is None:
+        return random(*[_ROWS] * expected.per_row, *layout.shape)
+    count = expected.into if isinstance(expected.into, int) else _ROWS
+    return (100 * random(*expected.ends, _ROWS)).long() % count
