@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from equifuse.hosts.adapter import NOT_UNDERSTOOD, ChildError, assumptions, tree, trusted_equations
-from equifuse.runtime import checks, choice
+from equifuse.runtime import checks, choice, graphs
 from equifuse.runtime.call import Shapes, play, shortcut
 from equifuse.tracing.guard import Guard, memo_of
 from equifuse.tracing.tape import Call, Parameter, Run, Tape
@@ -84,8 +84,8 @@ def tapes_for(module: Any, inputs: Sequence[Any]) -> tuple[Tape, ...]:
     if not (runs_kernels(first) or torch.compiler._is_exporting_flag):
         return ()
     dtype, device = first.dtype, first.device
-    for x in inputs:
-        if x is not None and not (_is_dense(x) and x.dtype is dtype and x.device == device):
+    for x, rank in zip(inputs, module.ranks, strict=True):
+        if x is not None and not (_is_dense(x) and (x.dtype is dtype or not rank) and x.device == device):
             return ()
     shapes = tuple([checks.trailing_shape("", "", rank, x) for rank, x in zip(module.ranks, inputs, strict=True)])
     if is_dynamo_compiling():
@@ -96,6 +96,12 @@ def tapes_for(module: Any, inputs: Sequence[Any]) -> tuple[Tape, ...]:
         tapes = _tapes_in(module, shapes, dtype, device)
     if not tapes or not checks.all_fit(tapes[0].inputs, inputs):
         return ()
+    if tapes[0].is_graph:
+        try:
+            graphs.check(tapes[0], list(inputs))
+        except (TypeError, ValueError):
+            return ()
+        return tapes
     rows = [tuple(x.shape)[: -len(e.shape)] for x, e in zip(inputs, tapes[0].inputs, strict=True) if e and e.per_row]
     return tapes if rows[1:] == rows[:-1] or (module.broadcasts and _broadcast(rows)) else ()
 
