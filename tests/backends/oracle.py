@@ -22,6 +22,7 @@ FUNCTIONS = {
     "sqrt": np.sqrt,
     "inverse": lambda x: np.where(x == 0, 0, 1 / x),
     "root": lambda x: np.where(x < np.finfo(x.dtype).tiny / np.finfo(x.dtype).eps, 0, np.sqrt(x)),
+    "detach": lambda x: x,
     "where": lambda condition, positive, otherwise: np.where(condition <= 0, otherwise, positive),
 }
 

@@ -134,6 +134,8 @@ class _Lowering:
                 return number, ()
             case ops.Read(argument, start):
                 return 1.0, (self.strip(Column(argument, start + k, value.dim), (), copies),)
+            case Map("detach"):
+                return operands[0]
             case Shared() | Map():
                 return 1.0, (self.strip(op, [self.plain(x, copies) for x in operands], copies),)
             case ops.Mix(matrix):

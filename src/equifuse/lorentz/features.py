@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
@@ -91,9 +91,6 @@ class Multivectors(Features):
     @property
     def values(self) -> tuple[Value]:
         return (v.stack(self.grades),)
-
-    def map_blocks(self, function: Callable[[Value], Value]) -> Multivectors:
-        return self._with(map(function, self.grades))
 
     def returned_to(self, inputs: Sequence[Any]) -> Multivectors:
         """A child's promise of the full group ends with the child, and the caller's goes on."""
@@ -191,6 +188,8 @@ class Multivectors(Features):
         return self.dot(self, grade)
 
     def __add__(self, other: Multivectors) -> Multivectors:
+        if isinstance(other, int | float) and other == 0:  # As `sum` starts.
+            return self
         if not isinstance(other, Multivectors):
             raise SymmetryError(
                 f"Only multivectors add to multivectors, but got {_describe(other)}. A bias belongs in the scalar "
@@ -218,8 +217,11 @@ class Multivectors(Features):
         divisor = self._per_channel(other)
         return self * (Scalars(functions.reciprocal(divisor)) if isinstance(divisor, Value) else 1 / divisor)
 
+    def __rsub__(self, other: Multivectors) -> Multivectors:
+        return -self + other
+
     # Reflected, these only ever meet an operand that is no multivector.
-    __radd__ = __rsub__ = __add__
+    __radd__ = __add__
     __rmul__ = __mul__
 
     def _with(self, grades: Iterable[Value], other: Multivectors | None = None) -> Multivectors:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from torch import nn
@@ -19,7 +19,7 @@ from equifuse.program.value import Value
 from equifuse.program.view import View
 from equifuse.tracing import features as tracing
 from equifuse.tracing.features import Scalars, SymmetryError
-from equifuse.tracing.options import check_choice
+from equifuse.tracing.options import check_choice, check_count
 
 # A copy's size from its squared norm. The smooth one is sqrt(1 + q) - 1, in a form that does not cancel.
 SIZES: dict[str, f.Function] = {"norm": f.root, "smooth": lambda q: q * f.reciprocal(f.sqrt(q + 1) + 1)}
@@ -105,9 +105,6 @@ class Features(tracing.Features):
     def terms(self) -> list[tuple[Irrep, Value]]:
         return [(ir, x) for (_, ir), x in zip(self.irreps, self.blocks, strict=True)]
 
-    def map_blocks(self, function: Callable[[Value], Value]) -> Features:
-        return replace(self, blocks=tuple(map(function, self.blocks)))
-
     def layout_after(self, module: nn.Module) -> Layout:
         members = list(module) if isinstance(module, nn.Sequential) else []
         stated = [irreps for m in (*members, module) if (irreps := getattr(m, "irreps_out", None)) is not None]
@@ -124,7 +121,10 @@ class Features(tracing.Features):
     def regroup(self, irreps: IrrepsLike) -> Features:
         """The same copies in the same order, grouped into other terms."""
         if (regrouped := Layout(irreps).accept(self)) is None:
-            raise SymmetryError(f"A copy keeps its irrep, so {self.layout} cannot be read as {irreps}. Use o3.Linear.")
+            raise SymmetryError(
+                f"A copy keeps its irrep, so {self.layout} cannot be read as {as_irreps(irreps)}. "
+                "Use o3.Linear, or x.heads(count) for equal shares of every term."
+            )
         return regrouped
 
     def split(self, *layouts: IrrepsLike) -> list[Features]:
@@ -147,6 +147,20 @@ class Features(tracing.Features):
         chosen, new = chooser(selection), iter(after.terms)
         return Features.from_terms([next(new) if chosen(ir) else (ir, x) for ir, x in self.terms])
 
+    def heads(self, count: int) -> list[Features]:
+        """Equal shares of every term's copies, in order."""
+        if check_count("heads", count) > 1 and any(x.copies % count for x in self.blocks):
+            raise ValueError(f"Each head takes an equal share of every term, but {self.layout} has no {count} shares.")
+        shares = [(ir, v.split(x, [x.copies // count] * count)) for ir, x in self.terms]
+        return [Features.from_terms([(ir, parts[head]) for ir, parts in shares]) for head in range(count)]
+
+    @classmethod
+    def from_heads(cls, heads: Sequence[Features | Scalars]) -> Features:
+        """The inverse of :meth:`heads`."""
+        first = cls.of(heads[0])
+        blocks = zip(*(first._matched(cls.of(x), "Heads have one layout").blocks for x in heads), strict=True)
+        return cls.from_terms([(ir, v.concat(parts)) for (_, ir), parts in zip(first.irreps, blocks, strict=True)])
+
     def __getitem__(self, key: object) -> NoReturn:
         raise SymmetryError("Rotations mix a copy's components, so features have no index. Use select or split.")
 
@@ -159,9 +173,11 @@ class Features(tracing.Features):
         """The ``0e`` copies."""
         return _joined(self.select([EVEN]).blocks)
 
-    def dot(self, other: Features) -> Scalars:
-        """The inner product of each copy with its counterpart."""
+    def dot(self, other: Features, heads: int | None = None) -> Scalars:
+        """The inner product of each copy with its counterpart, or of each of so many heads."""
         other = self._matched(other, "Inner products pair copies of the same irrep")
+        if heads is not None:
+            return Scalars.concat([a.dot(b).sum() for a, b in zip(self.heads(heads), other.heads(heads), strict=True)])
         return _joined([v.dot(a, b) for a, b in zip(self.blocks, other.blocks, strict=True)])
 
     def norms(self) -> Scalars:
@@ -182,6 +198,11 @@ class Features(tracing.Features):
         rule = "A scale is one invariant number per copy, never per component"
         parts = _per_term(factors, self.irreps, f"{rule}, so {self.layout} takes {self.irreps.num_irreps} or 1")
         return Features(self.irreps, tuple(x * s for x, s in zip(self.blocks, parts, strict=True)))
+
+    def scale_heads(self, factors: Scalars | View) -> Features:
+        """Each of as many heads as there are factors, times its own."""
+        numbers = _invariant(factors)
+        return Features.from_heads([x * numbers[head] for head, x in enumerate(self.heads(len(numbers)))])
 
     def add_bias(self, bias: Scalars | View | float) -> Features:
         """Plus one invariant number for each ``0e`` copy. The other copies stay as they are."""
@@ -222,6 +243,8 @@ class Features(tracing.Features):
         return Features.from_terms(terms)
 
     def __add__(self, other: Features | Scalars | View | float) -> Features:
+        if isinstance(other, int | float) and other == 0:  # As `sum` starts.
+            return self
         if not isinstance(other, Features):
             if any(mul and ir != EVEN for mul, ir in self.irreps):
                 raise SymmetryError(
@@ -293,5 +316,5 @@ def _per_term(numbers: object, irreps: Irreps, rule: str) -> list[Value]:
     if x.copies == irreps.num_irreps:
         return v.split(x, [mul for mul, _ in irreps])
     if x.copies != 1:
-        raise SymmetryError(f"{rule}, but got {x.copies}.")
+        raise SymmetryError(f"{rule}, but got {x.copies}. For one factor per head, use scale_heads.")
     return [x] * len(irreps)

@@ -43,6 +43,8 @@ ACTIVATIONS = {
         Activation("softplus", f.softplus),
         Activation("softsign", lambda x: x * f.reciprocal(1 + f.absolute(x)), -1),
         Activation("asinh", f.asinh, -1),
+        Activation("sin", f.sin, -1),
+        Activation("cos", f.cos, 1),
         Activation("abs", f.absolute, 1),
         Activation("square", lambda x: x * x, 1),
         Activation("exp", f.exp),

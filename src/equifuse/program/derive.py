@@ -80,6 +80,8 @@ def _pull_back(y: Value, operand: int, g: Value) -> Value:
             return product([(j, k, i, c) for k, i, j, c in table], g, y.args[0], x.dim)
         case Map("where"):
             return where(y.args[0], g if operand == 1 else 0, g if operand == 2 else 0)
+        case Map("detach"):
+            return zeros(*x.shape)
         case Map(function):
             return DERIVATIVES[function](g, x, y)
         case Take(positions):

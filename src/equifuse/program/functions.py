@@ -64,6 +64,16 @@ def maximum(x: Value, floor: float) -> Value:
     return where(x - floor, x, floor)
 
 
+def larger(a: Value, b: Value | float) -> Value:
+    """The larger of the two, ``a`` where they are equal, and NaN where either is."""
+    return where(b - a, where(a - b, a + b, b), a)
+
+
+def detach(x: Value) -> Value:
+    """The same numbers, with no derivative."""
+    return x if isinstance(x.op, Fill) or x.op == Map("detach") else node(Map("detach"), (x,), *x.shape)
+
+
 def norm(x: Value) -> Value:
     """Each copy's Euclidean norm, with no epsilon. It and all its derivatives are 0 at an all-zero copy."""
     return root(dot(x, x))

@@ -54,7 +54,7 @@ class View:
                 offset += chosen.start * stride
                 kept.append((len(chosen), chosen.step * stride))
         kept += axes
-        return View(self.argument, tuple(n for n, _ in kept), tuple(s for _, s in kept), offset, self.choice)
+        return replace(self, shape=tuple(n for n, _ in kept), strides=tuple(s for _, s in kept), offset=offset)
 
     def chosen(self, axis: int, index: int) -> View:
         """Without this axis, along which each row picks by the argument at ``index``: weights by species."""
@@ -62,7 +62,7 @@ class View:
             raise ValueError("Weights are chosen by one index. For a pair of species, number the pairs.")
         shape, strides = list(self.shape), list(self.strides)
         choice = Choice(index, shape.pop(axis), strides.pop(axis))
-        return View(self.argument, tuple(shape), tuple(strides), self.offset, choice)
+        return replace(self, shape=tuple(shape), strides=tuple(strides), choice=choice)
 
     def reshape(self, *shape: int) -> View:
         """The same elements under another shape. The view must be contiguous."""
@@ -70,4 +70,4 @@ class View:
         contiguous = all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, packed, strict=True))
         if math.prod(shape) != self.size or (self.size and not contiguous):
             raise ValueError(f"Cannot reshape a view of shape {self.shape} and strides {self.strides} to {shape}.")
-        return replace(View.whole(self.argument, shape), offset=self.offset, choice=self.choice)
+        return replace(self.whole(self.argument, shape), offset=self.offset, choice=self.choice)

@@ -90,4 +90,5 @@ STEPS: dict[str, Callable[..., Tensor]] = {
     "blank": _blank,
     "largest": _largest,
     "dropout": _dropout,
+    "numbers": lambda like, *numbers: like.new_tensor(numbers),
 }

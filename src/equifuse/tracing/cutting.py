@@ -12,19 +12,21 @@ from equifuse.program import value as v
 from equifuse.program.ops import Mix, Product, Read, Shared
 from equifuse.program.program import Argument, Program, Rows, in_order, source, view_of
 from equifuse.program.value import Value
+from equifuse.program.view import View
+from equifuse.tracing.numbers import History
 from equifuse.tracing.symbols import Gathered, Returned, Symbols, Written
 from equifuse.tracing.tape import Apply, Call, Parameter, Piece, Run
 
 Stage = list[int]  # The symbols that one program writes, or that one other step returns.
 
 
-def cut(symbols: Symbols, given: Sequence[int], results: Sequence[int]) -> Steps:
+def cut(symbols: Symbols, given: Sequence[int], results: Sequence[int], history: History | None) -> Steps:
     """The steps that compute these results. The last program takes whatever is ``given`` and otherwise unread."""
     stages = list(_stages(symbols, results))
     programs = [stage for stage in stages if isinstance(symbols[stage[0]].origin, Written)]
     if len(programs) > 1:
         _reuse(symbols, programs)
-    steps = Steps(symbols, programs)
+    steps = Steps(symbols, programs, history)
     for stage in stages:
         origin = symbols[stage[0]].origin
         if isinstance(origin, Returned):
@@ -107,9 +109,9 @@ class _Place:
 class Steps(list[Run | Call | Apply]):
     """The steps so far, and where they have put each symbol."""
 
-    def __init__(self, symbols: Symbols, programs: Sequence[Stage]) -> None:
+    def __init__(self, symbols: Symbols, programs: Sequence[Stage], history: History | None) -> None:
         super().__init__()
-        self.symbols = symbols
+        self.symbols, self.history = symbols, history
         self.places = {
             position: _Place(symbol.origin, symbol.argument)
             for position, symbol in enumerate(symbols)
@@ -160,26 +162,36 @@ class Steps(list[Run | Call | Apply]):
                 op = Read(renumbered(op.argument), self.places[self._access(op.argument)[0]].start + op.start)
             elif (view := view_of(x)) is not None:
                 choice = view.choice and view.choice._replace(argument=renumbered(view.choice.argument))
-                view = replace(view, argument=renumbered(view.argument), choice=choice)
+                view = View(renumbered(view.argument), view.shape, view.strides, view.offset, choice)
                 op = Mix(view) if isinstance(op, Mix) else Shared(view)
             new[x] = v.node(op, [new[arg] for arg in x.args], *x.shape)
 
+        groups = self._packed(stage)
         outputs = []
-        for group in self._packed(stage):
+        for group in groups:
             blocks = tuple(new[x] for position in group for x in _written(self.symbols, position).values)
             shape = self.symbols[group[0]].argument.shape
             if len(group) > 1:
                 shape = (sum(x.copies * x.dim for x in blocks),)
             outputs.append(Rows(shape, blocks, renumbered(_written(self.symbols, group[0]).index)))
+        arguments = tuple(replace(argument, index=renumbered(index)) for (_, index), argument in tensors.items())
+        self._run(Program(arguments, tuple(outputs)), tuple(tensor for tensor, _ in tensors), groups)
+
+    def _run(self, program: Program, sources: tuple[int | Parameter, ...], groups: list[list[int]]) -> None:
+        self.taken.update(sources)
+        if self.history is not None:
+            program, numbers = self.history.generalised(groups[0][0], program)
+            if numbers:
+                self.append(Apply("numbers", sources[:1], numbers))
+                sources += (self.slots,)
+                self.slots += 1
+        self.append(Run(registry.register(program), sources))
+        for group, result in zip(groups, program.results, strict=True):
             start = 0
             for position in group:
-                self.places[position] = _Place(self.slots, outputs[-1].argument, start)
+                self.places[position] = _Place(self.slots, result, start)
                 start += self.symbols[position].argument.size
             self.slots += 1
-        arguments = tuple(replace(argument, index=renumbered(index)) for (_, index), argument in tensors.items())
-        sources = tuple(tensor for tensor, _ in tensors)
-        self.taken.update(sources)
-        self.append(Run(registry.register(Program(arguments, tuple(outputs))), sources))
 
     def _accesses(
         self, origins: Sequence[Written], values: Sequence[Value], given: Sequence[int]

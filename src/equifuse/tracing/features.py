@@ -5,12 +5,14 @@ Each symmetry group subclasses both. The invariant numbers that every group shar
 
 from __future__ import annotations
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from equifuse.program import functions
@@ -93,9 +95,24 @@ class Features(ABC):
     def values(self) -> tuple[Value, ...]:
         """The blocks, in the order and shapes of ``layout.argument.blocks``."""
 
+    def __post_init__(self) -> None:
+        if not torch.is_grad_enabled():  # Tracing enables it, so the equation itself has said `torch.no_grad()`.
+            with torch.enable_grad():
+                vars(self).update(vars(self.detach()))
+
     def map_blocks(self: F, function: Callable[[Value], Value]) -> F:
         """With a function of each block in its place. The caller vouches that the function keeps the symmetry."""
-        raise TypeError(f"{self.layout} cannot be stored or moved between rows. Do that to what they are made from.")
+        mapped = copy.copy(self)
+        for name, x in vars(self).items():
+            if isinstance(x, Value):
+                vars(mapped)[name] = function(x)
+            elif type(x) is tuple and all(isinstance(block, Value) for block in x):
+                vars(mapped)[name] = tuple(map(function, x))
+        return mapped
+
+    def detach(self: F) -> F:
+        """The same numbers, with no gradient."""
+        return self.map_blocks(functions.detach)
 
     def apply(self, function: str | Activation) -> Features:
         """An elementwise function, where the symmetry allows it."""
@@ -131,6 +148,14 @@ class Features(ABC):
             f"PyTorch's {getattr(function, '__name__', function)} takes tensors, but inside trace features are "
             "symbolic. Use their own steps, such as .apply(name), and equifuse.trace(child, x) for a submodule."
         )
+
+    def __matmul__(self, matrix: View) -> Scalars:
+        refuse_tensor(matrix)
+        if not isinstance(matrix, View):
+            raise TypeError("@ takes a parameter on one side. For two sets of features, use (a * b).sum() or a.dot(b).")
+        if (scalars := self.as_scalars()) is None:
+            raise SymmetryError(f"@ reads invariants, but got {self.layout}. Mix copies with a Linear layer.")
+        return Scalars(v.mix(matrix[:, None] if len(matrix.shape) == 1 else matrix, scalars.value))
 
     def _compare(self, other: object) -> NoReturn:
         raise TypeError("Features are symbolic inside trace, so they cannot be compared. Use a gate, such as sigmoid.")
@@ -207,12 +232,25 @@ def refuse_tensor(operand: object) -> None:
         raise TypeError('Inside trace, a weight is read as equifuse.parameter(self, "name"), but got a tensor.')
 
 
+def _check_channels(dim: int) -> None:
+    if dim != -1:
+        raise ValueError(
+            f"Inside trace, the only axis is -1, the channels, but got {dim!r}. To combine rows, use an index, as in "
+            "batch.sum(s)."
+        )
+
+
+def _operand(x: Scalars | View | float) -> Value | float:
+    refuse_tensor(x)
+    return x if isinstance(x, int | float) else Scalars.of(x).value
+
+
 def _arithmetic(operation: Callable[[Value, Any], Value]) -> Callable[[Scalars, Scalars | View | float], Scalars]:
     def method(self: Scalars, other: Scalars | View | float) -> Scalars:
         refuse_tensor(other)
         if not isinstance(other, Scalars | View | int | float):
             return NotImplemented
-        return Scalars(operation(self.value, other if isinstance(other, int | float) else Scalars.of(other).value))
+        return Scalars(operation(self.value, _operand(other)))
 
     return method
 
@@ -226,7 +264,14 @@ class Scalars(Features):
     @classmethod
     def of(cls, x: Scalars | View) -> Scalars:
         """Scalars as they are, or a parameter with one axis or none as the same numbers in every row."""
-        return cls(v.shared(x if x.shape else x[None])) if isinstance(x, View) else x
+        if not isinstance(x, View):
+            return x
+        if len(x.shape) > 1:
+            raise ValueError(
+                f"A parameter counts as invariants only with one axis or none, but has shape {x.shape}. Slice it, use "
+                "s @ weight, or compute with it in a property and read that with equifuse.parameter."
+            )
+        return cls(v.shared(x if x.shape else x[None]))
 
     @classmethod
     def concat(cls, parts: Sequence[Scalars]) -> Scalars:
@@ -240,15 +285,19 @@ class Scalars(Features):
     def values(self) -> tuple[Value]:
         return (self.value,)
 
-    def map_blocks(self, function: Callable[[Value], Value]) -> Scalars:
-        return Scalars(function(self.value))
-
     def __len__(self) -> int:
         return self.value.copies
 
-    def __getitem__(self, key: int | slice) -> Scalars:
-        chosen = range(len(self))[key]
-        return Scalars(v.take(self.value, [chosen] if isinstance(chosen, int) else chosen))
+    def __getitem__(self, key: Any) -> Scalars:
+        """Channels, by a number, a slice or a list."""
+        channels = range(len(self))
+        if isinstance(key, tuple):
+            if len(key) != 2 or key[0] not in (..., slice(None)):
+                raise TypeError(f"Inside trace, scalars are one row, so s[i] names a channel, but got {key!r}.")
+            key = key[1]
+        if isinstance(key, slice):
+            return Scalars(v.take(self.value, channels[key]))
+        return Scalars(v.take(self.value, [channels[i] for i in (key if isinstance(key, list) else [key])]))
 
     def split(self, sizes: Sequence[int]) -> list[Scalars]:
         return [Scalars(part) for part in v.split(self.value, sizes)]
@@ -259,11 +308,34 @@ class Scalars(Features):
     def as_scalars(self) -> Scalars:
         return self
 
-    def sum(self) -> Scalars:
+    def sum(self, dim: int = -1, keepdim: bool = True) -> Scalars:
+        _check_channels(dim)
         return Scalars(v.sum_copies(self.value))
 
-    def mean(self) -> Scalars:
-        return self.sum() * (1 / max(len(self), 1))
+    def mean(self, dim: int = -1, keepdim: bool = True) -> Scalars:
+        return self.sum(dim) * (1 / max(len(self), 1))
+
+    def max(self, dim: int = -1, keepdim: bool = True) -> Scalars:
+        _check_channels(dim)
+        if not len(self):
+            raise ValueError("The largest of no channels is undefined.")
+        x = self
+        while len(x) > 1:  # The halves of an odd number overlap.
+            half = (len(x) + 1) // 2
+            x = Scalars(functions.larger(x[:half].value, x[-half:].value))
+        return x
+
+    def softmax(self, dim: int = -1) -> Scalars:
+        weights = (self - self.max(dim).detach()).apply("exp") if len(self) else self
+        return weights / weights.sum()
+
+    def clamp(self, min: Scalars | View | float | None = None, max: Scalars | View | float | None = None) -> Scalars:
+        x = self.value
+        if min is not None:
+            x = functions.larger(x, _operand(min))
+        if max is not None:
+            x = -functions.larger(-x, -_operand(max))
+        return Scalars(x)
 
     def normalized(self, eps: float) -> Scalars:
         """Zero mean and unit variance over the channels: a layer norm with no gain."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from equifuse.tracing.numbers import History
 from equifuse.tracing.rules import hook_tables
 
 MEMO = "_equifuse_memo"
@@ -27,11 +28,11 @@ class _Anything:
         return True
 
 
-_MODULE_STATE = vars(nn.Module()).keys()
+MODULE_STATE = vars(nn.Module()).keys()
 
 
 def _snapshot(attributes: dict[Any, Any]) -> dict[Any, Any]:
-    return {key: x if key in _MODULE_STATE else _frozen(x) for key, x in attributes.items()}
+    return {key: x if key in MODULE_STATE else _frozen(x) for key, x in attributes.items()}
 
 
 def _frozen(x: Any) -> Any:
@@ -42,10 +43,9 @@ def _frozen(x: Any) -> Any:
         return list(map(_frozen, x))
     if type(x) is dict:
         return {key: _frozen(item) for key, item in x.items()}
-    if isinstance(x, SimpleNamespace | Namespace):
-        return copy.copy(x)
     options = getattr(type(x), "__dataclass_params__", None)
-    return copy.copy(x) if type(x) is set or (options and options.eq and not options.frozen) else x
+    is_record = options is not None and options.eq and not options.frozen
+    return copy.copy(x) if is_record or isinstance(x, set | SimpleNamespace | Namespace) else x
 
 
 class Guard:
@@ -61,35 +61,42 @@ class Guard:
         called: Iterable[nn.Module],
         assumed: Iterable[Callable[[], bool]] = (),
     ) -> None:
-        self.assumed = list(assumed)
         children = [module for module in dict.fromkeys(traced) if module is not root]
         self.modules = [*children, *called]
+        self.kind, self.kinds = type(root), list(map(type, self.modules))
+
         hooks = {id(table): table for module in self.modules for table in hook_tables(module)}
         tables: list[dict[Any, Any]] = [*hooks.values(), *(module._modules for module in (root, *self.modules))]
         self.empty = [table for table in tables if not table]
-        self.live = [*filter(None, tables), *map(vars, children)]
-        self.own, self.copies = _snapshot(vars(root)), list(map(_snapshot, self.live))
-        self.kind, self.kinds = type(root), list(map(type, self.modules))
+        self.live = [table for table in tables if table] + [vars(child) for child in children]
+        self.copies = list(map(_snapshot, self.live))
+        self.own = _snapshot(vars(root))  # Apart, since a shallow copy of the root shares its memo.
+
         self.tensors = [table for m in (root, *children) for table in (m._parameters, m._buffers) if table]
         self.absent = [x is None for table in self.tensors for x in table.values()]
+        self.assumed = list(assumed)
 
     def holds(self, root: nn.Module) -> bool:
         try:
-            same = self.own == root.__dict__ and self.copies == self.live
+            return (
+                self.own == root.__dict__
+                and self.copies == self.live
+                and not any(self.empty)
+                and self.kind is type(root)
+                and (not self.kinds or self.kinds == list(map(type, self.modules)))
+                and (not self.absent or self.absent == [x is None for table in self.tensors for x in table.values()])
+                and (not self.assumed or all(condition() for condition in self.assumed))
+            )
         except (RuntimeError, ValueError):  # A replaced attribute is an array, whose comparison has no truth value.
             return False
-        return (
-            same
-            and not any(self.empty)
-            and self.kind is type(root)
-            and (not self.kinds or self.kinds == list(map(type, self.modules)))
-            and (not self.absent or self.absent == [x is None for table in self.tensors for x in table.values()])
-            and (not self.assumed or all(condition() for condition in self.assumed))
-        )
 
 
 class Memo(dict[Hashable, list[tuple[Guard, Any]]]):
     """Guarded results, newest first. It lives on the module, and is empty in every copy or pickle of it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.history = History()
 
     def __reduce__(self) -> tuple[type[Memo], tuple[()]]:
         return Memo, ()

@@ -147,7 +147,9 @@ class Symbols(list[Symbol]):
             op = x.op
             if isinstance(op, Read):
                 origin, argument = Gathered(op.argument, index), self[op.argument].argument
-                position = self.once(origin, lambda: self.add(argument, self[index].rows, origin, (op.argument, index)))
+                position = self.once(
+                    origin, lambda: self.add(argument, self[index].rows, origin, (origin.source, index))
+                )
                 op = replace(op, argument=position)
             return v.node(op, [through(arg) for arg in x.args], *x.shape)
 
@@ -161,15 +163,15 @@ class Symbols(list[Symbol]):
         """How to sum straight into these blocks, if all are sums through one index. That saves copying them."""
         summands, sums = [], set()
         for x in values:
-            if x.is_zero:
+            if not isinstance(x.op, Read):
+                if not x.is_zero:
+                    return None
                 summands.append(x)
                 continue
-            if not isinstance(x.op, Read):
-                return None
-            origin = self[x.op.argument].origin
+            origin, start = self[x.op.argument].origin, x.op.start
             if not isinstance(origin, Written) or origin.index is None:
                 return None
-            summands.append(origin.values[x.op.start // x.copies])
+            summands.append(origin.values[start // x.copies])
             sums.add((origin.rows, origin.index))
         return Written(tuple(summands), *sums.pop(), loose=False) if len(sums) == 1 else None
 

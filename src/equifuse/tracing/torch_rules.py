@@ -11,6 +11,7 @@ from equifuse.program import functions
 from equifuse.program.activations import ACTIVATIONS, Activation, leaky_relu
 from equifuse.program.value import mix
 from equifuse.tracing.features import Features, Scalars
+from equifuse.tracing.indices import Kinds
 from equifuse.tracing.rules import RULES, Equation, equation_of, rule
 from equifuse.tracing.tracer import dropout_mask, parameter, trace
 
@@ -63,6 +64,30 @@ def _dropout(module: nn.Dropout, x: Features) -> Scalars:
     return x * dropout_mask(module.p, len(x)) if module.training and module.p else x
 
 
+def _layer_norm(module: nn.LayerNorm) -> Equation | None:
+    def through(x: Features) -> Scalars:
+        shape, scalars = tuple(module.normalized_shape), x.invariants_for(module)
+        if (len(scalars),) != shape:
+            raise ValueError(f"nn.LayerNorm expects {shape[0]} scalar channels, but got {len(scalars)}.")
+        y = scalars.normalized(module.eps)
+        y = y if module.weight is None else y * parameter(module, "weight", shape)
+        return y if module.bias is None else y + parameter(module, "bias", shape)
+
+    return Equation(through) if len(module.normalized_shape) == 1 else None
+
+
+def _embedding(module: nn.Embedding) -> Equation | None:
+    def through(species: Kinds) -> Scalars:
+        if not isinstance(species, Kinds):
+            raise TypeError("nn.Embedding reads an input whose layout is equifuse.Species(count).")
+        weight = parameter(module, "weight", (module.num_embeddings, module.embedding_dim))
+        return Scalars.of(species.choose(weight[: species.count]))
+
+    # These options change the weight or its gradient, so such an embedding is called.
+    special = module.padding_idx is not None or module.max_norm is not None
+    return None if special or module.scale_grad_by_freq or module.sparse else Equation(through)
+
+
 def _sequence(module: nn.Sequential) -> Equation | None:
     def through(x: Features) -> Features:
         for member in module:
@@ -73,4 +98,4 @@ def _sequence(module: nn.Sequential) -> Equation | None:
     return Equation(through) if all(map(equation_of, module)) else None
 
 
-RULES[nn.Sequential] = _sequence
+RULES.update({nn.LayerNorm: _layer_norm, nn.Embedding: _embedding, nn.Sequential: _sequence})

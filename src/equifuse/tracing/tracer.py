@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import replace
 from itertools import chain
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
@@ -17,11 +18,13 @@ from equifuse.program.program import Argument
 from equifuse.program.view import View
 from equifuse.tracing.cutting import cut
 from equifuse.tracing.features import Features, Indices, Layout, ScalarLayout, Scalars
-from equifuse.tracing.guard import Guard
+from equifuse.tracing.guard import Guard, memo_of
+from equifuse.tracing.parameters import Weight
 from equifuse.tracing.rules import Equation, Traceable, equation_of, is_fusable, trimmed
+from equifuse.tracing.settings import Settings
 from equifuse.tracing.symbols import Returned, Symbols
 from equifuse.tracing.tape import Apply, Call, Parameter, Path, Piece, Tape
-from equifuse.tracing.values import NoValues
+from equifuse.tracing.values import NoValues, frozen_draw
 
 Like = Layout | tuple[Layout | None, ...]
 _ABSENT = Argument(())
@@ -41,7 +44,7 @@ def trace(module: nn.Module, *inputs: Any, like: Like | None = None) -> Any:
 
 
 def parameter(module: nn.Module, name: str, shape: Sequence[int] | None = None) -> View:
-    """A parameter or buffer of a module, read anew at every call. It must have ``shape``, if that is given."""
+    """A parameter, buffer or property of a module, read anew at every call. It must have ``shape``, if given."""
     if not isinstance(name, str):
         raise TypeError(f'parameter takes a name, as in parameter(self, "weight"), but got a {type(name).__name__}.')
     *path, name = name.split(".")
@@ -72,7 +75,9 @@ def record(root: nn.Module, equation: Equation, layouts: dict[str, Layout | None
     tracer = Tracer(root)
     result = tracer.apply(equation, layouts.values())
     written = [None if y is None else tracer.tensor(y) for y in _as_tuple(result)]
-    steps = cut(tracer.symbols, tracer.given, [position for position in written if position is not None])
+    memo = memo_of(root)
+    history = memo.history if memo else None  # Most modules are traced once, and need none.
+    steps = cut(tracer.symbols, tracer.given, [position for position in written if position is not None], history)
     slots = tuple(None if position is None else steps.slot(position) for position in written)
     tape = Tape(
         type(root).__name__,
@@ -82,6 +87,8 @@ def record(root: nn.Module, equation: Equation, layouts: dict[str, Layout | None
         tracer.is_graph,
     )
     read = [part for module in tracer.traced if _is_users(module) for part in _parts(module, tracer.called)]
+    if tracer.settings.found:
+        tracer.assumed.append(tracer.settings.unchanged())
     return Guard(root, [*tracer.traced, *read], tracer.called, tracer.assumed), tape
 
 
@@ -102,13 +109,41 @@ class Tracer:
         self.traced: list[nn.Module] = [root]
         self.called: list[nn.Module] = []
         self.assumed: list[Callable[[], bool]] = []
+        self.settings = Settings()
+        self.running: nn.Module | None = None  # The module whose equation is the innermost.
 
     def apply(self, equation: Equation, layouts: Iterable[Layout | None]) -> Any:
         token = _CURRENT.set(self)
         try:
-            return _apply(self.root, equation, self.inputs(list(layouts)))
+            with torch.enable_grad():
+                return self.run(self.root, equation, self.inputs(list(layouts)))
         finally:
             _CURRENT.reset(token)
+
+    def run(self, module: nn.Module, equation: Equation, inputs: tuple[Any, ...]) -> Any:
+        """An equation's result. A user's may read nothing that a tape would keep without watching it."""
+        with self.within(module):
+            if not _is_users(module):
+                return equation.trace(*inputs)
+            self.settings.search(module)
+            states = self.settings.random_states()
+            with NoValues(module, lambda: self.running is module):
+                result = equation.trace(*inputs)
+        if self.settings.random_states()[: len(states)] != states:
+            raise frozen_draw(module)
+        if result is None:
+            raise TypeError(
+                f"{type(module).__name__}.trace must return features or a tuple of them, but returned None."
+            )
+        return result
+
+    @contextmanager
+    def within(self, module: nn.Module | None) -> Iterator[None]:
+        outer, self.running = self.running, module
+        try:
+            yield
+        finally:
+            self.running = outer
 
     def inputs(self, layouts: Sequence[Layout | None]) -> tuple[Any, ...]:
         symbols = self.symbols
@@ -184,7 +219,8 @@ class Tracer:
 
     def parameter(self, module: nn.Module, name: str, shape: Sequence[int] | None) -> View:
         if shape is None:
-            tensor = getattr(module, name)
+            with self.within(None), torch.no_grad():  # A property is plain PyTorch.
+                tensor = getattr(module, name)
             if not isinstance(tensor, Tensor):
                 raise TypeError(f"{type(module).__name__}.{name} must be a tensor, but is {type(tensor).__name__}.")
             shape = tensor.shape
@@ -193,7 +229,7 @@ class Tracer:
         if position not in self.given:
             self.traced.append(module)
             self.given.append(position)
-        return View.whole(position, source.shape)
+        return Weight.whole(position, source.shape)
 
     def child(self, module: nn.Module, inputs: tuple[Any, ...], like: Like | None) -> Any:
         equation = equation_of(module)
@@ -232,7 +268,7 @@ class Tracer:
 
     def through(self, module: nn.Module, equation: Equation, inputs: tuple[Any, ...]) -> Any:
         self.note_rows(inputs)
-        result = _apply(module, equation, self.accepted(module, equation, inputs))
+        result = self.run(module, equation, self.accepted(module, equation, inputs))
         results = tuple(y.returned_to(inputs) if isinstance(y, Features) else y for y in _as_tuple(result))
         self.note_rows(results)
         return results if isinstance(result, tuple) else results[0]
@@ -241,6 +277,8 @@ class Tracer:
         if equation is None and (inner := _wrapped(module)) is not None:
             with suppress(ValueError, TypeError):  # Then the child reads something else, and is not merely wrapped.
                 return self.result_layouts(inner, equation_of(inner), inputs)
+        if equation is None and isinstance(module, nn.Embedding):
+            return ScalarLayout(module.embedding_dim, rows=self.rows_of(inputs[0]) or self.latest_rows)
         if equation is None:
             features = [x for x in inputs if not isinstance(x, View | Indices)]
             layouts = tuple(
@@ -305,14 +343,6 @@ def _is_users(module: nn.Module) -> bool:
     """Whether a block's equation was written outside this library, whose own say what they read with ``watch``."""
     method = getattr(type(module), "trace", None) if isinstance(module, Traceable) else None
     return method is not None and not getattr(method, "__module__", "").startswith("equifuse.")
-
-
-def _apply(module: nn.Module, equation: Equation, inputs: tuple[Any, ...]) -> Any:
-    with NoValues(module) if _is_users(module) else nullcontext():
-        result = equation.trace(*inputs)
-    if result is None and _is_users(module):
-        raise TypeError(f"{type(module).__name__}.trace must return features or a tuple of them, but returned None.")
-    return result
 
 
 def _parts(module: nn.Module, called: Sequence[nn.Module]) -> Iterator[nn.Module]:

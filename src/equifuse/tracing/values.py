@@ -1,10 +1,12 @@
-"""Keeps the values of a block's tensors out of its program, where they would stay fixed and get no gradient."""
+"""Keeps tensors' values and random draws out of a program, where they would stay fixed for ever."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
@@ -13,23 +15,50 @@ _READS = {"item", "tolist", "numpy", "equal", "allclose", "__array__", "__bool__
 
 
 class NoValues(TorchFunctionMode):
-    """Refuses to turn a module's tensors, or any computed from them, into Python numbers."""
+    """Refuses to draw, or to turn a module's tensors or any computed from them into Python numbers.
 
-    def __init__(self, module: nn.Module) -> None:
+    It does so only while the module's own equation ``is_running``. A layer under it may read what it watches itself.
+    """
+
+    def __init__(self, module: nn.Module, is_running: Callable[[], bool]) -> None:
         super().__init__()
-        self.owner = type(module).__name__
-        # Not the children's buffers: a tensor product reads its signs from those, and watches them itself.
-        held = [*module.named_parameters(), *module.named_buffers(recurse=False), *vars(module).items()]
-        self.tensors = {id(x): (name, x) for name, x in held if isinstance(x, Tensor)}
+        self.module, self.is_running = module, is_running
+        self.tensors = {
+            id(x): (f"{path}.{name}".lstrip("."), x)
+            for path, part in module.named_modules()
+            for table in (part._parameters, part._buffers, vars(part))
+            for name, x in table.items()
+            if isinstance(x, Tensor)
+        }
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not self.is_running():
+            return func(*args, **(kwargs or {}))
+        function = getattr(func, "__name__", "")
+        if _draws(function):
+            raise frozen_draw(self.module)
         names = [self.tensors[id(x)][0] for x in tree_leaves((args, kwargs)) if id(x) in self.tensors]
-        if names and getattr(func, "__name__", "") in _READS:
+        if names and function in _READS:
             raise TypeError(
-                f"{self.owner}.trace reads the value of {names[0]}, which would stay fixed in its program and get no "
-                "gradient. Use equifuse.parameter(module, name), or keep a setting as a Python number."
+                f"{type(self.module).__name__}.trace reads the value of {names[0]}, which would stay fixed in its "
+                "program and get no gradient. Use equifuse.parameter(module, name), or keep a setting as a Python "
+                "number."
             )
         result = func(*args, **(kwargs or {}))
         if names:
             self.tensors.update({id(y): (names[0], y) for y in tree_leaves(result) if isinstance(y, Tensor)})
         return result
+
+
+def frozen_draw(module: nn.Module) -> TypeError:
+    return TypeError(
+        f"{type(module).__name__}.trace draws a random number, which would stay fixed in its program. Use a dropout "
+        "layer as a child, or draw in a property and read that with equifuse.parameter(module, name)."
+    )
+
+
+@cache
+def _draws(function: str) -> bool:
+    operator: Any = None if function.startswith("__") else getattr(torch.ops.aten, function, None)
+    overloads = operator.overloads() if hasattr(operator, "overloads") else ()
+    return any(torch.Tag.nondeterministic_seeded in getattr(operator, name).tags for name in overloads)

@@ -38,5 +38,6 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "sqrt": torch.sqrt,
     "inverse": _inverse,
     "root": _root,
+    "detach": lambda x: x.detach().clone(),
     "where": lambda condition, positive, otherwise: torch.where(condition <= 0, otherwise, positive),
 }

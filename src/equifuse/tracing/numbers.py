@@ -1,0 +1,83 @@
+"""Turns the constants that keep changing from one trace to the next into an argument, so that no new code is built."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+
+from equifuse.program import value as v
+from equifuse.program.ops import Fill, Op, Product, Project, Sum
+from equifuse.program.program import Argument, Program, Rows
+from equifuse.program.value import Value
+from equifuse.program.view import View
+
+Constants = list[tuple[float, ...]]  # Those of each value of a program.
+
+_PROGRAMS = 256  # For each module.
+
+
+class History(dict[Hashable, tuple[Constants, set[tuple[int, int]]]]):
+    """For programs that differ only in their constants: the latest ones, and the places where any has changed."""
+
+    def generalised(self, position: int, program: Program) -> tuple[Program, tuple[float, ...]]:
+        """The program at this position in a call, and the numbers that it takes as one more argument, if any."""
+        place = {x: i for i, x in enumerate(program.values)}
+        form = tuple((_form(x.op), x.shape, *(place[arg] for arg in x.args)) for x in program.values)
+        constants = [_constants(x.op) for x in program.values]
+        before, changing = self.pop((position, form), (constants, set()))
+        for i, pair in enumerate(zip(before, constants, strict=True)):
+            changing.update((i, j) for j, (old, new) in enumerate(zip(*pair, strict=True)) if old != new)
+        self[position, form] = constants, changing
+        if len(self) > _PROGRAMS:
+            del self[next(iter(self))]
+        return _lifted(program, changing) if changing else (program, ())
+
+
+def _lifted(program: Program, changing: set[tuple[int, int]]) -> tuple[Program, tuple[float, ...]]:
+    numbers: list[float] = []
+
+    def read(number: float) -> Value:
+        # The argument has the dtype of the call, so a power of two that half precision lacks stays in the program.
+        scale = 2.0 ** (16 * round(math.frexp(number)[1] / 16))
+        numbers.append(number / scale)
+        return v.shared(View(len(program.arguments), (1,), (1,), len(numbers) - 1)) * scale
+
+    new: dict[Value, Value] = {}
+    for i, x in enumerate(program.values):
+        args = [new[arg] for arg in x.args]
+        varies = [(i, j) in changing for j in range(len(_constants(x.op)))]
+        new[x] = _with_reads(x, args, varies, read) if any(varies) else v.node(x.op, args, *x.shape)
+    outputs = [replace(y, values=tuple(new[x] for x in y.values)) for y in program.outputs if isinstance(y, Rows)]
+    return Program((*program.arguments, Argument((len(numbers),))), tuple(outputs)), tuple(numbers)
+
+
+def _with_reads(x: Value, args: list[Value], varies: list[bool], read: Callable[[float], Value]) -> Value:
+    """A value whose constants are read where they vary."""
+    if isinstance(x.op, Fill):
+        return v.broadcast(read(x.op.number), x)[0]
+    if isinstance(x.op, Sum):
+        terms = zip(x.op.coefficients, args, varies, strict=True)
+        return v.add(*(arg * (read(c) if is_read else c) for c, arg, is_read in terms))
+    assert isinstance(x.op, Project | Product)
+    tables = defaultdict(list)  # Entries of one size share a number.
+    for (k, i, j, c), is_read in zip(x.op.table, varies, strict=True):
+        tables[abs(c) if is_read else None].append((k, i, j, math.copysign(1, c) if is_read else c))
+    parts = {size: v.node(type(x.op)(tuple(table)), args, *x.shape) for size, table in tables.items()}
+    return v.add(*(part if size is None else part * read(size) for size, part in parts.items()))
+
+
+def _constants(op: Op) -> tuple[float, ...]:
+    if isinstance(op, Project | Product):
+        return tuple(entry[3] for entry in op.table)
+    if isinstance(op, Sum):
+        return op.coefficients
+    return (op.number,) if isinstance(op, Fill) else ()
+
+
+def _form(op: Op) -> object:
+    """An operation without its constants."""
+    if isinstance(op, Project | Product):
+        return type(op), tuple(entry[:3] for entry in op.table)
+    return type(op) if isinstance(op, Sum | Fill) else op

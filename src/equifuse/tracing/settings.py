@@ -1,0 +1,194 @@
+"""Finds the Python state that a user's equation can read, so that a change anywhere in it is seen.
+
+The search follows the names in the equation's code: through attributes, classes, globals and closures, into the
+functions that it finds there, and through every item of a container.
+"""
+
+from __future__ import annotations
+
+import dis
+import pickle
+import random
+import sys
+from collections.abc import Callable, Iterable, Mapping, MutableSequence, MutableSet
+from contextlib import suppress
+from functools import lru_cache, partial
+from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor, nn
+
+from equifuse.tracing.guard import MEMO, MODULE_STATE
+
+# Each call compares all that was found, so there is a limit to it.
+_MOST = 20_000
+# Their code reads no setting of the user's, other than those that it is given.
+_LIBRARIES = {*sys.stdlib_module_names, "equifuse", "torch", "numpy", "scipy", "e3nn", "lgatr"}
+_ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"}
+_OPERATORS = "call getattr getitem get iter len contains bool int float index eq lt gt neg add sub mul truediv pow"
+_IMPLICIT = {f"__{side}{name}__" for name in _OPERATORS.split() for side in ("", "r")}
+_WRAPPED = ("__self__", "__func__", "__wrapped__", "fget", "func", "args", "keywords")
+_OWN = {*MODULE_STATE, MEMO} - {"training"}
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+
+
+class _Scope(NamedTuple):
+    """Attributes, of which only those that the code names are read."""
+
+    table: Mapping[str, Any]
+    owner: object
+
+
+class Settings:
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+        self.packages: set[str] = set()
+        self.found: dict[int, object] = {}
+        self.size = 0
+        self.scopes: list[_Scope] = []
+        self.readers: list[Callable[[], object]] = []
+        self.generators: list[object] = []
+
+    def search(self, module: nn.Module) -> None:
+        """Add what this block's ``trace`` can reach."""
+        self.names.add("trace")
+        self.packages.update(_package(base.__module__) for base in type(module).__mro__)
+        pending: list[object] = [module]
+        while pending:
+            x = pending.pop()
+            if id(x) not in self.found:
+                self.found[id(x)] = x
+                self.size += 1
+                pending += self._inside(x)
+            if self.size > _MOST:
+                raise TypeError(
+                    f"{type(module).__name__}.trace can reach more than {_MOST:,} Python values, too many to watch for "
+                    "changes. Copy the settings that it needs into attributes of the block."
+                )
+            if not pending:  # New code may have named more attributes of what was found before.
+                values = [scope.table[name] for scope in self.scopes for name in self._named(scope)]
+                pending = [x for x in values if id(x) not in self.found]
+
+    def random_states(self) -> list[bytes]:
+        return list(map(pickle.dumps, self.generators))
+
+    def unchanged(self) -> Callable[[], bool]:
+        """A test of whether everything found is still as it is now."""
+        readers = list(self.readers)
+        for scope in self.scopes:
+            names = self._named(scope)
+            if not _is_library(scope.owner) and (names or not isinstance(scope.owner, nn.Module)):
+                readers.append(partial(_entries, scope.table, names))
+            if not isinstance(scope.owner, nn.Module | ModuleType):  # A new attribute may hide its class's.
+                readers.append(scope.table.__len__)
+        before = [read() for read in readers]
+        return lambda: [read() for read in readers] == before
+
+    def _named(self, scope: _Scope) -> list[str]:
+        table, owner = scope
+        names = [name for name in self.names if name in table]
+        if not self.names.isdisjoint(_ANY_ATTRIBUTE) and not _is_library(owner):
+            code = (FunctionType, ModuleType, type) if isinstance(owner, ModuleType) else ()
+            names += [name for name, x in table.items() if not str(name).startswith("__") and not isinstance(x, code)]
+        if isinstance(owner, type) and not issubclass(owner, Mapping | MutableSequence):
+            names += [name for name in _IMPLICIT if name in table]
+        if isinstance(owner, nn.Module):  # Its tensors are fetched at each call.
+            names = [name for name in names if name not in _OWN and not isinstance(table[name], Tensor)]
+        return names
+
+    def _inside(self, x: Any) -> Iterable[object]:
+        """Note how to read what can change in ``x``, and give the objects that it leads to."""
+        if x is None or isinstance(x, int | float | str | bytes):
+            return ()
+        if isinstance(x, _GENERATORS):
+            self.generators.append(x)
+            return ()
+        if isinstance(x, np.ndarray):
+            self.readers.append(x.tobytes)
+            return x.flat if x.dtype == object else ()
+        if isinstance(x, Tensor):
+            if not x.is_meta:
+                self.size += x.numel()
+                self.readers.append(x.tolist)
+            return ()
+        if isinstance(x, FunctionType):
+            return self._inside_function(x)
+        if isinstance(x, type):
+            self.scopes += [] if _is_library(x) else [_Scope(vars(x), x)]
+            return x.__bases__
+        if isinstance(getattr(x, "__dict__", None), dict):
+            self.scopes.append(_Scope(vars(x), x))
+        return () if isinstance(x, ModuleType) else [type(x), *self._parts(x)]
+
+    def _parts(self, x: Any) -> Iterable[object]:
+        if isinstance(x, nn.Module):
+            return x._modules.values()
+        if isinstance(x, Mapping):
+            self.readers.append(lambda: list(x.items()))
+            return x.values()
+        if isinstance(x, MutableSequence | MutableSet):
+            self.readers.append(partial(list, x))
+            return x
+        if isinstance(x, tuple | frozenset):
+            return x
+        slots = [name for name in _slots(type(x)) if hasattr(x, name)]
+        if slots:
+            self.readers.append(lambda: [getattr(x, name, None) for name in slots])
+        wraps = _is_library(type(x)) and (callable(x) or hasattr(x, "__get__"))
+        return [getattr(x, name, None) for name in (_WRAPPED if wraps else slots)]
+
+    def _inside_function(self, function: FunctionType) -> list[object]:
+        wrapped = getattr(function, "__wrapped__", None)
+        package = _package(function.__globals__.get("__name__"))
+        if package in _LIBRARIES:
+            return [wrapped]
+        names, global_names = _names(function.__code__)
+        self.names |= names
+        if "site-packages" in function.__code__.co_filename and package not in self.packages:
+            return [wrapped]  # Another library's code counts only for the attributes that it reads.
+        readers = [partial(_entries, function.__globals__, global_names)] if global_names else []
+        if function.__closure__:
+            readers.append(partial(_contents, function.__closure__))
+        self.readers += readers
+        return [wrapped, function.__defaults__, function.__kwdefaults__, *(x for read in readers for x in read())]
+
+
+def _slots(kind: type) -> list[str]:
+    tables = [vars(base) for base in kind.__mro__ if not _is_library(base)]
+    return [name for table in tables for name, x in table.items() if isinstance(x, MemberDescriptorType)]
+
+
+def _entries(table: Mapping[str, Any], names: Iterable[str]) -> list[Any]:
+    return list(map(table.get, names))
+
+
+def _contents(cells: Iterable[Any]) -> list[Any]:
+    contents = []
+    for cell in cells:
+        with suppress(ValueError):  # It is empty.
+            contents.append(cell.cell_contents)
+    return contents
+
+
+@lru_cache(maxsize=1024)
+def _names(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
+    """All the names in some code, and the globals among them."""
+    names = set(code.co_names)
+    global_names = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            names |= _names(inner)[0]
+            global_names |= _names(inner)[1]
+    return frozenset(names), frozenset(global_names)
+
+
+def _is_library(x: object) -> bool:
+    """Whether this is one of the libraries' own modules or classes."""
+    if isinstance(x, ModuleType):
+        return _package(x.__name__) in _LIBRARIES
+    return isinstance(x, type) and _package(x.__module__) in _LIBRARIES
+
+
+def _package(module: str | None) -> str:
+    return str(module).partition(".")[0]

@@ -1,0 +1,198 @@
+"""A block computes its equation as it stands now, or refuses."""
+
+import logging
+import random
+from collections import OrderedDict, UserDict, defaultdict, deque
+from dataclasses import asdict, dataclass
+from functools import partial
+from types import ModuleType, SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import equifuse
+from equifuse import ScalarLayout, Scalars, o3, parameter, trace
+from equifuse.program.registry import PROGRAMS
+from tests.runtime.test_mistakes import block
+
+GAIN = 1.0
+
+
+@dataclass(frozen=True)
+class Outer:
+    inner: object
+
+
+@dataclass
+class Inner:
+    gain: float = 1.0
+
+
+class Plain:
+    gain = 1.0
+
+    def __call__(self):
+        return self.doubled / 2
+
+    @property
+    def doubled(self):
+        return 2 * self.gain
+
+
+class Slotted:
+    __slots__ = ("gain",)
+
+    def __init__(self):
+        self.gain = 1.0
+
+
+def module_with_gain():
+    module = ModuleType("configuration")
+    module.gain = 1.0
+    return module
+
+
+def global_gain():
+    return GAIN
+
+
+def item(key):
+    return (lambda c: float(c[key])), (lambda c, gain: c.__setitem__(key, gain))
+
+
+ATTRIBUTE = (lambda c: c.gain), (lambda c, gain: setattr(c, "gain", gain))
+NESTED = (lambda c: c.inner.gain), (lambda c, gain: setattr(c.inner, "gain", gain))
+
+# How to make a holder of the number 1, how to read it, and how to change it.
+HOLDERS = {
+    "namespaces": (lambda: SimpleNamespace(inner=SimpleNamespace(gain=1.0)), *NESTED),
+    "dataclasses": (lambda: Outer(Inner()), *NESTED),
+    "asdict": (lambda: Outer(Inner()), lambda c: asdict(c)["inner"]["gain"], NESTED[1]),
+    "getattr": (lambda: Outer(Inner()), lambda c: getattr(c.inner, "ga" + "in"), NESTED[1]),
+    "OrderedDict": (lambda: OrderedDict(a=1.0), *item("a")),
+    "defaultdict": (lambda: defaultdict(lambda: 1.0), *item("a")),
+    "UserDict": (lambda: UserDict(a=1.0), *item("a")),
+    "deque": (lambda: deque([1.0]), *item(0)),
+    "array": (lambda: np.ones(3), *item(1)),
+    "tensor in a tuple": (lambda: (torch.ones(()),), lambda c: c[0].item(), lambda c, gain: c[0].fill_(gain)),
+    "plain object": (Plain, *ATTRIBUTE),
+    "slots": (Slotted, *ATTRIBUTE),
+    "python module": (module_with_gain, *ATTRIBUTE),
+    "method and property": (Plain, lambda c: c(), ATTRIBUTE[1]),
+    "class": (lambda: type("Own", (Plain,), {})(), ATTRIBUTE[0], lambda c, gain: setattr(type(c), "gain", gain)),
+    "partial": (lambda: partial(max, [1.0]), lambda c: c(), lambda c, gain: c.args[0].append(gain)),
+}
+
+
+@pytest.mark.parametrize("name", HOLDERS)
+def test_a_change_inside_a_setting_is_seen(name):
+    make, read, write = HOLDERS[name]
+    traces, x = [], torch.randn(4, 3)
+    module = block(lambda m, x: traces.append(1) or x * read(m.config), config=make())
+    for gain in (1.0, 2.0, 3.0):
+        if gain > 1:
+            write(module.config, gain)
+        assert_close(module(x), gain * x)
+        assert_close(module(x), gain * x)
+    assert len(traces) == 3
+
+
+def test_globals_closures_and_class_attributes_are_watched(monkeypatch):
+    shift, x = 0.0, torch.randn(4, 3)
+    inner = block(lambda m, x: x * global_gain() * m.factor + shift)
+    type(inner).factor = 1.0
+    model = equifuse.Sequential(inner)
+    assert_close(model(x), x)
+    monkeypatch.setitem(globals(), "GAIN", 2.0)
+    assert_close(model(x), 2 * x)
+    type(inner).factor = 3.0
+    assert_close(model(x), 6 * x)
+    shift = 1.0
+    assert_close(model(x), 6 * x + 1)
+
+
+def test_what_the_code_does_not_name_is_not_watched():
+    traces, log = [], logging.getLogger(__name__)
+    config = Plain()
+    config.data = [[i] for i in range(30_000)]
+    module = block(lambda m, x: traces.append(1) or log.debug("traced") or x * m.config.gain, config=config)
+    for config.step in range(3):
+        module(torch.randn(4, 3))
+    assert len(traces) == 1
+    with pytest.raises(TypeError, match="too many to watch"):
+        block(lambda m, x: x * m.config.data[1][0], config=config)(torch.randn(4, 3))
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda m: torch.rand(()).item(),
+        lambda m: float(torch.empty(()).uniform_()),
+        lambda m: random.random(),
+        lambda m: np.random.rand(),
+        lambda m: m.generator.normal(),
+    ],
+)
+def test_a_random_draw_is_refused(draw):
+    module = block(lambda m, x: x * 2 if m.training and draw(m) < 0.5 else x, generator=np.random.default_rng(0))
+    x = torch.randn(4, 3)
+    assert_close(module.eval()(x), x)
+    with pytest.raises(TypeError, match="draws a random number"):
+        module.train()(x)
+
+
+def test_a_property_draws_at_every_call():
+    module, x = block(lambda m, x: x * parameter(m, "survives")), torch.ones(1, 3)
+    type(module).survives = property(lambda m: torch.rand(()).round())
+    assert {module(x)[0, 0].item() for _ in range(30)} == {0, 1}
+
+
+def test_a_childs_buffer_is_never_baked_in():
+    module = block(lambda m, x: x * m.norm.running_var[0].item(), norm=nn.BatchNorm1d(3))
+    with pytest.raises(TypeError, match=r"reads the value of norm\.running_var"):
+        module(torch.randn(4, 3))
+
+
+def test_a_scheduled_dropout_rate_builds_no_program():
+    model, x = equifuse.Sequential(o3.Dropout("3x0e", 0.1)), torch.randn(40, 3)
+    model(x)
+    before = len(PROGRAMS)
+    for model[0].p in (0.2, 0.3, 0.4):
+        with torch.random.fork_rng():
+            expected = nn.functional.dropout(x, model[0].p)
+        assert_close(model(x), expected)
+    assert len(PROGRAMS) == before
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.float16, 1e-2)])
+def test_any_scheduled_number_builds_no_program(dtype, tolerance, backend):
+    def equation(m, x):
+        constant = Scalars.of(parameter(m, "one")) * 0 + m.t
+        s = trace(m.dense, x.norms() * 0.3) / m.t + np.cos(m.t)
+        return x * constant * (s * (1e-9 * m.t)).clamp(min=1e-10).apply("log")
+
+    def plain(m, x):
+        s = m.dense(x.norm(dim=-1, keepdim=True) * 0.3) / m.t + np.cos(m.t)
+        return x * m.t * (s * (1e-9 * m.t)).clamp(min=1e-10).log()
+
+    module = block(equation, o3.Layout("1o"), dense=nn.Linear(1, 1), one=nn.Parameter(torch.ones(())))
+    nn.init.ones_(module.dense.weight), nn.init.ones_(module.dense.bias)
+    x, counts = torch.randn(4, 3).to(dtype).requires_grad_(), []
+    for module.t in (0.6, 0.65, 0.7, 0.75, 0.8, 0.85):
+        y, exact = module.to(dtype)(x), x.detach().double().requires_grad_()
+        got = y, *torch.autograd.grad(y.sum(), x)
+        expected = plain(module.double(), exact)
+        expected = expected, *torch.autograd.grad(expected.sum(), exact)
+        assert_close(got, expected, rtol=tolerance, atol=tolerance, check_dtype=False)
+        counts.append(len(PROGRAMS))
+    assert len(set(counts[2:])) == 1
+
+
+def test_a_number_that_changed_once_stays_in_the_program():
+    module, x = block(lambda m, x: x * m.gain, ScalarLayout(3), gain=2.0), torch.randn(4, 3)
+    module(x)
+    module.gain = 3.0
+    assert equifuse.explain(module, x).multiply_adds == 0
