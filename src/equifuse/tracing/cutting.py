@@ -13,7 +13,7 @@ from equifuse.program.ops import Mix, Product, Read, Shared
 from equifuse.program.program import Argument, Program, Rows, in_order, source, view_of
 from equifuse.program.value import Value
 from equifuse.program.view import View
-from equifuse.tracing.numbers import History
+from equifuse.tracing.constants import History
 from equifuse.tracing.symbols import Gathered, Returned, Symbols, Written
 from equifuse.tracing.tape import Apply, Call, Parameter, Piece, Run
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from equifuse.tracing.numbers import History
+from equifuse.tracing.constants import History
 from equifuse.tracing.rules import hook_tables
 
 MEMO = "_equifuse_memo"

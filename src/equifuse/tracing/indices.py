@@ -206,7 +206,9 @@ def stored(x: F) -> F:
     """The same features, but written to memory once, and read from there by whatever follows."""
     symbols = current().symbols
     rows = symbols.rows_of(x.values)
-    return x if rows is None else _mapped(x, lambda block: symbols.store(block, rows), rows)
+    if rows is None:
+        return x
+    return _mapped(x, lambda block: symbols.store(block, rows) if symbols.reads([block]) else block, rows)
 
 
 def _mapped(x: F, function: Callable[[Value], Value], rows: str) -> F:

@@ -20,11 +20,11 @@ from equifuse.tracing.cutting import cut
 from equifuse.tracing.features import Features, Indices, Layout, ScalarLayout, Scalars
 from equifuse.tracing.guard import Guard, memo_of
 from equifuse.tracing.parameters import Weight
+from equifuse.tracing.refusals import NoValues, frozen_draw
 from equifuse.tracing.rules import Equation, Traceable, equation_of, is_fusable, trimmed
 from equifuse.tracing.settings import Settings
 from equifuse.tracing.symbols import Returned, Symbols
 from equifuse.tracing.tape import Apply, Call, Parameter, Path, Piece, Tape
-from equifuse.tracing.values import NoValues, frozen_draw
 
 Like = Layout | tuple[Layout | None, ...]
 _ABSENT = Argument(())
@@ -252,7 +252,12 @@ class Tracer:
         return results if isinstance(like, tuple) else results[0]
 
     def operand(self, x: Any) -> int | Piece | None:
-        if isinstance(x, View) and x.choice is None:
+        if isinstance(x, View):
+            if x.choice is not None:
+                raise TypeError(
+                    f"{self.symbols.owner} gives weights chosen by species to a child that is hooked or has no "
+                    "equation. No tensor holds those: give it the species, or Scalars.of(weights)."
+                )
             return Piece(x.argument, x.shape, x.strides, x.offset)
         if isinstance(x, Indices):
             return x.position
