@@ -14,7 +14,8 @@ from tests.tracing.test_graphs import to_second_order
 IRREPS = "2x1o"  # As a tensor, (rows, 2, 3).
 COUNTS = {"nodes": 6, "edges": 11, "graphs": 3}
 INDICES = {"source": ("edges", "nodes"), "target": ("edges", "nodes"), "batch": ("nodes", "graphs")}
-STEPS = "linear linear hooked add add gate swap store detach species gather gather sum sum mean softmax".split()
+COMMON = ["linear", "add", "gather", "sum"]
+STEPS = [*COMMON, *COMMON, "hooked", "gate", "swap", "store", "detach", "species", "mean", "softmax"]
 
 
 class Random(equifuse.Block):

@@ -2,6 +2,7 @@
 
 import logging
 import random
+import weakref
 from collections import OrderedDict, UserDict, defaultdict, deque
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -124,6 +125,14 @@ def test_what_the_code_does_not_name_is_not_watched():
     assert len(traces) == 1
     with pytest.raises(TypeError, match="too many to watch"):
         block(lambda m, x: x * m.config.data[1][0], config=config)(torch.randn(4, 3))
+
+
+def test_watching_keeps_no_weight_alive():
+    module = block(lambda m, x: trace(m.dense, x) * m.gain, dense=nn.Linear(3, 3), gain=2.0)
+    module(torch.randn(4, 3))
+    weight = weakref.ref(module.dense.weight)
+    del module
+    assert weight() is None
 
 
 @pytest.mark.parametrize(

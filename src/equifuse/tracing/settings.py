@@ -73,11 +73,14 @@ class Settings:
     def random_states(self) -> list[bytes]:
         return list(map(pickle.dumps, self.generators))
 
-    def unchanged(self) -> Callable[[], bool]:
-        """A test of whether everything found is still as it is now."""
+    def unchanged(self, root: nn.Module) -> Callable[[], bool]:
+        """A test of whether everything found is still as it is now.
+
+        The root's own attributes are left to its guard. It keeps this test, and a cycle would keep its weights alive.
+        """
         readers = list(self.readers)
         for scope in self.scopes:
-            names = self._named(scope)
+            names = [] if scope.owner is root else self._named(scope)
             if not _is_library(scope.owner) and (names or not isinstance(scope.owner, nn.Module)):
                 readers.append(partial(_entries, scope.table, names))
             if not isinstance(scope.owner, nn.Module | ModuleType):  # A new attribute may hide its class's.

@@ -88,7 +88,7 @@ def record(root: nn.Module, equation: Equation, layouts: dict[str, Layout | None
     )
     read = [part for module in tracer.traced if _is_users(module) for part in _parts(module, tracer.called)]
     if tracer.settings.found:
-        tracer.assumed.append(tracer.settings.unchanged())
+        tracer.assumed.append(tracer.settings.unchanged(root))
     return Guard(root, [*tracer.traced, *read], tracer.called, tracer.assumed), tape
 
 
