@@ -16,7 +16,7 @@ def guarded_empty(shape, dtype, at_end):
     for offset in (0, page + body):
         assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + offset), ctypes.c_size_t(page), 0) == 0
     start = page + (body - size if at_end else 0)
-    return memory[start : start + size].view(dtype).view(shape).fill_(math.nan)
+    return memory[start : start + size].view(dtype).view(shape).fill_(math.nan if dtype.is_floating_point else -1)
 
 
 class GuardedOutputs(TorchFunctionMode):

@@ -1,18 +1,21 @@
 """The kernel cache never blocks, never runs code that it cannot vouch for, and never fails a call."""
 
 import errno
+import gc
 import os
 import signal
 import stat
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from equifuse.backends import cache
 from equifuse.backends.cpu import jit
 from equifuse.backends.cpu.codegen.moves import Clear
+from equifuse.backends.cpu.codegen.sweeps import Zip
 from equifuse.backends.cpu.target import Tile, host
 
 
@@ -63,6 +66,30 @@ def test_a_full_or_read_only_cache_costs_only_time(folder, monkeypatch, call, co
     assert cache.entries() == []
 
 
+def test_what_was_used_longest_ago_makes_room(folder, monkeypatch):
+    monkeypatch.setattr(cache, "LIMIT", 350_000)
+    monkeypatch.setattr(cache, "_WRITES_PER_TRIM", 1)
+    for number, name in enumerate("abcde"):
+        cache.fetch(name, lambda: bytes(100_000))
+        os.utime(folder / f"{name}.kernel", (number, number))
+    assert [path.stem for path in cache.entries()] == ["c", "d", "e"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the process's mappings")
+def test_code_that_nothing_holds_is_unloaded():
+    def is_executable(address):
+        mappings = [line.split()[:2] for line in Path("/proc/self/maps").read_text().splitlines()]
+        spans = [[int(end, 16) for end in span.split("-")] for span, rights in mappings if "x" in rights]
+        return any(start <= address < end for start, end in spans)
+
+    held = jit.load([Zip(211, 2, undo=True)], Tile(host(), 4))
+    address = held[0].address
+    assert is_executable(address)
+    held.clear()
+    gc.collect()
+    assert not is_executable(address)
+
+
 def test_clearing_leaves_other_files(folder):
     cache.fetch("a", lambda: b"first")
     (folder / "notes.txt").write_text("mine")
@@ -73,9 +100,9 @@ def test_clearing_leaves_other_files(folder):
 def test_processors_and_versions_do_not_share_entries(folder, monkeypatch):
     tile = Tile(host(), 4)
     for number, other in enumerate([tile, replace(tile, target=replace(host(), features=""))] * 2):
-        monkeypatch.setattr(jit, "_ADDRESSES", {})
+        monkeypatch.setattr(jit, "_LOADED", {})
         monkeypatch.setattr(jit, "_generator", lambda version=number // 2: f"test version {version}")
-        jit.address(Clear(), other)
+        jit.load([Clear()], other)
     assert len(cache.entries()) == 4
 
 
@@ -102,7 +129,7 @@ for number in range(8):
     if number == 0:
         os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT)
 print(*(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children))
-jit.build = None  # Everything must now come from the cache.
+jit.build = sys.exit  # Everything must now come from the cache.
 work()
 """
 

@@ -1,21 +1,22 @@
-"""Generated code against the interpreter, on random programs."""
+"""Generated code against the oracle, on random programs."""
 
 import platform
 import random
+from contextlib import contextmanager
 from itertools import product
 
 import pytest
 import torch
 
 from equifuse.backends.cpu import jit, kernel
-from equifuse.backends.cpu.codegen.dots import Dots
 from equifuse.backends.cpu.codegen.driver import Driver
-from equifuse.backends.cpu.codegen.matvec import Matvec
 from equifuse.backends.cpu.kernel import Kernel
-from equifuse.backends.cpu.planning.rows.mixes import Batch
-from equifuse.backends.cpu.planning.rows.planner import plan
+from equifuse.backends.cpu.planning.costs import Lanes
+from equifuse.backends.cpu.tables import tables_for
 from equifuse.backends.cpu.target import Target, Tile, host
 from equifuse.program.derive import backward
+from equifuse.program.program import INDEX, Argument, Program, Rows
+from tests.backends import random_programs
 from tests.backends.guarded import GuardedOutputs, guarded_empty
 from tests.backends.random_programs import assert_matches, dense_program, derivatives, random_program, random_tensors
 
@@ -29,72 +30,130 @@ def guarded_copy(x, rng, at_end):
     return guarded_empty((len(x) * pitch - gap,), x.dtype, at_end).as_strided(x.shape, (pitch, 1)).copy_(x)
 
 
-def check_with_guards(seed, target, monkeypatch, steps=10, few=(0, 1, 31, 33)):
+@contextmanager
+def using_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def check_with_guards(seed, lanes, monkeypatch, target=None, steps=10, indices=False):
     monkeypatch.setattr("equifuse.backends.cpu.outputs.IDLE_LIMIT", 0)  # Every output then comes from `new_empty`.
+    monkeypatch.setattr(kernel, "_WORK_PER_THREAD", 1)
+    if lanes is Lanes.ROWS:  # There, all rows share their weights.
+        monkeypatch.setattr(random_programs._GraphWriter, "parameter", random_programs._Writer.parameter)
     rng, dtype = random.Random(seed), (torch.float32, torch.float64)[seed % 2]
-    for program in derivatives(random_program(seed, steps), 2):
-        compiled = Kernel(program, dtype, target)
-        for rows in (rng.choice(few), rng.randrange(34, 900)):
+    for program in derivatives(random_program(seed, steps, indices), 2):
+        compiled = Kernel(program, dtype, target or host(), lanes)
+        for rows in (rng.choice((0, 1, 2, 5, 31, 33)), rng.randrange(34, 600)):
             at_end = rng.random() < 0.7
             tensors = [guarded_copy(x, rng, at_end) for x in random_tensors(program, (rows,), seed, dtype)]
-            compiled(tensors)
-            scratch = guarded_empty((kernel._workspace.size // 4,), torch.float32, at_end)
-            with monkeypatch.context() as patch, GuardedOutputs(at_end) as outputs:
-                patch.setattr(kernel._workspace, "address", scratch.data_ptr())
-                got = compiled(tensors)
+            with using_threads(rng.choice((1, 2, 3))):
+                first = compiled(tensors)
+                scratch = guarded_empty((kernel._workspace.size // 4,), torch.float32, at_end)
+                with monkeypatch.context() as patch, GuardedOutputs(at_end) as outputs:
+                    patch.setattr(kernel._workspace, "address", scratch.data_ptr())
+                    got = compiled(tensors)
             assert outputs.count == len(got)
+            assert all(map(torch.equal, first, got))
             assert_matches(got, program, tensors)
             kernel._workspace.size = 0  # The next call then has exactly the scratch memory that it asks for.
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_random_programs_to_second_order(seed, monkeypatch):
-    check_with_guards(seed, host(), monkeypatch)
+both_planners = pytest.mark.parametrize("lanes", Lanes, ids=lambda lanes: lanes.value)
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_random_wide_programs_on_a_few_rows(seed, monkeypatch):
-    monkeypatch.setattr("tests.backends.random_programs.SIZES", (3, 64, 70, 97))
-    check_with_guards(seed, host(), monkeypatch, steps=6, few=(1, 2))
+@both_planners
+@pytest.mark.parametrize("indices", [False, True], ids=["rows alone", "indices"])
+@pytest.mark.parametrize("seed", range(10))
+def test_random_programs_to_second_order(seed, indices, lanes, monkeypatch):
+    check_with_guards(seed, lanes, monkeypatch, indices=indices)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_programs_of_several_panels(seed, monkeypatch):
+    monkeypatch.setattr(random_programs, "SIZES", (3, 64, 70, 97))
+    monkeypatch.setattr(random_programs, "CHANNELS", (64, 97, 128))
+    check_with_guards(seed, Lanes.CHANNELS, monkeypatch, steps=6, indices=seed >= 3)
 
 
 @pytest.mark.exhaustive
+@both_planners
 @pytest.mark.parametrize("seed", range(30, 230))
-def test_many_longer_programs(seed, monkeypatch):
-    check_with_guards(seed, host(), monkeypatch, steps=10 + seed % 15)
+def test_many_longer_programs(seed, lanes, monkeypatch):
+    check_with_guards(seed, lanes, monkeypatch, steps=10 + seed % 15, indices=seed % 4 > 1)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="runs x86 code")
+@both_planners
 @pytest.mark.parametrize(("cpu", "features", "width"), [("x86-64-v3", "+avx,+avx2,+fma", 32), ("x86-64", "", 16)])
-@pytest.mark.parametrize("seed", range(4))
-def test_narrower_x86_vectors(cpu, features, width, seed, monkeypatch):
+@pytest.mark.parametrize("seed", range(3))
+def test_narrower_x86_vectors(cpu, features, width, seed, lanes, monkeypatch):
     target = Target(host().triple, cpu, features)
     assert target.vector_bytes == width
     if width > host().vector_bytes:
         pytest.skip("this processor is narrower still")
-    check_with_guards(seed, target, monkeypatch)
+    check_with_guards(seed, lanes, monkeypatch, target, indices=seed > 0)
 
 
+@both_planners
 @pytest.mark.parametrize("itemsize", [4, 8])
-def test_arm_code_builds(itemsize):
+def test_arm_code_builds(itemsize, lanes):
     tile = Tile(Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"), itemsize)
-    tables = plan(derivatives(random_program(3), 1)[1], tile, Batch.MANY)
-    for code in {Driver(), Matvec(dots=False), Matvec(dots=True), Dots(4, 4), *tables.routines}:
+    program = derivatives(random_program(3, indices=lanes is Lanes.CHANNELS), 1)[1]
+    for code in [Driver(), *tables_for(program, tile, lanes)[0].routines]:
         binary = jit.build(code, tile, "kernel")
         assert binary[:4] == b"\x7fELF"
         assert int.from_bytes(binary[18:20], "little") == 183  # The ELF machine number of AArch64.
 
 
+def message_program(width):
+    """``y[receivers] += x[senders]``, on the arguments ``x``, ``senders``, ``receivers`` and a count of receivers."""
+    x = Argument((width,), ((width, 1),), 1)
+    return Program((x, INDEX, INDEX, Argument((0,), (), 2)), (Rows((width,), x.read(0), 2),))
+
+
+@both_planners
+@pytest.mark.parametrize("width", [3, 70])
+@pytest.mark.parametrize("threads", [1, 2, 7])
+@pytest.mark.parametrize("receivers", ["anywhere", "one", "the last", "few", "a hub"])
+def test_sums_for_any_spread_of_receivers(receivers, threads, width, lanes, monkeypatch):
+    monkeypatch.setattr(kernel, "_WORK_PER_THREAD", 1)
+    torch.manual_seed(0)
+    x, senders, anywhere = torch.randn(90, width).double(), torch.randint(90, (999,)), torch.randint(200, (999,))
+    targets = {
+        "anywhere": anywhere,
+        "one": torch.tensor([17]).expand(999),
+        "the last": torch.full((999,), 199),
+        "few": anywhere % 3 * 50,
+        "a hub": anywhere.where(anywhere % 4 == 0, 100),
+    }[receivers]
+    with using_threads(threads):
+        (y,) = Kernel(message_program(width), x.dtype, host(), lanes)([x, senders, targets, x.new_empty(200, 0)])
+    torch.testing.assert_close(y, x.new_zeros(200, width).index_add(0, targets, x[senders]))
+
+
+@both_planners
+@pytest.mark.parametrize("position", [1, 2])
+@pytest.mark.parametrize("entry", [-1, 9, 2**40, -(2**63)])
+def test_an_index_out_of_range_is_refused(entry, position, lanes):
+    tensors = [torch.ones(9, 70), torch.zeros(50, dtype=torch.int64), torch.ones(50).long(), torch.empty(9, 0)]
+    tensors[position][31] = entry
+    with pytest.raises(IndexError, match=rf"\[0, 9\).*{entry}"):
+        Kernel(message_program(70), torch.float32, host(), lanes)(tensors)
+
+
+@both_planners
 @pytest.mark.parametrize("threads", [1, 2, 5])
 @pytest.mark.parametrize("widths", [(70, 130), (600, 333)])
-def test_parts_of_any_number_add_up(threads, widths):
-    program, before = backward(dense_program(*widths), [0, 1], [0]), torch.get_num_threads()
+def test_parts_of_any_number_add_up(threads, widths, lanes):
+    program = backward(dense_program(*widths), [0, 1], [0])
     x, w, g = random_tensors(program, (1003,), 0)
-    torch.set_num_threads(threads)
-    try:
-        got = Kernel(program, torch.float64, host())([x, w, g])
-    finally:
-        torch.set_num_threads(before)
+    with using_threads(threads):
+        got = Kernel(program, torch.float64, host(), lanes)([x, w, g])
     torch.testing.assert_close(got, [g @ w.T, x.T @ g], rtol=1e-11, atol=1e-11)
 
 
@@ -103,18 +162,17 @@ def test_parts_of_any_number_add_up(threads, widths):
 def test_a_few_rows_through_large_matrices(widths, dtype):
     """Forward, the dense axis is the output's; backward, it is the one summed over."""
     program, rng = backward(dense_program(*widths), [0, 1], [0]), random.Random(0)
-    compiled = [Kernel(each, dtype, host()) for each in (dense_program(*widths), program)]
+    compiled = [Kernel(each, dtype, host(), Lanes.CHANNELS) for each in (dense_program(*widths), program)]
     for rows, at_end in product(range(1, 6), (False, True)):
         x, w, g = (guarded_empty(t.shape, dtype, at_end).copy_(t) for t in random_tensors(program, (rows,), rows))
         assert_matches(compiled[0]([guarded_copy(x, rng, at_end), w]), compiled[0].program, [x, w])
         assert_matches(compiled[1]([x, w, g]), program, [x, w, g])
-    assert all((Batch.FEW in each.tables) == (each.tile.lanes >= 4) for each in compiled)
 
 
 @pytest.mark.parametrize("widths", [(1, 40), (40, 1), (3, 5), (8, 8), (9, 33)])
 def test_narrow_weight_gradients_ignore_what_an_earlier_call_left(widths):
     program = backward(dense_program(*widths), [1], [0])
-    compiled = Kernel(program, torch.float64, host())
+    compiled = Kernel(program, torch.float64, host(), Lanes.ROWS)
     for rows in (1, 7, 19, 70):
         compiled([t.fill_(torch.nan) for t in random_tensors(program, (64,), 0)])
         x, w, g = random_tensors(program, (rows,), rows)
@@ -124,11 +182,11 @@ def test_narrow_weight_gradients_ignore_what_an_earlier_call_left(widths):
 def test_64_threads_all_get_work_unless_their_sums_would_outgrow_the_rows():
     def launch(width, rows):
         compiled = Kernel(backward(dense_program(width, width), [0, 1], [0]), torch.float32, host())
-        return compiled.launch(torch.Size((rows, width)), 64)
+        return compiled.launch(64, torch.Size((rows, width)))
 
     assert launch(64, 4096).head[2] == launch(1024, 100_000).head[2] == 64
     assert 4 <= launch(1024, 4096).head[2] < 64
-    assert launch(1024, 4096).scratch_bytes < 64 * 1024 * 1024 * 4 / 2
+    assert launch(1024, 4096).workspace_bytes < 64 * 1024 * 1024 * 4 / 2
 
 
 def test_rows_further_apart_than_32_bits_reach():

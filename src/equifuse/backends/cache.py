@@ -1,4 +1,4 @@
-"""The kernel cache on disk: one file for each piece of generated code. It can be deleted at any time.
+"""The kernel cache on disk: one file for each plan or piece of generated code. It can be deleted at any time.
 
 There are no locks. Writes are atomic, and a file is used only if this user alone could have written it and its
 checksum, which covers its name, is right.
@@ -7,13 +7,19 @@ checksum, which covers its name, is right.
 from __future__ import annotations
 
 import hashlib
+import itertools
 import os
+import random
 import stat
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+LIMIT = int(os.environ.get("EQUIFUSE_CACHE_MB", "256")) << 20
+_BLOCK = 16 << 10  # The least that a file counts for, which also bounds their number.
+_WRITES_PER_TRIM = 256
+_writes = itertools.count(random.SystemRandom().randrange(_WRITES_PER_TRIM))  # Short processes take their turn too.
 _SUFFIX = ".kernel"
 _CHECKSUM = hashlib.sha256().digest_size
 
@@ -47,7 +53,24 @@ def fetch(name: str, build: Callable[[], bytes]) -> bytes:
     code = build()
     with suppress(OSError):  # A read-only or full cache only costs the next process a rebuild.
         _write(path, _checksum(name, code) + code)
+        if next(_writes) % _WRITES_PER_TRIM == 0:
+            _trim()
     return code
+
+
+def _trim() -> None:
+    """Delete what was used longest ago, down to the limit."""
+    files = []
+    for path in entries():
+        with suppress(FileNotFoundError):  # Another process may be doing the same.
+            status = path.stat()
+            files.append((max(status.st_atime, status.st_mtime), max(status.st_size, _BLOCK), path))
+    excess = sum(size for _, size, _ in files) - LIMIT
+    for _, size, path in sorted(files):
+        if excess <= 0:
+            break
+        path.unlink(missing_ok=True)
+        excess -= size
 
 
 def _checksum(name: str, code: bytes) -> bytes:

@@ -6,6 +6,7 @@ vanish, a sparse product is a polynomial, and a sum of mixes is one accumulation
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -19,11 +20,12 @@ from equifuse.program.view import View
 
 @dataclass(frozen=True)
 class Column:
-    """``y[u] = row[start + u * step]`` of a per-row argument or output."""
+    """``y[u] = row[start + u * step]`` of a per-row argument or output: one ``component`` of a block."""
 
     argument: int
     start: int
     step: int
+    component: int = 0
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,11 @@ class Strip:
     args: tuple[Strip, ...]
     copies: int
     origin: int  # The strips of one block share this number; it follows the order of the program.
+
+
+def is_computed(strip: Strip) -> bool:
+    """Whether a loop computes the strip. Constants and takes are instead read by each loop that uses them."""
+    return isinstance(strip.op, Map) or (isinstance(strip.op, Polynomial) and bool(strip.args))
 
 
 @dataclass(frozen=True)
@@ -83,7 +90,7 @@ def lower(program: Program) -> Lowered:
             start = 0
             for value in output.values:
                 for k, term in enumerate(lowering.components[value] if value.copies else ()):
-                    writes.append((Column(position, start + k, value.dim), lowering.plain(term, value.copies)))
+                    writes.append((Column(position, start + k, value.dim, k), lowering.plain(term, value.copies)))
                 start += value.copies * value.dim
             continue
         for outer in output.terms:
@@ -133,7 +140,7 @@ class _Lowering:
             case ops.Fill(number):
                 return number, ()
             case ops.Read(argument, start):
-                return 1.0, (self.strip(Column(argument, start + k, value.dim), (), copies),)
+                return 1.0, (self.strip(Column(argument, start + k, value.dim, k), (), copies),)
             case Map("detach"):
                 return operands[0]
             case Shared() | Map():
@@ -142,6 +149,10 @@ class _Lowering:
                 x = self.bare(operands[0], matrix.shape[0])
                 return operands[0][0], (self.strip(Mixes(((1.0, matrix),)), (x,), copies),)
             case Take():
+                c, factors = operands[0]
+                if factors and value.args[0].copies == 1 and abs(c) != 1:  # Scale the one copy, not all its repeats.
+                    scaled = self.plain((abs(c), factors), 1)
+                    return math.copysign(1, c), (self.strip(op, (scaled,), copies),)
                 return operands[0][0], tuple(self.strip(op, (x,), copies) for x in operands[0][1])
             case Put(indices):
                 parts = {index: self.plain(x, len(index)) for index, x in zip(indices, operands, strict=True) if x[0]}

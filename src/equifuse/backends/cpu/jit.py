@@ -5,9 +5,12 @@ from __future__ import annotations
 import hashlib
 import os
 import threading
-from functools import cache
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import llvmlite.binding as llvm
 from llvmlite import ir
@@ -17,24 +20,39 @@ from equifuse.backends.cpu.codegen.driver import Code
 from equifuse.backends.cpu.target import Target, Tile, host
 
 _LOCK = threading.Lock()
-_ADDRESSES: dict[tuple[Code, Tile], int] = {}
 
 if hasattr(os, "register_at_fork"):  # A child must not inherit the lock, or LLVM, in the middle of a build.
     os.register_at_fork(before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release)
 
 
-def address(code: Code, tile: Tile) -> int:
-    """Where the code can be called, for as long as the process lives."""
-    if (known := _ADDRESSES.get((code, tile))) is not None:
-        return known
+@dataclass(eq=False)
+class Loaded:
+    """Code that can be called for as long as this object lives. What was loaded together is freed together."""
+
+    address: int
+    engine: Any
+
+
+_LOADED: WeakValueDictionary[tuple[Code, Tile], Loaded] = WeakValueDictionary()
+
+
+def load(codes: Sequence[Code], tile: Tile) -> list[Loaded]:
     with _LOCK:
-        if (code, tile) not in _ADDRESSES:
-            name = "k" + hashlib.sha256(repr((code, tile, _generator())).encode()).hexdigest()[:40]
-            binary = disk.fetch(name, lambda: build(code, tile, name))
-            _engine().add_object_file(llvm.ObjectFileRef.from_data(binary))
-            _engine().finalize_object()
-            _ADDRESSES[code, tile] = _engine().get_function_address(name)
-        return _ADDRESSES[code, tile]
+        found = {code: _LOADED.get((code, tile)) for code in codes}
+        missing = {code: name_of(code, tile) for code, loaded in found.items() if loaded is None}
+        if missing:  # The engine owns its machine.
+            engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(host()))
+            for code, name in missing.items():
+                engine.add_object_file(llvm.ObjectFileRef.from_data(disk.fetch(name, partial(build, code, tile, name))))
+            engine.finalize_object()
+            for code, name in missing.items():
+                found[code] = _LOADED[code, tile] = Loaded(engine.get_function_address(name), engine)
+    return [loaded for code in codes if (loaded := found[code])]
+
+
+def name_of(*description: object) -> str:
+    """A name in the kernel cache, which also identifies everything that turns the description into code."""
+    return "k" + hashlib.sha256(repr((description, _generator())).encode()).hexdigest()[:40]
 
 
 def build(code: Code, tile: Tile, name: str) -> bytes:
@@ -52,10 +70,9 @@ def build(code: Code, tile: Tile, name: str) -> bytes:
 
 @cache
 def _generator() -> str:
-    """Identifies everything that turns a description into code."""
-    package = Path(__file__).parents[2]
-    sources = [*sorted((package / "backends" / "cpu").rglob("*.py")), package / "program" / "functions.py"]
-    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest() + str(llvm.llvm_version_info)
+    backends = Path(__file__).parents[1]
+    sources = [*(backends / "cpu").rglob("*.py"), backends / "strips.py", *(backends.parent / "program").glob("*.py")]
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(sources)))).hexdigest() + str(llvm.llvm_version_info)
 
 
 def _new_machine(target: Target) -> Any:
@@ -65,8 +82,3 @@ def _new_machine(target: Target) -> Any:
 
 
 _machine = cache(_new_machine)
-
-
-@cache
-def _engine() -> Any:
-    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(host()))  # The engine owns its machine.

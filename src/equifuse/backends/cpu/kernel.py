@@ -7,7 +7,7 @@ import math
 import os
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -16,36 +16,26 @@ import torch
 from torch import Tensor
 
 from equifuse.backends.cpu import jit, outputs
-from equifuse.backends.cpu.codegen.driver import STEP_WORDS, Driver, Frame, Header
-from equifuse.backends.cpu.planning.plan import Plan
-from equifuse.backends.cpu.planning.rows.mixes import Batch, matvecs, other_routines
-from equifuse.backends.cpu.planning.rows.planner import plan
+from equifuse.backends.cpu.codegen.driver import Driver, Frame, Header
+from equifuse.backends.cpu.planning.costs import Costs, Lanes
+from equifuse.backends.cpu.planning.indices import Extras
+from equifuse.backends.cpu.tables import ALIGNMENT, Tables, tables_for
 from equifuse.backends.cpu.target import Target, Tile
 from equifuse.program.program import Program
 
 _WORK_PER_THREAD = 12_000  # Vector operations that take about as long as starting a thread on them.
 _TILES_TO_PACK = 6  # With fewer tiles for each thread, repacking the weights does not pay.
-_LANES_PER_ROW = 4  # A row on its own costs about as much as this many lanes of a vector of rows.
 _LAUNCHES = 64  # Row counts remembered. Another one costs a few microseconds.
-_SUM_BYTES = 32 << 20  # All threads' weight gradients may take this much, or as much as the rows.
-_ALIGNMENT = 4096
+_SUM_BYTES = 32 << 20  # All threads' private sums may take this much, or as much as the call's tensors.
 
 
-class _Tables:
-    """A plan in memory, as the driver reads it."""
+class _Linked:
+    """Tables in memory, with the addresses of their routines."""
 
-    def __init__(self, steps: Plan) -> None:
-        self.work, self.scratch_bytes = steps.work, -(-steps.scratch.size // _ALIGNMENT) * _ALIGNMENT
-        self.total_bytes = steps.total_bytes
-        words = [_parallel_for(), self.scratch_bytes, steps.total_bytes, 0, 0, 0]
-        tables = {Header.BEFORE: steps.before, Header.EACH_TILE: steps.each_tile, Header.AFTER: steps.after}
-        for which, table in tables.items():
-            words[which] = len(words)
-            words.append(len(table))
-            for step in table:
-                routine = jit.address(step.routine, steps.tile)
-                words += (routine, STEP_WORDS + len(step.record), *step.prefetch, *step.record)
-        self.words = np.array(words, dtype=np.int64)
+    def __init__(self, tables: Tables, loaded: Sequence[jit.Loaded]) -> None:
+        self.tables, self.loaded, self.words = tables, loaded, tables.words.copy()
+        self.words[tables.calls] = np.array([each.address for each in loaded], np.int64)[tables.words[tables.calls]]
+        self.words[Header.PARALLEL_FOR] = _parallel_for()
         self.address = self.words.ctypes.data
 
 
@@ -56,50 +46,53 @@ class _Workspace(threading.local):
     address = 0
 
     def grow(self, size: int) -> None:
-        self.memory = np.zeros(size + _ALIGNMENT, dtype=np.uint8)
-        self.size, self.address = size, -(-self.memory.ctypes.data // _ALIGNMENT) * _ALIGNMENT
+        self.memory = np.zeros(size + ALIGNMENT, dtype=np.uint8)
+        self.size, self.address = size, -(-self.memory.ctypes.data // ALIGNMENT) * ALIGNMENT
 
 
 _workspace = _Workspace()
 
 
 class _Launch(NamedTuple):
-    """All that follows from the leading axes and the number of threads."""
+    """All that follows from the numbers of rows and threads."""
 
-    arguments: list[tuple[tuple[int, ...], int, int]]  # Each tensor's shape, its rows, and the bytes of one.
+    arguments: list[tuple[tuple[int, ...], torch.dtype, int, int]]  # The shape, dtype, rows, and the bytes of one.
     outputs: list[tuple[tuple[int, ...], int, bool]]  # The shape, the bytes of a row, and if it reuses memory.
-    head: tuple[int, int, int]  # The frame's first words.
-    scratch_bytes: int
+    head: tuple[int, int, int]  # The frame's first words,
+    extras: list[int]  # and its last.
+    pack: Callable[..., bytes]
+    workspace_bytes: int
 
 
 class Kernel:
-    """Generated code trusts its pointers, so every tensor is checked here, whatever its caller has checked."""
+    """Generated code trusts its pointers, so every tensor is checked here, whatever its caller has checked.
 
-    def __init__(self, program: Program, dtype: torch.dtype, target: Target) -> None:
+    The code itself checks the entries of indices. ``lanes`` forces a planner; by default the cheaper one is taken.
+    """
+
+    def __init__(self, program: Program, dtype: torch.dtype, target: Target, lanes: Lanes | None = None) -> None:
         if dtype not in (torch.float32, torch.float64):
             raise TypeError(f"The cpu back end computes in float32 or float64, but got {dtype}.")
-        self.program, self.dtype, self.tile = program, dtype, Tile(target, dtype.itemsize)
-        self.frame = struct.Struct(f"{Frame.TENSORS + 2 * (len(program.arguments) + len(program.outputs))}q").pack
-        self.enter = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(jit.address(Driver(), self.tile))
+        self.program, self.dtype, self.tile, self.lanes = program, dtype, Tile(target, dtype.itemsize), lanes
+        self.costs = Costs(program, self.tile)
+        self.counters = tuple(program.counters.values())
+        (self.driver,) = jit.load([Driver()], self.tile)
+        self.enter = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(self.driver.address)
+        self.linked: dict[Lanes, list[_Linked]] = {}
         self.launch = lru_cache(_LAUNCHES)(self._launch)
-        self.few_rows = self.tile.lanes // _LANES_PER_ROW if matvecs(program, self.tile) else 0
-        steps = plan(program, self.tile, Batch.SOME)
-        self.tables = {Batch.SOME: _Tables(steps)}
-        for routine in other_routines(program, steps):  # So that no later row count waits for the compiler.
-            jit.address(routine, self.tile)
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        like, dtype = tensors[self.program.first_row_argument], self.dtype
-        arguments, shapes, head, scratch_bytes = self.launch(like.shape, torch.get_num_threads())
-        if len(tensors) != len(arguments):
-            raise ValueError(f"A kernel expects {len(arguments)} tensors, but got {len(tensors)}.")
+        program, dtype = self.program, self.dtype
+        if len(tensors) != len(program.arguments):
+            raise ValueError(f"A kernel expects {len(program.arguments)} tensors, but got {len(tensors)}.")
+        counted = [tensors[counter].shape for counter in self.counters] if self.counters else ()
+        launch = self.launch(torch.get_num_threads(), tensors[program.first_row_argument].shape, *counted)
         words: list[int] = []
         alive = []
-        for position, x in enumerate(tensors):
-            shape, rows, stride = arguments[position]
-            if x.shape != shape or x.dtype is not dtype or not x.is_cpu:
+        for x, (shape, kind, rows, stride) in zip(tensors, launch.arguments):  # noqa: B905  (checked above)
+            if x.shape != shape or x.dtype is not kind or not x.is_cpu:
                 raise ValueError(
-                    f"A kernel expects a {dtype} CPU tensor of shape {shape}, but got {x.dtype} on {x.device} of "
+                    f"A kernel expects a {kind} CPU tensor of shape {shape}, but got {x.dtype} on {x.device} of "
                     f"shape {tuple(x.shape)}. Was it replaced since the forward pass?"
                 )
             if not x.is_contiguous() or x.is_neg():
@@ -109,36 +102,52 @@ class Kernel:
                 raise ValueError(f"A tensor of shape {shape} has no memory. Was its storage freed?")
             words += (address, stride)
         results = []
-        for shape, stride, large in shapes:
-            results.append(y := outputs.empty(shape, dtype) if large else like.new_empty(size=shape))
+        for shape, stride, large in launch.outputs:
+            results.append(y := outputs.empty(shape, dtype) if large else tensors[0].new_empty(size=shape))
             words += (y.data_ptr(), stride)
-        if _workspace.size < scratch_bytes:
-            _workspace.grow(scratch_bytes)
-        self.enter(self.frame(*head, _workspace.address, *words))
+        if _workspace.size < launch.workspace_bytes:
+            _workspace.grow(launch.workspace_bytes)
+        if refusal := self.enter(launch.pack(*launch.head, _workspace.address, *words, *launch.extras)):
+            index = tensors[refusal - 1]
+            bound = Extras(program, ()).bounds([x.shape for x in tensors])[refusal - 1]
+            raise IndexError(f"An index must lie in [0, {bound}), but runs from {index.min()} to {index.max()}.")
         return results
 
-    def _launch(self, shape: torch.Size, threads: int) -> _Launch:
+    def _launch(self, threads: int, shape: torch.Size, *counted: torch.Size) -> _Launch:
         program, itemsize = self.program, self.tile.itemsize
-        leading = program.leading(shape)
-        rows = math.prod(leading)
-        tiles = -(-rows // self.tile.rows)
-        parts = self._parts(tiles, threads)
-        batch = Batch.MANY if tiles >= _TILES_TO_PACK * parts else Batch.SOME
-        batch = Batch.FEW if 0 < rows <= self.few_rows else batch
-        tables = self.tables.get(batch) or self.tables.setdefault(batch, _Tables(plan(program, self.tile, batch)))
-        arguments = [(x.shape_at(leading), rows if x.per_row else 1, x.size * itemsize) for x in program.arguments]
-        results = [
-            (y.shape_at(leading), y.size * itemsize, y.per_row and outputs.is_reused(rows * y.size * itemsize))
-            for y in program.results
-        ]
-        return _Launch(arguments, results, (tables.address, rows, parts), parts * tables.scratch_bytes)
+        given = {program.first_row_argument: shape, **dict(zip(self.counters, counted, strict=True))}
+        shapes = program.shapes([given.get(position, ()) for position in range(len(program.arguments))])
+        rows = math.prod(program.leading(shape))
+        lanes = self.lanes or self.costs.cheaper(rows)
+        in_place, packed = self._linked(lanes)
+        extras = Extras(program, in_place.tables.summed)
+        tiles = -(-rows // in_place.tables.tile_rows)
+        parts = min(threads, tiles, int(rows * self.costs.per_row[lanes]) // _WORK_PER_THREAD) or 1
+        # Each part has its own sums. Past a point, adding those up costs more than more threads save.
+        room = max(sum(map(math.prod, shapes)) * itemsize, _SUM_BYTES)
+        private = sum(math.prod(shapes[output]) * itemsize for output in extras.buffers(shapes, parts))
+        parts = min(parts, max(room // max(private + in_place.tables.total_bytes, 1), 4))
+        linked = packed if tiles >= _TILES_TO_PACK * parts else in_place
+        words, size = extras.layout(shapes, rows, parts, itemsize, parts * linked.tables.scratch_bytes)
 
-    def _parts(self, tiles: int, threads: int) -> int:
-        """Each part has its own weight gradients. Past a point, adding those up costs more than more threads save."""
-        tables = self.tables[Batch.SOME]
-        room = max(tiles * self.tile.line * self.program.traffic, _SUM_BYTES)
-        affordable = max(room // max(tables.total_bytes, 1), 4)
-        return min(threads, tiles, tiles * tables.work // _WORK_PER_THREAD, affordable) or 1
+        arguments = []
+        for x, expected in zip(program.arguments, shapes, strict=False):
+            kind, count = torch.int64 if x.is_index else self.dtype, math.prod(expected[: len(expected) - len(x.shape)])
+            arguments.append((expected, kind, count, x.size * kind.itemsize))
+        results = [
+            (expected, y.size * itemsize, y.per_row and outputs.is_reused(math.prod(expected) * itemsize))
+            for y, expected in zip(program.results, shapes[len(arguments) :], strict=True)
+        ]
+        pack = struct.Struct(f"{Frame.TENSORS + 2 * len(shapes) + len(words)}q").pack
+        return _Launch(arguments, results, (linked.address, rows, parts), words, pack, size)
+
+    def _linked(self, lanes: Lanes) -> list[_Linked]:
+        """Both ways to read the weights at once, so that a later row count need not wait for the compiler."""
+        if lanes not in self.linked:
+            both = tables_for(self.program, self.tile, lanes)
+            loaded = jit.load(both[0].routines, self.tile)
+            self.linked.setdefault(lanes, [_Linked(tables, loaded) for tables in both])
+        return self.linked[lanes]
 
 
 def _dense_rows(x: Tensor, rows: int, size: int) -> tuple[Tensor, int]:

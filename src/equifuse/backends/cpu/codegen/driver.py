@@ -21,7 +21,11 @@ STEP_WORDS = 5  # Before its record.
 
 
 class Frame(IntEnum):
-    """The words that describe one call. Each tensor's address and row stride in bytes follow them."""
+    """The words that describe one call.
+
+    Two words for each tensor follow them: its address and its row stride in bytes. Then come the *extras* of
+    :mod:`equifuse.backends.cpu.codegen.indices`, which are numbered like further tensors.
+    """
 
     PLAN = 0
     ROWS = 1
@@ -31,14 +35,29 @@ class Frame(IntEnum):
 
 
 class Header(IntEnum):
-    """The first words of a plan. Each of its three tables begins with its number of steps."""
+    """The first words of a plan. Each of its tables begins with its number of steps."""
 
     PARALLEL_FOR = 0
     SCRATCH_BYTES = 1
     TOTAL_BYTES = 2  # Sums over rows lie first in each part's scratch memory.
-    BEFORE = 3  # Once for each part.
-    EACH_TILE = 4
-    AFTER = 5  # Once, when the first part's scratch memory holds the sums over all rows.
+    TILE_ROWS = 3
+    PREPARE = 4  # Once, before anything else. It may refuse the call.
+    BEFORE = 5  # Once for each part.
+    EACH_TILE = 6
+    MERGE = 7  # Once for each part, if there are several, when all have done their tiles.
+    AFTER = 8  # Once, when the first part's scratch memory holds the sums over all rows.
+
+
+class Part(IntEnum):
+    """The words that describe one thread's share of a call. Steps may change them."""
+
+    NUMBER = 0
+    BEGIN = 1
+    END = 2
+    VALID = 3  # The rows of this tile.
+    FIRST_OWNED = 4
+    END_OWNED = 5
+    REFUSAL = 6  # The driver's result: 0, or 1 + the number of an index that is out of range.
 
 
 @dataclass(frozen=True)
@@ -53,6 +72,7 @@ class Context:
     frame: Pointer
     row: Int
     valid: Int
+    part: Pointer
 
     @property
     def vectors(self) -> Int:
@@ -66,6 +86,10 @@ class Context:
 
     def row_stride(self, number: Int) -> Int:
         return self.frame[number * 2 + (Frame.TENSORS + 1)]
+
+    def address(self, table: Int, row: Int | int = 0) -> Pointer:
+        """An entry of the table of row addresses that lies at this offset of the scratch memory."""
+        return (self.scratch + table)[row].pointer()
 
     def rows_of(self, number: Int) -> Pointer:
         """The tile's first row in a tensor."""
@@ -102,7 +126,7 @@ class Routine(Code):
     """What a step calls. Each subclass documents its record."""
 
     def define(self, module: Any, name: str, tile: Tile) -> None:
-        f = Function(module, name, "pppii", tile)
+        f = Function(module, name, "pppiip", tile)
         self.emit(f, Context(*f.args))
         f.finish()
 
@@ -121,34 +145,60 @@ class Driver(Code):
     def define(self, module: Any, name: str, tile: Tile) -> None:
         run_parts = _run_parts(Function(module, f"{name}_parts", "iip", tile))
         add_parts = _add_parts(Function(module, f"{name}_add", "iip", tile))
-        f = Function(module, name, "p", tile)
+        merge_parts = _merge_parts(Function(module, f"{name}_merge", "iip", tile))
+        f = Function(module, name, "p", tile, returns=True)
         (frame,) = f.args
-        plan, parts, zero = frame[Frame.PLAN].pointer(), frame[Frame.PARTS], f.integer(0)
-        with f.when(parts.compare("==", 1)):  # A forked process must not enter its parent's thread pool.
-            Pointer(f, run_parts.value).invoke(zero, parts, frame)
-        with f.when(parts.compare(">", 1)):
-            parallel_for = plan[Header.PARALLEL_FOR].pointer()
-            parallel_for.invoke(zero, parts, f.integer(1), run_parts, frame)
-            vectors = plan[Header.TOTAL_BYTES] // tile.target.vector_bytes
-            parallel_for.invoke(zero, vectors, f.integer(_ADDS_PER_THREAD) // parts + 1, add_parts, frame)
-        _run_table(f, frame, Header.AFTER, frame[Frame.WORKSPACE].pointer(), zero, zero)
-        f.finish()
+        plan, parts, zero, one = frame[Frame.PLAN].pointer(), frame[Frame.PARTS], f.integer(0), f.integer(1)
+        first = _new_part(f, frame, zero)
+        _run_table(f, frame, Header.PREPARE, first, zero)
+        with f.when(first[Part.REFUSAL].compare("==", 0)):
+            with f.when(parts.compare("==", 1)):  # A forked process must not enter its parent's thread pool.
+                Pointer(f, run_parts.value).invoke(zero, parts, frame)
+            with f.when(parts.compare(">", 1)):
+                parallel_for = plan[Header.PARALLEL_FOR].pointer()
+                parallel_for.invoke(zero, parts, one, run_parts, frame)
+                vectors = plan[Header.TOTAL_BYTES] // tile.target.vector_bytes
+                parallel_for.invoke(zero, vectors, f.integer(_ADDS_PER_THREAD) // parts + 1, add_parts, frame)
+                with f.when(plan[plan[Header.MERGE]].compare(">", 0)):
+                    parallel_for.invoke(zero, parts, one, merge_parts, frame)
+            _run_table(f, frame, Header.AFTER, first, zero)
+        f.finish(first[Part.REFUSAL])
 
 
 _ADDS_PER_THREAD = 4096  # Fewer vector additions take less time than handing them to another thread.
 
 
+def _new_part(f: Function, frame: Pointer, number: Int) -> Pointer:
+    """With an equal share of the tiles."""
+    rows, parts, height = frame[Frame.ROWS], frame[Frame.PARTS], frame[Frame.PLAN].pointer()[Header.TILE_ROWS]
+    tiles, part = (rows + height - 1) // height, f.words(len(Part))
+    part[Part.NUMBER], part[Part.VALID], part[Part.REFUSAL] = number, height, 0
+    part[Part.BEGIN] = tiles * number // parts * height
+    part[Part.END] = (tiles * (number + 1) // parts * height).intrinsic("smin", rows)
+    return part
+
+
+def _scratch(frame: Pointer, part: Pointer) -> Pointer:
+    return frame[Frame.WORKSPACE].pointer() + part[Part.NUMBER] * frame[Frame.PLAN].pointer()[Header.SCRATCH_BYTES]
+
+
 def _run_parts(f: Function) -> Pointer:
     begin, end, frame = f.args
-    plan, rows, parts = frame[Frame.PLAN].pointer(), frame[Frame.ROWS], frame[Frame.PARTS]
-    tiles = (rows + (f.tile.rows - 1)) // f.tile.rows
-    for part in f.range(end, start=begin):
-        scratch = frame[Frame.WORKSPACE].pointer() + part * plan[Header.SCRATCH_BYTES]
-        scratch.clear(plan[Header.TOTAL_BYTES])
-        _run_table(f, frame, Header.BEFORE, scratch, rows, rows)
-        for tile in f.range(tiles * (part + 1) // parts, start=tiles * part // parts):
-            row = tile * f.tile.rows
-            _run_table(f, frame, Header.EACH_TILE, scratch, row, (rows - row).intrinsic("smin", f.tile.rows))
+    plan = frame[Frame.PLAN].pointer()
+    for number in f.range(end, start=begin):
+        part = _new_part(f, frame, number)
+        _scratch(frame, part).clear(plan[Header.TOTAL_BYTES])
+        _run_table(f, frame, Header.BEFORE, part, f.integer(0))
+        for row in f.range(part[Part.END], start=part[Part.BEGIN], step=lambda: part[Part.VALID]):  # noqa: B023
+            part[Part.VALID] = (part[Part.END] - row).intrinsic("smin", plan[Header.TILE_ROWS])
+            _run_table(f, frame, Header.EACH_TILE, part, row)
+    return f.finish()
+
+
+def _merge_parts(f: Function) -> Pointer:
+    begin, end, frame = f.args
+    for number in f.range(end, start=begin):
+        _run_table(f, frame, Header.MERGE, _new_part(f, frame, number), f.integer(0))
     return f.finish()
 
 
@@ -162,11 +212,11 @@ def _add_parts(f: Function) -> Pointer:
     return f.finish()
 
 
-def _run_table(f: Function, frame: Pointer, which: Header, scratch: Pointer, row: Int, valid: Int) -> None:
-    plan = frame[Frame.PLAN].pointer()
+def _run_table(f: Function, frame: Pointer, which: Header, part: Pointer, row: Int) -> None:
+    plan, scratch = frame[Frame.PLAN].pointer(), _scratch(frame, part)
     table = plan + plan[which] * 8
     cursor = Variable(table + 8)
     for _ in f.range(table[0]):
         step = cursor.get()
         cursor.set(step + step[1] * 8)
-        step[0].pointer().invoke(step + 8 * STEP_WORDS, scratch, frame, row, valid)
+        step[0].pointer().invoke(step + 8 * STEP_WORDS, scratch, frame, row, part[Part.VALID], part)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
@@ -109,12 +109,15 @@ class Real(Register):
         mask = ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
         return Real(self.f, self.f.builder.shuffle_vector(self.value, other.value, mask))
 
+    def lane(self, number: int) -> Real:
+        return Real(self.f, self.f.builder.extract_element(self.value, I32(number)))
+
     def sum(self) -> Real:
         """Of the lanes, as one real."""
         x, lanes = self, self.f.tile.lanes
         for step in range(1, lanes.bit_length()):
             x += x.shuffle(x, [lane ^ (lanes >> step) for lane in range(lanes)])
-        return Real(self.f, self.f.builder.extract_element(x.value, I32(0)))
+        return x.lane(0)
 
     def as_int(self) -> Int:
         """The same bits."""
@@ -132,8 +135,8 @@ class Pointer(Register):
         """The word at this index of a table of 64-bit integers."""
         return Int(self.f, (self + index * 8).read(I64))
 
-    def __setitem__(self, index: Int | int, word: Int) -> None:
-        (self + index * 8).store(word)
+    def __setitem__(self, index: Int | int, word: Int | int) -> None:
+        (self + index * 8).store(self.f.integer(word))
 
     def address(self) -> Int:
         return Int(self.f, self.f.builder.ptrtoint(self.value, I64))
@@ -194,15 +197,15 @@ class Variable(Generic[T]):
 
 
 class Function:
-    """A function without a result. ``signature`` has a ``p`` for each pointer and an ``i`` for each integer."""
+    """``signature`` has a ``p`` for each pointer and an ``i`` for each integer. It may return an integer."""
 
-    def __init__(self, module: Any, name: str, signature: str, tile: Tile) -> None:
+    def __init__(self, module: Any, name: str, signature: str, tile: Tile, returns: bool = False) -> None:
         self.tile = tile
         self.real = ir.FloatType() if tile.itemsize == 4 else ir.DoubleType()
         self.vector = ir.VectorType(self.real, tile.lanes)
         self.bits = ir.VectorType(ir.IntType(8 * tile.itemsize), tile.lanes)
         kinds = [POINTER if letter == "p" else I64 for letter in signature]
-        self.function = ir.Function(module, ir.FunctionType(VOID, kinds), name)
+        self.function = ir.Function(module, ir.FunctionType(I64 if returns else VOID, kinds), name)
         self.function.attributes.add("nounwind")
         self.args: list[Any] = [(Pointer if x.type is POINTER else Int)(self, x) for x in self.function.args]
         self.builder = ir.IRBuilder(self.function.append_basic_block())
@@ -210,15 +213,25 @@ class Function:
         self.builder.branch(body)
         self.builder.position_at_end(body)
 
-    def finish(self) -> Pointer:
-        self.builder.ret_void()
+    def finish(self, result: Int | None = None) -> Pointer:
+        if result is None:
+            self.builder.ret_void()
+        else:
+            self.builder.ret(result.value)
         return Pointer(self, self.function)
+
+    def words(self, count: int) -> Pointer:
+        """Room on the stack."""
+        with self.builder.goto_entry_block():
+            room = self.builder.alloca(I64, count)
+        room.type = POINTER
+        return Pointer(self, room)
 
     def constant(self, number: float) -> Real:
         return Real(self, _Splat(self.vector, float(number)))
 
     def integer(self, number: Int | int) -> Int:
-        return number if isinstance(number, Int) else Int(self, I64(number))
+        return number if isinstance(number, Int) else Int(self, I64(+number))
 
     def mask(self, lanes: int) -> Any:
         return ir.Constant(
@@ -244,15 +257,15 @@ class Function:
         )
         return self.builder.call(callee, values)
 
-    def range(self, stop: Int | int, start: Int | int = 0, step: int = 1) -> Iterator[Int]:
-        """A run-time loop: the body of the ``for`` statement is emitted once."""
+    def range(self, stop: Int | int, start: Int | int = 0, step: int | Callable[[], Int] = 1) -> Iterator[Int]:
+        """A run-time loop: the body of the ``for`` statement is emitted once. The body may decide the step."""
         builder, index = self.builder, Variable(self.integer(start))
         body, end = builder.append_basic_block(), builder.append_basic_block()
         builder.cbranch(index.get().compare("<", stop).value, body, end)
         builder.position_at_end(body)
         current = index.get()
         yield current
-        index.set(following := current + step)
+        index.set(following := current + (step() if callable(step) else step))
         builder.cbranch(following.compare("<", stop).value, body, end)
         builder.position_at_end(end)
 

@@ -2,30 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal
 
 from equifuse.backends.cpu.codegen.driver import Context, Prefetcher, Routine
-from equifuse.backends.cpu.codegen.emit import Function, Int, Pointer, Real
+from equifuse.backends.cpu.codegen.emit import Function, Int, Pointer
+from equifuse.backends.cpu.codegen.shuffles import transpose
 from equifuse.backends.cpu.target import Tile
-
-
-def transpose(f: Function, vectors: Sequence[Real]) -> list[Real]:
-    """A square of ``lanes`` vectors. Shuffles within 128 bits are the cheap ones, so those come first."""
-    lanes, group = f.tile.lanes, 16 // f.tile.itemsize
-    rows = list(vectors)
-    half = group // 2
-    low = [start + k + source for start in range(0, lanes, group) for k in range(half) for source in (0, lanes)]
-    for _ in range(half.bit_length()):
-        pairs = [(rows[start + k], rows[start + k + half]) for start in range(0, lanes, group) for k in range(half)]
-        rows = [a.shuffle(b, [lane + shift for lane in low]) for a, b in pairs for shift in (0, half)]
-    even = [start + k for start in range(0, 2 * lanes, 2 * group) for k in range(group)]
-    for _ in range((lanes // group).bit_length() - 1):
-        pairs = [(rows[k], rows[k + group]) for k in even if k < lanes]
-        rows = [a.shuffle(b, [lane + shift for lane in even]) for shift in (0, group) for a, b in pairs]
-    return rows
 
 
 @dataclass(frozen=True)
@@ -33,12 +18,21 @@ class Transfer(Routine):
     """Loads or stores chunks of ``width`` adjacent columns of the tile's rows.
 
     Record: tensor, number of chunks; then for each chunk its offset within a row, and the line of each of its columns.
+    If the rows are ``located``, a padded table of their addresses takes the tensor's place, and a store may ``add``.
     """
 
     width: int
     store: bool
+    located: bool = False
+    add: bool = False
 
     def emit(self, f: Function, c: Context) -> None:
+        if self.located:
+            for vector in f.range(c.vectors):
+                for scratch, chunk in self._chunks(f, c, vector):
+                    rows = [c.address(c.record[0], vector * f.tile.lanes + lane) for lane in range(f.tile.lanes)]
+                    self._square(f, [row + chunk[0] for row in rows], scratch, chunk)
+            return
         whole, ahead = c.valid // f.tile.lanes, Prefetcher(c)
         for vector in f.range(whole):
             self._squares(f, c, vector, ahead)
@@ -46,33 +40,41 @@ class Transfer(Routine):
             self._squares(f, c, whole, None)
 
     def prefetches(self, record: Sequence[int], tile: Tile) -> int:
-        return record[1] * tile.rows
+        return 0 if self.located else record[1] * tile.rows
 
     def _squares(self, f: Function, c: Context, vector: Int, ahead: Prefetcher | None) -> None:
         """One vector of rows. With nothing ``ahead``, it is cut short, and its spare lanes stand for the last row."""
         lanes, stride = f.tile.lanes, c.row_stride(c.record[0])
         first, last = (c.rows_of(c.record[0]) + row * stride for row in (vector * lanes, c.valid - 1))
-        scratch = c.scratch + vector * f.tile.target.vector_bytes
-        for number in f.range(c.record[1]):
-            chunk = c.record + (number * (self.width + 1) + 2) * 8
+        for scratch, chunk in self._chunks(f, c, vector):
             column = chunk[0]
             rows = list(accumulate([stride] * (lanes - 1), Pointer.__add__, initial=first + column))
             if ahead is None:
                 rows = [row.address().intrinsic("umin", (last + column).address()).pointer() for row in rows]
             else:
                 ahead.fetch_if_any(lanes)
-            if self.store:
-                lines = [(scratch + chunk[1 + k]).load() for k in range(self.width)]
-                stores = list(zip(rows, transpose(f, lines + [f.constant(0)] * (lanes - self.width)), strict=True))
-                for row, x in stores if ahead else reversed(stores):  # The last row overwrites the spare lanes.
-                    row.store(x, self.width)
-            else:
-                for k, x in enumerate(transpose(f, [row.load(self.width) for row in rows])[: self.width]):
-                    (scratch + chunk[1 + k]).store(x)
+            self._square(f, rows, scratch, chunk, backwards=ahead is None)  # The last row overwrites the spare lanes.
+
+    def _chunks(self, f: Function, c: Context, vector: Int) -> Iterator[tuple[Pointer, Pointer]]:
+        scratch = c.scratch + vector * f.tile.target.vector_bytes
+        for number in f.range(c.record[1]):
+            yield scratch, c.record + (number * (self.width + 1) + 2) * 8
+
+    def _square(
+        self, f: Function, rows: list[Pointer], scratch: Pointer, chunk: Pointer, backwards: bool = False
+    ) -> None:
+        if not self.store:
+            for k, x in enumerate(transpose(f, [row.load(self.width) for row in rows])[: self.width]):
+                (scratch + chunk[1 + k]).store(x)
+            return
+        lines = [(scratch + chunk[1 + k]).load() for k in range(self.width)]
+        stores = list(zip(rows, transpose(f, lines + [f.constant(0)] * (len(rows) - self.width)), strict=True))
+        for row, x in reversed(stores) if backwards else stores:
+            row.store(row.load(self.width) + x if self.add else x, self.width)
 
 
 @dataclass(frozen=True)
-class Turn(Routine):
+class Transpose(Routine):
     """Transposes ``vectors × lanes`` lines into a panel whose lanes are copies. Record: first line, panel."""
 
     vectors: int
@@ -94,15 +96,18 @@ class Copy(Routine):
 
     Its elements are numbers or whole vectors; or, for ``sums``, the source's vectors become the target's numbers.
 
-    Record: the two lengths; then for the target and for the source: tensor, offset and two strides.
+    Record: the two lengths; then for the target and for the source: tensor, offset and two strides. If they are
+    ``located``, the first entry of a table of addresses takes the tensor's place.
     """
 
     add: bool
     elements: Literal["numbers", "vectors", "sums"]
+    located: bool = False
 
     def emit(self, f: Function, c: Context) -> None:
         outer, inner, *sides = (c.record[k] for k in range(10))
-        starts = [(c.tensor(tensor) + offset, down, across) for tensor, offset, down, across in (sides[:4], sides[4:])]
+        find = c.address if self.located else c.tensor
+        starts = [(find(tensor) + offset, down, across) for tensor, offset, down, across in (sides[:4], sides[4:])]
         for i in f.range(outer):
             for j in f.range(inner):
                 target, source = (start + (i * down + j * across) for start, down, across in starts)

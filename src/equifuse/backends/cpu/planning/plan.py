@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from equifuse.backends.cpu.codegen.driver import Routine
+from equifuse.backends.cpu.codegen.driver import Header, Routine
+from equifuse.backends.cpu.codegen.matmul import encode
 from equifuse.backends.cpu.planning.scratch import Scratch
 from equifuse.backends.cpu.target import Tile
 from equifuse.backends.strips import Strip
@@ -34,19 +36,32 @@ class Plan:
     """See :class:`equifuse.backends.cpu.codegen.driver.Header` for when each table runs."""
 
     tile: Tile
+    tile_rows: int
     scratch: Scratch = field(default_factory=Scratch)
+    prepare: list[Step] = field(default_factory=list)
     before: list[Step] = field(default_factory=list)
     each_tile: list[Step] = field(default_factory=list)
+    merge: list[Step] = field(default_factory=list)
     after: list[Step] = field(default_factory=list)
+    summed: tuple[int, ...] = ()  # The outputs that have an extra.
     total_bytes: int = 0
-    work: int = 0  # Vector operations for one tile, roughly.
+
+    @property
+    def tables(self) -> dict[Header, list[Step]]:
+        return {
+            Header.PREPARE: self.prepare,
+            Header.BEFORE: self.before,
+            Header.EACH_TILE: self.each_tile,
+            Header.MERGE: self.merge,
+            Header.AFTER: self.after,
+        }
 
     @property
     def routines(self) -> set[Routine]:
-        return {step.routine for step in (*self.before, *self.each_tile, *self.after)}
+        return {step.routine for table in self.tables.values() for step in table}
 
     def line(self, strip: Strip, copy: int = 0) -> int:
-        """Where a copy of a live strip lies in the scratch memory."""
+        """Where a copy of a live strip lies in the scratch memory, with rows in the lanes."""
         while isinstance(strip.op, Take):
             copy = strip.op.positions[copy]
             strip = strip.args[0]
@@ -55,3 +70,8 @@ class Plan:
     def matrix(self, view: View) -> Matrix:
         down, across = (stride * self.tile.itemsize for stride in view.strides)
         return Matrix(view.argument, view.offset * self.tile.itemsize, down, across)
+
+    def factors(self, coefficients: Sequence[float]) -> list[int]:
+        """Words that rescale a sum after each of its terms, so that the inner loops need no coefficient."""
+        following = [*coefficients[1:], 1.0]
+        return [encode(c / d, self.tile) for c, d in zip(coefficients, following, strict=True)]

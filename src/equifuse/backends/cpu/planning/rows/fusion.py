@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from equifuse.backends.cpu.codegen.loops import cost, is_long
-from equifuse.backends.strips import Lowered, Mixes, Polynomial, Strip
+from equifuse.backends.cpu.codegen.arithmetic import cost, is_long
+from equifuse.backends.strips import Lowered, Mixes, Polynomial, Strip, is_computed
 from equifuse.program.ops import Map, Positions, Put, Shared, Take, progression
 from equifuse.program.program import in_order
 
@@ -26,11 +26,6 @@ class Fused:
     loops: list[list[Strip]]
     stored: set[Strip]  # The members of loops that something outside their loop reads.
     parts: dict[Strip, tuple[Strip, Positions]]  # The members of loops that go straight into a put.
-
-
-def is_computed(strip: Strip) -> bool:
-    """Whether a loop computes the strip. Constants and takes are instead read by each loop that uses them."""
-    return isinstance(strip.op, Map) or (isinstance(strip.op, Polynomial) and bool(strip.args))
 
 
 def is_slice(strip: Strip) -> bool:

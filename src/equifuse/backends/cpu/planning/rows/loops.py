@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Container, Hashable, Iterator, Sequence
 
-from equifuse.backends.cpu.codegen.loops import Access, Instruction, Loop, cost
+from equifuse.backends.cpu.codegen.arithmetic import Instruction
+from equifuse.backends.cpu.codegen.loops import Access, Loop
 from equifuse.backends.cpu.planning.plan import Plan, Step
 from equifuse.backends.cpu.planning.rows.fusion import Fused
 from equifuse.backends.cpu.planning.rows.schedule import needs_zeros, owner
@@ -28,7 +29,7 @@ def overwrites(fused: Fused, strips: Sequence[Strip], dying: Container[Hashable]
 def plan_loop(plan: Plan, fused: Fused, strips: Sequence[Strip]) -> None:
     record = [strips[0].copies]
     tables: dict[int, list[int]] = {}
-    code: list[Instruction] = []
+    code: list[Instruction[Access]] = []
     known: dict[Strip, int | Access] = {}
 
     def access(strip: Strip, index: Positions = (0,)) -> Access:
@@ -63,7 +64,6 @@ def plan_loop(plan: Plan, fused: Fused, strips: Sequence[Strip]) -> None:
             store, adds = access(strip) if strip in fused.stored else None, False
         code.append(Instruction(strip.op, tuple(known[arg] for arg in strip.args), store, adds))
         known[strip] = len(code) - 1
-        plan.work += (cost(strip.op) + 1) * strip.copies * plan.tile.vectors
     for word, lines in tables.items():
         record[word] = len(record)
         record += lines

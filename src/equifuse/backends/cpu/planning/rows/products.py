@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Literal, NamedTuple
 
 from equifuse.backends.cpu.codegen.driver import SCRATCH
-from equifuse.backends.cpu.codegen.matmul import Matmul, encode
+from equifuse.backends.cpu.codegen.matmul import Matmul
 from equifuse.backends.cpu.planning.plan import Matrix, Plan, Step
 
 
@@ -39,10 +39,7 @@ def multiply(
         if addend is not None:
             kind = "lines" if addend.tensor == SCRATCH else "numbers"
         record = [y, count, *(addend[:3] if addend else (SCRATCH, 0, 0)), len(group)]
-        # The sum is rescaled between terms, so that the inner loop needs no coefficient.
-        for term, following in zip(group, [*(term.coefficient for term in group[1:]), 1.0], strict=True):
-            factor = encode(term.coefficient / following, plan.tile)
+        for term, factor in zip(group, plan.factors([term.coefficient for term in group]), strict=True):
             record += [*term.a[:2], term.advance, term.a.across, term.depth, term.b, factor]
-            plan.work += height * count * vectors * term.depth
         plan.each_tile.append(Step(Matmul(height, vectors, stride, kind, over_rows), record))
         addend = Matrix(SCRATCH, y, vectors * plan.tile.target.vector_bytes, 0)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from equifuse.backends.cpu.planning.rows.fusion import Fused
@@ -15,7 +15,7 @@ from equifuse.program.program import in_order
 
 @dataclass(frozen=True)
 class Chunk:
-    """Adjacent columns of a tensor, each with the strip and copy that it is, or ``None`` if nothing reads it."""
+    """Adjacent columns of a tensor, each with the strip and copy that it is, or ``None`` to skip it."""
 
     tensor: int
     start: int
@@ -59,7 +59,7 @@ def needs_zeros(put: Strip) -> bool:
     return not is_partition(put.op.targets, put.copies)
 
 
-def schedule(fused: Fused, widths: Sequence[int], tile: Tile) -> list[Task]:
+def schedule(fused: Fused, widths: Sequence[int], summed: Container[int], tile: Tile) -> list[Task]:
     """Depth first from the results. A store or weight gradient runs as soon as it can, which frees its operands."""
     lowered = fused.lowered
     makers: dict[Strip, list[Task]] = defaultdict(list)
@@ -74,7 +74,7 @@ def schedule(fused: Fused, widths: Sequence[int], tile: Tile) -> list[Task]:
         return task
 
     columns = [(strip.op, strip) for strip in lowered.strips if isinstance(strip.op, Column)]
-    for chunk in _chunks(columns, widths, tile, store=False):
+    for chunk in _chunks(columns, widths, summed, tile, store=False):
         add(chunk, (), list(dict.fromkeys(cell[0] for cell in chunk.cells if cell)))
     starts: dict[Strip, Task] = {}
     for strip in lowered.strips:
@@ -87,7 +87,7 @@ def schedule(fused: Fused, widths: Sequence[int], tile: Tile) -> list[Task]:
         results = [fused.parts[x][0] if x in fused.parts else x for x in loop if x in fused.stored]
         task = add(Members(loop), (arg for x in loop for arg in x.args if arg not in inside), results)
         task.args += [starts[x] for x in results if x in starts]
-    chunks = _chunks(lowered.writes, widths, tile, store=True)
+    chunks = _chunks(lowered.writes, widths, summed, tile, store=True)
     ends = [add(chunk, (cell[0] for cell in chunk.cells if cell)) for chunk in chunks]
     ends += [add(each, (x for _, *pair in each.terms for x in pair)) for each in lowered.accumulations]
 
@@ -99,7 +99,9 @@ def schedule(fused: Fused, widths: Sequence[int], tile: Tile) -> list[Task]:
     return sorted(position, key=position.__getitem__)
 
 
-def _chunks(strips: Iterable[tuple[Column, Strip]], widths: Sequence[int], tile: Tile, store: bool) -> list[Chunk]:
+def _chunks(
+    strips: Iterable[tuple[Column, Strip]], widths: Sequence[int], summed: Container[int], tile: Tile, store: bool
+) -> list[Chunk]:
     """Cover the columns in use with chunks a vector wide. A chunk that would pass the end of the row moves back."""
     cells: dict[int, dict[int, tuple[Strip, int]]] = defaultdict(dict)
     for column, strip in strips:
@@ -110,8 +112,9 @@ def _chunks(strips: Iterable[tuple[Column, Strip]], widths: Sequence[int], tile:
         for first in sorted(used):
             if first >= covered:
                 start = min(first, widths[tensor] - width)
-                # A store repeats the columns that it shares with the chunk before; a load drops them.
-                chosen = [used.get(k) if store or k >= covered else None for k in range(start, start + width)]
+                # A store repeats the columns that it shares with the chunk before; a load or sum drops them.
+                repeats = store and tensor not in summed
+                chosen = [used.get(k) if repeats or k >= covered else None for k in range(start, start + width)]
                 chunks.append(Chunk(tensor, start, tuple(chosen), store))
                 covered = start + width
     return chunks

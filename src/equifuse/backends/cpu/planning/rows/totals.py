@@ -12,7 +12,7 @@ from collections.abc import Hashable
 from equifuse.backends.cpu.codegen.dots import Dots
 from equifuse.backends.cpu.codegen.driver import SCRATCH
 from equifuse.backends.cpu.codegen.matmul import blocks, encode
-from equifuse.backends.cpu.codegen.moves import Copy, Turn
+from equifuse.backends.cpu.codegen.moves import Copy, Transpose
 from equifuse.backends.cpu.planning.plan import Matrix, Plan, Step
 from equifuse.backends.cpu.planning.rows.products import Term, multiply
 from equifuse.backends.strips import Accumulation, Strip
@@ -53,7 +53,6 @@ class TotalPlanner:
             for c, a, b in accumulation.terms:
                 record += (plan.line(a), plan.line(b), encode(c, tile))
             plan.each_tile.append(Step(dots, record))
-            plan.work += view.size * len(accumulation.terms) * tile.vectors
             return
         turned = {b: self._turn(b) for _, _, b in accumulation.terms}
         for panel, ((_, vectors), sums) in enumerate(zip(self._panels(view.shape[1]), self.totals[view], strict=True)):
@@ -97,7 +96,7 @@ class TotalPlanner:
         fresh = (strip, "turned") not in plan.scratch.live
         start = plan.scratch.acquire((strip, "turned"), sum(vectors for _, vectors in panels) * tile.lanes * tile.line)
         for first, vectors in panels if fresh else ():
-            plan.each_tile.append(Step(Turn(vectors), [plan.line(strip, first), start + first * tile.line]))
+            plan.each_tile.append(Step(Transpose(vectors), [plan.line(strip, first), start + first * tile.line]))
         return start
 
     def _add(self, target: Matrix, source: Matrix, height: int, width: int) -> list[Step]:

@@ -1,0 +1,157 @@
+"""Elementwise routines with channels in the lanes.
+
+They find numbers by a *place*: a table in the scratch memory that holds an address for each row, and an offset.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from equifuse.backends.cpu.codegen.arithmetic import Body, Instruction, cost
+from equifuse.backends.cpu.codegen.driver import Context, Routine
+from equifuse.backends.cpu.codegen.emit import Function, Int, Pointer, Real, Variable
+from equifuse.backends.cpu.codegen.shuffles import fold, rezip, unzip
+
+_WORKING_REGISTERS = 12  # What a body needs besides the numbers that stay the same along a row.
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Bytes past one of the record's places. A ``single`` number is broadcast when read, and a sum when stored."""
+
+    place: int
+    offset: int
+    single: bool
+
+
+@dataclass(frozen=True)
+class Sweep(Routine):
+    """Straight-line code, for each row and each vector of copies. With one copy, the rows lie in the lanes instead.
+
+    Record: the places.
+    """
+
+    copies: int
+    places: int
+    code: tuple[Instruction[Slot], ...]
+
+    def emit(self, f: Function, c: Context) -> None:
+        size = f.tile.target.vector_bytes
+        places = [(c.record[2 * n], c.record[2 * n + 1]) for n in range(self.places)]
+        if self.copies == 1:
+            row = _Row([c.address(table) + offset for table, offset in places])
+            for at in f.range(c.vectors * size, step=size):
+                _Body(f, row, at, 1, f.tile.lanes).emit(self.code)
+            return
+        whole, tail = divmod(self.copies, f.tile.lanes)
+        singles = dict.fromkeys(x for each in self.code for x in each.operands if isinstance(x, Slot) and x.single)
+        sums = {each.store: each.add for each in self.code if each.store and each.store.single}
+        room = f.tile.target.registers - _WORKING_REGISTERS - len(sums)
+        short = sum(cost(each.op) for each in self.code) <= 48
+        vectors = 2 if short and not sums and whole % 2 == 0 and f.tile.target.registers > 16 else 1
+        for number in f.range(c.valid):
+            row = _Row([c.address(table, number) + offset for table, offset in places])
+            row.singles = {slot: row.address(slot).splat() for slot in list(singles)[: max(room, 0)]}
+            row.sums = {slot: Variable(f.constant(0)) for slot in sums}
+            for at in f.range(whole * size, step=vectors * size) if whole else ():
+                _Body(f, row, at, vectors, f.tile.lanes).emit(self.code)
+            if tail:
+                _Body(f, row, whole * size, 1, tail).emit(self.code)
+            for slot, total in row.totals(f):
+                row.address(slot).store(row.address(slot).scalar() + total if sums[slot] else total)
+
+
+class _Row:
+    def __init__(self, starts: Sequence[Pointer]) -> None:
+        self.starts = starts
+        self.singles: dict[Slot, Real] = {}
+        self.sums: dict[Slot, Variable[Real]] = {}
+
+    def address(self, slot: Slot) -> Pointer:
+        return self.starts[slot.place] + slot.offset
+
+    def totals(self, f: Function) -> Iterator[tuple[Slot, Real]]:
+        slots = list(self.sums)
+        for first in range(0, len(slots), f.tile.lanes):
+            group = slots[first : first + f.tile.lanes]
+            folded = fold(f, [self.sums[slot].get() for slot in group])
+            yield from ((slot, folded.lane(lane)) for lane, slot in enumerate(group))
+
+
+class _Body(Body[Slot]):
+    """The ``vectors`` that lie ``at`` bytes along a row. Only the first ``lanes`` of each count."""
+
+    def __init__(self, f: Function, row: _Row, at: Int | int, vectors: int, lanes: int) -> None:
+        super().__init__(f, vectors)
+        self.row, self.lanes, self.starts = row, lanes, [start + at for start in row.starts]
+
+    def addresses(self, slot: Slot) -> list[Pointer]:
+        size = self.f.tile.target.vector_bytes
+        return [self.starts[slot.place] + (slot.offset + v * size) for v in range(self.vectors)]
+
+    def load(self, access: Slot) -> list[Real]:
+        if access.single:
+            return [self.row.singles.get(access) or self.row.address(access).splat()] * self.vectors
+        return [address.load(self.lanes) for address in self.addresses(access)]
+
+    def store(self, access: Slot, values: list[Real], add: bool) -> None:
+        if not access.single:
+            for address, x in zip(self.addresses(access), values, strict=True):
+                address.store(address.load(self.lanes) + x if add else x, self.lanes)
+            return
+        total, lanes = self.row.sums[access], self.f.tile.lanes
+        for x in values:
+            if self.lanes < lanes:
+                x = x.shuffle(self.f.constant(0), [lane if lane < self.lanes else lanes for lane in range(lanes)])
+            total.set(total.get() + x)
+
+
+@dataclass(frozen=True)
+class Move(Routine):
+    """Copies or adds single numbers. Record: the target's table, the source's, a count, and pairs of offsets."""
+
+    add: bool
+
+    def emit(self, f: Function, c: Context) -> None:
+        targets, sources = c.record[0], c.record[1]
+        for pair in f.range(c.record[2]):
+            to, start = c.record[pair * 2 + 3], c.record[pair * 2 + 4]
+            for row in f.range(c.valid):
+                target, x = c.address(targets, row) + to, (c.address(sources, row) + start).scalar()
+                target.store(target.scalar() + x if self.add else x)
+
+
+@dataclass(frozen=True)
+class Zip(Routine):
+    """Stores a block copy after copy, as e3nn's layout has it, or with ``undo`` loads it.
+
+    Record: the block's place, then each component's.
+    """
+
+    copies: int
+    dim: int
+    undo: bool
+    add: bool = False
+
+    def emit(self, f: Function, c: Context) -> None:
+        size = f.tile.target.vector_bytes
+        whole, tail = divmod(self.copies, f.tile.lanes)
+        places = [(c.record[2 * n], c.record[2 * n + 1]) for n in range(1 + self.dim)]
+        for row in f.range(c.valid):
+            block, *components = (c.address(table, row) + offset for table, offset in places)
+            for at in f.range(whole * size, step=size) if whole else ():
+                self._vector(f, block + at * self.dim, [x + at for x in components], f.tile.lanes)
+            if tail:
+                self._vector(f, block + whole * size * self.dim, [x + whole * size for x in components], tail)
+
+    def _vector(self, f: Function, block: Pointer, components: list[Pointer], copies: int) -> None:
+        lanes, count = f.tile.lanes, copies * self.dim
+        pieces = [(block + first * f.tile.itemsize, min(count - first, lanes)) for first in range(0, count, lanes)]
+        if self.undo:
+            loaded = [address.load(width) for address, width in pieces] + [f.constant(0)] * (self.dim - len(pieces))
+            for address, x in zip(components, unzip(f, loaded), strict=True):
+                address.store(x)  # A strip in the scratch memory has room for whole vectors.
+            return
+        for (address, width), x in zip(pieces, rezip(f, [each.load(copies) for each in components]), strict=False):
+            address.store(address.load(width) + x if self.add else x, width)

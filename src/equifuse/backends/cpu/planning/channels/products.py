@@ -1,0 +1,95 @@
+"""Writes the steps of mixes and weight gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from equifuse.backends.cpu.codegen.driver import SCRATCH
+from equifuse.backends.cpu.codegen.matmul import encode
+from equifuse.backends.cpu.codegen.moves import Clear, Copy
+from equifuse.backends.cpu.codegen.panels import HEIGHT, MixDots, MixPanels, OuterPanels, panel_width
+from equifuse.backends.cpu.planning.channels.places import Place, Places
+from equifuse.backends.cpu.planning.channels.tasks import Multiply
+from equifuse.backends.cpu.planning.plan import Step
+from equifuse.backends.strips import Accumulation
+from equifuse.program.view import View
+
+
+def _runs(length: int, size: int) -> Iterator[tuple[int, int, int]]:
+    """``(start, size, count)`` for the whole pieces, and for what they leave."""
+    count, rest = divmod(length, size)
+    if count:
+        yield 0, size, count
+    if rest:
+        yield count * size, rest, 1
+
+
+def _is_dense(view: View, axis: int) -> bool:
+    return view.strides[axis] == 1 or view.shape[axis] == 1
+
+
+class Products:
+    """If it ``packs``, each thread first copies the shared weights into the order in which they are read."""
+
+    def __init__(self, places: Places, packs: bool) -> None:
+        self.places, self.plan, self.tile, self.packs = places, places.plan, places.plan.tile, packs
+        self.packed: dict[View, int] = {}
+
+    def mix(self, task: Multiply) -> None:
+        tile, matrix, add = self.tile, task.matrix, self.places.adds(task)
+        x, y = self.places.of(task.x), self.places.of(task.target).at(task.positions[0])
+        depth, copies = matrix.shape
+        in_place = bool(matrix.choice) or not self.packs
+        dots = _is_dense(matrix, 0) and x.stride == tile.itemsize and matrix.strides[1] != 1
+        dots = dots and (in_place or copies < tile.lanes) and depth >= tile.lanes
+        for start, width, count in _runs(copies, tile.lanes if dots else panel_width(tile)):
+            routine = MixDots(width, add, depth % tile.lanes) if dots else MixPanels(width, add)
+            columns = matrix[:, start : start + width * count]
+            if dots:
+                weights, advance = self.places.of(columns.T), width * matrix.strides[1] * tile.itemsize
+            elif in_place and _is_dense(matrix, 1):
+                weights, advance = self.places.of(columns), width * tile.itemsize
+            else:
+                weights = self._packed(columns, width)
+                advance = depth * weights.stride
+            record = [*y.at(start)[:2], *x, *weights, advance, depth, count, encode(task.coefficient, tile)]
+            self.plan.each_tile.append(Step(routine, record))
+
+    def _packed(self, view: View, width: int) -> Place:
+        """The view as dense panels, one after another. Chosen weights are packed for each tile."""
+        plan, tile, (depth, copies) = self.plan, self.tile, view.shape
+        pitch, table = self.places.pitch(width), self.places.locator.scratch(0)
+        if view not in self.packed:
+            self.packed[view] = plan.scratch.reserve(copies // width * depth * pitch)
+            whole = _is_dense(view, 1) and width % tile.lanes == 0
+            routine, group = Copy(False, "vectors" if whole else "numbers", located=True), tile.lanes if whole else 1
+            for panel, start in enumerate(range(0, copies, width)):
+                target = [table, self.packed[view] + panel * depth * pitch, pitch, group * tile.itemsize]
+                source = [*self.places.of(view[:, start:]), group * view.strides[1] * tile.itemsize]
+                step = Step(routine, [depth, width // group, *target, *source])
+                (plan.each_tile if view.choice else plan.before).append(step)
+        return Place(table, self.packed[view], pitch)
+
+    def gradient(self, accumulation: Accumulation) -> None:
+        """Straight into the output, if one of its axes is dense. Else through the scratch memory."""
+        plan, tile, view, terms = self.plan, self.tile, accumulation.matrix, accumulation.terms
+        if (_is_dense(view, 0), view.shape[0]) > (_is_dense(view, 1), view.shape[1]):
+            view, terms = view.T, tuple((c, b, a) for c, a, b in terms)
+        height, copies = view.shape
+        output = sums = self.places.of(view)
+        if not _is_dense(view, 1):
+            pitch = self.places.pitch(copies)
+            sums = Place(self.places.locator.scratch(0), plan.scratch.acquire(view, height * pitch), pitch)
+            plan.each_tile.append(Step(Clear(), [SCRATCH, sums.offset, height * pitch]))
+        factors = plan.factors([c for c, _, _ in terms])
+        for start, width, panels in _runs(copies, panel_width(tile)):
+            for first, rows, blocks in _runs(height, HEIGHT):
+                corner = sums.at(first).offset + start * tile.itemsize
+                record = [sums.table, corner, sums.stride, blocks, panels, len(terms)]
+                for (_, a, b), factor in zip(terms, factors, strict=True):
+                    record += [*self.places.of(a).at(first), *self.places.of(b).at(start)[:2], factor]
+                plan.each_tile.append(Step(OuterPanels(rows, width), record))
+        if sums is not output:
+            record = [height, copies, *output, view.strides[1] * tile.itemsize, *sums, tile.itemsize]
+            plan.each_tile.append(Step(Copy(True, "numbers", located=True), record))
+            plan.scratch.release(view)
