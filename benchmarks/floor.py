@@ -15,10 +15,9 @@ from torch import Tensor, nn
 
 import equifuse
 from benchmarks.timing import interleave
+from equifuse.explanation import listening
 from equifuse.program.derive import backward
 from equifuse.program.program import Program, Total
-from equifuse.program.registry import PROGRAMS
-from equifuse.runtime.call import LISTENERS
 
 _CHAINS = 12  # Independent sums: enough to fill two or three multiply-add pipes, and they fit 16 registers.
 _TURNS = 20_000_000
@@ -50,13 +49,9 @@ def floor(module: nn.Module, inputs: Sequence[Tensor | None], mode: str) -> Floo
 
 
 def _programs(module: nn.Module, inputs: Sequence[Tensor | None], mode: str) -> list[Program]:
-    programs: list[Program] = []
-    LISTENERS.append(lambda owner, key, *_: programs.append(PROGRAMS[key]))
-    try:
-        with torch.no_grad(), equifuse.backend("torch"):
-            module(*[x if x is None else x[:1] for x in inputs])
-    finally:
-        LISTENERS.pop()
+    with listening() as calls, torch.no_grad(), equifuse.backend("torch"):
+        module(*[x if x is None else x[:1] for x in inputs])
+    programs = [call.program for call in calls]
     for program in programs[:]:
         everything, results = range(len(program.arguments)), range(len(program.outputs))
         rows = [i for i in everything if program.arguments[i].per_row]

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from equifuse.runtime.call import call
-from equifuse.runtime.checks import bind
+from equifuse.runtime.checks import in_order
 from equifuse.tracing import torch_rules  # noqa: F401  (registers the equations of torch.nn)
 from equifuse.tracing.features import Layout, SharedLayout
 from equifuse.tracing.rules import Traceable
@@ -54,7 +54,7 @@ class Block(Traceable):
     def forward(self, /, *inputs: Any, **named: Any) -> Any:
         missing = len(self.layouts) - len(inputs)
         if named or missing < 0:
-            return call(self, bind(type(self).__name__, self.layouts, inputs, named))
+            return call(self, in_order(type(self).__name__, self.layouts, inputs, named))
         return call(self, inputs + (None,) * missing)
 
 

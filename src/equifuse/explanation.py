@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import threading
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
-from equifuse.program.registry import PROGRAMS
-from equifuse.runtime.call import LISTENERS
-from equifuse.runtime.execute import load
+from equifuse.program.program import Program
+from equifuse.runtime.binding import Binding
+from equifuse.runtime.choice import load
+from equifuse.runtime.play import LISTENERS
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class ProgramCall:
     kernels: int
     multiply_adds: int
     bytes_moved: int
+    program: Program = field(repr=False, compare=False)
 
     def __str__(self) -> str:
         kernels = f"{self.kernels} kernel{'s' * (self.kernels > 1)}" if self.kernels else "PyTorch's operators"
@@ -55,22 +59,26 @@ class Explanation:
 
 def explain(module: nn.Module, /, *inputs: Any, **named: Any) -> Explanation:
     """Call a module once, and say which back end ran each program and why, in how many kernels, at what cost."""
+    with listening() as calls, torch.compiler.set_stance("force_eager"):
+        module(*inputs, **named)
+    return Explanation(tuple(calls))
+
+
+@contextmanager
+def listening() -> Iterator[list[ProgramCall]]:
+    """A list of the programs that this thread's eager calls run."""
     calls: list[ProgramCall] = []
     thread = threading.get_ident()
 
-    def listen(owner: str, key: str, backend: str, reason: str, dtype: torch.dtype) -> None:
-        if threading.get_ident() != thread:
-            return
-        program = PROGRAMS[key]
-        kernels = load(backend).kernel_count(program, dtype)
-        calls.append(
-            ProgramCall(owner, backend, reason, kernels, program.multiply_adds, program.traffic * dtype.itemsize)
-        )
+    def listen(owner: str, binding: Binding, dtype: torch.dtype) -> None:
+        if threading.get_ident() == thread:
+            program = binding.key.program
+            kernels = load(binding.backend).kernel_count(program, dtype)
+            costs = program.multiply_adds, program.traffic * dtype.itemsize
+            calls.append(ProgramCall(owner, binding.backend, binding.reason, kernels, *costs, program))
 
     LISTENERS.append(listen)
     try:
-        with torch.compiler.set_stance("force_eager"):
-            module(*inputs, **named)
+        yield calls
     finally:
         LISTENERS.remove(listen)
-    return Explanation(tuple(calls))

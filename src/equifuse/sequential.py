@@ -9,8 +9,9 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from equifuse.runtime.call import call, replay
-from equifuse.runtime.checks import bind
+from equifuse.runtime.call import call, derived, known_tape
+from equifuse.runtime.checks import in_order
+from equifuse.runtime.play import play
 from equifuse.tracing.features import Layout
 from equifuse.tracing.guard import Guard, memo_of
 from equifuse.tracing.rules import Equation, Traceable, equation_of, is_fusable
@@ -54,21 +55,18 @@ class Sequential(Traceable, nn.Sequential):
         return Equation(through, {name: layout.loosened() for name, layout in layouts[0].items()})
 
     def forward(self, /, *inputs: Any, **named: Any) -> Any:
-        if is_dynamo_compiling():
-            from equifuse.runtime import dynamo
-
-            spans = dynamo.derived(_spans, self) or [(i, i + 1, None) for i in range(len(self))]
-        elif not named and (result := replay(self, _padded(self, inputs))) is not NotImplemented:
-            return result
-        else:
-            spans = _spans(self)
+        if not is_dynamo_compiling() and not named:
+            padded = _padded(self, inputs)
+            if tape := known_tape(self, padded):  # The whole is one run, as in an earlier call.
+                return play(self, tape, padded)
+        spans = derived(_spans, self) or [(i, i + 1, None) for i in range(len(self))]
         members, result = list(self), inputs[0] if len(inputs) == 1 else inputs
         for start, stop, names in spans:
             if names is None:
                 result = members[start](*inputs, **named)
             else:
                 if named or len(inputs) != len(names):
-                    inputs = bind(type(members[start]).__name__, names, inputs, named)
+                    inputs = in_order(type(members[start]).__name__, names, inputs, named)
                 result = call(self, inputs, (start, stop) if len(spans) > 1 else ())
             inputs, named = result if isinstance(result, tuple) else (result,), {}
         return result

@@ -116,7 +116,7 @@ tensors = random_tensors(program, (40,), 0)
 
 def work():
     torch.set_num_threads(1)
-    torch.testing.assert_close(cpu.run(program, tensors), interpreter.run(program, tensors))
+    torch.testing.assert_close(cpu.kernel_for(program, tensors[0].dtype)(tensors), interpreter.run(program, tensors))
 
 children = []
 for number in range(8):

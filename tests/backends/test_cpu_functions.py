@@ -31,7 +31,8 @@ ORACLES = {
 def run(name, x):
     argument = Argument((1,), ((1, 1),))
     program = Program((argument,), (Rows((1,), (getattr(f, name)(*argument.read(0)),)),))
-    return cpu.run(program, [torch.from_numpy(x)[:, None]])[0].numpy()[:, 0]
+    column = torch.from_numpy(x)[:, None]
+    return cpu.kernel_for(program, column.dtype)([column])[0].numpy()[:, 0]
 
 
 def test_every_primitive_has_an_oracle():

@@ -19,17 +19,16 @@ import triton
 import equifuse
 from benchmarks.cases import named
 from equifuse.backends import triton as backend
-from equifuse.program.registry import PROGRAMS
-from equifuse.runtime import call
+from equifuse.explanation import listening
 from tests.backends import emulator
 from tests.backends.random_programs import derivatives, random_tensors
 
 
 def programs_of(name):
-    case, keys = named(name), []
-    with mock.patch.object(call, "LISTENERS", [lambda owner, key, *_: keys.append(key)]), equifuse.backend("torch"):
+    case = named(name)
+    with listening() as calls, equifuse.backend("torch"):
         case.build()(*case.inputs(1))
-    return [PROGRAMS[key] for key in keys]
+    return [call.program for call in calls]
 
 
 def build(program, dtype, rows=3):

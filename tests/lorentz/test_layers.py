@@ -8,7 +8,6 @@ import equifuse
 from equifuse import lorentz
 from equifuse.backends import strips
 from equifuse.program.derive import backward
-from equifuse.program.registry import PROGRAMS
 from equifuse.tracing.tracer import record
 from tests.lorentz.compare import close, inputs, moved
 from tests.wrapper import Wrapper
@@ -126,7 +125,7 @@ def test_dropout_draws_once_per_row_channel_and_grade(backend):
 @pytest.mark.parametrize(("subgroup", "cost"), [(True, 32), (False, 16)])
 def test_linear_is_matrix_products_alone(subgroup, cost):
     def program(layer):
-        return PROGRAMS[record(layer, layer.equation(), layer.layouts)[1].steps[0].program]
+        return record(layer, layer.equation(), layer.layouts)[1].steps[0].program.program
 
     assert program(lorentz.EquiLinear(3, 7, {"subgroup": subgroup})).multiply_adds == cost * 3 * 7
     forward = program(lorentz.EquiLinear(3, 7, {"subgroup": subgroup}, 4, 5))

@@ -54,8 +54,8 @@ def test_a_forced_back_end_that_cannot_run_raises():
     block, x = Gated(), torch.randn(6, 4)
     block(x)
     with equifuse.backend("cpu"):
-        with pytest.raises(RuntimeError, match=r"cpu back end is forced.*torch.func"):
-            torch.vmap(block)(x)
+        with pytest.raises(RuntimeError, match=r"cpu back end is forced.*functionalize"):
+            torch.func.functionalize(block)(x)
         with pytest.raises(RuntimeError, match=r"cpu back end is forced.*meta"):
             block.to("meta")(x.to("meta"))
     with pytest.raises(ValueError, match="choices are torch, cpu, triton"), equifuse.backend("cuda"):

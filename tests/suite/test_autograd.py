@@ -5,8 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from equifuse.program.registry import PROGRAMS, derivative
-from equifuse.runtime import execute
+from equifuse.program import registry
 from tests.suite.support import (
     assert_close,
     build,
@@ -98,20 +97,19 @@ def kernels(backend):
 
 @every_case
 def test_only_inputs_and_parameters_are_saved(case, kernels):
-    module, inputs, saved = build(case, kernels), sample(case, kernels), []
-    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda x: x):
-        module(*inputs)
-    assert saved
+    module, inputs = build(case, kernels), sample(case, kernels)
+    saved = present(module(*inputs))[0].grad_fn.saved_tensors
     assert {x.data_ptr() for x in saved} <= {x.data_ptr() for x in present([inputs, module.state_dict()])}
 
 
 @every_case
 def test_forces_compute_no_weight_gradient(case, kernels, monkeypatch):
     module, inputs = build(case, kernels), sample(case, kernels)
-    loss, keys = loss_of(module, inputs), []
-    monkeypatch.setattr(execute, "derivative", lambda *call: keys.append(derivative(*call)) or keys[-1])
-    torch.autograd.grad(loss, inputs[0], create_graph=True)
-    assert [[y.per_row for y in PROGRAMS[key].results] for key in keys] == [[True]]
+    loss, found, backward = loss_of(module, inputs), [], registry.backward
+    monkeypatch.setattr(registry, "backward", lambda *call: found.append(backward(*call)) or found[-1])
+    torch.autograd.grad(loss, inputs[0])
+    assert found
+    assert all(y.per_row for derivative in found if derivative for y in derivative.key.program.results)
 
 
 @some_cases

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from equifuse import backend as forced
 from equifuse import o3
-from equifuse.program.registry import PROGRAMS
+from equifuse.program import registry
 from tests.suite.support import CASES, assert_close, build, derivatives, every_case, present, sample, some_cases
 
 
@@ -85,11 +85,11 @@ def test_changing_row_counts_build_nothing_and_leak_nothing(case, on_host):
     present(module(*inputs))[0].sum().backward()  # Building kernels is slow while memory is traced.
     tracemalloc.start()
     try:
-        before, programs = memory_after(101, 1), len(PROGRAMS)  # Every bounded cache is full by now.
+        before, programs = memory_after(101, 1), set(registry._KEYS)  # Every bounded cache is full by now.
         after = memory_after(10_000 if (case.name, on_host.name) == ("o3.Linear", "cpu") else 505, 20)
     finally:
         tracemalloc.stop()
-    assert len(PROGRAMS) == programs
+    assert set(registry._KEYS) <= programs
     assert after - before < 16_000
 
 

@@ -13,7 +13,6 @@ from tests.suite.support import (
     present,
     sample,
     some_cases,
-    unforced,
 )
 
 
@@ -30,9 +29,8 @@ def test_vmap_over_rows_and_over_weights(case, backend):
         return present(func.functional_call(module, chosen, tuple(inputs)))
 
     axes = tuple(None if x is None or i in case.shared else 0 for i, x in enumerate(inputs))
-    with unforced():
-        by_row = func.vmap(lambda *x: present(module(*x)), axes)(*inputs)
-        ensemble = func.vmap(with_weights)(weights) if weights else []
+    by_row = func.vmap(lambda *x: present(module(*x)), axes)(*inputs)
+    ensemble = func.vmap(with_weights)(weights) if weights else []
     assert_close(by_row, module(*inputs))
     for member in range(2 * bool(weights)):
         assert_close([y[member] for y in ensemble], with_weights({name: w[member] for name, w in weights.items()}))
@@ -62,10 +60,9 @@ def test_jacobians_and_hessians(case, backend):
     (batched,) = torch.autograd.grad(y, x, torch.eye(len(y)).to(y), is_grads_batched=True)
     assert_close(torch.tensordot(u, batched, 1), pulled)
     pushed = torch.tensordot(batched, v, x.ndim)
-    with unforced():
-        assert_close(func.jacrev(function)(x), batched)
-        assert_close(func.jacfwd(function)(x), batched)
-        assert_close(func.jvp(function, (x,), (v,))[1], pushed)
-        assert_close(torch.tensordot(func.hessian(lambda x: function(x).square().sum())(x), v, x.ndim), curved)
-        with forward_ad.dual_level():
-            assert_close(forward_ad.unpack_dual(function(forward_ad.make_dual(x, v))).tangent, pushed)
+    assert_close(func.jacrev(function)(x), batched)
+    assert_close(func.jacfwd(function)(x), batched)
+    assert_close(func.jvp(function, (x,), (v,))[1], pushed)
+    assert_close(torch.tensordot(func.hessian(lambda x: function(x).square().sum())(x), v, x.ndim), curved)
+    with forward_ad.dual_level():
+        assert_close(forward_ad.unpack_dual(function(forward_ad.make_dual(x, v))).tangent, pushed)

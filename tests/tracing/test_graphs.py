@@ -8,7 +8,6 @@ from torch.testing import assert_close
 
 import equifuse
 from equifuse import Batch, EdgeIndex, Index, ScalarLayout, Scalars, Species, lorentz, o3, parameter, stored, trace
-from equifuse.program.registry import PROGRAMS
 from equifuse.tracing.tape import Run
 from equifuse.tracing.tracer import record
 
@@ -100,7 +99,7 @@ def assert_plain(block, inputs):
 
 def programs(block):
     _, tape = record(block, block.equation(), dict(block.layouts))
-    return [PROGRAMS[step.program] for step in tape.steps if isinstance(step, Run)]
+    return [step.program.program for step in tape.steps if isinstance(step, Run)]
 
 
 def block_of(equation, **layouts):

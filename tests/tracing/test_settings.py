@@ -16,7 +16,7 @@ from torch.testing import assert_close
 
 import equifuse
 from equifuse import ScalarLayout, Scalars, o3, parameter, trace
-from equifuse.program.registry import PROGRAMS
+from equifuse.program import registry
 from tests.runtime.test_mistakes import block
 
 GAIN = 1.0
@@ -168,12 +168,12 @@ def test_a_childs_buffer_is_never_baked_in():
 def test_a_scheduled_dropout_rate_builds_no_program():
     model, x = equifuse.Sequential(o3.Dropout("3x0e", 0.1)), torch.randn(40, 3)
     model(x)
-    before = len(PROGRAMS)
+    before = set(registry._KEYS)
     for model[0].p in (0.2, 0.3, 0.4):
         with torch.random.fork_rng():
             expected = nn.functional.dropout(x, model[0].p)
         assert_close(model(x), expected)
-    assert len(PROGRAMS) == before
+    assert set(registry._KEYS) <= before
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.float16, 1e-2)])
@@ -189,15 +189,15 @@ def test_any_scheduled_number_builds_no_program(dtype, tolerance, backend):
 
     module = block(equation, o3.Layout("1o"), dense=nn.Linear(1, 1), one=nn.Parameter(torch.ones(())))
     nn.init.ones_(module.dense.weight), nn.init.ones_(module.dense.bias)
-    x, counts = torch.randn(4, 3).to(dtype).requires_grad_(), []
+    x, names = torch.randn(4, 3).to(dtype).requires_grad_(), []
     for module.t in (0.6, 0.65, 0.7, 0.75, 0.8, 0.85):
         y, exact = module.to(dtype)(x), x.detach().double().requires_grad_()
         got = y, *torch.autograd.grad(y.sum(), x)
         expected = plain(module.double(), exact)
         expected = expected, *torch.autograd.grad(expected.sum(), exact)
         assert_close(got, expected, rtol=tolerance, atol=tolerance, check_dtype=False)
-        counts.append(len(PROGRAMS))
-    assert len(set(counts[2:])) == 1
+        names.append(set(registry._KEYS))
+    assert names[-1] <= names[2]
 
 
 def test_a_number_that_changed_once_stays_in_the_program():

@@ -16,7 +16,6 @@ from equifuse.pipeline.loader import load_with_lines
 from equifuse.pipeline.module import Pipeline, Slots, gather, store
 from equifuse.pipeline.specs import MultivectorSpec, Spec, describe, layouts_of
 from equifuse.pipeline.wiring import Stage, Wiring
-from equifuse.program.registry import PROGRAMS
 from equifuse.runtime.choice import backend
 from equifuse.testing import equivariance_error
 from equifuse.tracing.tape import Run
@@ -96,7 +95,7 @@ def _multiply_adds(pipeline: Pipeline, position: int) -> int:
     equation = pipeline.transforms.equation(position)
     assert equation is not None
     _, tape = record(pipeline, equation, dict(equation.layouts or {}))
-    return sum(PROGRAMS[step.program].multiply_adds for step in tape.steps if isinstance(step, Run))
+    return sum(step.program.program.multiply_adds for step in tape.steps if isinstance(step, Run))
 
 
 def _measure(pipeline: Pipeline, position: int, tolerance: float) -> tuple[float | None, tuple[str, str] | None]:

@@ -11,7 +11,6 @@ from equifuse.pipeline.module import Pipeline, Slots, gather, store, trace_stage
 from equifuse.pipeline.specs import width_of
 from equifuse.pipeline.wiring import Stage, Wiring
 from equifuse.program.ops import Read
-from equifuse.program.registry import PROGRAMS
 from equifuse.tracing.rules import Equation
 from equifuse.tracing.tape import Run
 from equifuse.tracing.tracer import record
@@ -47,7 +46,7 @@ def find_waste(pipeline: Pipeline) -> list[Waste]:
         Read(source, x.op.start)
         for step in tape.steps
         if isinstance(step, Run)
-        for x in PROGRAMS[step.program].values
+        for x in step.program.program.values
         if isinstance(x.op, Read) and isinstance(source := step.sources[x.op.argument], int)
     }
     return [*_zero_outputs(pipeline, slots), *_unread_inputs(wiring, read), *_unused_stages(wiring)]

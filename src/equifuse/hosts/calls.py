@@ -10,9 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from equifuse import modes
 from equifuse.hosts.adapter import NOT_UNDERSTOOD, ChildError, assumptions, tree, trusted_equations
 from equifuse.runtime import checks, choice, graphs
-from equifuse.runtime.call import Shapes, play, shortcut
+from equifuse.runtime.binding import FLOATS, describe
+from equifuse.runtime.call import Shapes, derived
+from equifuse.runtime.play import play
 from equifuse.tracing.guard import Guard, memo_of
 from equifuse.tracing.tape import Call, Parameter, Run, Tape
 from equifuse.tracing.tracer import record
@@ -38,7 +41,6 @@ def plan(module: Any, shapes: Shapes) -> Plan:
         new = Plan(obstacle=str(error))
     guard = Guard(module, tree(module), (), assumptions(module))
     memo.remember(shapes, guard, new)
-    memo["newest"] = [(guard, new.tapes)]
     return new
 
 
@@ -62,7 +64,8 @@ def _tensors(module: nn.Module, tapes: Sequence[Tape]) -> Iterator[tuple[dict[st
     for source in (x for tape in tapes for step in tape.steps if isinstance(step, Run) for x in step.sources):
         if isinstance(source, Parameter):
             owner = module.get_submodule(".".join(source.path))
-            yield owner._buffers if source.name in owner._buffers else owner._parameters, source.name, source.shape
+            holder = next((table for table in (owner._buffers, vars(owner)) if source.name in table), owner._parameters)
+            yield holder, source.name, source.shape
 
 
 def _tapes_in(module: Any, shapes: Shapes, dtype: torch.dtype, device: torch.device) -> tuple[Tape, ...]:
@@ -77,39 +80,72 @@ def _tapes_in(module: Any, shapes: Shapes, dtype: torch.dtype, device: torch.dev
 
 def tapes_for(module: Any, inputs: Sequence[Any]) -> tuple[Tape, ...]:
     """The tapes that compute this call. There are none where the host would promote, broadcast, cast or raise."""
-    first = inputs[0]
-    if not isinstance(first, Tensor) or first.dtype not in checks.FLOATS or checks.is_autocast(first):
+    floats = [x for x in inputs if isinstance(x, Tensor) and x.dtype in FLOATS]
+    if not floats or modes.is_autocast(floats[0].device.type):
         return ()
-    # Exporting lgatr's own code would leave fake tensors in its caches, which fused calls have not filled.
-    if not (runs_kernels(first) or torch.compiler._is_exporting_flag):
-        return ()
-    dtype, device = first.dtype, first.device
-    for x, rank in zip(inputs, module.ranks, strict=True):
-        if x is not None and not (_is_dense(x) and (x.dtype is dtype or not rank) and x.device == device):
-            return ()
-    shapes = tuple([checks.trailing_shape("", "", rank, x) for rank, x in zip(module.ranks, inputs, strict=True)])
     if is_dynamo_compiling():
-        from equifuse.runtime import dynamo
+        return _decided(module, inputs, floats[0])[1]
+    # A call like the last one gets the same answer, while the module and its tensors are as they were.
+    memo = memo_of(module)
+    if (last := memo.recall("last call", module)) and last.description == _description(inputs, last.plan):
+        return last.plan.tapes
+    shapes, tapes = _decided(module, inputs, floats[0])
+    if tapes and (description := _description(inputs, chosen := plan(module, shapes))):
+        memo["last call"] = [(guard, _Answer(description, chosen)) for guard, known in memo[shapes] if known is chosen]
+    return tapes
 
-        tapes = dynamo.derived(_tapes_in, module, shapes, dtype, device)
-    else:
-        tapes = _tapes_in(module, shapes, dtype, device)
-    if not tapes or not checks.all_fit(tapes[0].inputs, inputs):
-        return ()
-    if tapes[0].is_graph:
+
+class _Answer(NamedTuple):
+    description: list[Any]
+    plan: Plan
+
+
+def _description(inputs: Sequence[Any], chosen: Plan) -> list[Any] | None:
+    """All that a decision reads besides the module's attributes, or ``None`` if that is more than plain data."""
+    tensors = [*inputs, *[table.get(name) for table, name, _ in chosen.tensors]]
+    described: list[Any] = []
+    for x in tensors:
+        if not isinstance(x, Tensor):
+            described.append(type(x))
+        elif type(x) in modes.PLAIN and not x.is_nested:
+            described.append(describe(x))
+        else:
+            return None
+    return [choice.thread.forced, *described] if modes.is_quiet() else None
+
+
+def _decided(module: Any, inputs: Sequence[Any], first: Tensor) -> tuple[Shapes, tuple[Tape, ...]]:
+    # Exporting lgatr's own code would leave fake tensors in its caches, which fused calls have not filled.
+    if not (runs_kernels(first) or modes.is_exporting()):
+        return (), ()
+    dtype, device = first.dtype, first.device
+    if not all(x is None or (_is_dense(x) and x.device == device) for x in inputs):
+        return (), ()
+    shapes = tuple([checks.trailing_shape("", "", rank, x) for rank, x in zip(module.ranks, inputs, strict=True)])
+    tapes = derived(_tapes_in, module, shapes, dtype, device)
+    return shapes, tapes if tapes and _fit(module, tapes[0], inputs, dtype) else ()
+
+
+def _fit(module: Any, tape: Tape, inputs: Sequence[Any], dtype: torch.dtype) -> bool:
+    if not checks.all_fit(tape.inputs, inputs):
+        return False
+    given = [(e, x) for e, x in zip(tape.inputs, inputs, strict=True) if e is not None]
+    if any(e.into is None and x.dtype is not dtype for e, x in given):
+        return False
+    if tape.is_graph:
         try:
-            graphs.check(tapes[0], list(inputs))
+            graphs.check(tape, list(inputs))
         except (TypeError, ValueError):
-            return ()
-        return tapes
-    rows = [tuple(x.shape)[: -len(e.shape)] for x, e in zip(inputs, tapes[0].inputs, strict=True) if e and e.per_row]
-    return tapes if rows[1:] == rows[:-1] or (module.broadcasts and _broadcast(rows)) else ()
+            return False
+        return True
+    rows = [tuple(x.shape)[: -len(e.shape)] for e, x in given if e.per_row]
+    return rows[1:] == rows[:-1] or (module.broadcasts and _broadcast(rows))
 
 
 def runs_kernels(x: Tensor) -> bool:
-    """Where the runtime would interpret a program, the host's own operators are as good, unless that is forced."""
-    backend, reason = choice.choose([x])
-    return backend != "torch" or reason == "it is forced"
+    """Where a program would be standard operators, the host's own are as good, unless that is forced."""
+    backend, _ = choice.choose([x])
+    return choice.thread.forced is not None or choice.generates_code(backend)
 
 
 def _broadcast(shapes: Sequence[tuple[int, ...]]) -> bool:
@@ -125,13 +161,9 @@ def run(module: Any, stock: Any, *inputs: Any) -> Any:
     """A call of a module with one equation. ``stock`` is the host's ``forward``."""
     if module.draws and not module.training:  # The host hands its inputs back, where a program would copy them.
         return stock(*inputs)
-    # What a CPU kernel takes as it is needs none of the checks below.
-    if not is_dynamo_compiling() and getattr(inputs[0], "is_cpu", False) and not torch.is_autocast_enabled("cpu"):
-        tapes = memo_of(module).recall("newest", module)
-        if tapes and (result := shortcut(module, tapes[0], inputs)) is not None:
-            return result
     tapes = tapes_for(module, inputs)
-    return play(module, tapes[0], inputs) if tapes else stock(*inputs)
+    # A host's layer saves copies of its inputs, so that its users may write `h += layer(h)`.
+    return play(module, tapes[0], inputs, copies=True) if tapes else stock(*inputs)
 
 
 def attempt(module: Any, *inputs: Any) -> Any:

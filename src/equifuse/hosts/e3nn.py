@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import is_functorch_wrapped_tensor
 
+from equifuse import modes
 from equifuse.hosts.adapter import Adapter, adapts, known, plain
 from equifuse.hosts.calls import run
 from equifuse.o3.activations import activate_terms, rescaled
@@ -94,7 +94,7 @@ def _sign_source(product: Any) -> Callable[[], Signs]:
 
     def current() -> Signs:
         tables = reader.tables(children["_compiled_main_left_right"]._buffers)
-        is_plain = all(type(x) is Tensor and not is_functorch_wrapped_tensor(x) for x in tables)
+        is_plain = all(type(x) is Tensor and not modes.is_wrapped(x) for x in tables)
         return reader.signs(tables) if is_plain else {}
 
     return current

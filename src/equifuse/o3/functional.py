@@ -6,10 +6,11 @@ from functools import lru_cache
 
 from torch import Tensor
 
+from equifuse.modes import constant_when_compiled
 from equifuse.o3.features import SIZES, Features, Layout
 from equifuse.o3.irreps import Irreps, IrrepsLike, as_irreps
 from equifuse.program.value import fill
-from equifuse.runtime.call import call, constant_when_compiled
+from equifuse.runtime.call import call
 from equifuse.tracing.features import ScalarLayout
 from equifuse.tracing.options import check_choice
 from equifuse.tracing.rules import Equation, Traceable

@@ -14,7 +14,8 @@ from equifuse.pipeline.errors import unknown
 from equifuse.pipeline.specs import Spec
 from equifuse.pipeline.wiring import Part, Stage, Wiring
 from equifuse.runtime import checks
-from equifuse.runtime.call import call, replay
+from equifuse.runtime.call import call, derived, known_tape
+from equifuse.runtime.play import play
 from equifuse.tracing.features import Features
 from equifuse.tracing.guard import MEMO, Guard, memo_of
 from equifuse.tracing.rules import Equation, Traceable, equation_of, is_fusable
@@ -84,20 +85,13 @@ class Pipeline(nn.Module):
     def forward(self, /, *inputs: Any, **named: Any) -> dict[str, Any]:
         wiring = self.wiring
         stages: Any = self._modules["transforms"]  # Attribute access to a submodule takes a microsecond.
-        if is_dynamo_compiling():
-            from equifuse.runtime import dynamo
-
-            steps = dynamo.derived(_steps, self) or [Step((i,), False) for i in wiring.whole]
-        else:
-            # A small batch takes some 20 µs, so the usual pipeline goes straight to its one program.
-            if len(inputs) + len(named) == wiring.direct:
-                x = inputs[0] if inputs else named.get(wiring.sole)
-                results = replay(stages, x if type(x) is tuple else (x,), wiring.whole)
-                if results is not NotImplemented:
-                    if wiring.lone:
-                        return {wiring.lone: results}
-                    return {name: results[place] for name, place in wiring.picks}
-            steps = _steps(self)
+        if not is_dynamo_compiling() and len(inputs) + len(named) == wiring.direct:
+            x = inputs[0] if inputs else named.get(wiring.sole)
+            given = x if type(x) is tuple else (x,)
+            if tape := known_tape(stages, given, wiring.whole):  # The whole is one program, as in an earlier call.
+                results = play(stages, tape, given)
+                return {wiring.lone: results} if wiring.lone else {name: results[i] for name, i in wiring.picks}
+        steps = derived(_steps, self) or [Step((i,), False) for i in wiring.whole]
         slots = _bind(wiring, inputs, named)
         for part, fused, reads, writes in steps:
             # One program would broadcast its inputs against each other, which no single stage may have asked for.

@@ -1,4 +1,4 @@
-"""Reverse-mode differentiation, from a program to a program. Applied again, it gives any order."""
+"""Differentiation, from a program to a program. Applied again, it gives any order."""
 
 from __future__ import annotations
 
@@ -51,6 +51,15 @@ def backward(program: Program, wanted: Sequence[int], given: Sequence[int]) -> P
 
     arguments = program.arguments + tuple(program.outputs[i].argument for i in given)
     return Program(arguments, tuple(map(gradient, wanted)))
+
+
+def forward(program: Program, given: Sequence[int]) -> Program:
+    """The program from the arguments, the outputs' cotangents and the tangents ``given``, to the outputs' tangents.
+
+    A backward program is linear in its cotangents, and this is its transpose. So it reads none of them.
+    """
+    first, count = len(program.arguments), len(program.outputs)
+    return backward(backward(program, given, range(count)), range(first, first + count), range(len(given)))
 
 
 def _seeds(output: Rows | Total, position: int) -> list[tuple[Value, Value]]:

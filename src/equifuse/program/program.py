@@ -145,12 +145,19 @@ class Program:
         return [x.shape_at(direct if x.index is None else leading[x.index]) for x in self.arguments + self.results]
 
     def restricted(self, kept: Sequence[int]) -> Program:
-        """The same per-row outputs, from only the arguments at the positions ``kept``, in that order."""
+        """The same outputs, from only the arguments at the positions ``kept``, in that order."""
         position: dict[Any, Any] = {None: None, **{old: new for new, old in enumerate(kept)}}
 
+        def moved_choice(view: View) -> View:
+            return replace(view, choice=view.choice and view.choice._replace(argument=position[view.choice.argument]))
+
         def moved_view(view: View) -> View:
-            choice = view.choice and view.choice._replace(argument=position[view.choice.argument])
-            return replace(view, argument=position[view.argument], choice=choice)
+            return replace(moved_choice(view), argument=position[view.argument])
+
+        def moved_output(y: Rows | Total) -> Rows | Total:
+            if isinstance(y, Rows):
+                return Rows(y.shape, tuple(moved[x] for x in y.values), position[y.index])
+            return Total(y.shape, tuple(Outer(moved_choice(t.matrix), moved[t.a], moved[t.b]) for t in y.terms))
 
         moved: dict[Value, Value] = {}
         for x in self.values:
@@ -163,8 +170,7 @@ class Program:
                 op = Mix(moved_view(op.matrix))
             moved[x] = node(op, [moved[arg] for arg in x.args], *x.shape)
         arguments = tuple(replace(self.arguments[i], index=position[self.arguments[i].index]) for i in kept)
-        outputs = [Rows(y.shape, tuple(moved[x] for x in y.values), position[y.argument.index]) for y in self.outputs]
-        return Program(arguments, tuple(outputs))
+        return Program(arguments, tuple(map(moved_output, self.outputs)))
 
     @cached_property
     def results(self) -> tuple[Argument, ...]:

@@ -1,35 +1,135 @@
 """Programs by name, so that compiled graphs can refer to them with a string.
 
-A derivative's name spells out how it is derived, ``<digest>/<wanted>:<given>``. A cached backward graph therefore
-works in a process that has traced only the forward program.
+A derivative's name spells out how it is derived, ``<digest>/<wanted>:<given>`` or in forward mode ``<digest>/<given>``.
+A cached backward graph therefore works in a process that has traced only the forward program.
 """
 
 from __future__ import annotations
 
-from functools import cache
+from collections import deque
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
-from equifuse.program.derive import backward
-from equifuse.program.program import Program
+from equifuse.program import derive
+from equifuse.program.program import Program, Total
 
-
-class _Programs(dict[str, Program]):
-    def __missing__(self, key: str) -> Program:
-        parent, _, step = key.rpartition("/")
-        if not parent:
-            raise LookupError(f"No equifuse block in this process has traced the program {key}. Use torch.export.")
-        wanted, given = ([i for i, flag in enumerate(flags) if flag == "1"] for flags in step.split(":"))
-        return self.setdefault(key, backward(self[parent], wanted, given))
+Flags = tuple[bool, ...]
 
 
-PROGRAMS = _Programs()
+class Key(str):
+    """A program's name. The program, its derivatives and its kernels live for as long as this object does."""
+
+    program: Program
+    derivatives: dict[tuple[Flags | None, Flags], Derivative | None]
+    saved: dict[Flags, tuple[int, ...]]
+    kernels: dict[Any, Any]  # These two are filled by the runtime.
+    bindings: dict[Any, Any]
 
 
-def register(program: Program) -> str:
-    PROGRAMS.setdefault(program.digest, program)
-    return program.digest
+class Derivative(NamedTuple):
+    key: Key
+    taken: tuple[int, ...]  # Its arguments, as positions in the program's own, followed by the given seeds.
+    results: tuple[int, ...]  # The positions of the arguments, or of the outputs, whose derivatives it gives.
 
 
-@cache
-def derivative(key: str, wanted: tuple[bool, ...], given: tuple[bool, ...]) -> str:
-    """The name of the backward program for the arguments ``wanted``, from the cotangents of the outputs ``given``."""
-    return f"{key}/{''.join(['01'[flag] for flag in wanted])}:{''.join(['01'[flag] for flag in given])}"
+_KEYS: WeakValueDictionary[str, Key] = WeakValueDictionary()
+_RECENT: deque[Key] = deque(maxlen=256)  # So that a model which is built again finds its kernels.
+_PINNED: dict[str, Key] = {}
+
+
+def register(program: Program) -> Key:
+    key = _key(program.digest, program)
+    _RECENT.append(key)
+    return key
+
+
+def pin(key: Key) -> str:
+    """The bare name, for a recorded graph. Nothing tells when that graph is gone, so the program stays."""
+    _PINNED[name := str(key)] = key
+    return name
+
+
+def find(name: str) -> Key:
+    if (key := _PINNED.get(name) or _KEYS.get(name)) is not None:
+        return key
+    parent, _, step = name.rpartition("/")
+    if not parent:
+        raise LookupError(f"No equifuse block in this process has traced the program {name}. Use torch.export.")
+    flags = [tuple(digit == "1" for digit in digits) for digits in step.split(":")]
+    derived = backward(find(parent), *flags) if len(flags) == 2 else forward(find(parent), *flags)
+    assert derived is not None
+    return derived.key
+
+
+def backward(key: Key, wanted: Flags, given: Flags) -> Derivative | None:
+    """The gradients of the arguments ``wanted``, from the cotangents of the outputs ``given``.
+
+    As in PyTorch, an argument that feeds only other outputs gets none. One that feeds no output at all gets zeros,
+    since data-parallel training waits for every parameter. ``None`` if no gradient is left.
+    """
+    if (wanted, given) not in key.derivatives:
+        program = key.program
+        idle = program.used - Program(program.arguments, tuple(compress(program.outputs, given))).used
+        reached = tuple(flag and i not in idle for i, flag in enumerate(wanted))
+        derived = None
+        if any(reached) and any(given):
+            whole = derive.backward(program, _positions(reached), _positions(given))
+            name = f"{key}/{_spelled(reached)}:{_spelled(given)}"
+            derived = _trimmed(name, whole, sum(given), _positions(reached))
+        key.derivatives[wanted, given] = derived
+    return key.derivatives[wanted, given]
+
+
+def forward(key: Key, given: Flags) -> Derivative:
+    """The tangents of all outputs, from those of the arguments ``given``."""
+    if (derived := key.derivatives.get((None, given))) is None:
+        whole = derive.forward(key.program, _positions(given))
+        derived = _trimmed(f"{key}/{_spelled(given)}", whole, sum(given), tuple(range(len(whole.outputs))))
+        # The caller offers the arguments and the tangents, with no cotangents between them.
+        taken = tuple(i if i < len(given) else i - len(whole.outputs) for i in derived.taken)
+        derived = derived._replace(taken=taken)
+        key.derivatives[None, given] = derived
+    return derived
+
+
+def saved(key: Key, wanted: Flags) -> tuple[int, ...]:
+    """The arguments that a backward pass may take, if it wants some of these gradients."""
+    if wanted not in key.saved:
+        program = key.program
+        fullest = backward(key, wanted, (True,) * len(program.outputs))
+        taken = {i for i in fullest.taken if i < len(wanted)} if fullest else set()
+        # With fewer cotangents, these may be all that counts the rows.
+        taken |= {*program.indices, *program.counters.values()}
+        if any(isinstance(output, Total) for output in program.outputs):
+            taken.add(program.first_row_argument)
+        key.saved[wanted] = tuple(sorted(taken))
+    return key.saved[wanted]
+
+
+def _key(name: str, program: Program) -> Key:
+    key = Key(name)
+    key.program, key.derivatives, key.saved, key.kernels, key.bindings = program, {}, {}, {}, {}
+    return _KEYS.setdefault(name, key)
+
+
+def _trimmed(name: str, program: Program, seeds: int, results: tuple[int, ...]) -> Derivative:
+    """A derived program without the arguments that it neither reads nor needs to count rows."""
+    arguments = program.arguments
+    kept = {*program.used, *range(len(arguments) - seeds, len(arguments))}
+    counted = {arguments[i].index for i in kept}
+    kept |= {counter for index, counter in program.counters.items() if index in kept - counted}
+    kept |= {index for index in counted if index is not None}
+    if not any(arguments[i].per_row and arguments[i].index is None for i in kept):
+        kept.add(program.first_row_argument)
+    taken = tuple(sorted(kept, key=lambda i: (arguments[i].is_index, i)))
+    return Derivative(_key(name, program.restricted(taken)), taken, results)
+
+
+def _positions(flags: Sequence[bool]) -> tuple[int, ...]:
+    return tuple(compress(range(len(flags)), flags))
+
+
+def _spelled(flags: Flags) -> str:
+    return "".join("01"[flag] for flag in flags)

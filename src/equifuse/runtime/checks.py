@@ -9,15 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from equifuse.program.program import Program
+from equifuse import modes
+from equifuse.runtime.binding import FLOATS
 from equifuse.tracing.features import Features, Layout, SharedLayout
 from equifuse.tracing.rules import trimmed
 from equifuse.tracing.tape import Expected
 
-FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
-
-def bind(owner: str, names: Collection[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+def in_order(owner: str, names: Collection[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
     """One input for each name, by position or keyword. Those left out are ``None``."""
     args = trimmed(args, len(names))
     later = list(names)[len(args) :]
@@ -68,21 +67,6 @@ def all_fit(expected: Sequence[Expected | None], inputs: Sequence[Any]) -> bool:
     return True
 
 
-def verify(program: Program, tensors: Sequence[Tensor]) -> None:
-    """For tensors that no module call has just checked: those of a recorded graph, or those saved for backward."""
-    if len(tensors) != len(program.arguments):
-        raise ValueError(f"The program takes {len(program.arguments)} tensors, but got {len(tensors)}.")
-    floats, device = tensors[0].dtype, tensors[0].device
-    shapes = program.shapes([x.shape for x in tensors])
-    for argument, shape, x in zip(program.arguments, shapes, tensors, strict=False):
-        dtype = torch.int64 if argument.is_index else floats
-        if x.shape != shape or x.dtype is not dtype or x.device != device or floats not in FLOATS:
-            raise ValueError(
-                f"An equifuse program expects a tensor of shape {shape} ({dtype}, {device}), but "
-                f"got {tuple(x.shape)} ({x.dtype}, {x.device}). Was a tensor changed since it was traced or saved?"
-            )
-
-
 def misfit(owner: str, expected: Expected, x: Any) -> ValueError:
     got = tuple(x.shape) if isinstance(x, Tensor) else None if x is None else type(x).__name__
     meaning = f" for {expected.meaning}" if expected.meaning else ""
@@ -91,32 +75,30 @@ def misfit(owner: str, expected: Expected, x: Any) -> ValueError:
 
 
 def unify(owner: str, names: Sequence[str], tensors: Sequence[Tensor], indices: Sequence[int]) -> list[Tensor]:
-    """The tensors of a program as it takes them: indices in int64, and the others in one dtype."""
-    values = [i for i in range(len(tensors)) if i not in indices]
-    unified = _unify(owner, [names[i] for i in values], [tensors[i] for i in values])
+    """The tensors of a program, on one device and, but for its indices, in one dtype."""
+    first = tensors[0]
+    for name, x in zip(names, tensors, strict=True):
+        if x.device != first.device:
+            got = f"{first.device} and {x.device}"
+            raise ValueError(f"{owner} expects {names[0]} and {name} on one device, but got {got}.")
+    floats = [i for i in range(len(tensors)) if i not in indices]
+    unified = _in_one_dtype(owner, [names[i] for i in floats], [tensors[i] for i in floats])
     for i in indices:
-        if tensors[i].dtype not in (torch.int32, torch.int64):
-            raise TypeError(f"{owner} expects {names[i]} to be int32 or int64, but got {tensors[i].dtype}.")
-        if tensors[i].device != tensors[0].device:
-            got = f"{tensors[0].device} and {tensors[i].device}"
-            raise ValueError(f"{owner} expects {names[0]} and {names[i]} on one device, but got {got}.")
-        unified.insert(i, tensors[i].long())
+        unified.insert(i, tensors[i])
     return unified
 
 
-def _unify(owner: str, names: Sequence[str], tensors: Sequence[Tensor]) -> list[Tensor]:
-    """For tensors that differ in dtype or device: under autocast their common dtype, float32 or better; or an error."""
+def _in_one_dtype(owner: str, names: Sequence[str], tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Where dtypes differ: under autocast their common one, float32 or better; or an error."""
     first = tensors[0]
+    if first.dtype in FLOATS and all(x.dtype is first.dtype for x in tensors):
+        return list(tensors)
     if first.dtype in FLOATS:  # As in PyTorch's own promotion, a lone number takes the call's dtype.
         tensors = [x if x.ndim else x.to(first.dtype) for x in tensors]
     for name, x in zip(names, tensors, strict=True):
         if x.dtype not in FLOATS:
             raise TypeError(f"{owner} expects {name} to be float16, bfloat16, float32 or float64, but got {x.dtype}.")
-        if x.device != first.device:
-            raise ValueError(
-                f"{owner} expects {names[0]} and {name} on one device, but got {first.device} and {x.device}."
-            )
-    if is_autocast(first):
+    if modes.is_autocast(first.device.type):
         common = torch.float64 if any(x.dtype == torch.float64 for x in tensors) else torch.float32
         return [x.to(common) for x in tensors]
     for name, x in zip(names, tensors, strict=True):
@@ -128,23 +110,21 @@ def _unify(owner: str, names: Sequence[str], tensors: Sequence[Tensor]) -> list[
     return list(tensors)
 
 
-def is_autocast(x: Tensor) -> bool:
-    return torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
-
-
 def broadcast_rows(owner: str, expected: Sequence[Expected | None], tensors: list[Any]) -> None:
-    """Expand in place the per-row inputs to their common leading axes."""
-    leading = [tuple(tensors[i].shape)[: -len(e.shape)] for i, e in enumerate(expected) if e is not None and e.per_row]
+    """Expand in place the per-row inputs to their common leading axes. One with no channels has no say in them."""
+    rows = [(i, e) for i, e in enumerate(expected) if e is not None and e.per_row]
+    leading = [tuple(tensors[i].shape)[: -len(e.shape)] for i, e in rows]
     if leading[1:] == leading[:-1]:
         return
-    rows = [(i, e) for i, e in enumerate(expected) if e is not None and e.per_row]
+    filled = [axes for axes, (_, e) in zip(leading, rows, strict=True) if 0 not in e.shape]
     try:
-        common = torch.broadcast_shapes(*leading)
+        common = torch.broadcast_shapes(*(filled or leading))
     except RuntimeError:
         got = " and ".join(f"{e.name} of shape {tuple(tensors[i].shape)}" for i, e in rows)
         raise ValueError(f"{owner} expects leading axes that broadcast, but got {got}.") from None
     for i, e in rows:
-        tensors[i] = tensors[i].expand((*common, *e.shape))
+        shape = (*common, *e.shape)
+        tensors[i] = tensors[i].reshape(shape) if 0 in e.shape else tensors[i].expand(shape)
 
 
 def _pattern(shape: Sequence[int | None], per_row: bool) -> str:

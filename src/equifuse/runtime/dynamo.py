@@ -13,21 +13,14 @@ from typing import Any
 import torch
 from torch import nn
 from torch._dynamo.comptime import ComptimeContext, comptime
-from torch._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo.guards import GuardBuilder, _get_closure_vars, get_verbose_code_parts, install_guard
 from torch._dynamo.source import LocalSource, NNModuleSource
-from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.variables.builder import SourcelessBuilder
 
-from equifuse.runtime import call, choice, execute
+from equifuse.program import registry
+from equifuse.runtime import choice, execute
 
-# Dynamo need not read the interpreter: the next stage of the compiler records the operators that it runs.
-torch.compiler.allow_in_graph(execute.interpret)
-
-# After a graph break these run eagerly. Dynamo would else try to compile each function under them, down to LLVM.
-_EAGER = (call.replay, call._new_tape, call.play, call._play_steps, execute._Fused.backward)
-for _function in _EAGER:
-    set_code_exec_strategy(_function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+torch.compiler.allow_in_graph(execute.run_named)
 
 
 def derived(function: Callable[..., Any], module: nn.Module, *arguments: Any, guarded: bool = True) -> Any:
@@ -59,7 +52,7 @@ def _evaluate(context: ComptimeContext) -> None:
         except Exception:  # The eager call raises it again, with its own type and message.
             return None
 
-    result = evaluate(variable.value)
+    result = _pinned(evaluate(variable.value))
     tx.symbolic_locals["result"] = SourcelessBuilder.create(tx, result)
     if result is not None and not tx.symbolic_locals["guarded"].as_python_constant():
         return
@@ -74,6 +67,15 @@ def _evaluate(context: ComptimeContext) -> None:
     source = variable.source.base if isinstance(variable.source, NNModuleSource) else variable.source
     if isinstance(source, LocalSource) and source.local_name == "self":
         install_guard(source.make_guard(GuardBuilder.ID_MATCH))
+
+
+def _pinned(x: Any) -> Any:
+    """Nested tuples, with the bare name in the place of each program's key."""
+    if isinstance(x, registry.Key):
+        return registry.pin(x)
+    if not isinstance(x, tuple):
+        return x
+    return getattr(x, "_make", tuple)(map(_pinned, x))
 
 
 def _has_pending_change(effects: Any, root: nn.Module) -> bool:

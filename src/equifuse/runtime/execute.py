@@ -1,131 +1,147 @@
-"""Runs a program on tensors, differentiably to any order.
+"""Runs a program on bound tensors, differentiably to any order and under any transform.
 
-An ``autograd.Function`` saves only the arguments, and runs the derived program backward. Eager calls enter it directly,
-and recorded ones through the registered operator that ``torch.compile`` and ``make_fx`` need.
+An ``autograd.Function`` runs derived programs for both modes of differentiation. Eager calls enter it directly, and
+recorded ones through the registered operator that ``torch.compile`` and ``make_fx`` need.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import cache, partial
-from importlib import import_module
+from collections.abc import Sequence
+from functools import partial
 from operator import attrgetter
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
+from equifuse import modes
+from equifuse.program import registry
 from equifuse.program.program import Program
-from equifuse.program.registry import PROGRAMS, derivative
-from equifuse.runtime import checks, choice
+from equifuse.program.registry import Key
+from equifuse.runtime import choice
+from equifuse.runtime.batching import run_batch
+from equifuse.runtime.binding import Binding, bind, launch, refusal
 
-Runner = Callable[[Sequence[Tensor]], Sequence[Tensor]]
-
-_HALVES = (torch.float16, torch.bfloat16)
 _requires_grad = attrgetter("requires_grad")
-_will_execute, _is_batched = torch._C._will_engine_execute_node, torch._C._functorch.is_legacy_batchedtensor
 
 
-@cache
-def load(backend: str) -> ModuleType:
-    """A back end: a module with ``run(program, tensors)`` and ``kernel_count(program, dtype)``."""
-    return import_module(f"equifuse.backends.{backend}")
-
-
-def execute(key: str, backend: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """The outputs of a program on checked tensors of one dtype and device."""
-    if backend == "torch":
-        return interpret(key, tensors)
-    if choice.is_traced(tensors):
-        return torch.ops.equifuse.run(key, backend, list(tensors))
-    if torch.is_grad_enabled() and any(map(_requires_grad, tensors)):
-        return _Fused.apply((key, backend, partial(_launch, key, backend)), *tensors)
-    return _launch(key, backend, tensors)
-
-
-def execute_on_cpu(key: str, tensors: Sequence[Tensor]) -> Sequence[Tensor] | None:
-    """The same for tensors that nobody has checked, or ``None`` unless a CPU kernel takes them as they are."""
-    if not choice.is_plain_cpu(tensors) or (kernel := _cpu_kernel(key, tensors[0].dtype)) is None:
-        return None
-    try:
+def execute(binding: Binding, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The outputs of a program, on the tensors that were bound."""
+    if binding.is_direct:
         if torch.is_grad_enabled() and any(map(_requires_grad, tensors)):
-            return _apply_untransformed((key, "cpu", kernel), *tensors)
-        return kernel(tensors)
-    except (ValueError, RuntimeError):  # Its own checks, or PyTorch's for a tensor that has no strides.
-        return None
+            return _apply_directly(binding, *tensors)
+        return binding.kernel(tensors)
+    if not choice.generates_code(binding.backend):
+        return _as_operators(binding, tensors)
+    if modes.is_traced(tensors):
+        return torch.ops.equifuse.run(registry.pin(binding.key), binding.backend, list(tensors))
+    return _Fused.apply(binding, *tensors)
 
 
-@cache
-def _cpu_kernel(key: str, dtype: torch.dtype) -> Runner | None:
-    return load("cpu").kernel_for(PROGRAMS[key], dtype) if dtype in (torch.float32, torch.float64) else None
+def run(key: Key, backend: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Bind and execute, on the back end where a computation began if that is possible."""
+    return execute(_bound(key, backend, tensors), tensors)
 
 
-def interpret(key: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """The outputs of a program from ordinary operators, which PyTorch differentiates itself."""
+def run_named(name: str, backend: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """What Dynamo puts in its graph. The next stage of the compiler records the operators that this runs."""
+    return list(run(registry.find(name), backend, tensors))
+
+
+def _bound(key: Key, backend: str, tensors: Sequence[Tensor]) -> Binding:
+    if (binding := bind(key, tensors, backend)) is None:
+        raise refusal(key.program, tensors)
+    return binding
+
+
+def _as_operators(binding: Binding, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     # Two cases need the derived program. Autocast would narrow the products of PyTorch's own backward pass, and
     # `make_fx` would record that pass with detached intermediates, so that forces in its graph could not be trained.
-    recorded = is_in_torch_dispatch_mode() and not torch.compiler.is_compiling()
-    if (recorded or checks.is_autocast(tensors[0])) and choice.obstacle(tensors) is None:
-        return list(_Fused.apply((key, "torch", partial(_launch, key, "torch")), *tensors))
-    return _launch(key, "torch", tensors)
-
-
-def _launch(key: str, backend: str, tensors: Sequence[Tensor]) -> list[Tensor]:
-    run, dtype = load(backend).run, tensors[0].dtype
-    if dtype in _HALVES and backend != "triton":
-        return [y.to(dtype) for y in run(PROGRAMS[key], [x.float() if x.dtype is dtype else x for x in tensors])]
-    return run(PROGRAMS[key], tensors)
-
-
-def _verify_and_launch(key: str, backend: str, tensors: Sequence[Tensor]) -> list[Tensor]:
-    if backend != "cpu":  # Its kernels check every tensor themselves.
-        checks.verify(PROGRAMS[key], tensors)
-    return _launch(key, backend, tensors)
+    if (modes.is_recorded() or modes.is_autocast(tensors[0].device.type)) and modes.obstacle(tensors) is None:
+        return _Fused.apply(binding, *tensors)
+    return binding.kernel(tensors)
 
 
 class _Fused(torch.autograd.Function):
-    """Takes a program's key, its back end and a function that runs it; then the tensors."""
+    """Takes a binding, and then its tensors."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[str, str, Runner], *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.call = call
-        ctx.save_for_backward(*tensors)
+    def forward(binding: Binding, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(binding.kernel(tensors))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.binding = binding = inputs[0]
+        ctx.positions = registry.saved(binding.key, ctx.needs_input_grad[1:])
+        ctx.save_for_backward(*[inputs[1 + position] for position in ctx.positions])
         ctx.set_materialize_grads(False)
-        return tuple(call[2](tensors))
+        if not binding.is_direct:
+            ctx.save_for_forward(*inputs[1:])
 
     @staticmethod
+    @modes.never_a_frame
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        key, backend, _ = ctx.call
-        wanted = _awaited(PROGRAMS[key], ctx.next_functions)
-        given = [_in_memory(g) for g in cotangents if g is not None]
-        if not given or True not in wanted:
-            return (None,) * (1 + len(wanted))
-        key = derivative(key, tuple(wanted), tuple([g is not None for g in cotangents]))
-        tensors = (*ctx.saved_tensors, *given)
-        # Cotangents can be batched or dual even though the forward call saw plain tensors.
-        if any(map(_is_batched, given)):
-            backend = "torch"
-        if backend != "cpu" or (results := execute_on_cpu(key, tensors)) is None:
-            checks.verify(PROGRAMS[key], tensors)
-            results = execute(key, "torch" if choice.obstacle(given) else backend, tensors)
-        gradients = iter(results)
-        return None, *[next(gradients) if flag else None for flag in wanted]
+        key = ctx.binding.key
+        wanted = _awaited(key.program, ctx.next_functions)
+        gradients: list[Tensor | None] = [None] * len(wanted)
+        if derivative := registry.backward(key, wanted, tuple([g is not None for g in cotangents])):
+            arguments = gradients.copy()
+            for position, x in zip(ctx.positions, ctx.saved_tensors, strict=True):
+                arguments[position] = x
+            results = _differentiate(ctx.binding, derivative, arguments, cotangents)
+            for position, gradient in zip(derivative.results, results, strict=True):
+                gradients[position] = gradient
+        return None, *gradients
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
+        derivative = registry.forward(ctx.binding.key, tuple([t is not None for t in tangents]))
+        return tuple(_differentiate(ctx.binding, derivative, ctx.saved_tensors, tangents))
+
+    @staticmethod
+    def vmap(info: Any, axes: Sequence[int | None], binding: Binding, *tensors: Tensor) -> tuple[Any, int]:
+        moved = [x if axis is None else x.movedim(axis, 0) for x, axis in zip(tensors, axes[1:], strict=True)]
+        each = partial(run, binding.key, binding.backend)
+        return tuple(run_batch(binding.key.program, each, moved, [axis is not None for axis in axes[1:]])), 0
 
 
 # Past the Python half of `apply`, which only serves `torch.func`.
-_apply_untransformed = super(torch.autograd.Function, _Fused).apply
+_apply_directly = super(torch.autograd.Function, _Fused).apply
 
 
-def _in_memory(g: Tensor) -> Tensor:
+def _differentiate(
+    origin: Binding, derivative: registry.Derivative, arguments: Sequence[Any], seeds: Sequence[Tensor | None]
+) -> Sequence[Tensor]:
+    """Run a derived program. Its seeds can be batched or dual even though the call's own tensors were plain."""
+    given = [_in_memory(seed) for seed in seeds if seed is not None]
+    key, offered = derivative.key, [*arguments, *given]
+    tensors = [offered[position] for position in derivative.taken]
+    if any(map(modes.has_hidden_axis, given)):
+        return _run_hidden_batch(key, origin.backend, tensors)
+    binding = _bound(key, origin.backend, tensors)
+    if binding.is_direct and not origin.is_direct:  # This unwraps what a transform saved before it ended.
+        return _Fused.apply(binding, *tensors)
+    return execute(binding, tensors)
+
+
+def _run_hidden_batch(key: Key, backend: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    if modes.obstacle(tensors) or modes.is_transformed() or not choice.generates_code(backend):
+        return launch(key, choice.FALLBACK, tensors)
+    batched = list(map(modes.has_hidden_axis, tensors))
+    shown = [modes.without_hidden_axis(x) if flag else x for x, flag in zip(tensors, batched, strict=True)]
+    if any(map(modes.has_hidden_axis, shown)):
+        return launch(key, choice.FALLBACK, tensors)
+    return list(map(modes.with_hidden_axis, run_batch(key.program, partial(run, key, backend), shown, batched)))
+
+
+def _in_memory(seed: Tensor) -> Tensor:
     """A cotangent may be sparse, or a kind of zero tensor that holds no memory."""
-    if g._is_zerotensor():
-        return g.new_zeros(g.shape)
-    return g if g.layout is torch.strided else g.to_dense()
+    if modes.is_symbolic_zero(seed):
+        return seed.new_zeros(seed.shape)
+    return seed if seed.layout is torch.strided else seed.to_dense()
 
 
-def _awaited(program: Program, edges: Sequence[tuple[Any, int]]) -> list[bool]:
+def _awaited(program: Program, edges: Sequence[tuple[Any, int]]) -> tuple[bool, ...]:
     """The gradients that this backward pass may use. ``needs_input_grad`` holds for parameters even for forces.
 
     Asking about a leaf that ``autograd.grad`` returns raises, which takes 13 µs. So a lone edge is not asked about,
@@ -133,40 +149,43 @@ def _awaited(program: Program, edges: Sequence[tuple[Any, int]]) -> list[bool]:
     """
     nodes = [node for node, _ in edges]
     if nodes.count(None) == len(nodes) - 1:
-        return [node is not None for node in nodes]
+        return tuple([node is not None for node in nodes])
     wanted, all_shared = [], False
     for argument, node in zip(program.arguments, nodes, strict=True):
+        is_shared = argument.blocks is None
         try:
-            wanted.append(node is not None and ((all_shared and argument.blocks is None) or _will_execute(node)))
+            wanted.append(node is not None and ((all_shared and is_shared) or modes.will_execute(node)))
         except RuntimeError:
             wanted.append(True)
-            all_shared = all_shared or argument.blocks is None
-    return wanted
+            all_shared = all_shared or is_shared
+    return tuple(wanted)
 
 
-def _run_differentiably(keys: torch.DispatchKeySet, key: str, backend: str, tensors: Sequence[Tensor]) -> list[Tensor]:
-    # A compiled graph ends here, with nothing left to record. Going on through the dispatcher would cost 10 µs.
-    if backend == "cpu" and (results := execute_on_cpu(key, tensors)) is not None:
-        return list(results)
+def _operator(name: str, backend: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+    key = registry.find(name)
+    return list(_bound(key, backend, tensors).kernel(tensors))
 
-    def below_autograd(tensors: Sequence[Tensor]) -> list[Tensor]:
-        with torch._C._AutoDispatchBelowAutograd():
-            return torch.ops.equifuse.run.default.redispatch(
-                keys & torch._C._after_autograd_keyset, key, backend, list(tensors)
-            )
+
+def _differentiable_operator(keys: Any, name: str, backend: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+    binding = _bound(registry.find(name), backend, tensors)
+    if binding.is_direct:  # A compiled graph ends here. Going on through the dispatcher would cost 10 µs.
+        return list(execute(binding, tensors))
+
+    def onward(tensors: Sequence[Tensor]) -> list[Tensor]:
+        return modes.below_autograd(torch.ops.equifuse.run.default, keys, name, backend, list(tensors))
 
     if torch.is_grad_enabled() and any(map(_requires_grad, tensors)):
-        return list(_Fused.apply((key, backend, below_autograd), *tensors))
-    return below_autograd(tensors)
+        return list(_Fused.apply(Binding(binding.key, backend, binding.reason, onward, False), *tensors))
+    return onward(tensors)
 
 
-def _run_fake(key: str, backend: str, tensors: Sequence[Tensor]) -> list[Tensor]:
-    shapes = PROGRAMS[key].shapes([x.shape for x in tensors])
+def _fake_operator(name: str, backend: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+    shapes = registry.find(name).program.shapes([x.shape for x in tensors])
     return [tensors[0].new_empty(shape) for shape in shapes[len(tensors) :]]
 
 
 _LIBRARY = torch.library.Library("equifuse", "DEF")
 _LIBRARY.define("run(str key, str backend, Tensor[] tensors) -> Tensor[]", tags=[torch.Tag.pt2_compliant_tag])
-_LIBRARY.impl("run", _verify_and_launch, "CompositeExplicitAutograd")
-_LIBRARY.impl("run", _run_differentiably, "Autograd", with_keyset=True)
-torch.library.register_fake("equifuse::run", _run_fake, lib=_LIBRARY)
+_LIBRARY.impl("run", _operator, "CompositeExplicitAutograd")
+_LIBRARY.impl("run", _differentiable_operator, "Autograd", with_keyset=True)
+torch.library.register_fake("equifuse::run", _fake_operator, lib=_LIBRARY)

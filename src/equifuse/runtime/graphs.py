@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 
-from equifuse.runtime import checks, choice
+from equifuse import modes
+from equifuse.runtime import checks
 from equifuse.tracing.tape import Expected, Tape
 
 
@@ -78,7 +78,7 @@ def _largest(x: Tensor, index: Tensor, counter: Tensor) -> Tensor:
 def _dropout(like: Tensor, rank: int, width: int, probability: float) -> Tensor:
     """The mask that PyTorch's own dropout would draw, so that a seeded run keeps its numbers."""
     shape, kept = (*like.shape[: like.ndim - rank], width), 1 - probability
-    if kept and not is_dynamo_compiling() and choice.is_plain_cpu([like]) and like.is_floating_point():
+    if kept and modes.is_plain([like]) and like.is_cpu and like.is_floating_point():
         return like.new_empty(size=shape).bernoulli_(kept).div_(kept)  # The same draws, without the other passes.
     return nn.functional.dropout(like.new_ones(shape), probability)
 

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from equifuse.program.registry import Key
+
 Path = tuple[str, ...]  # From the called module down to a descendant.
 
 
@@ -41,7 +43,7 @@ class Piece(NamedTuple):
 class Run(NamedTuple):
     """Run a program, given by its key, on slots and parameters."""
 
-    program: str
+    program: Key
     sources: tuple[int | Parameter, ...]
 
 

@@ -6,25 +6,39 @@ and the results are transposed back.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import warnings
 from functools import cache
 
+import llvmlite.binding as llvm
 import torch
-from torch import Tensor
 
 from equifuse.backends.cpu.kernel import Kernel
 from equifuse.backends.cpu.target import host
 from equifuse.program.program import Program
 
+GENERATES_CODE = True
+DTYPES = (torch.float32, torch.float64)
 
-@cache
+
+def obstacle(device: str) -> str | None:
+    return _denial() if device == "cpu" else f"the tensors are on {device}"
+
+
 def kernel_for(program: Program, dtype: torch.dtype) -> Kernel:
+    llvm.check_jit_execution()  # For a process that has given up executable memory since its first call.
     return Kernel(program, dtype, host())
-
-
-def run(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
-    return kernel_for(program, tensors[0].dtype)(tensors)
 
 
 def kernel_count(program: Program, dtype: torch.dtype) -> int:
     return 1
+
+
+@cache
+def _denial() -> str | None:
+    try:
+        llvm.check_jit_execution()
+    except OSError:
+        reason = "this process may not allocate executable memory"
+        warnings.warn(f"equifuse runs as ordinary PyTorch operators, which is slower, since {reason}.", stacklevel=1)
+        return reason
+    return None

@@ -7,17 +7,30 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cache
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
 
+from equifuse import modes
+from equifuse.backends import Kernel
 from equifuse.backends.indices import run_with_indices
 from equifuse.backends.torch.plan import plan
 from equifuse.backends.watcher import watcher_of
 from equifuse.program.program import Program
 
-_schedule = cache(plan)
+GENERATES_CODE = False
+DTYPES = (torch.float32, torch.float64)
+
+_schedule = lru_cache(maxsize=1024)(plan)
+
+
+def obstacle(device: str) -> str | None:
+    return None
+
+
+def kernel_for(program: Program, dtype: torch.dtype) -> Kernel:
+    return partial(run, program)
 
 
 def run(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -28,7 +41,7 @@ def run(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
 def _run(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
     like = tensors[program.first_row_argument]
     device = like.device.type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+    if modes.is_autocast(device):
         with torch.autocast(device, enabled=False):
             return _run(program, tensors)
     schedule = _schedule(program, watcher_of(tensors))

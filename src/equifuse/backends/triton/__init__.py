@@ -11,13 +11,14 @@ import math
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from equifuse.backends import Kernel
 from equifuse.backends.indices import run_with_indices, without_indices
 from equifuse.backends.triton.planner import plan
 from equifuse.program.program import Argument, Program
@@ -36,9 +37,20 @@ _ARITHMETIC = {
     torch.float64: torch.float64,
 }
 
+GENERATES_CODE = True
+DTYPES = tuple(_ARITHMETIC)
+
 _INTERPRETER = threading.Lock()
 
-_plan = cache(plan)
+_plan = lru_cache(maxsize=1024)(plan)
+
+
+def obstacle(device: str) -> str | None:
+    return None if device in ("cuda", "cpu") else f"the tensors are on {device}"
+
+
+def kernel_for(program: Program, dtype: torch.dtype) -> Kernel:
+    return partial(run, program)
 
 
 def run(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -69,7 +81,7 @@ def kernel_count(program: Program, dtype: torch.dtype) -> int:
     return bool(steps.pack.shared) + len(steps.stages) + bool(steps.reduce.programs)
 
 
-@cache
+@lru_cache(maxsize=1024)
 def _launcher(program: Program, dtype: torch.dtype, device: torch.device) -> Launcher:
     return Launcher(_plan(program), dtype, device)
 

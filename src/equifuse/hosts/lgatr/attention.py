@@ -16,7 +16,7 @@ from torch import Tensor
 from equifuse.hosts.calls import tapes_for
 from equifuse.program.program import Argument
 from equifuse.program.value import Value
-from equifuse.runtime.call import play
+from equifuse.runtime.play import play
 from equifuse.tracing.features import Features, Layout
 from equifuse.tracing.rules import Equation
 from equifuse.tracing.tracer import trace
@@ -95,8 +95,8 @@ def run_around_attention(
     if not tapes or inputs[0] is None or inputs[0].ndim < 3:
         return stock(*inputs, **options)
     # lgatr hands its GPU back ends dense tensors. PyTorch's CPU attention takes any strides between rows.
-    q, k, v = [x.transpose(-3, -2) for x in play(module, tapes[0], inputs)]
+    q, k, v = [x.transpose(-3, -2) for x in play(module, tapes[0], inputs, copies=True)]
     if not q.is_cpu:
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
     attended = scaled_dot_product_attention(q, k, v, **options).transpose(-3, -2)
-    return play(module, tapes[1], (*inputs[: len(tapes[1].inputs) - 1], attended))
+    return play(module, tapes[1], (*inputs[: len(tapes[1].inputs) - 1], attended), copies=True)

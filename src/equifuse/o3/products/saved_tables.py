@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from equifuse import modes
 from equifuse.o3.clebsch_gordan import Degrees, wigner_3j
 from equifuse.o3.irreps import Irreps
 from equifuse.o3.products.paths import Instruction, degrees_of
@@ -50,7 +51,8 @@ class SavedTables(nn.Module):
         def known() -> Signs:
             """Only for eager calls on the CPU. A GPU would have to wait, and a graph may be given other buffers."""
             tables = reader.tables(buffers)
-            return reader.signs(tables) if tables and not choice.is_for_graph() and choice.is_plain_cpu(tables) else {}
+            is_readable = tables and tables[0].is_cpu and modes.is_plain(tables) and not choice.is_for_graph()
+            return reader.signs(tables) if is_readable else {}
 
         signs = known()
         if reader.names:

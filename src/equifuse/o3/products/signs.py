@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
+from equifuse import modes
 from equifuse.o3.clebsch_gordan import Degrees, wigner_3j
 from equifuse.o3.products.paths import Instruction
 
@@ -70,7 +70,7 @@ class SignReader:
         # The views are read only if the tables still lie there.
         if stamps == known and b"".join(views) == content:
             return signs
-        with _disable_current_modes(), torch._C._DisableFuncTorch():
+        with modes.unwatched():
             alive = [x.detach() for x in tables]  # So that no other tensor gets their addresses.
             views = [_memory(x) for x in alive if x.is_cpu]
             signs = {d: table_sign(x, d) for d, x in zip(self.names.values(), alive, strict=True)}

@@ -1,0 +1,165 @@
+"""Plays a tape: gathers the tensors of each step, binds them and runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from equifuse import modes
+from equifuse.program import registry
+from equifuse.program.registry import Key
+from equifuse.runtime import checks, choice, graphs
+from equifuse.runtime.binding import Binding, bind, refusal
+from equifuse.runtime.execute import execute, run_named
+from equifuse.tracing.tape import Call, Expected, Parameter, Piece, Run, Tape
+
+Computed = dict[Any, Any]  # The properties and parametrizations that this call has evaluated.
+
+#: Each is told of every program that runs eagerly: its module's name, its binding and its dtype.
+LISTENERS: list[Callable[[str, Binding, torch.dtype], None]] = []
+
+
+@modes.never_a_frame
+def play(module: nn.Module, tape: Tape, inputs: Sequence[Any], copies: bool = False) -> Any:
+    """The result of a tape on inputs that fit it. With ``copies``, they may be written to before the backward pass."""
+    slots, computed = list(inputs), {}  # type: ignore[var-annotated]
+    if tape.is_graph:
+        graphs.check(tape, slots)
+    elif len(tape.steps) > 1:  # A lone program's inputs are broadcast only once they prove to need it.
+        checks.broadcast_rows(tape.owner, tape.inputs, slots)
+    try:
+        for step in tape.steps:
+            if isinstance(step, Run):
+                slots += _run(module, tape, step, slots, computed, copies)
+            elif isinstance(step, Call):
+                slots += _call_child(module, tape, step, slots, computed)
+            else:
+                tensors = _checked(tape, step.sources, _gather(module, step.sources, slots, computed))
+                slots.append(graphs.STEPS[step.function](*tensors, *step.settings))
+    except (IndexError, RuntimeError):
+        if tape.is_graph and not is_dynamo_compiling():
+            graphs.blame(tape, inputs)
+        raise
+    result = tape.result
+    if isinstance(result, tuple):
+        return tuple([None if slot is None else slots[slot] for slot in result])
+    return None if result is None else slots[result]
+
+
+def _run(
+    module: nn.Module, tape: Tape, step: Run, slots: list[Any], computed: Computed, copies: bool
+) -> Sequence[Tensor]:
+    key, sources = step
+    tensors = _gather(module, sources, slots, computed)
+    if is_dynamo_compiling():
+        return _record(key, _conformed(tape, step, slots, tensors))
+    if type(key) is str:  # A tape that compiled code holds, played after a graph break.
+        key = registry.find(key)
+    binding = bind(key, tensors)
+    if binding is None:
+        tensors = _conformed(tape, step, slots, tensors)
+        if (binding := bind(key, tensors)) is None:
+            raise refusal(key.program, tensors)
+    for listener in LISTENERS:
+        listener(tape.owner, binding, tensors[0].dtype)
+    if torch.is_grad_enabled() and (copies or modes.hooks_saved_tensors()):
+        _copy_saved_inputs(tape, key, sources, tensors)
+    return execute(binding, tensors)
+
+
+def _record(name: str, tensors: list[Tensor]) -> Sequence[Tensor]:
+    """Put a program in Dynamo's graph. Its tensors are bound when the graph runs."""
+    backend, _ = choice.choose(tensors)
+    if choice.generates_code(backend):
+        return torch.ops.equifuse.run(name, backend, tensors)
+    return run_named(name, backend, tensors)
+
+
+def _gather(module: Any, sources: Sequence[int | Parameter], slots: list[Any], computed: Computed) -> list[Any]:
+    tensors = []
+    for source in sources:
+        if isinstance(source, int):
+            tensors.append(slots[source])
+            continue
+        path, name, _ = source
+        owner = module
+        for child in path:
+            owner = owner._modules[child]
+        tensor = owner._parameters.get(name)
+        if tensor is None:
+            tensor = owner._buffers.get(name)
+        if tensor is None:
+            if (path, name) not in computed:
+                computed[path, name] = getattr(owner, name)
+            tensor = computed[path, name]
+        tensors.append(tensor)
+    return tensors
+
+
+def _checked(tape: Tape, sources: Sequence[int | Parameter], tensors: list[Any]) -> list[Any]:
+    """The same tensors, unless a parameter has been replaced by one of another shape."""
+    for source, x in zip(sources, tensors, strict=True):
+        if not isinstance(source, int) and not (isinstance(x, Tensor) and x.shape == source.shape):
+            raise checks.misfit(tape.owner, Expected(_name(tape, source), source.shape, False, ""), x)
+    return tensors
+
+
+def _conformed(tape: Tape, step: Run, slots: list[Any], tensors: list[Any]) -> list[Tensor]:
+    """A program's tensors, broadcast and converted as far as the rules allow. Else an error that names the culprit."""
+    if not tape.is_graph:
+        checks.broadcast_rows(tape.owner, tape.inputs, slots)
+    pairs = zip(step.sources, _checked(tape, step.sources, tensors), strict=True)
+    tensors = [slots[source] if isinstance(source, int) else x for source, x in pairs]
+    return checks.unify(tape.owner, [_name(tape, source) for source in step.sources], tensors, _indices(step.program))
+
+
+def _copy_saved_inputs(tape: Tape, key: Key, sources: Sequence[int | Parameter], tensors: list[Tensor]) -> None:
+    """Leaves that want a gradient are left as they are, since PyTorch refuses to write to them."""
+    wanted = tuple([x.requires_grad for x in tensors])
+    for position in registry.saved(key, wanted) if True in wanted else ():
+        source, argument, x = sources[position], key.program.arguments[position], tensors[position]
+        is_input = isinstance(source, int) and source < len(tape.inputs)
+        if is_input and argument.blocks and not (wanted[position] and x.is_leaf):
+            tensors[position] = x.clone()
+
+
+def _call_child(module: Any, tape: Tape, step: Call, slots: list[Any], computed: Computed) -> list[Tensor | None]:
+    child = module
+    for name in step.path:
+        child = child._modules[name]
+    result = child(*[_argument(module, tape, source, slots, computed) for source in step.sources])
+    results = list(result) if isinstance(result, tuple | list) else [result]
+    if len(results) != len(step.results):
+        name = ".".join(step.path)
+        raise ValueError(f"{tape.owner} expects {len(step.results)} results of {name}, but got {len(results)}.")
+    for expected, counter, y in zip(step.results, step.counters, results, strict=True):
+        if expected is None or counter is None:
+            continue
+        leading = slots[counter[0]].shape[: -counter[1]]
+        if not (isinstance(y, Tensor) and y.shape == (*leading, *expected.shape)):
+            whole = Expected(expected.name, (*leading, *expected.shape), False, expected.meaning)
+            raise checks.misfit(tape.owner, whole, y)
+    return results
+
+
+def _argument(module: nn.Module, tape: Tape, source: int | Piece | None, slots: list[Any], computed: Computed) -> Any:
+    if not isinstance(source, Piece):
+        return None if source is None else slots[source]
+    (whole,) = _checked(tape, [source.whole], _gather(module, [source.whole], slots, computed))
+    return whole.flatten().clone().as_strided(source.shape, source.strides, source.offset)
+
+
+def _name(tape: Tape, source: int | Parameter) -> str:
+    if not isinstance(source, int):
+        return ".".join((*source.path, source.name))
+    expected = tape.inputs[source] if source < len(tape.inputs) else None
+    return "the result of a submodule" if expected is None else expected.name
+
+
+@modes.constant_when_compiled
+def _indices(name: str) -> tuple[int, ...]:
+    return registry.find(name).program.indices
