@@ -112,9 +112,8 @@ def test_attention(backend):
     assert_plain(Attention().double(), graph())
 
 
-def test_a_network_with_species_and_graphs():
-    with equifuse.backend("torch"):
-        assert_plain(Network().double(), molecules())
+def test_a_network_with_species_and_graphs(backend):
+    assert_plain(Network().double(), molecules())
 
 
 @pytest.mark.parametrize("name", ["layers.0", "layers.1.key", "layers.1.radial"])
