@@ -13,10 +13,9 @@ from equifuse.program.program import Program, Total
 from equifuse.program.value import Value
 from equifuse.program.view import View
 
-_TRANSPOSE = 8  # For each vector that enters or leaves a tile with rows in the lanes.
+_TRANSPOSE = 8  # For each vector that enters or leaves a tile with rows in the lanes. Twice that without prefetching.
 _PICK = 4  # For a number that is moved on its own.
-_LANES_PER_ROW = 4  # A row on its own costs about as much as this many lanes of a vector of rows.
-_CACHED_TILE = 256 << 10  # Bytes. Past this, a tile with rows in the lanes pushes itself out of the cache.
+_MARGIN = 1.1  # Only rows in the lanes are prefetched, so they win a close race.
 
 
 class Lanes(Enum):
@@ -34,9 +33,9 @@ class Costs:
         if self.program.options:  # Rows that lie in the lanes must share their weights.
             return Lanes.CHANNELS
         # A few rows would leave most lanes empty. That is only worth another build if the matrices are large.
-        is_few = 0 < rows <= self.tile.lanes // _LANES_PER_ROW and self._has_large_matrix
+        is_few = 0 < rows < self.tile.lanes and self._has_large_matrix
         by_rows = self.per_row[Lanes.ROWS] * (self.tile.lanes / rows if is_few else 1)
-        return Lanes.CHANNELS if self.per_row[Lanes.CHANNELS] < by_rows else Lanes.ROWS
+        return Lanes.CHANNELS if _MARGIN * self.per_row[Lanes.CHANNELS] < by_rows else Lanes.ROWS
 
     @cached_property
     def _has_large_matrix(self) -> bool:
@@ -46,8 +45,8 @@ class Costs:
     def per_row(self) -> dict[Lanes, float]:
         program, lanes = self.program, self.tile.lanes
         operations = [(_operations(x), x.copies) for x in program.values]
-        spills = 2 if program.traffic * self.tile.line > _CACHED_TILE else 1
-        by_rows = spills * (sum(count * copies for count, copies in operations) + _TRANSPOSE * program.traffic) / lanes
+        transfers = _TRANSPOSE * program.traffic * (2 if program.indices else 1)
+        by_rows = (sum(count * copies for count, copies in operations) + transfers) / lanes
         by_channels = sum(count * (1 / lanes if copies == 1 else self._vectors(copies)) for count, copies in operations)
         by_channels += sum(map(self._moves, program.values))
         by_channels += sum(self._transfer(x) for y in program.outputs if not isinstance(y, Total) for x in y.values)

@@ -92,7 +92,9 @@ class ChannelPlanner:
             live += sum(strip.copies for strip in acquired)
             most = max(most, live)
             live -= sum(strip.copies for strip in released)
-        blocks = _TILE_BYTES // (most * self.tile.itemsize * HEIGHT)
+        # Each tile reads all weights once, so large ones need tall tiles even if those leave the cache.
+        weights = sum(matrix.size for matrix in {work.matrix for work in self.work if isinstance(work, Multiply)})
+        blocks = max(_TILE_BYTES, 4 * weights * self.tile.itemsize) // (most * self.tile.itemsize * HEIGHT)
         return HEIGHT * min(max(blocks, _BLOCKS[0]), _BLOCKS[1])
 
     def _sweep(self, places: Places, members: Sequence[Strip | Assign]) -> None:
