@@ -7,6 +7,7 @@ from functools import partial
 import e3nn.o3
 import pytest
 import torch
+from e3nn.util.test import assert_equivariant as e3nns_check
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -242,3 +243,7 @@ def test_right_and_weights_by_path_equal_e3nns(mode):
 def test_bad_arguments(instruction, options, error, message):
     with pytest.raises(error, match=message):
         o3.TensorProduct("2x1o", "3x1o", "2x1e+2x1o", [instruction], **options)
+
+
+def test_e3nns_own_check_finds_both_inputs():
+    assert e3nns_check(o3.FullyConnectedTensorProduct("1o", "1o", "1e"))

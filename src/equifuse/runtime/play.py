@@ -157,7 +157,9 @@ def _name(tape: Tape, source: int | Parameter) -> str:
     if not isinstance(source, int):
         return ".".join((*source.path, source.name))
     expected = tape.inputs[source] if source < len(tape.inputs) else None
-    return "the result of a submodule" if expected is None else expected.name
+    if expected is None:
+        return "its other values" if tape.is_graph else "the result of a submodule"
+    return expected.name
 
 
 @modes.constant_when_compiled

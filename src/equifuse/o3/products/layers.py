@@ -78,11 +78,6 @@ class TensorProduct(Weighted):
             self._compiled_main_right = SavedTables(*irreps, paths, right_reads_table)
         self.reset_parameters()
 
-    @property
-    def irreps_in(self) -> Irreps:
-        """The layout of the first input."""
-        return self.irreps_in1
-
     def reset_parameters(self) -> None:
         super().reset_parameters()
         self._compiled_main_left_right.reset_parameters()
