@@ -6,6 +6,8 @@ Names are imported on first use, so that the command line starts without loading
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from equifuse import migrations
+
 if TYPE_CHECKING:
     from equifuse.block import Block
     from equifuse.explanation import explain
@@ -55,6 +57,8 @@ _HOMES = {
     "stored": "tracing.indices",
     "trace": "tracing.tracer",
 }
+
+migrations.install()
 
 
 def __getattr__(name: str) -> Any:
