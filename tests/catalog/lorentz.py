@@ -25,7 +25,7 @@ def case(name, layer, args, mv_channels, s_channels, **options):
         constants = {key: options[key] for key in ("epsilon", "gain") if key in options}
         return references.unrounded(oracle(*theirs, **options), **constants)
 
-    shapes = (mv_channels, 16), (s_channels,) if s_channels else None
+    shapes = (4, mv_channels) if layer.startswith("Slim") else (mv_channels, 16), (s_channels,) if s_channels else None
     return Case(f"lorentz.{layer}-{name}", lambda: getattr(lorentz, layer)(*args, **options), reference, shapes)
 
 
@@ -49,6 +49,11 @@ CASES: list[Case] = [
     case("gelu", "ScalarGatedNonlinearity", (), 3, 2),
     case("evaluation", "GradeDropout", (0.3,), 2, 3),
     case("connected", "GeoMLP", (MLPConfig(2, 3, mlp_ratio=2), CONNECTED), 2, 3),
+    case("default", "SlimLinear", (3, 2, 5, 3), 3, 5),
+    case("affine", "SlimRMSNorm", (3, 2), 3, 2),
+    case("silu", "SlimGLU", (2, 1, 3, 2, "silu", None), 2, 3),
+    case("evaluation", "SlimDropout", (0.3,), 2, 3),
+    case("default", "SlimMLP", (1, 2), 1, 2),
     function("equi_linear", (1,), x=lorentz.Layout(2), coeffs=SharedLayout((3, 2, 10))),
     function("geometric_product", x=lorentz.Layout(2), y=lorentz.Layout(2)),
 ]

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import equifuse
 from tests.hosts.agreement import assert_close, assert_same, assert_same_training, derivatives, twins
@@ -44,40 +45,50 @@ def particles(components=16, scalars=True):
     ],
     ids=["default", "no scalars", "every option"],
 )
-def test_a_block_is_two_programs(options):
+def test_a_network_is_one_program_on_either_side_of_an_attention(options):
     stock, ours, report = twins(network(**options))
-    assert [entry.name for entry in report.entries] == ["linear_in", "blocks.0", "linear_out"]
+    assert [entry.kind for entry in report.entries] == ["LGATr"]
     mask = (torch.rand(2, 1, 5, 5) < 0.7) | torch.eye(5, dtype=torch.bool)
-    assert_same(stock, ours, particles(scalars=options.get("s", 1)), 4, tolerance=TOLERANCE, attn_mask=mask)
+    programs = 4 if options.get("checkpoint_blocks") else 2
+    assert_same(stock, ours, particles(scalars=options.get("s", 1)), programs, tolerance=TOLERANCE, attn_mask=mask)
 
 
 @pytest.mark.parametrize("options", [{}, {"dropout_prob": 0.2, "nonlinearity_v": None, "num_layers_mlp": 3}])
 def test_slim_network(options):
     stock, ours, report = twins(slim(norm_elementwise_affine=not options, **options))
-    assert [entry.name for entry in report.fused] == ["linear_in", "blocks.0", "linear_out"]
-    assert_same(stock, ours, particles(4), 4, is_causal=True)
+    assert [entry.kind for entry in report.fused] == ["LGATrSlim"]
+    assert_same(stock, ours, particles(4), 2, is_causal=True)
 
 
-def test_conditional_networks_fuse_all_but_cross_attention():
-    full = lgatr.ConditionalLGATr(
-        num_blocks=1,
-        in_mv_channels=2,
-        out_mv_channels=1,
-        hidden_mv_channels=4,
-        mv_channels_cond=2,
-        in_s_channels=3,
-        out_s_channels=2,
-        hidden_s_channels=4,
-        s_channels_cond=3,
-        attention={"num_heads": 2},
-        crossattention={"num_heads": 2},
-        mlp={"mlp_ratio": 2},
-    )
-    stock, ours, report = twins(full)
-    assert {"SelfAttention", "GeoMLP", "EquiLayerNorm"} < {entry.kind for entry in report.fused}
-    assert not report.skipped
-    (x, s), (y, t) = particles(), particles()
-    assert_close(derivatives(ours, [x, y, s, t], 0), derivatives(stock, [x, y, s, t], 0), TOLERANCE)
+@pytest.mark.parametrize("components", [16, 4])
+def test_conditional_networks_fuse_whole(components):
+    heads = {"num_heads": 2}
+    if components == 16:
+        stock, ours, report = twins(lgatr.ConditionalLGATr(1, 2, 2, 1, 4, 3, 3, 2, 4, heads, heads, {"mlp_ratio": 2}))
+    else:
+        stock, ours, report = twins(lgatr.ConditionalLGATrSlim(1, 2, 2, 1, 4, 3, 3, 2, 4, **heads))
+    assert [entry.kind for entry in report.entries] == [type(stock).__name__]
+    (x, s), (y, t) = particles(components), particles(components)
+    options = {"attn_kwargs": {"is_causal": True}, "crossattn_kwargs": {"attn_mask": torch.rand(5, 3) < 0.7}}
+    assert_same(stock, ours, [x, y[:, :3], s, t[:, :3]], 4, tolerance=TOLERANCE, **options)
+    one_for_all = [x[:1], y, s[:1], t]
+    assert_close(derivatives(ours, one_for_all, 0), derivatives(stock, one_for_all, 0), TOLERANCE)
+
+
+def test_jets_end_to_end_with_or_without_fusion(pair):
+    stock, ours = copy.deepcopy(pair)
+    inputs, batch = particles(), torch.tensor([0, 0, 1, 1, 1])
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = derivatives(stock, inputs, 2, attn_mask=batch[:, None] == batch)
+    assert_close(derivatives(ours, inputs, 2, batch=batch), expected, TOLERANCE)
+    ours.blocks[0].attention.out_linear.register_forward_hook(lambda *_: None)
+    assert_close(derivatives(ours, inputs, 0, offsets=torch.tensor([0, 2, 5])), expected[:2], TOLERANCE)
+
+
+def test_lgatrs_own_attention_back_ends_are_used(pair):
+    assert_same(*pair, particles(), 2, tolerance=TOLERANCE, backend="native", scale=0.3)
+    with pytest.raises(ValueError, match="Unknown attention backend"):
+        pair[1](*particles(), backend="other")
 
 
 def test_training_follows_the_same_loss_curve():
@@ -136,7 +147,7 @@ def test_a_hook_is_reported_and_fusion_resumes_without_it():
     reasons = {entry.name: entry.reason for entry in equifuse.accelerate(model).skipped}
     assert reasons["blocks.0.mlp.layers.0"] == "its child linear_left is hooked"
     handle.remove()
-    assert len(equifuse.explain(model, *particles()).programs) == 4
+    assert len(equifuse.explain(model, *particles()).programs) == 2
 
 
 def test_calls_that_are_not_fused_are_the_hosts(pair):
@@ -157,7 +168,7 @@ def test_compiles_to_one_graph(pair):
     for rows in ((5, 7), (6, 9)):
         inputs = [torch.randn(*rows, 2, 16), torch.randn(*rows, 3)]
         assert_close(derivatives(compiled, inputs), derivatives(stock, inputs), TOLERANCE)
-    assert [graph.code.count("equifuse.run") for graph in graphs] == [4]
+    assert [graph.code.count("equifuse.run") for graph in graphs] == [2]
 
 
 def test_an_export_holds_standard_operators(pair):

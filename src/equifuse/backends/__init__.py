@@ -14,7 +14,10 @@ Kernel = Callable[[Sequence["Tensor"]], Sequence["Tensor"]]
 
 
 class Backend(Protocol):
-    """What the package of a back end defines."""
+    """What the package of a back end defines.
+
+    It may add ``attention_for(groups, scale, dtype)``, a kernel or ``None``. Otherwise PyTorch's attention runs.
+    """
 
     #: If so, it needs plain tensors, and derivatives are programs. Otherwise PyTorch sees and differentiates its work.
     GENERATES_CODE: bool

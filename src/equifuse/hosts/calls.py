@@ -17,6 +17,7 @@ from equifuse.runtime.binding import FLOATS, describe
 from equifuse.runtime.call import Shapes, derived
 from equifuse.runtime.play import play
 from equifuse.tracing.guard import Guard, memo_of
+from equifuse.tracing.opaque import OpaqueInput
 from equifuse.tracing.tape import Call, Parameter, Run, Tape
 from equifuse.tracing.tracer import record
 
@@ -119,7 +120,7 @@ def _decided(module: Any, inputs: Sequence[Any], first: Tensor) -> tuple[Shapes,
     if not (runs_kernels(first) or modes.is_exporting()):
         return (), ()
     dtype, device = first.dtype, first.device
-    if not all(x is None or (_is_dense(x) and x.device == device) for x in inputs):
+    if not all(isinstance(x, OpaqueInput | None) or (_is_dense(x) and x.device == device) for x in inputs):
         return (), ()
     shapes = tuple([checks.trailing_shape("", "", rank, x) for rank, x in zip(module.ranks, inputs, strict=True)])
     tapes = derived(_tapes_in, module, shapes, dtype, device)
@@ -129,7 +130,7 @@ def _decided(module: Any, inputs: Sequence[Any], first: Tensor) -> tuple[Shapes,
 def _fit(module: Any, tape: Tape, inputs: Sequence[Any], dtype: torch.dtype) -> bool:
     if not checks.all_fit(tape.inputs, inputs):
         return False
-    given = [(e, x) for e, x in zip(tape.inputs, inputs, strict=True) if e is not None]
+    given = [(e, x) for e, x in zip(tape.inputs, inputs, strict=True) if e is not None and not e.is_opaque]
     if any(e.into is None and x.dtype is not dtype for e, x in given):
         return False
     if tape.is_graph:

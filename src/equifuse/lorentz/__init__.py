@@ -1,7 +1,8 @@
 """Lorentz-equivariant layers on multivectors ``(..., channels, 16)``, with lgatr's names and state dicts."""
 
+from equifuse.lorentz.attention import CrossAttention, SelfAttention
 from equifuse.lorentz.bilinear import GeometricBilinear
-from equifuse.lorentz.config import MLPConfig, PrimitivesConfig
+from equifuse.lorentz.config import CrossAttentionConfig, MLPConfig, PrimitivesConfig, SelfAttentionConfig
 from equifuse.lorentz.dropout import GradeDropout
 from equifuse.lorentz.features import Layout, Multivectors
 from equifuse.lorentz.functional import equi_linear, geometric_product
@@ -20,21 +21,45 @@ from equifuse.lorentz.interface import (
 )
 from equifuse.lorentz.linear import EquiLinear
 from equifuse.lorentz.mlp import GeoMLP
+from equifuse.lorentz.networks import ConditionalLGATr, ConditionalLGATrBlock, LGATr, LGATrBlock
 from equifuse.lorentz.nonlinearity import ScalarGatedNonlinearity
 from equifuse.lorentz.norm import EquiLayerNorm
+from equifuse.lorentz.slim.attention import SlimCrossAttention, SlimSelfAttention
+from equifuse.lorentz.slim.layers import SlimDropout, SlimGLU, SlimLinear, SlimMLP, SlimRMSNorm
+from equifuse.lorentz.slim.networks import ConditionalLGATrSlim, ConditionalSlimBlock, LGATrSlim, SlimBlock
+from equifuse.lorentz.spurions import get_num_spurions, get_spurions
 
 __all__ = [
+    "ConditionalLGATr",
+    "ConditionalLGATrBlock",
+    "ConditionalLGATrSlim",
+    "ConditionalSlimBlock",
+    "CrossAttention",
+    "CrossAttentionConfig",
     "EquiLayerNorm",
     "EquiLinear",
     "EquivariantGLU",
     "GeoMLP",
     "GeometricBilinear",
     "GradeDropout",
+    "LGATr",
+    "LGATrBlock",
+    "LGATrSlim",
     "Layout",
     "MLPConfig",
     "Multivectors",
     "PrimitivesConfig",
     "ScalarGatedNonlinearity",
+    "SelfAttention",
+    "SelfAttentionConfig",
+    "SlimBlock",
+    "SlimCrossAttention",
+    "SlimDropout",
+    "SlimGLU",
+    "SlimLinear",
+    "SlimMLP",
+    "SlimRMSNorm",
+    "SlimSelfAttention",
     "embed_axialvector",
     "embed_bivector",
     "embed_pseudoscalar",
@@ -47,4 +72,6 @@ __all__ = [
     "extract_scalar",
     "extract_vector",
     "geometric_product",
+    "get_num_spurions",
+    "get_spurions",
 ]

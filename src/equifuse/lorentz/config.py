@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, is_dataclass
-from typing import Any
+from typing import Any, TypeVar
 
-from equifuse.tracing.options import check_flag
+from equifuse.tracing.options import check_count, check_flag
+
+H = TypeVar("H", bound="_Heads")
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,67 @@ class MLPConfig:
     def cast(cls, config: Any) -> MLPConfig:
         """From this class, lgatr's, or a mapping of their fields."""
         return cls(**_options(cls, config))
+
+
+@dataclass(kw_only=True)
+class _Heads:
+    """The heads share ``attn_ratio`` times the queries' channels. Each has at least one, and four scalars or none."""
+
+    out_mv_channels: int | None = None
+    out_s_channels: int = 0
+    output_init: str = "default"
+    dropout_prob: float | None = None
+    num_heads: int = 8
+    multi_query: bool = False
+    attn_ratio: int = 1
+    head_scale: bool = False
+
+    def _share(self, name: str, least: int) -> int:
+        channels = check_count(name, getattr(self, name), least=0)
+        return max(
+            check_count("attn_ratio", self.attn_ratio) * channels // check_count("num_heads", self.num_heads), least
+        )
+
+    @classmethod
+    def cast(cls: type[H], config: Any) -> H:
+        """From this class, lgatr's, or a mapping of their fields."""
+        return cls(**_options(cls, config))
+
+
+@dataclass(kw_only=True)
+class SelfAttentionConfig(_Heads):
+    """The sizes and options of a ``SelfAttention``. A block or a network fills in the channels."""
+
+    in_mv_channels: int | None = None
+    in_s_channels: int = 0
+    additional_qk_mv_channels: int = 0
+    additional_qk_s_channels: int = 0
+
+    @property
+    def hidden_mv_channels(self) -> int:
+        return self._share("in_mv_channels", 1)
+
+    @property
+    def hidden_s_channels(self) -> int:
+        return self._share("in_s_channels", 4) if self.in_s_channels else 0
+
+
+@dataclass(kw_only=True)
+class CrossAttentionConfig(_Heads):
+    """The sizes and options of a ``CrossAttention``. A block or a network fills in the channels."""
+
+    q_mv_channels: int | None = None
+    kv_mv_channels: int | None = None
+    q_s_channels: int = 0
+    kv_s_channels: int = 0
+
+    @property
+    def hidden_mv_channels(self) -> int:
+        return self._share("q_mv_channels", 1)
+
+    @property
+    def hidden_s_channels(self) -> int:
+        return self._share("q_s_channels", 4) if self.q_s_channels else 0
 
 
 def _options(kind: Any, config: Any, ignored: tuple[str, ...] = ()) -> dict[str, Any]:

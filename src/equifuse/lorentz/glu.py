@@ -47,15 +47,26 @@ class EquivariantGLU(Block):
         self.in_s_channels, self.out_s_channels = value.in_s_channels, value.out_s_channels
         self.primitives = value.primitives
         self.value = value
-        invariants, gates = 5 * self.in_mv_channels + self.in_s_channels, 5 * self.out_mv_channels + self.out_s_channels
+        invariants = 5 * self.in_mv_channels + self.in_s_channels
+        gates = 5 * self.out_mv_channels + self.out_s_channels
         self.gate = mlp(invariants, check_count("hidden", hidden), gates, nn.SiLU())
         freeze_empty(self)
 
     def trace(self, x: Multivectors, s: Scalars | None) -> Pair:
+        invariants = grade_invariants(x, self.primitives.subgroup)
+        if s:
+            invariants = Scalars.concat([invariants, s])
         sizes = 5 * self.out_mv_channels, self.out_s_channels
-        invariants = Scalars.concat([grade_invariants(x, self.primitives.subgroup), *([s] if s else [])])
         logits = trace(self.gate, invariants, like=ScalarLayout(sum(sizes)))
         grade_gates, scalar_gates = logits.apply("sigmoid").split(sizes)
+
         y, t = trace_pair(self.value, x, s, self.out_mv_channels, self.out_s_channels)
-        y, t = y.scale_grades(grade_gates), t * scalar_gates if t else None
-        return x + y if len(x) == len(y) else y, s + t if s and t and len(s) == len(t) else t
+        y = y.scale_grades(grade_gates)
+        if len(x) == len(y):
+            y = x + y
+        if not t:
+            return y, None
+        t = t * scalar_gates
+        if s and len(s) == len(t):
+            t = s + t
+        return y, t

@@ -9,7 +9,7 @@ from torch import nn
 from equifuse.lorentz.features import Layout, Multivectors
 from equifuse.tracing.features import ScalarLayout, Scalars
 from equifuse.tracing.rules import equation_of
-from equifuse.tracing.tracer import trace
+from equifuse.tracing.tracer import Like, trace
 
 Pair = tuple[Multivectors, Scalars | None]
 
@@ -21,5 +21,18 @@ def pair_layouts(mv_channels: int | None = None, s_channels: int | None = None) 
 
 def trace_pair(child: nn.Module, x: Multivectors, s: Scalars | None, mv_channels: int, s_channels: int) -> Pair:
     """Apply a child, which is expected to give these channels if it has no equation that says otherwise."""
-    like = Layout(mv_channels, subgroup=x.subgroup), ScalarLayout(s_channels) if s_channels else None
-    return trace(child, x, s, like=None if equation_of(child) else like)
+    return trace_like(child, pair_like(x, mv_channels, s_channels), x, s)
+
+
+def trace_like(child: nn.Module, like: Like, *inputs: Any) -> Any:
+    """The same for any inputs, and for results in these layouts."""
+    return trace(child, *inputs, like=None if equation_of(child) else like)
+
+
+def pair_like(x: Multivectors, mv_channels: int, s_channels: int) -> Like:
+    """The layouts of a result with these channels, in the group of ``x``."""
+    return Layout(mv_channels, subgroup=x.subgroup), ScalarLayout(s_channels) if s_channels else None
+
+
+def layouts_of(*features: Any) -> Like:
+    return tuple(None if x is None else x.layout for x in features)

@@ -12,6 +12,7 @@ from torch import Tensor
 from equifuse import modes
 from equifuse.runtime.binding import FLOATS
 from equifuse.tracing.features import Features, Layout, SharedLayout
+from equifuse.tracing.opaque import OpaqueInput
 from equifuse.tracing.rules import trimmed
 from equifuse.tracing.tape import Expected
 
@@ -29,6 +30,8 @@ def in_order(owner: str, names: Collection[str], args: Sequence[Any], kwargs: Ma
 def trailing_shape(owner: str, name: str, rank: int, x: Any) -> tuple[int, ...] | None:
     if x is None:
         return None
+    if isinstance(x, OpaqueInput):
+        return ()
     if isinstance(x, Features):
         raise TypeError(f"{owner} was called on symbolic features. Inside trace, write equifuse.trace(child, x).")
     if not isinstance(x, Tensor):
@@ -56,6 +59,10 @@ def all_fit(expected: Sequence[Expected | None], inputs: Sequence[Any]) -> bool:
         wanted = expected[position]
         if wanted is None:
             if x is not None:
+                return False
+            continue
+        if wanted.is_opaque:
+            if not isinstance(x, OpaqueInput):
                 return False
             continue
         if not isinstance(x, Tensor) or x.layout is not torch.strided or x.is_nested:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from equifuse import modes
 from equifuse.runtime import checks
+from equifuse.runtime.attention import attention
 from equifuse.tracing.tape import Expected, Tape
 
 
@@ -91,4 +92,5 @@ STEPS: dict[str, Callable[..., Tensor]] = {
     "largest": _largest,
     "dropout": _dropout,
     "numbers": lambda like, *numbers: like.new_tensor(numbers),
+    "attention": attention,
 }

@@ -88,7 +88,7 @@ def _worst(
     inputs = declared_inputs(function) if inputs is None else inputs
     kinds_in = kinds_of(inputs)
     present = [kind for kind in kinds_in.values() if kind]
-    if not any(kind.irreps is not None or kind.is_multivector for kind in present):
+    if not any(kind.irreps is not None or kind.is_lorentz for kind in present):
         raise ValueError(f"No group acts on the inputs {inputs!r}. Describe one by irreps, or as (channels, 16).")
     x = {key: kind and normal(generator, *[rows] * kind.per_row, *kind.shape) for key, kind in kinds_in.items()}
     y = evaluate(x)
@@ -145,5 +145,5 @@ def _error(got: Tensor, expected: Tensor) -> float:
 
 def _describe(element: Element, kinds: list[Kind]) -> str:
     actions = ["a rotation" + " with reflection" * element.reflects] * any(kind.irreps is not None for kind in kinds)
-    actions += ["a boost and rotation" + element.inversion] * any(kind.is_multivector for kind in kinds)
+    actions += ["a boost and rotation" + element.inversion] * any(kind.is_lorentz for kind in kinds)
     return " and ".join(actions)

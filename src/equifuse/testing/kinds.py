@@ -9,8 +9,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from equifuse.lorentz.slim.features import VectorLayout
 from equifuse.testing.groups import Element
 from equifuse.tracing.features import Layout, SharedLayout
+from equifuse.tracing.opaque import OpaqueLayout
 from equifuse.tracing.rules import Equation, Traceable, equation_of
 from equifuse.tracing.tracer import result_layouts
 
@@ -23,20 +25,23 @@ class _Undeclared(TypeError):
 
 @dataclass(frozen=True)
 class Kind:
-    """A trailing shape that holds ``irreps``, or multivectors if it has two axes, or else invariants."""
+    """A trailing shape that holds ``irreps``, four-vectors, multivectors if it has two axes, or else invariants."""
 
     shape: tuple[int, ...]
     irreps: Any = None
     per_row: bool = True
+    vector_axis: int | None = None  # The axis of a four-vector's components.
 
     @property
-    def is_multivector(self) -> bool:
+    def is_lorentz(self) -> bool:
         return self.per_row and len(self.shape) == 2
 
     def transformed(self, x: Tensor, element: Element) -> Tensor:
         if self.irreps is not None:
             return element.on_irreps(x, self.irreps)
-        return element.on_multivectors(x) if self.is_multivector else x
+        if self.vector_axis is not None:
+            return (x.movedim(self.vector_axis, -1) @ element.lorentz.T).movedim(-1, self.vector_axis)
+        return element.on_multivectors(x) if self.is_lorentz else x
 
 
 def kind_of(stated: Any) -> Kind | None:
@@ -46,6 +51,8 @@ def kind_of(stated: Any) -> Kind | None:
         return Kind((stated,))
     if isinstance(stated, Layout):
         layout = _closed(stated)
+        if isinstance(layout, VectorLayout):
+            return Kind(layout.argument.shape, vector_axis=-2 if layout.channels_last else -1)
         return Kind(layout.argument.shape, getattr(layout, "irreps", None), not isinstance(layout, SharedLayout))
     if isinstance(stated, str) or hasattr(stated, "num_irreps"):
         from equifuse.o3.irreps import Irreps
@@ -72,9 +79,9 @@ def declared_inputs(function: Any) -> list[Any]:
     if (equation := _equation(function)) and equation.layouts:
         layouts = list(equation.layouts.values())
         # Weights that are passed in would take the place of the module's own, which are the ones to test.
-        while (
-            layouts[1:] and layouts[-1].optional and (isinstance(layouts[-1], SharedLayout) or 0 in layouts[-1].shape)
-        ):
+        while layouts[1:] and layouts[-1].optional:
+            if not (isinstance(layouts[-1], SharedLayout | OpaqueLayout) or 0 in layouts[-1].shape):
+                break
             layouts.pop()
         return layouts
     if hasattr(function, "irreps_in1"):
@@ -91,7 +98,8 @@ def declared_outputs(function: Any, inputs: list[Kind], results: Mapping[int | s
         return dict.fromkeys(results, function.irreps_out)
     if not any(kind.irreps is not None for kind in inputs):
         # There is one axis of rows, so a result's rank tells multivectors from scalars.
-        return {key: _by_rank(y) for key, y in results.items()}
+        axis = next((kind.vector_axis for kind in inputs if kind.vector_axis), None)
+        return {key: _by_rank(y, axis) for key, y in results.items()}
     # Members that say nothing, such as activations, are taken to keep the layout.
     for member in reversed(function) if isinstance(function, nn.Sequential) else ():
         with suppress(_Undeclared):
@@ -112,9 +120,11 @@ def declares_subgroup(function: Any, inputs: Any) -> bool:
     return any(flags or [all(getattr(layout, "subgroup", True) for layout in stated)])
 
 
-def _by_rank(y: Any) -> Any:
+def _by_rank(y: Any, vector_axis: int | None) -> Any:
     if not isinstance(y, Tensor):
         return None
+    if y.ndim == 3 and vector_axis:
+        return VectorLayout(channels_last=vector_axis == -2).closed(y.shape[1:])
     return tuple(y.shape[1:]) if y.ndim == 3 else y.shape[-1]
 
 

@@ -23,6 +23,7 @@ class Expected(NamedTuple):
     rows: str = "nodes"
     into: str | int | None = None  # For an index: the kind of rows that it names, or its number of species.
     ends: tuple[int, ...] = ()  # The axes of an index that come before its rows.
+    is_opaque: bool = False  # Whether it is an OpaqueInput in place of a tensor.
 
 
 class Parameter(NamedTuple):

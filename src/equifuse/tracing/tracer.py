@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from equifuse.program.view import View
 from equifuse.tracing.cutting import cut
 from equifuse.tracing.features import Features, Indices, Layout, ScalarLayout, Scalars
 from equifuse.tracing.guard import Guard, memo_of
+from equifuse.tracing.opaque import Opaque, OpaqueLayout
 from equifuse.tracing.parameters import Weight
 from equifuse.tracing.refusals import NoValues, frozen_draw
 from equifuse.tracing.rules import Equation, Traceable, equation_of, is_fusable, trimmed
@@ -150,7 +151,7 @@ class Tracer:
         for slot, layout in enumerate(layouts):
             argument = layout.argument if layout else _ABSENT
             symbols.add(argument, layout.rows if layout and argument.per_row else None, slot)
-            if layout and not argument.is_index:
+            if layout and not argument.is_index and not isinstance(layout, OpaqueLayout):
                 self.given.append(slot)
         inputs = tuple(layout and layout.read(slot) for slot, layout in enumerate(layouts))
         indices = [position for position in range(len(layouts), len(symbols)) if symbols[position].argument.is_index]
@@ -182,7 +183,7 @@ class Tracer:
         return position, len(self.symbols[position].argument.shape)
 
     def rows_of(self, x: Any) -> str | None:
-        if isinstance(x, Indices):
+        if isinstance(x, Indices) and not isinstance(x, Opaque):
             return x.layout.rows
         return self.symbols.rows_of(x.values) if self.is_graph and isinstance(x, Features) else None
 
@@ -197,11 +198,11 @@ class Tracer:
         )
         return layouts if isinstance(result, tuple) else layouts[0]  # type: ignore[return-value]
 
-    def tensor(self, x: Any) -> int:
-        """The symbol of a tensor that holds these features and nothing else."""
+    def tensor(self, x: Any, rows: str | None = None) -> int:
+        """The symbol of a tensor that holds these features and nothing else. ``rows`` places a constant."""
         if not isinstance(x, Features):
             raise TypeError(f"The equation of {self.symbols.owner} must pass on features, but gave {type(x).__name__}.")
-        return self.symbols.tensor(x.layout.argument, x.values, self.rows_of(x) or self.latest_rows)
+        return self.symbols.tensor(x.layout.argument, x.values, self.rows_of(x) or rows or self.latest_rows)
 
     def effect(self, step: Apply | Call, needs: Iterable[int], layouts: Sequence[Layout | None]) -> tuple[Any, ...]:
         """The results of a step that must happen, and after every such step before it."""
@@ -243,7 +244,7 @@ class Tracer:
 
     def call(self, module: nn.Module, inputs: tuple[Any, ...], like: Like) -> Any:
         path, layouts = self.path(module), _as_tuple(like)
-        sources = tuple(map(self.operand, inputs))
+        sources = tuple(map(self.operand, inputs, chain(_declared_rows(module), repeat(None))))
         expected = tuple(layout and layout.expected(f"the result of {'.'.join(path)}") for layout in layouts)
         counters = tuple(layout and self.counter(layout.rows) for layout in layouts)
         needs = [x for x in sources if isinstance(x, int)] + [x[0] for x in counters if x]
@@ -251,7 +252,7 @@ class Tracer:
         self.note_rows(results)
         return results if isinstance(like, tuple) else results[0]
 
-    def operand(self, x: Any) -> int | Piece | None:
+    def operand(self, x: Any, rows: str | None) -> int | Piece | None:
         if isinstance(x, View):
             if x.choice is not None:
                 raise TypeError(
@@ -261,7 +262,7 @@ class Tracer:
             return Piece(x.argument, x.shape, x.strides, x.offset)
         if isinstance(x, Indices):
             return x.position
-        return None if x is None else self.tensor(x)
+        return None if x is None else self.tensor(x, rows)
 
     def placed(self, like: Like | None, inputs: tuple[Any, ...]) -> Like | None:
         """The layouts of a called child's results, on the rows of its inputs unless it may move them."""
@@ -363,6 +364,13 @@ def _wrapped(module: nn.Module) -> nn.Module | None:
     children = list(module.children())
     described = hasattr(module, "irreps_out") or hasattr(module, "out_features")
     return children[0] if len(children) == 1 and not described and equation_of(children[0]) else None
+
+
+def _declared_rows(module: nn.Module) -> list[str]:
+    """The rows of each input, if a module tells several kinds apart."""
+    equation = equation_of(module)
+    kinds = [layout.rows for layout in ((equation and equation.layouts) or {}).values()]
+    return kinds if len(set(kinds)) > 1 else []
 
 
 def _as_tuple(x: Any) -> tuple[Any, ...]:

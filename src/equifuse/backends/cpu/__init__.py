@@ -7,13 +7,16 @@ and the results are transposed back.
 from __future__ import annotations
 
 import warnings
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 
 import llvmlite.binding as llvm
 import torch
 
+from equifuse.backends.cpu.attention import MOST_KEYS, attend
 from equifuse.backends.cpu.kernel import Kernel
 from equifuse.backends.cpu.target import host
+from equifuse.backends.groups import Groups
 from equifuse.program.program import Program
 
 GENERATES_CODE = True
@@ -27,6 +30,10 @@ def obstacle(device: str) -> str | None:
 def kernel_for(program: Program, dtype: torch.dtype) -> Kernel:
     llvm.check_jit_execution()  # For a process that has given up executable memory since its first call.
     return Kernel(program, dtype, host())
+
+
+def attention_for(groups: Groups, scale: float, dtype: torch.dtype) -> Callable[..., list[torch.Tensor]] | None:
+    return partial(attend, groups, scale) if dtype in DTYPES and groups.most_keys <= MOST_KEYS else None
 
 
 def kernel_count(program: Program, dtype: torch.dtype) -> int:

@@ -35,7 +35,7 @@ class _Linked:
     def __init__(self, tables: Tables, loaded: Sequence[jit.Loaded]) -> None:
         self.tables, self.loaded, self.words = tables, loaded, tables.words.copy()
         self.words[tables.calls] = np.array([each.address for each in loaded], np.int64)[tables.words[tables.calls]]
-        self.words[Header.PARALLEL_FOR] = _parallel_for()
+        self.words[Header.PARALLEL_FOR] = parallel_for()
         self.address = self.words.ctypes.data
 
 
@@ -159,7 +159,7 @@ def _dense_rows(x: Tensor, rows: int, size: int) -> tuple[Tensor, int]:
 
 
 @cache
-def _parallel_for() -> int:
+def parallel_for() -> int:
     """From PyTorch's stable C interface: runs a function on PyTorch's own threads."""
     library = ctypes.CDLL("torch_cpu.dll" if os.name == "nt" else torch._C.__file__)
     return ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value or 0

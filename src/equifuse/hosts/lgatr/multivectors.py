@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -11,20 +10,23 @@ from torch import Tensor
 from equifuse.hosts.adapter import Adapter, adapts, known, plain
 from equifuse.hosts.calls import run
 from equifuse.hosts.classes import is_a
-from equifuse.hosts.lgatr.attention import HeadLayout, Heads, block_equations, run_around_attention, split_heads
-from equifuse.lorentz.algebra import GRADES, SQUARES
+from equifuse.hosts.lgatr.attending import Attending, Conditional
+from equifuse.lorentz import attention, networks, transformer
 from equifuse.lorentz.bilinear import bilinear
 from equifuse.lorentz.dropout import grade_dropout
-from equifuse.lorentz.features import Layout, Multivectors
+from equifuse.lorentz.features import Multivectors
+from equifuse.lorentz.heads import SCOPE, SCOPES, attend, cross_layouts
 from equifuse.lorentz.linear import linear
 from equifuse.lorentz.mlp import chain
 from equifuse.lorentz.nonlinearity import scalar_gate
 from equifuse.lorentz.norm import layer_norm
-from equifuse.lorentz.pair import Pair, pair_layouts, trace_pair
+from equifuse.lorentz.pair import Pair, pair_layouts
 from equifuse.program import value as v
-from equifuse.tracing.features import ScalarLayout, Scalars
+from equifuse.tracing.features import Scalars
 from equifuse.tracing.rules import Equation
-from equifuse.tracing.tracer import parameter, trace
+from equifuse.tracing.tracer import parameter
+
+_LINEAR = "lgatr.layers.EquiLinear"
 
 
 class _Pair(Adapter):
@@ -34,7 +36,7 @@ class _Pair(Adapter):
         return run(self, super().forward, multivectors, scalars)
 
 
-@adapts("lgatr.layers.EquiLinear")
+@adapts(_LINEAR)
 class EquiLinear(_Pair):
     def equations(self) -> list[Equation]:
         equation = partial(linear, self, out_mv_channels=self._out_mv_channels, out_s_channels=self._out_s_channels)
@@ -74,7 +76,7 @@ class GradeDropout(_Pair):
 @adapts("lgatr.layers.GeometricBilinear")
 class GeometricBilinear(_Pair):
     def equations(self) -> list[Equation]:
-        left, out = (plain(self, name, "lgatr.layers.EquiLinear") for name in ("linear_left", "linear_out"))
+        left, out = (plain(self, name, _LINEAR) for name in ("linear_left", "linear_out"))
         sizes = left._out_mv_channels, out._out_mv_channels, out._out_s_channels
         layouts = pair_layouts(left._in_mv_channels, left._in_s_channels)
         return [Equation(lambda x, s: bilinear(self, x, s, *sizes), layouts)]
@@ -83,63 +85,33 @@ class GeometricBilinear(_Pair):
 @adapts("lgatr.layers.GeoMLP")
 class GeoMLP(_Pair):
     def equations(self) -> list[Equation]:
-        first: Any = next((module for module in self.modules() if is_a(module, "lgatr.layers.EquiLinear")), None)
+        first: Any = next((module for module in self.modules() if is_a(module, _LINEAR)), None)
         layouts = pair_layouts(first._in_mv_channels, first._in_s_channels) if first else pair_layouts()
         return [Equation(partial(chain, self.layers), layouts)]
 
 
-def _attention_equations(attention: Any) -> list[Equation]:
-    """The halves of a ``SelfAttention``: up to the queries, keys and values, and on from the attended values."""
-    qkv = plain(attention, "qkv_module", "lgatr.layers.QKVModule", "lgatr.layers.MultiQueryQKVModule")
-    config = qkv.config
-    heads, hidden_mv, hidden_s = config.num_heads, config.hidden_mv_channels, config.hidden_s_channels
-
-    def project(linear: Any, x: Multivectors, s: Scalars | None, parts: int, heads: int) -> list[list[Pair]]:
-        y, t = trace_pair(linear, x, s, parts * heads * hidden_mv, parts * heads * hidden_s)
-        if (len(y), len(t or ())) != (parts * heads * hidden_mv, parts * heads * hidden_s):
-            raise ValueError("its projections do not fit its configuration")
-        return [[trace(qkv.norm_qkv, *head) for head in part] for part in split_heads(y, t, parts, heads)]
-
-    def before(x: Multivectors, s: Scalars | None, more_x: Multivectors | None, more_s: Scalars | None) -> Any:
-        wide_x = x if more_x is None else Multivectors.concat([x, more_x])
-        wide_s = s if s is None or more_s is None else Scalars.concat([s, more_s])
-        if is_a(qkv, "lgatr.layers.QKVModule"):
-            q, k, values = project(qkv.in_linear, wide_x, wide_s, 3, heads)
-        else:
-            (q,), (k,) = project(qkv.q_linear, wide_x, wide_s, 1, heads), project(qkv.k_linear, wide_x, wide_s, 1, 1)
-            (values,) = project(qkv.v_linear, x, s, 1, 1)
-        return _packed(q, SQUARES), _packed(k, [1] * 16), _packed(values, [1] * 16)
-
-    def after(attended: Heads) -> Pair:
-        blocks = attended.heads
-        if attention.use_head_scale:
-            scale = parameter(attention, "head_scale", (heads,))
-            blocks = [[y * v.shared(scale[i : i + 1]) for y in head] for i, head in enumerate(blocks)]
-        whole, s = (v.concat(parts) for parts in zip(*blocks, strict=True))
-        x = Multivectors(tuple(v.components(whole, slots) for slots in GRADES))
-        y, t = trace_pair(
-            attention.out_linear, x, Scalars(s) if hidden_s else None, config.out_mv_channels, config.out_s_channels
-        )
-        return (y, t) if attention.dropout is None else trace(attention.dropout, y, t)
-
-    more = config.additional_qk_mv_channels, config.additional_qk_s_channels
-    layouts = {
-        **pair_layouts(config.in_mv_channels, config.in_s_channels),
-        "additional_qk_features_mv": Layout(more[0], optional=not more[0]),
-        "additional_qk_features_s": ScalarLayout(more[1], optional=not more[1]),
-    }
-    attended = HeadLayout(heads, ((hidden_mv, 16), (hidden_s, 1)))
-    return [Equation(before, layouts), Equation(after, {"attended": attended})]
+def _projection(layer: Any) -> Any:
+    return plain(layer, "qkv_module", "lgatr.layers.QKVModule", "lgatr.layers.MultiQueryQKVModule")
 
 
-def _packed(heads: Sequence[Pair], signs: Sequence[int]) -> Heads:
-    """With the metric as the queries' signs, a plain dot product of queries and keys is their Minkowski product."""
-    table = [(slot, 0, slot, float(sign)) for slot, sign in enumerate(signs)]
-    return Heads([[v.project(table, x.values, 16), *(() if s is None else s.values)] for x, s in heads])
+def _attention_layouts(block: Any) -> dict[str, Any]:
+    return attention.projection_layouts(_projection(plain(block, "attention", "lgatr.layers.SelfAttention")).config)
 
 
-class _Attending(Adapter):
-    ranks = (2, 1, 2, 1)
+def _cross_layouts(config: Any, *suffixes: str) -> dict[str, Any]:
+    queries = pair_layouts(config.q_mv_channels, config.q_s_channels)
+    return cross_layouts(queries, pair_layouts(config.kv_mv_channels, config.kv_s_channels), *suffixes)
+
+
+def _ends(network: Any) -> tuple[dict[str, Any], list[tuple[int, int]]]:
+    """The layouts of a network's own inputs, and its hidden and its output channels."""
+    first, last = (plain(network, name, _LINEAR) for name in ("linear_in", "linear_out"))
+    sizes = [(end._out_mv_channels, end._out_s_channels) for end in (first, last)]
+    return pair_layouts(first._in_mv_channels, first._in_s_channels), sizes
+
+
+class _AmongParticles(Attending):
+    ranks = (2, 1, 2, 1, 0)
 
     def forward(
         self,
@@ -150,16 +122,87 @@ class _Attending(Adapter):
         **attn_kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
         inputs = multivectors, scalars, additional_qk_features_mv, additional_qk_features_s
-        return run_around_attention(self, super().forward, inputs, attn_kwargs)
+        return self.attending(super().forward, inputs, attn_kwargs)
 
 
 @adapts("lgatr.layers.SelfAttention")
-class SelfAttention(_Attending):
+class SelfAttention(_AmongParticles):
+    keys = 0
+
     def equations(self) -> list[Equation]:
-        return _attention_equations(self)
+        qkv = _projection(self)
+
+        def equation(x: Multivectors, s: Scalars | None, more_x: Any, more_s: Any, scope: Any) -> Pair:
+            q, k, values = attention.project(qkv, x, s, more_x, more_s, not is_a(qkv, "lgatr.layers.QKVModule"))
+            return attention.merge(self, attend(q, k, values, scope), qkv.config, x.subgroup)
+
+        return [Equation(equation, attention.projection_layouts(qkv.config) | SCOPE)]
+
+
+@adapts("lgatr.layers.CrossAttention")
+class CrossAttention(Attending):
+    ranks, keys = (2, 2, 1, 1, 0), 1
+
+    def equations(self) -> list[Equation]:
+        return [Equation(partial(attention.cross_attention, self), _cross_layouts(self.config, "_q", "_kv") | SCOPE)]
+
+    def forward(
+        self,
+        multivectors_q: Tensor,
+        multivectors_kv: Tensor,
+        scalars_q: Tensor | None = None,
+        scalars_kv: Tensor | None = None,
+        **attn_kwargs: Any,
+    ) -> tuple[Tensor, Tensor | None]:
+        return self.attending(super().forward, (multivectors_q, multivectors_kv, scalars_q, scalars_kv), attn_kwargs)
 
 
 @adapts("lgatr.layers.LGATrBlock")
-class LGATrBlock(_Attending):
+class LGATrBlock(_AmongParticles):
     def equations(self) -> list[Equation]:
-        return block_equations(self, *_attention_equations(plain(self, "attention", "lgatr.layers.SelfAttention")))
+        return [Equation(partial(transformer.block, self), _attention_layouts(self) | SCOPE)]
+
+
+@adapts("lgatr.nets.LGATr")
+class LGATr(Attending):
+    ranks = (2, 1, 0)
+
+    def equations(self) -> list[Equation]:
+        layouts, sizes = _ends(self)
+        reinserted = self._reinsert_mv_channels, self._reinsert_s_channels
+        return [Equation(partial(networks.network, self, sizes, reinserted), layouts | SCOPE)]
+
+    def forward(self, multivectors: Tensor, scalars: Tensor | None = None, **attn_kwargs: Any) -> Any:
+        return self.attending(super().forward, (multivectors, scalars), attn_kwargs)
+
+
+class _Conditional(Conditional):
+    def forward(
+        self,
+        multivectors: Tensor,
+        multivectors_cond: Tensor,
+        scalars: Tensor | None = None,
+        scalars_cond: Tensor | None = None,
+        attn_kwargs: dict[str, Any] | None = None,
+        crossattn_kwargs: dict[str, Any] | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        inputs = multivectors, multivectors_cond, scalars, scalars_cond
+        return self.conditioned(super().forward, inputs, attn_kwargs, crossattn_kwargs)
+
+
+@adapts("lgatr.layers.ConditionalLGATrBlock")
+class ConditionalLGATrBlock(_Conditional):
+    def equations(self) -> list[Equation]:
+        config = plain(self, "crossattention", "lgatr.layers.CrossAttention").config
+        return [Equation(partial(networks.conditional_block, self), _cross_layouts(config) | SCOPES)]
+
+
+@adapts("lgatr.nets.ConditionalLGATr")
+class ConditionalLGATr(_Conditional):
+    def equations(self) -> list[Equation]:
+        layouts, sizes = _ends(self)
+        if not self.blocks:
+            raise ValueError("it has no blocks")
+        config = plain(self, "blocks.0.crossattention", "lgatr.layers.CrossAttention").config
+        layouts = cross_layouts(layouts, pair_layouts(config.kv_mv_channels, config.kv_s_channels))
+        return [Equation(partial(networks.conditional_network, self, sizes), layouts | SCOPES)]

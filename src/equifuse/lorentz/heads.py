@@ -1,0 +1,105 @@
+"""What every attention shares: heads as symbolic features, the step between them, and its options as an input.
+
+Programs write queries, keys and values as the attention reads them, and read its result where it lies.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from equifuse.block import Block
+from equifuse.program.program import Argument
+from equifuse.program.value import Value
+from equifuse.runtime.checks import in_order
+from equifuse.runtime.scope import Scope
+from equifuse.tracing.features import Features, Layout
+from equifuse.tracing.opaque import Opaque, OpaqueLayout
+from equifuse.tracing.tape import Apply
+from equifuse.tracing.tracer import current
+
+#: The last inputs of a layer that attends among its particles, and of one that also attends to a condition.
+SCOPE = {"attn_kwargs": OpaqueLayout(optional=True)}
+SCOPES = {**SCOPE, "crossattn_kwargs": OpaqueLayout(optional=True)}
+
+
+def cross_layouts(
+    own: Mapping[str, Layout], other: Mapping[str, Layout], own_suffix: str = "", other_suffix: str = "_cond"
+) -> dict[str, Layout]:
+    """Each input of a layer, followed by its like on the rows of a condition."""
+    layouts = {}
+    for name in own:
+        layouts[name + own_suffix] = own[name]
+        layouts[name + other_suffix] = replace(other[name], rows="condition")
+    return layouts
+
+
+@dataclass(frozen=True)
+class HeadLayout(Layout):
+    """``(..., heads, width)``, where each head holds ``blocks`` end to end."""
+
+    heads: int
+    blocks: tuple[tuple[int, int], ...]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.heads, sum(copies * dim for copies, dim in self.blocks)
+
+    @property
+    def argument(self) -> Argument:
+        return Argument(self.shape, self.blocks * self.heads)
+
+    def read(self, position: int) -> Heads:
+        values = iter(self.argument.read(position))
+        return Heads([[next(values) for _ in self.blocks] for _ in range(self.heads)])
+
+    def accept(self, features: Any) -> Heads | None:
+        return features if isinstance(features, Heads) and features.layout == self else None
+
+
+@dataclass(frozen=True, eq=False)
+class Heads(Features):
+    heads: Sequence[Sequence[Value]]
+
+    @property
+    def layout(self) -> HeadLayout:
+        return HeadLayout(len(self.heads), tuple(x.shape for x in self.heads[0]))
+
+    @property
+    def values(self) -> tuple[Value, ...]:
+        return tuple(x for head in self.heads for x in head)
+
+
+def split_heads(x: Any, s: Any, parts: int, heads: int) -> list[list[tuple[Any, Any]]]:
+    """For each part, each head's pair of features. The channels come in the order (part, channel, head)."""
+
+    def channels(y: Any, part: int, head: int) -> Any:
+        return None if y is None else y[part * len(y) // parts + head : (part + 1) * len(y) // parts : heads]
+
+    return [[(channels(x, part, head), channels(s, part, head)) for head in range(heads)] for part in range(parts)]
+
+
+def attend(q: Heads, k: Heads, values: Heads, scope: Opaque | None) -> Heads:
+    """For each head, the values' mean over particles, weighted by the softmax of the query times the keys."""
+    tracer = current()
+    sources = tuple(map(tracer.tensor, (q, k, values)))
+    step = Apply("attention", sources, (None,)) if scope is None else Apply("attention", (*sources, scope.position))
+    return q.layout.read(tracer.symbols.applied(step, q.layout.argument, tracer.symbols[sources[0]].rows))
+
+
+class Attending(Block):
+    """A block with attention. The options come as keywords, or as a mapping for each of ``SCOPE`` or ``SCOPES``."""
+
+    def forward(self, /, *inputs: Any, **named: Any) -> Any:
+        options = {name: named.pop(name) for name in Scope.OPTIONS if name in named}
+        given = list(in_order(type(self).__name__, self.layouts, inputs, named))
+        first = len(given) - (len(SCOPES) if "crossattn_kwargs" in self.layouts else len(SCOPE))
+        if options and given[first] is not None:
+            raise TypeError(f"{type(self).__name__} takes attn_kwargs or the keywords in it, but got both.")
+        given[first] = options or given[first]
+        return super().forward(*given[:first], *map(_scope, given[first:]))
+
+
+def _scope(given: Scope | Mapping[str, Any] | None) -> Scope:
+    return given if isinstance(given, Scope) else Scope(**given or {})

@@ -1,0 +1,1 @@
+"""L-GATr-slim, which works on four-vectors and scalars alone."""

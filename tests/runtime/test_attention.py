@@ -1,0 +1,124 @@
+"""Attention by every route agrees, to second order, with a loop over queries."""
+
+import math
+
+import pytest
+import torch
+
+import equifuse
+from equifuse.runtime.attention import attention
+from equifuse.runtime.scope import Scope
+from tests.lorentz.compare import close, derivatives
+
+SIZES = torch.tensor([3, 0, 70, 1, 17])
+BATCH = torch.repeat_interleave(SIZES)
+OFFSETS = torch.cat([torch.zeros(1, dtype=torch.int64), SIZES.cumsum(0)])
+BLOCKS = BATCH[:, None] == BATCH
+REAL = torch.arange(9) < torch.tensor([9, 4, 0, 1])[:, None]
+PAIRS = (REAL[:, :, None] & REAL[:, None])[:, None]
+SHUFFLED = BATCH[torch.randperm(len(BATCH), generator=torch.Generator().manual_seed(0))]
+OTHER = torch.tensor([0, 0, 1, 2, 2, 2, 5])
+HOLES = torch.rand(4, 1, 9, 9, generator=torch.Generator().manual_seed(0)) < 0.5
+EYE = torch.eye(9, dtype=torch.bool)
+
+# The options, the same as a mask, the rows of queries and keys, and the pairs that are computed if they are groups.
+SCOPES = {
+    "all": ({"scale": 0.7}, None, (2, 3, 5), (3, 4), 120),
+    "offsets": ({"offsets": OFFSETS.int()}, BLOCKS, (2, 91), (2, 91), 2 * 5199),
+    "batch": ({"batch": BATCH}, BLOCKS, (91,), (91,), 5199),
+    "cross batch": ({"batch": (BATCH, OTHER)}, BATCH[:, None] == OTHER, (91,), (7,), 216),
+    "shuffled batch": ({"batch": SHUFFLED}, SHUFFLED[:, None] == SHUFFLED, (91,), (91,), None),
+    "blocks": ({"attn_mask": BLOCKS}, BLOCKS, (1, 91), (1, 91), 5199),
+    "additive blocks": ({"attn_mask": BLOCKS.double().log()}, BLOCKS, (1, 91), (1, 91), 5199),
+    "padded keys": ({"attn_mask": REAL[:, None, None]}, REAL[:, None, None], (4, 9), (4, 9), 126),
+    "padded pairs": ({"attn_mask": PAIRS}, PAIRS, (4, 9), (4, 9), 98),
+    "padding sees itself": ({"attn_mask": PAIRS | EYE}, PAIRS | EYE, (4, 9), (4, 9), 120),
+    "holes": ({"attn_mask": HOLES}, HOLES, (4, 9), (4, 9), None),
+    "by head": ({"attn_mask": HOLES[:3, 0]}, HOLES[:3, 0], (4, 9), (4, 9), None),
+    "triangle": ({"attn_mask": BLOCKS.tril()}, BLOCKS.tril(), (91,), (91,), None),
+    "causal jets": ({"batch": BATCH, "is_causal": True}, BLOCKS.tril(), (91,), (91,), None),
+}
+
+
+def oracle(q, k, v, mask=None, scale=None):
+    weights = ((q[..., :, None, :, :] * k[..., None, :, :, :]).sum(-1) * (scale or q.shape[-1] ** -0.5)).exp()
+    if mask is not None:
+        weights = weights * (mask[..., None] if mask.ndim == 2 else mask.movedim(-3, -1))
+    total = weights.sum(-2, keepdim=True)
+    return ((weights / (total + (total == 0)))[..., None] * v[..., None, :, :, :]).sum(-3)
+
+
+def tensors(queries, keys, heads=3, key_heads=3, width=5, dtype=torch.float64):
+    torch.manual_seed(0)
+    shapes = (*queries, heads, width), *[(*keys, key_heads, width)] * 2
+    return [torch.randn(shape, dtype=dtype) for shape in shapes]
+
+
+def gradients(function, inputs):
+    inputs = [x.clone().requires_grad_() for x in inputs]
+    y = function(*inputs)
+    return y, *torch.autograd.grad(y.sin().sum(), inputs)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+@pytest.mark.parametrize("name", SCOPES)
+def test_every_scope_to_second_order(name, backend):
+    options, mask, queries, keys, pairs = SCOPES[name]
+    groups = Scope(**options).groups(queries[:-1], queries[-1], keys[-1])
+    assert (groups and groups.pairs) == pairs
+    inputs = tensors(queries, keys)
+    with equifuse.backend(backend):
+        for check in (gradients, derivatives):
+            got = check(lambda *qkv: attention(*qkv, Scope(**options)), inputs)
+            close(got, check(lambda *qkv: oracle(*qkv, mask, options.get("scale")), inputs))
+
+
+@pytest.mark.parametrize(("key_heads", "width", "dtype"), [(1, 36, torch.float32), (2, 29, torch.float64)])
+def test_wide_heads_and_shared_keys_on_several_threads(key_heads, width, dtype):
+    inputs = tensors((91,), (91,), 2, key_heads, width, dtype)
+    got = gradients(lambda *qkv: attention(*qkv, Scope(batch=BATCH)), inputs)
+    close(got, gradients(lambda *qkv: oracle(*qkv, BLOCKS), inputs), 100 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+def test_large_scores_are_finite_and_a_nan_stays_in_its_jet(backend):
+    q, k, v = tensors((91,), (91,))
+    k[5, 0, 0] = math.nan
+    with equifuse.backend(backend):
+        y = attention(1e4 * q, k, v, Scope(offsets=OFFSETS))
+    assert torch.equal(y.isfinite().flatten(1).all(1), BATCH != 2)
+
+
+def test_transforms():
+    q, k, v = tensors((4, 9), (4, 9))
+
+    def ours(q):
+        return attention(q, k, v, Scope(PAIRS))
+
+    close(torch.func.jvp(ours, (q,), (v,)), torch.func.jvp(lambda q: oracle(q, k, v, PAIRS), (q,), (v,)))
+    jacobian = torch.autograd.functional.jacobian(lambda q: ours(q)[0, 0, 0], q, vectorize=True)
+    close(jacobian, torch.func.jacrev(lambda q: oracle(q, k, v, PAIRS)[0, 0, 0])(q))
+
+
+@pytest.mark.parametrize("rows", [((0, 4), (0, 4)), ((2, 0), (2, 3)), ((2, 3), (2, 0))])
+def test_no_particles(rows):
+    y, *slopes = gradients(lambda *qkv: attention(*qkv, None), tensors(*rows))
+    assert y.shape == (*rows[0], 3, 5)
+    assert not any(x.any() for x in (y, *slopes))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"offsets": OFFSETS[:-1]}, "rise from 0 to 91"),
+        ({"offsets": torch.tensor([0, 95, 91])}, "rise from 0 to 91"),
+        ({"offsets": OFFSETS[1:], "is_causal": True}, "rise from 0 to 91"),
+        ({"offsets": (OFFSETS, torch.tensor([0, 91]))}, "as many jets"),
+        ({"offsets": OFFSETS.double()}, "int32 or int64"),
+        ({"batch": BATCH[1:]}, "cover 91 queries"),
+        ({"batch": BATCH, "attn_mask": BLOCKS}, "one of attn_mask, offsets and batch"),
+    ],
+)
+def test_bad_scopes_are_named(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        attention(*tensors((91,), (91,)), Scope(**options))
