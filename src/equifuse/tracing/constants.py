@@ -69,8 +69,8 @@ def _with_reads(x: Value, args: list[Value], varies: list[bool], read: Callable[
 
 
 def _constants(op: Op) -> tuple[float, ...]:
-    if isinstance(op, Project | Product):
-        return tuple(entry[3] for entry in op.table)
+    if isinstance(op, Project | Product):  # Signs stay in the table.
+        return tuple(abs(entry[3]) for entry in op.table)
     if isinstance(op, Sum):
         return op.coefficients
     return (op.number,) if isinstance(op, Fill) else ()
