@@ -16,8 +16,8 @@ from equifuse.runtime.checks import in_order
 from equifuse.runtime.scope import Scope
 from equifuse.tracing.features import Features, Layout
 from equifuse.tracing.opaque import Opaque, OpaqueLayout
+from equifuse.tracing.state import current
 from equifuse.tracing.tape import Apply
-from equifuse.tracing.tracer import current
 
 #: The last inputs of a layer that attends among its particles, and of one that also attends to a condition.
 SCOPE = {"attn_kwargs": OpaqueLayout(optional=True)}

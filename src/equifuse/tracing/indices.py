@@ -13,8 +13,8 @@ from equifuse.program.value import Value
 from equifuse.program.view import View
 from equifuse.tracing.features import Features, Indices, Layout, Scalars, refuse_tensor
 from equifuse.tracing.options import check_count
+from equifuse.tracing.state import current
 from equifuse.tracing.tape import Apply, Expected
-from equifuse.tracing.tracer import current
 
 F = TypeVar("F", bound=Features)
 Moved = TypeVar("Moved", bound="Features | Pointer | Kinds")

@@ -1,0 +1,191 @@
+"""What is known of a call while its equation runs on symbolic features."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from equifuse.program.program import Argument
+from equifuse.program.view import View
+from equifuse.tracing.features import Features, Indices, Layout, ScalarLayout
+from equifuse.tracing.opaque import Opaque, OpaqueLayout
+from equifuse.tracing.parameters import Weight
+from equifuse.tracing.refusals import NoValues, frozen_draw
+from equifuse.tracing.rules import Equation, Traceable
+from equifuse.tracing.settings import Settings
+from equifuse.tracing.symbols import Returned, Symbols
+from equifuse.tracing.tape import Apply, Call, Parameter, Path
+
+Like = Layout | tuple[Layout | None, ...]
+_ABSENT = Argument(())
+
+
+class Tracer:
+    def __init__(self, root: nn.Module) -> None:
+        self.root = root
+        self.paths = {module: tuple(filter(None, name.split("."))) for name, module in root.named_modules()}
+        self.symbols = Symbols(type(root).__name__)
+        self.given: list[int] = []  # The inputs and parameters, each of which gets a gradient even if it is unread.
+        self.is_graph = False
+        self.latest_rows = "nodes"  # For what reads no rows: a constant result, or a random draw.
+        self.traced: list[nn.Module] = [root]
+        self.called: list[nn.Module] = []
+        self.assumed: list[Callable[[], bool]] = []
+        self.settings = Settings()
+        self.running: nn.Module | None = None  # The module whose equation is the innermost.
+
+    def apply(self, equation: Equation, layouts: Iterable[Layout | None]) -> Any:
+        token = _CURRENT.set(self)
+        try:
+            with torch.enable_grad():
+                return self.run(self.root, equation, self.inputs(list(layouts)))
+        finally:
+            _CURRENT.reset(token)
+
+    def run(self, module: nn.Module, equation: Equation, inputs: tuple[Any, ...]) -> Any:
+        """An equation's result. A user's may read nothing that a tape would keep without watching it."""
+        with self.within(module):
+            if not is_users(module):
+                return equation.trace(*inputs)
+            self.settings.search(module)
+            states = self.settings.random_states()
+            with NoValues(module, lambda: self.running is module):
+                result = equation.trace(*inputs)
+        if self.settings.random_states()[: len(states)] != states:
+            raise frozen_draw(module)
+        if result is None:
+            raise TypeError(
+                f"{type(module).__name__}.trace must return features or a tuple of them, but returned None."
+            )
+        return result
+
+    @contextmanager
+    def within(self, module: nn.Module | None) -> Iterator[None]:
+        outer, self.running = self.running, module
+        try:
+            yield
+        finally:
+            self.running = outer
+
+    def inputs(self, layouts: Sequence[Layout | None]) -> tuple[Any, ...]:
+        symbols = self.symbols
+        for slot, layout in enumerate(layouts):
+            argument = layout.argument if layout else _ABSENT
+            symbols.add(argument, layout.rows if layout and argument.per_row else None, slot)
+            if layout and not argument.is_index and not isinstance(layout, OpaqueLayout):
+                self.given.append(slot)
+        inputs = tuple(layout and layout.read(slot) for slot, layout in enumerate(layouts))
+        indices = [position for position in range(len(layouts), len(symbols)) if symbols[position].argument.is_index]
+        for position in (*self.given, *indices):
+            if (rows := symbols[position].rows) is not None:
+                symbols.counters.setdefault(rows, position)
+        self.latest_rows = next(iter(symbols.counters), "nodes")
+        self.is_graph = bool(indices) or len(symbols.counters) > 1
+        if indices:
+            self.count_rows(indices)
+        return inputs
+
+    def count_rows(self, indices: Sequence[int]) -> None:
+        """Give each kind of rows an empty tensor of floats. Graphs that no input counts are counted by their index."""
+        symbols = self.symbols
+        held = ((module, name) for module in self.paths for name, _ in module.named_parameters(recurse=False))
+        weights = (self.parameter(module, name, None).argument for module, name in held)
+        like = next(chain(self.given, weights, indices))
+        counted = {rows: (position, False) for rows, position in symbols.counters.items()}
+        for index in indices:
+            if symbols.targets.get(index) == "graphs":
+                counted.setdefault("graphs", (index, True))
+        for rows, (position, is_target) in counted.items():
+            step = Apply("blank", (like, position), (is_target,))
+            symbols.counters[rows] = symbols.applied(step, ScalarLayout(0).argument, rows)
+
+    def counter(self, rows: str) -> tuple[int, int]:
+        """A symbol that has these rows, and the rank of one row of it."""
+        position = self.symbols.counters[rows]
+        return position, len(self.symbols[position].argument.shape)
+
+    def rows_of(self, x: Any) -> str | None:
+        if isinstance(x, Indices) and not isinstance(x, Opaque):
+            return x.layout.rows
+        return self.symbols.rows_of(x.values) if self.is_graph and isinstance(x, Features) else None
+
+    def note_rows(self, features: Sequence[Any]) -> None:
+        kinds = [self.rows_of(x) for x in features]
+        self.latest_rows = next(filter(None, kinds), self.latest_rows)
+
+    def layouts(self, result: Any) -> Like:
+        layouts = tuple(
+            None if y is None else replace(y.layout, rows=self.rows_of(y) or self.latest_rows) for y in as_tuple(result)
+        )
+        return layouts if isinstance(result, tuple) else layouts[0]  # type: ignore[return-value]
+
+    def tensor(self, x: Any, rows: str | None = None) -> int:
+        """The symbol of a tensor that holds these features and nothing else. ``rows`` places a constant."""
+        if not isinstance(x, Features):
+            raise TypeError(f"The equation of {self.symbols.owner} must pass on features, but gave {type(x).__name__}.")
+        return self.symbols.tensor(x.layout.argument, x.values, self.rows_of(x) or rows or self.latest_rows)
+
+    def effect(self, step: Apply | Call, needs: Iterable[int], layouts: Sequence[Layout | None]) -> tuple[Any, ...]:
+        """The results of a step that must happen, and after every such step before it."""
+        symbols = self.symbols
+        origin, needs = Returned(step, len(symbols)), [*needs, *symbols.effects[-1:]]
+        for layout in layouts:
+            symbols.add(layout.argument if layout else _ABSENT, layout.rows if layout else None, origin, needs)
+        symbols.effects.append(origin.first)
+        return tuple(layout and layout.read(position) for position, layout in enumerate(layouts, origin.first))
+
+    def path(self, module: nn.Module) -> Path:
+        if module not in self.paths:
+            raise ValueError(f"{type(self.root).__name__} uses a {type(module).__name__} that is not its submodule.")
+        return self.paths[module]
+
+    def parameter(self, module: nn.Module, name: str, shape: Sequence[int] | None) -> View:
+        if shape is None:
+            with self.within(None), torch.no_grad():  # A property is plain PyTorch.
+                tensor = getattr(module, name)
+            if not isinstance(tensor, Tensor):
+                raise TypeError(f"{type(module).__name__}.{name} must be a tensor, but is {type(tensor).__name__}.")
+            shape = tensor.shape
+        source = Parameter(self.path(module), name, tuple(map(operator.index, shape)))
+        position = self.symbols.once(source, lambda: self.symbols.add(Argument(source.shape), None, source))
+        if position not in self.given:
+            self.traced.append(module)
+            self.given.append(position)
+        return Weight.whole(position, source.shape)
+
+    @contextmanager
+    def unrecorded(self) -> Iterator[None]:
+        """Symbols that nothing reads cost nothing. Only effects and parameters must be taken back."""
+        given, effects = len(self.given), len(self.symbols.effects)
+        try:
+            yield
+        finally:
+            del self.given[given:], self.symbols.effects[effects:]
+
+
+_CURRENT: ContextVar[Tracer] = ContextVar("tracer")
+
+
+def current() -> Tracer:
+    tracer = _CURRENT.get(None)
+    if tracer is None:
+        raise RuntimeError("This function only works while a block is traced. Call the block, not its trace method.")
+    return tracer
+
+
+def is_users(module: nn.Module) -> bool:
+    """Whether a block's equation was written outside this library, whose own say what they read with ``watch``."""
+    method = getattr(type(module), "trace", None) if isinstance(module, Traceable) else None
+    return method is not None and not getattr(method, "__module__", "").startswith("equifuse.")
+
+
+def as_tuple(x: Any) -> tuple[Any, ...]:
+    return x if isinstance(x, tuple) else (x,)
