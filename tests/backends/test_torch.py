@@ -18,7 +18,7 @@ from equifuse.program.activations import ACTIVATIONS
 from equifuse.program.derive import backward
 from equifuse.program.program import Argument, Program, Rows
 from equifuse.program.view import View
-from tests.backends.random_programs import random_program, random_tensors
+from tests.backends.random_programs import assert_matches, derivatives, random_program, random_tensors
 
 INDICES = {
     "slice": [2, 3, 4],
@@ -69,7 +69,7 @@ def assert_runs_to(program, tensors, expected):
 
 
 @pytest.mark.parametrize("index", INDICES.values(), ids=INDICES)
-def test_gather_is_a_product_with_a_selection_matrix(index):
+def test_take_is_a_product_with_a_selection_matrix(index):
     argument = rows_of((12, 3))
     program = program_of([argument], v.take(*argument.read(0), index))
     (x,) = tensors_for(program)
@@ -77,7 +77,7 @@ def test_gather_is_a_product_with_a_selection_matrix(index):
 
 
 @pytest.mark.parametrize("first", INDICES)
-def test_scatter_is_the_transposed_product(first):
+def test_put_is_the_transposed_product(first):
     for second in INDICES:
         indices = INDICES[first], INDICES[second]
         argument = rows_of(*((len(index), 2) for index in indices))
@@ -247,21 +247,27 @@ def test_later_calls_upload_nothing(monkeypatch):
     assert torch.equal(f(*tensors), first)
 
 
-def test_a_full_table_takes_calls_in_proportion_to_its_side():
-    class Count(TorchDispatchMode):
-        calls = 0
+def results_of_operators(f, *tensors):
+    """What the operators of a traced call compute. Views and constants do not count."""
+    results = []
 
+    class Record(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            self.calls += not function.is_view and "lift" not in function.name()
-            return function(*args, **kwargs or {})
+            y = function(*args, **kwargs or {})
+            if not function.is_view and "lift" not in function.name():
+                results.append(y)
+            return y
 
+    with Record():
+        f(*tensors)
+    return results
+
+
+def test_a_full_table_takes_calls_in_proportion_to_its_side():
     argument = rows_of((4, 16), (4, 16))
     table = [(i ^ j, i, j, (-1.0) ** (i * j)) for i in range(16) for j in range(16)]
     program = program_of([argument], v.product(table, *argument.read(0), 16))
-    tensors = tensors_for(program)
-    with Count() as count:
-        backend.run(program, tensors)
-    assert count.calls <= 16 + 4
+    assert len(results_of_operators(function_of(program), *tensors_for(program))) <= 16 + 4
 
 
 def test_equal_outputs_have_memory_of_their_own():
@@ -277,7 +283,7 @@ def operators(f, *tensors):
     return Counter(event.name.removeprefix("aten::") for event in profile.events())
 
 
-def assert_all_watchers_agree(program):
+def assert_all_modes_agree(program):
     """Each takes other operations. Autograd's gradients are held against the derived program, which uses none."""
     tensors = random_tensors(program, (2, 3), 0)
     before = [x.clone() for x in tensors]
@@ -301,8 +307,8 @@ def assert_all_watchers_agree(program):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_watchers_agree_on_random_programs(seed):
-    assert_all_watchers_agree(random_program(seed))
+def test_inference_training_and_transforms_agree_on_random_programs(seed):
+    assert_all_modes_agree(random_program(seed))
 
 
 def gated_program(copies):
@@ -310,18 +316,20 @@ def gated_program(copies):
     arguments = [rows_of((2, 1), (copies, 3), (copies, 2)), Argument((copies, copies))]
     scalars, *blocks = arguments[0].read(0)
     matrix = View.whole(1, (copies, copies))
-    return program_of(arguments, scalars, *(x + v.mix(matrix, x) * functions.absolute(v.dot(x, x)) for x in blocks))
+    gated = [x + v.mix(w, x) * functions.absolute(v.dot(x, x)) for x, w in zip(blocks, (matrix, matrix.T), strict=True)]
+    return program_of(arguments, scalars, *gated)
 
 
-@pytest.mark.parametrize("copies", [1, 3, 32])
+@pytest.mark.parametrize("copies", [1, 3, 48])
 def test_both_packings(copies):
     program = gated_program(copies)
     x, w = tensors_for(program)
     scalars, *blocks = np.split(x.numpy(), [2, 2 + 3 * copies], 1)
     blocks = [b.reshape(5, copies, -1) for b in blocks]
-    gated = [(b + w.numpy().T @ b * (b * b).sum(2, keepdims=True)).reshape(5, -1) for b in blocks]
+    pairs = zip(blocks, (w.numpy().T, w.numpy()), strict=True)
+    gated = [(b + m @ b * (b * b).sum(2, keepdims=True)).reshape(5, -1) for b, m in pairs]
     assert_runs_to(program, [x, w], np.concatenate([scalars, *gated], 1))
-    assert_all_watchers_agree(program)
+    assert_all_modes_agree(program)
 
 
 def test_a_plain_forward_pass_takes_any_cotangent():
@@ -347,7 +355,7 @@ def test_joining_packed_blocks_takes_one_pass():
     program = gated_program(3)
     f, tensors = function_of(program), tensors_for(program)
     assert not operators(f, *tensors)["cat"]
-    assert not operators(lambda *t: f(*t).sum().backward(), *[x.requires_grad_() for x in tensors])["cat"]
+    assert not operators(f, *[x.requires_grad_() for x in tensors])["cat"]
 
 
 @pytest.mark.parametrize(("copies", "transposes"), [(4, False), (40, True)])
@@ -360,7 +368,7 @@ def test_narrow_blocks_are_mixed_where_they_lie(copies, transposes):
     mixed = w[0].numpy().T @ first.reshape(5, -1, 3) * 0.5 - w[1].numpy() @ last.reshape(5, -1, 3)
     assert_runs_to(program, [x, w], np.concatenate([middle, mixed.reshape(5, -1)], 1))
     assert (operators(function_of(program), x, w)["clone"] > 1) == transposes  # One is of the transposed weights.
-    assert_all_watchers_agree(program)
+    assert_all_modes_agree(program)
 
 
 @pytest.mark.parametrize("swapped", [False, True])
@@ -388,22 +396,46 @@ def test_matrices_for_each_row_repeat_no_copies(tiled, swapped):
     ):
         program = program_of(arguments, value)
         assert_runs_to(program, tensors, expected)
-        calls = operators(function_of(program), *tensors)
-        assert calls["bmm"] == 1 >= calls["mm"]
-        assert_all_watchers_agree(program)
+        assert max(y.numel() for y in results_of_operators(function_of(program), *tensors)) < repeats.size
+        assert_all_modes_agree(program)
 
 
-def test_siblings_share_their_calls():
-    """The roots of single numbers, of which one depends on another, and one is the same in every row."""
-    arguments = [rows_of((2, 3), (3, 2), (4, 1)), Argument((1,))]
-    gain = v.shared(View.whole(1, (1,)))
-    roots = [functions.sqrt(v.sum_copies(v.dot(x, x))) for x in (*arguments[0].read(0), gain)]
-    program = program_of(arguments, *roots, functions.sqrt(roots[0]))
-    x, w = tensors_for(program)
-    norms = [np.linalg.norm(part, axis=1) for part in np.split(x.numpy(), [6, 12], 1)]
-    assert_runs_to(program, [x, w], np.stack([*norms, np.abs(w.numpy()).repeat(5), np.sqrt(norms[0])], 1))
-    assert operators(function_of(program), x, w)["sqrt"] == 3
-    assert_all_watchers_agree(program)
+@pytest.mark.parametrize("order", [0, 1])
+def test_calls_do_not_grow_with_the_components_of_an_ir_mul_block(order):
+    def calls(dim):
+        arguments = [rows_of(*[(8, 1)] * dim), Argument((8, 8))]
+        x = v.stack(arguments[0].read(0))
+        y = x + v.mix(View.whole(1, (8, 8)), x) * functions.tanh(v.dot(x, x))
+        program = derivatives(program_of(arguments, *(v.components(y, [k]) for k in range(dim))), order)[-1]
+        tensors = tensors_for(program)
+        assert_matches(backend.run(program, tensors), program, tensors)
+        return len(results_of_operators(function_of(program), *tensors))
+
+    assert calls(3) == calls(13)
+
+
+def test_calls_do_not_grow_with_heads_or_grades():
+    def calls(heads, grades):
+        arguments = [rows_of((2 * heads, 2 * grades)), Argument((2 * heads, 2 * heads, grades))]
+        (x,), weights = arguments[0].read(0), View.whole(1, arguments[1].shape)
+        y = v.stack([v.mix(weights[:, :, k], v.components(x, [2 * k, 2 * k + 1])) for k in range(grades)])
+        parts = [v.take(y, [head, heads + head]) for head in range(heads)]
+        normalized = tuple(z * functions.rsqrt(v.sum_copies(v.dot(z, z))) for z in parts)
+        program = Program(tuple(arguments), (Rows((heads, 4 * grades), normalized),))
+        tensors = tensors_for(program)
+        assert_matches(backend.run(program, tensors), program, tensors)
+        assert_all_modes_agree(program)
+        return len(results_of_operators(function_of(program), *tensors))
+
+    assert calls(6, 2) == calls(12, 5)
+
+
+def test_detached_values_pass_no_gradient():
+    argument = rows_of((4, 3))
+    (x,) = argument.read(0)
+    program = program_of([argument], x * functions.detach(x), functions.detach(x * x))
+    (t,) = (t.requires_grad_() for t in tensors_for(program))
+    torch.testing.assert_close(torch.autograd.grad(function_of(program)(t).sum(), t)[0], t)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

@@ -15,10 +15,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from equifuse.backends.watcher import Watcher, watcher_of
+from equifuse import modes
 from equifuse.program import value as v
 from equifuse.program.ops import Mix
-from equifuse.program.program import Argument, Outer, Program, Rows, Total, view_of
+from equifuse.program.program import Argument, Program, Rows, Total, view_of
 from equifuse.program.value import Value
 from equifuse.program.view import Choice, View
 
@@ -94,13 +94,12 @@ def without_indices(program: Program) -> WithoutIndices:
 
     outputs: list[Rows | Total] = []
     gradients, gradients_in_rows = [], []
-    for number, output in enumerate(program.outputs):
+    for number, output in enumerate(program.with_values(new).outputs):
         if isinstance(output, Rows):
-            outputs.append(Rows(output.shape, tuple(new[x] for x in output.values)))
+            outputs.append(replace(output, index=None))
             continue
-        terms = [Outer(term.matrix, new[term.a], new[term.b]) for term in output.terms]
-        outputs.append(Total(output.shape, tuple(term for term in terms if term.matrix.choice is None)))
-        for term in terms:
+        outputs.append(Total(output.shape, tuple(term for term in output.terms if term.matrix.choice is None)))
+        for term in output.terms:
             if term.matrix.choice is not None:
                 sources, targets = _pairs(term.matrix)
                 outer = v.dot(v.take(term.a, sources), v.take(term.b, targets))
@@ -131,7 +130,7 @@ def _summed(terms: Tensor, index: Tensor, count: int) -> Tensor:
 def _in_range(index: Tensor, count: int) -> Tensor:
     """Raises where the entries can be read. Elsewhere PyTorch's operators do, once negative ones cannot wrap around."""
     unreadable = index.is_meta or (index.is_cuda and torch.cuda.is_current_stream_capturing())
-    if unreadable or watcher_of([index]) is not Watcher.NOBODY:
+    if unreadable or not modes.is_plain([index]):
         return torch.where(index < 0, count, index)
     if index.numel():
         least, most = torch.stack(index.aminmax()).tolist()

@@ -9,7 +9,8 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import count
 
 from equifuse.program import ops
 from equifuse.program.ops import Map, Put, Shared, Take
@@ -51,6 +52,7 @@ class Strip:
     args: tuple[Strip, ...]
     copies: int
     origin: int  # The strips of one block share this number; it follows the order of the program.
+    serial: int = field(default_factory=count().__next__)  # Follows the order of blocks, and of their components.
 
 
 def is_computed(strip: Strip) -> bool:
@@ -171,16 +173,16 @@ class _Lowering:
             merged[factors[::-1] if factors[::-1] in merged else factors] += c
         kept = [(c, factors) for factors, c in merged.items() if c]
         if len(kept) > 1:
-            return 1.0, (self.strip(*_polynomial(kept), copies),)
+            return 1.0, (self.strip(*as_polynomial(kept), copies),)
         c, factors = kept[0] if kept else _ZERO
-        return c, factors if len(factors) < 2 else (self.strip(*_polynomial([(1.0, factors)]), copies),)
+        return c, factors if len(factors) < 2 else (self.strip(*as_polynomial([(1.0, factors)]), copies),)
 
     def plain(self, term: Term, copies: int) -> Strip:
         """The term as a strip, coefficient included."""
         c, factors = term
         if c == 1 and factors:
             return factors[0]
-        strip = self.strip(*_polynomial([term] if c else []), copies)
+        strip = self.strip(*as_polynomial([term] if c else []), copies)
         strip.origin = min(strip.origin, factors[0].origin) if factors else strip.origin
         return strip
 
@@ -189,7 +191,7 @@ class _Lowering:
         return self.plain((1.0, term[1]), copies)
 
 
-def _polynomial(terms: Sequence[Term]) -> tuple[Polynomial, tuple[Strip, ...]]:
+def as_polynomial(terms: Sequence[Term]) -> tuple[Polynomial, tuple[Strip, ...]]:
     position: dict[Strip, int] = {}
     numbered = tuple((c, tuple(position.setdefault(x, len(position)) for x in factors)) for c, factors in terms)
     return Polynomial(numbered), tuple(position)
@@ -217,6 +219,6 @@ def _join_mixes(roots: Sequence[Strip]) -> None:
             if len(rest) == 1 and rest[0][0] == 1 and len(rest[0][1]) == 1:
                 addend = rest[0][1]
             else:
-                addend = (Strip(*_polynomial(rest), strip.copies, strip.origin),) if rest else ()
+                addend = (Strip(*as_polynomial(rest), strip.copies, strip.origin),) if rest else ()
             strip.op = Mixes(tuple((c, matrix) for c, matrix, _ in mixes))
             strip.args = tuple(x for _, _, x in mixes) + addend

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
@@ -171,6 +171,16 @@ class Program:
             moved[x] = node(op, [moved[arg] for arg in x.args], *x.shape)
         arguments = tuple(replace(self.arguments[i], index=position[self.arguments[i].index]) for i in kept)
         return Program(arguments, tuple(map(moved_output, self.outputs)))
+
+    def with_values(self, new: Mapping[Value, Value]) -> Program:
+        """The same arguments and outputs, with other values in the place of the outputs' own."""
+        outputs = [
+            replace(y, values=tuple(new[x] for x in y.values))
+            if isinstance(y, Rows)
+            else Total(y.shape, tuple(Outer(term.matrix, new[term.a], new[term.b]) for term in y.terms))
+            for y in self.outputs
+        ]
+        return Program(self.arguments, tuple(outputs))
 
     @cached_property
     def results(self) -> tuple[Argument, ...]:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from equifuse.program.functions import root_floor
 
@@ -23,12 +25,18 @@ def _inverse(x: Tensor) -> Tensor:
     return x.masked_fill(vanishes, 1).reciprocal().masked_fill(vanishes, 0)
 
 
+FUSED: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
+
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "exp": torch.exp,
     "log": torch.log,
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
-    "softplus": lambda x: torch.nn.functional.softplus(x, threshold=40),
+    "softplus": lambda x: functional.softplus(x, threshold=40),
     "asinh": torch.asinh,
     "erf": torch.erf,
     "sin": torch.sin,
@@ -38,6 +46,8 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "sqrt": torch.sqrt,
     "inverse": _inverse,
     "root": _root,
-    "detach": lambda x: x.detach().clone(),
+    "identity": lambda x: x,
+    "constant": lambda x: x.detach(),
     "where": lambda condition, positive, otherwise: torch.where(condition <= 0, otherwise, positive),
+    **FUSED,
 }

@@ -1,4 +1,4 @@
-"""Gathers and puts along one axis, as views, concatenations and sums wherever the index has a pattern.
+"""Takes and puts along one axis, as views, concatenations and sums wherever the positions have a pattern.
 
 No index tensor repeats an entry that carries a gradient, so neither direction needs atomic sums on any device.
 """
@@ -14,105 +14,100 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from equifuse.backends.torch.graph import Node, integers, join, window
+from equifuse.backends.torch.graph import Constant, Node, Operand
 from equifuse.program.ops import Positions, progression
 from equifuse.program.view import View
 
-# An index of more runs than this is cheaper as one indexed copy than as a concatenation of views.
-_RUNS = 6
-
 
 class Grid(NamedTuple):
-    """An index that lists ``distinct`` ``times`` times: as a whole if ``tiled``, else entry by entry."""
+    """Positions that list ``distinct`` ``times`` times: as a whole if ``tiled``, else entry by entry."""
 
     distinct: Positions
     times: int
     tiled: bool
 
     def crosses(self, other: Grid) -> bool:
-        """Whether the two indices list every pair of their entries once."""
+        """Whether the two list every pair of their entries once."""
         return (self.times, other.times) == (len(other.distinct), len(self.distinct)) and self.tiled != other.tiled
 
 
-def grid(index: Positions) -> Grid | None:
-    distinct = tuple(dict.fromkeys(index))
-    times = len(index) // len(distinct)
-    if times > 1 and index == distinct * times:
+def grid(positions: Positions) -> Grid | None:
+    distinct = tuple(dict.fromkeys(positions))
+    times = len(positions) // len(distinct)
+    if times > 1 and positions == distinct * times:
         return Grid(distinct, times, True)
-    if times > 1 and index == tuple(u for u in distinct for _ in range(times)):
+    if times > 1 and positions == tuple(u for u in distinct for _ in range(times)):
         return Grid(distinct, times, False)
     return None
 
 
-def take(x: Node, axis: int, length: int, index: Positions) -> Node:
-    """``y[u] = x[index[u]]`` along an axis of this length."""
-    start, step = progression(index) or (0, 0)
-    if step == 1:
-        return window(x, axis, length, start, index[-1] + 1)
-    if step > 1 and len(index) * step <= length:
-        # A column of a table, so that the combs of one tensor share a split.
-        first = min(start - start % step, length - len(index) * step)
-        table = Node(_unflatten, window(x, axis, length, first, first + len(index) * step), axis, (len(index), step))
-        return Node(flatten, window(table, axis + 1, step, start - first, start - first + 1), axis)
+def window(x: Operand, axis: int, length: int, start: int, stop: int, step: int = 1) -> Operand:
+    """``x[start:stop:step]`` along an axis of this length."""
+    return x if (start, stop, step) == (0, length, 1) else Node(sliced, x, axis, length, start, stop, step)
+
+
+def join(parts: Sequence[Operand], axis: int) -> Operand:
+    return parts[0] if len(parts) == 1 else Node(concatenate, axis, *parts)
+
+
+def take(x: Operand, axis: int, length: int, positions: Positions) -> Operand:
+    """``y[u] = x[positions[u]]`` along an axis of this length."""
+    start, step = progression(positions) or (0, 0)
+    if step > 0:
+        return window(x, axis, length, start, positions[-1] + 1, step)
     if step < 0:
-        return Node(torch.flip, take(x, axis, length, index[::-1]), (axis,))
-    if pattern := grid(index):
-        return Node(_repeat, take(x, axis, length, pattern.distinct), axis, pattern.times, pattern.tiled)
-    if len(runs := _runs(index)) <= _RUNS:
-        return join([take(x, axis, length, run) for run in runs], axis)
-    places, times = _distinct_places(index, length)
-    return Node(torch.index_select, x if times == 1 else Node(_repeat, x, axis, times, True), axis, integers(places))
+        return Node(torch.flip, take(x, axis, length, positions[::-1]), (axis,))
+    if pattern := grid(positions):
+        return repeat(take(x, axis, length, pattern.distinct), axis, pattern)
+    places, times = _distinct_places(positions, length)
+    tiled = x if times == 1 else Node(_repeat, x, axis, times, True)
+    return Node(torch.index_select, tiled, axis, Constant(places, (len(places),), is_index=True))
 
 
-def put(parts: Sequence[tuple[Positions, Node]], axis: int, length: int) -> Node:
-    """``y[index[u]] += x[u]`` over one or more pairs ``(index, x)``, along an axis of this length, from zero."""
-    layers: list[list[tuple[Positions, Node]]] = []  # The parts of a layer have no target in common.
-    taken: list[set[int]] = []
-    for index, x in (_without_repeats(index, x, axis) for index, x in parts):
-        free = next((i for i, targets in enumerate(taken) if targets.isdisjoint(index)), len(taken))
-        if free == len(taken):
-            layers.append([])
-            taken.append(set())
-        layers[free].append((index, x))
-        taken[free].update(index)
+def repeat(x: Operand, axis: int, pattern: Grid) -> Node:
+    return Node(_repeat, x, axis, pattern.times, pattern.tiled)
+
+
+def put(parts: Sequence[tuple[Positions, Operand]], axis: int, length: int) -> Operand:
+    """``y[targets[u]] += x[u]`` over one or more pairs ``(targets, x)``, along an axis of this length, from zero."""
+    layers: list[dict[Positions, Operand]] = []  # The parts of a layer have no target in common.
+    for targets, x in (_without_repeats(targets, x, axis) for targets, x in parts):
+        apart = set(targets).isdisjoint
+        if (layer := next((layer for layer in layers if all(map(apart, layer))), None)) is None:
+            layers.append(layer := {})
+        layer[targets] = x
     return reduce(lambda a, b: Node(torch.add, a, b), [_place(layer, axis, length) for layer in layers])
 
 
-def strided(x: Node, whole: tuple[int, ...], view: View) -> Node:
-    """A view of a shared tensor of shape ``whole``, by slices and reshapes, which every transform understands."""
-    if view == (all_of_it := View.whole(view.argument, whole)):
-        return x
-    if len(whole) == 2 and view == all_of_it.T:
-        return Node(torch.t, x)
-    size = math.prod(whole)
-    flat = x = x if len(whole) == 1 else reshaped(x, (size,))
+def strided(x: Operand, size: int, view: View) -> Node:
+    """A view of a shared tensor of this size, by slices and reshapes, which every transform understands."""
     axes = sorted((axis for axis, n in enumerate(view.shape) if n > 1), key=lambda axis: -view.strides[axis])
-    offset, length = view.offset, size
-    shape: tuple[int, ...] = ()
+    part, offset, length = reshaped(x, (size,)), view.offset, size
+    outer: tuple[int, ...] = ()
     for depth, axis in enumerate(axes):
         count, stride = view.shape[axis], view.strides[axis]
         extent = 1 + sum((view.shape[inner] - 1) * view.strides[inner] for inner in axes[depth + 1 :])
-        # Aligned starts let views that interleave share their reshapes.
-        starts = (offset - offset % max(stride, 1), min(offset, length - count * stride))
-        fitting = [s for s in starts if 0 <= s <= length - count * stride and offset - s + extent <= stride]
-        if not fitting:
-            return reshaped(take(flat, 0, size, positions(view)), view.shape)
-        start, shape = fitting[0], (*shape, count)
-        x = reshaped(window(x, depth, length, start, start + count * stride), (*shape, stride))
+        start = min(offset - offset % max(stride, 1), length - count * stride)  # Views that interleave start alike.
+        if offset - start + extent > stride:
+            start = min(offset, length - count * stride)
+        if start < 0 or offset - start + extent > stride:
+            return reshaped(take(reshaped(x, (size,)), 0, size, elements(view)), view.shape)
+        outer = (*outer, count)
+        part = reshaped(window(part, depth, length, start, start + count * stride), (*outer, stride))
         offset, length = offset - start, stride
-    if len(axes) == 2 and length > 1:  # A matrix product would copy each of several interleaved matrices by itself.
-        (height, width), matrices = view.shape, Node(packed, Node(torch.permute, x, (2, *axes)))
-        pile = length * height
-        return window(reshaped(matrices, (pile, width)), 0, pile, offset * height, (offset + 1) * height)
-    x = reshaped(window(x, len(axes), length, offset, offset + 1), shape)
-    return reshaped(x, view.shape) if axes == sorted(axes) else Node(torch.t, x)
+    last = window(part, len(axes), length, offset, offset + 1)
+    if axes == sorted(axes):
+        return reshaped(last, view.shape)
+    axes = [axis for axis in range(len(view.shape)) if axis not in axes] + axes
+    in_memory = reshaped(last, tuple(view.shape[axis] for axis in axes))
+    return Node(torch.permute, in_memory, tuple(map(axes.index, range(len(axes)))))
 
 
-def reshaped(x: Node, shape: tuple[int, ...]) -> Node:
-    return Node(torch.reshape, x.args[0] if x.function is torch.reshape else x, shape)
+def reshaped(x: Operand, shape: tuple[int, ...]) -> Node:
+    return Node(torch.reshape, x.operands[0] if isinstance(x, Node) and x.function is torch.reshape else x, shape)
 
 
-def positions(view: View) -> Positions:
+def elements(view: View) -> Positions:
     """Where each element of a view lies in its tensor."""
     places = [view.offset]
     for count, stride in zip(view.shape, view.strides, strict=True):
@@ -120,111 +115,74 @@ def positions(view: View) -> Positions:
     return tuple(places)
 
 
-def packed(x: Tensor) -> Tensor:
-    return x.clone(memory_format=torch.contiguous_format)
-
-
-def flatten(x: Tensor, axis: int) -> Tensor:
-    """Merge an axis with the next. The batching of ``is_grads_batched`` has no rule for ``torch.flatten``."""
-    shape = [*x.shape]
-    shape[axis : axis + 2] = [shape[axis] * shape[axis + 1]]
-    return x.reshape(shape)
-
-
-def fold(x: Tensor, axis: int, times: int, tiled: bool) -> Tensor:
-    """Sum the ``times`` repeats along an axis: the transpose of repeating."""
-    if x.shape[axis] == times:
-        return x.sum(axis, keepdim=True)
-    count = x.shape[axis] // times
-    return _unflatten(x, axis, (times, count) if tiled else (count, times)).sum(axis + (not tiled))
-
-
-def _without_repeats(index: Positions, x: Node, axis: int) -> tuple[Positions, Node]:
+def _without_repeats(targets: Positions, x: Operand, axis: int) -> tuple[Positions, Operand]:
     """The same part of a put, with the entries that share a target summed."""
-    distinct = tuple(dict.fromkeys(index))
-    if len(distinct) == len(index):
-        return index, x
-    if len(distinct) == 1 and axis == 2 and x.function is fold and x.operands[1] == 0 and not x.operands[3]:
-        return distinct, Node(_fold_with_copies, x.operands[0], x.operands[2])
-    if pattern := grid(index):
+    distinct = tuple(dict.fromkeys(targets))
+    if len(distinct) == len(targets):
+        return targets, x
+    if len(distinct) == 1 and axis == 2 and isinstance(x, Node) and x.function is fold and x.operands[1] == 0:
+        return distinct, Node(_fold_with_copies, x.operands[0], *x.operands[2:])
+    if pattern := grid(targets):
         return distinct, Node(fold, x, axis, pattern.times, pattern.tiled)
     rank = {target: i for i, target in enumerate(distinct)}
-    places, times = _distinct_places([rank[target] for target in index], len(distinct))
-    return distinct, Node(fold, _place([(places, x)], axis, times * len(distinct)), axis, times, True)
+    places, times = _distinct_places([rank[target] for target in targets], len(distinct))
+    return distinct, Node(fold, _place({places: x}, axis, times * len(distinct)), axis, times, True)
 
 
-def _place(parts: Sequence[tuple[Positions, Node]], axis: int, length: int) -> Node:
-    """A put in which no target repeats."""
-    combs = [tuple(range(p, length, len(parts))) for p in range(len(parts))]
-    if 1 < len(parts) < length and length % len(parts) == 0 and [index for index, _ in parts] == combs:
-        return Node(_interleave, axis, *(x for _, x in parts))
-    origin = {target: (p, u) for p, (index, _) in enumerate(parts) for u, target in enumerate(index)}
-    runs: list[list[int]] = []  # The part (or -1 for zeros), its first entry and the count.
-    for target in range(length):
-        p, u = origin.get(target, (-1, 0))
-        if runs and runs[-1][0] == p and (p < 0 or runs[-1][1] + runs[-1][2] == u):
-            runs[-1][2] += 1
-        else:
-            runs.append([p, u, 1])
-    like = parts[0][1]
-    if len(runs) <= 2 * len(parts) + _RUNS:
-        pieces = [
-            Node(_zeros, like, axis, n) if p < 0 else window(parts[p][1], axis, len(parts[p][0]), u, u + n)
-            for p, u, n in runs
-        ]
-        return join(pieces, axis)
-    source = {target: i for i, target in enumerate(origin)}
-    zero = [Node(_zeros, like, axis, 1)] if len(source) < length else []
-    index = integers([source.get(target, len(source)) for target in range(length)])
-    return Node(torch.index_select, join([x for _, x in parts] + zero, axis), axis, index)
+def _place(parts: dict[Positions, Operand], axis: int, length: int) -> Operand:
+    """A put in which no target repeats: the parts and zeros end to end, and then in order."""
+    like = next(iter(parts.values()))
+    missing = sorted(set(range(length)).difference(*parts))
+    cuts = [i for i in range(1, len(missing)) if missing[i] != missing[i - 1] + 1]
+    if any(progression(targets) != (targets[0], 1) for targets in parts):
+        cuts = []
+    gaps = [tuple(missing[a:b]) for a, b in zip([0, *cuts], [*cuts, len(missing)], strict=True) if a < b]
+    pieces = sorted({**parts, **{gap: Node(_zeros, like, axis, len(gap)) for gap in gaps}}.items())
+    source = {target: u for u, target in enumerate(target for targets, _ in pieces for target in targets)}
+    return take(join([x for _, x in pieces], axis), axis, length, tuple(source[target] for target in range(length)))
 
 
-def _runs(index: Positions) -> list[Positions]:
-    """The index cut into runs that count up by one or stand still."""
-    runs = [[index[0]]]
-    for u in index[1:]:
-        run = runs[-1]
-        if u - run[-1] in ((0, 1) if len(run) == 1 else (run[1] - run[0],)):
-            run.append(u)
-        else:
-            runs.append([u])
-    return list(map(tuple, runs))
-
-
-def _distinct_places(index: Sequence[int], length: int) -> tuple[Positions, int]:
+def _distinct_places(positions: Sequence[int], length: int) -> tuple[Positions, int]:
     """A place of its own for each entry in an axis that is tiled some times, and how many times."""
     seen: Counter[int] = Counter()
     places = []
-    for u in index:
+    for u in positions:
         places.append(seen[u] * length + u)
         seen[u] += 1
     return tuple(places), max(seen.values())
 
 
-def _fold_with_copies(x: Tensor, times: int) -> Tensor:
-    """A sum over components and then over all copies, as one long sum: short ones are slow."""
-    return _unflatten(x, 0, (x.shape[0] // times, times)).sum((1, 3)).unsqueeze(2)
+def sliced(x: Tensor, axis: int, length: int, start: int, stop: int, step: int) -> Tensor:
+    return x.narrow(axis, start, stop - start) if step == 1 else x[(slice(None),) * axis + (slice(start, stop, step),)]
 
 
-def _interleave(axis: int, *parts: Tensor) -> Tensor:
-    return flatten(torch.stack(parts, axis + 1), axis)
+def concatenate(axis: int, *parts: Tensor) -> Tensor:
+    return torch.cat(parts, axis)
+
+
+def fold(x: Tensor, axis: int, times: int, tiled: bool) -> Tensor:
+    """Sum the ``times`` repeats along an axis: the transpose of repeating."""
+    count = x.shape[axis] // times
+    if count == 1:
+        return x.sum(axis, keepdim=True)
+    return x.reshape(_resized(x, axis, (times, count) if tiled else (count, times))).sum(axis + (not tiled))
+
+
+def _fold_with_copies(x: Tensor, times: int, tiled: bool) -> Tensor:
+    """A sum over strips and then over all copies, as one long sum: 1.2× for an RMS norm."""
+    return x.sum((0, 2), keepdim=True) if x.shape[0] == times else fold(x.sum(2, keepdim=True), 0, times, tiled)
 
 
 def _repeat(x: Tensor, axis: int, times: int, tiled: bool) -> Tensor:
     if x.shape[axis] == 1:
-        return x.expand(_resized(x, axis, (times,)))
-    shape = (times, x.shape[axis]) if tiled else (x.shape[axis], times)
-    return (
-        x.unsqueeze(axis + (not tiled)).expand(_resized(x, axis, shape)).reshape(_resized(x, axis, (math.prod(shape),)))
-    )
+        return x.expand([times if i == axis else -1 for i in range(x.ndim)])
+    lengths = (times, x.shape[axis]) if tiled else (x.shape[axis], times)
+    repeated = x.unsqueeze(axis + (not tiled)).expand(_resized(x, axis, lengths))
+    return repeated.reshape(_resized(x, axis, (math.prod(lengths),)))
 
 
 def _zeros(like: Tensor, axis: int, count: int) -> Tensor:
     return torch.zeros(_resized(like, axis, (count,)), dtype=like.dtype, device=like.device)
-
-
-def _unflatten(x: Tensor, axis: int, shape: tuple[int, ...]) -> Tensor:
-    return x.reshape(_resized(x, axis, shape))
 
 
 def _resized(x: Tensor, axis: int, lengths: tuple[int, ...]) -> tuple[int, ...]:

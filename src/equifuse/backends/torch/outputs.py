@@ -1,71 +1,58 @@
-"""The outputs of a program: always new contiguous tensors, which alias no input and nothing saved for backward."""
+"""The calls that make a program's outputs from its bundles."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Mapping, Sequence
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
+from equifuse.backends.strips import Accumulation, Strip
 from equifuse.backends.torch import rows
-from equifuse.backends.torch.graph import Node, numbers, window
-from equifuse.backends.torch.indexing import flatten, packed, positions, put
-from equifuse.program.program import Total
-from equifuse.program.value import Value
-
-Shape = tuple[int, ...]
-
-
-def written(leading: Node, shape: Shape, count: Node, blocks: Sequence[tuple[Value, Node]]) -> Node:
-    """``count`` rows to which each block is copied as soon as it exists, while it is in the cache."""
-    result = Node(_empty, leading, shape, numbers(0.0), object())  # The object keeps it apart from other outputs.
-    cuts = list(accumulate((x.copies * x.dim for x, _ in blocks), initial=0))
-    matrix = Node(rows.matrix, result, count, cuts[-1])
-    copies = [
-        Node(Tensor.copy_, Node(rows.block, window(matrix, 1, cuts[-1], *span), *x.shape), node)
-        for (x, node), span in zip(blocks, pairwise(cuts), strict=True)
-    ]
-    return Node(_after, result, *copies)
+from equifuse.backends.torch.bundles import LEADING, Place, gather
+from equifuse.backends.torch.graph import ZERO, Node, Operand
+from equifuse.backends.torch.indexing import elements, put, reshaped
+from equifuse.backends.torch.tables import combine
+from equifuse.program.program import Argument
 
 
-def total(output: Total, factors: Sequence[tuple[Node, Node]]) -> Node:
-    """From the two matrices of each term."""
-    terms = zip(output.terms, factors, strict=True)
-    parts = [(positions(term.matrix), Node(_outer, *pair)) for term, pair in terms if term.matrix.size]
-    if not parts:
-        return Node(zeros, (), output.shape, numbers(0.0))
-    return Node(_shaped_copy, put(parts, 0, output.argument.size), output.shape)
+def per_row(y: Argument, written: Mapping[int, Place]) -> Node:
+    """``written`` holds the strip that starts at each column."""
+    if not written:
+        return Node(_zeros, LEADING, y.shape, ZERO)
+    # Where a row is a list of alike parts, such as attention heads, each part is written as if it were a row.
+    blocks, parts = y.blocks or (), y.shape[0] if y.shape[1:] else 1
+    if blocks != blocks[: len(blocks) // parts] * parts:
+        parts = 1
+    spans: list[rows.Span] = []
+    bundles: list[Operand] = []
+    for span, columns in rows.spans_of(blocks[: len(blocks) // parts]):
+        places = [written[start + column] for start in range(0, y.size, y.size // parts) for column in columns]
+        if parts > 1:
+            spans.append(span)
+            bundles.append(Node(_parts_as_rows, gather(places).with_rows(), parts))
+            continue
+        for run in [places] if span.interleaved else [list(run) for _, run in groupby(places, lambda p: p.bundle)]:
+            spans.append(span._replace(dim=len(run)))
+            bundles.append(gather(run).with_rows())
+    return Node(rows.joined, LEADING, y.shape, tuple(spans), *bundles)
 
 
-def zeros(leading: Shape, shape: Shape, like: Tensor) -> Tensor:
+def shared(y: Argument, accumulations: Sequence[Accumulation], places: Mapping[Strip, Place]) -> Node:
+    parts = []
+    for each in accumulations:
+        coefficients, *factors = zip(*each.terms, strict=True)
+        a, b = (gather([places[x] for x in strips]).with_rows() for strips in factors)
+        terms = combine([(coefficients, Node(torch.bmm, Node(torch.transpose, a, 1, 2), b))])
+        parts.append((elements(each.matrix), reshaped(Node(torch.sum, terms, 0), (-1,))))
+    return Node(rows.packed, reshaped(put(parts, 0, y.size), y.shape)) if parts else Node(_zeros, (), y.shape, ZERO)
+
+
+def _zeros(leading: rows.Shape, shape: rows.Shape, like: Tensor) -> Tensor:
     return like.new_zeros((*leading, *shape))
 
 
-def concatenated(leading: Shape, shape: Shape, *matrices: Tensor) -> Tensor:
-    return torch.cat(matrices, 1).reshape((*leading, *shape))
-
-
-def joined(leading: Shape, shape: Shape, *blocks: Tensor) -> Tensor:
-    return rows.join(blocks).reshape((*leading, *shape))
-
-
-def handed_over(leading: Shape, shape: Shape, x: Tensor) -> Tensor:
-    """The same for a block that nothing else holds, with no copy if it lies in the order of rows."""
-    return rows.join([x], is_spare=True).reshape((*leading, *shape))
-
-
-def _empty(leading: Shape, shape: Shape, like: Tensor, _: object) -> Tensor:
-    return like.new_empty((*leading, *shape))
-
-
-def _after(result: Tensor, *writes: Tensor) -> Tensor:
-    return result
-
-
-def _outer(a: Tensor, b: Tensor) -> Tensor:
-    return flatten(torch.mm(a.t(), b), 0)
-
-
-def _shaped_copy(x: Tensor, shape: Shape) -> Tensor:
-    return packed(x.reshape(shape))
+def _parts_as_rows(x: Tensor, parts: int) -> Tensor:
+    dim, copies = x.shape[0] // parts, x.shape[2]
+    return x.reshape(parts, dim, -1, copies).permute(1, 2, 0, 3).reshape(dim, -1, copies)

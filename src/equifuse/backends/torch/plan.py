@@ -1,257 +1,163 @@
-"""From a program to PyTorch calls. A value is a tensor of shape ``(dim, rows, copies)``, so a mix is one product."""
+"""From a program to a graph of PyTorch calls, one bundle of alike strips after another."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator
-from itertools import chain, groupby
-from operator import getitem
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from equifuse.backends.torch import outputs, patterns, rows, tables
+from equifuse.backends.strips import Column, Lowered, Mixes, Polynomial, Strip
+from equifuse.backends.torch import mixes, outputs, rows, tables
+from equifuse.backends.torch.bundles import ARGUMENTS, Bundle, Place, alike, gather, terms
 from equifuse.backends.torch.functions import FUNCTIONS
-from equifuse.backends.torch.graph import Node, Schedule, join, merged, numbers, placeholder, window
-from equifuse.backends.torch.indexing import flatten, grid, packed, put, reshaped, strided, take
-from equifuse.backends.torch.layouts import Layouts
+from equifuse.backends.torch.graph import Constant, Input, Node, Operand, Schedule, merged
+from equifuse.backends.torch.indexing import grid, put, reshaped, strided, take, window
+from equifuse.backends.torch.lowering import lower
 from equifuse.backends.torch.rewrites import rewrite
-from equifuse.backends.torch.tables import Block
-from equifuse.backends.watcher import Watcher
-from equifuse.program import ops
-from equifuse.program.program import Program, Rows, Total
-from equifuse.program.value import Value
+from equifuse.program.ops import Map, Positions, Put, Shared, Take, progression
+from equifuse.program.program import Argument, Program
 from equifuse.program.view import View
 
+# From this many alike slices of one bundle on, such as attention heads, they are copied into one.
+_SLICES = 6
 
-def plan(program: Program, watcher: Watcher) -> Schedule:
-    """The schedule from the arguments, the row count and the leading shape to the outputs."""
-    planner = _Planner(program, watcher)
-    results = merged([planner.output(x) for x in program.outputs])
-    rewrite(results, watcher)
-    return Schedule(results, len(program.arguments) + 2, watcher is Watcher.TRACER)
+
+def plan(program: Program, is_eager: bool, needs_gradients: bool) -> Schedule:
+    """The schedule of a program. Unless ``is_eager``, it holds only functional operations."""
+    planner = _Planner(program.arguments, lower(program))
+    results = merged([planner.output(y, i) for i, y in enumerate(program.results, start=len(program.arguments))])
+    if is_eager:
+        rewrite(results, needs_gradients)
+    return Schedule(results, ARGUMENTS + len(program.arguments))
 
 
 class _Planner:
-    def __init__(self, program: Program, watcher: Watcher) -> None:
-        self.arguments, self.watcher = program.arguments, watcher
-        self.uses = Counter(arg for x in (*program.values, *program.outputs) for arg in _operands(x))
-        self.dots = patterns.sibling_dots(program.values)
-        self.of_pairs = patterns.mixes_of_pairs(program.values, self.uses)
-        self.layouts = Layouts(program, self.uses, self.of_pairs.keys())
-        self.maps: dict[Value, tuple[Value, ...]] = {}
-        self.nodes: dict[Value, Node] = {}
-        # What is the same in every row is computed for one row, so that its gradient is summed over the rows early.
-        self.rows = Node(int, 1)
-        for x in program.values:
-            if not isinstance(x.op, ops.Read) and all(arg in self.nodes for arg in x.args):
-                self.nodes[x] = self.evaluate(x, [self.nodes[arg] for arg in x.args])
-        varying = [x for x in program.values if x not in self.nodes]
-        self.rows, self.leading = placeholder(len(self.arguments)), placeholder(len(self.arguments) + 1)
-        self.nodes = {x: Node(_in_every_row, node, x.dim, self.rows, x.copies) for x, node in self.nodes.items()}
-        self.maps = patterns.sibling_maps(varying, self.dots.keys())
-        for x in sorted(varying, key=patterns.depths(varying).__getitem__):  # The operands of all siblings come first.
-            self.nodes[x] = self.evaluate(x, [self.nodes[arg] for arg in x.args])
+    def __init__(self, arguments: Sequence[Argument], lowered: Lowered) -> None:
+        self.arguments, self.lowered = arguments, lowered
+        self.places: dict[Strip, Place] = {}
+        read_again = {arg for x in lowered.strips for arg in x.args}
+        self.in_rows = {x for _, x in lowered.writes if x not in read_again and mixes.is_narrow(x)}
+        self.read_arguments()
+        for group in alike(lowered.strips, self.places):
+            self.places.update(zip(group, self.evaluate(group), strict=True))
 
-    def evaluate(self, value: Value, args: list[Node]) -> Node:
-        copies, dim = value.shape
-        if found := patterns.activation(value):
-            return Node(found[0], self.nodes[found[1]])
-        if value in self.dots:
-            family, k = self.dots[value]
-            return window(self.product(*family), 0, family.dim, k, k + 1)
-        match value.op:
-            case ops.Read(argument, start):
-                return self.read(argument, start, value)
-            case ops.Shared(vector):
-                return reshaped(self.view(vector), (1, 1, copies))
-            case ops.Fill(number):
-                return Node(_in_every_row, numbers(number), dim, 1, copies)
-            case ops.Mix() if value in self.of_pairs:
-                return self.mix_of_pairs(1.0, value)
-            case ops.Mix():
-                return self.sum([(1.0, value)], [value])
-            case ops.Sum(coefficients):
-                mixes = [x for x in value.args if isinstance(x.op, ops.Mix) and self.uses[x] == 1]
-                terms = list(zip(coefficients, value.args, strict=True))
-                return self.sum(terms, [x for x in mixes if x not in self.of_pairs])
-            case ops.Project(table):
-                source, picked = patterns.selection(value)
-                if isinstance(source.op, ops.Read) and source.dim > 1 and source not in self.layouts.mixed:
-                    # Cut in the order of the rows, the gradient has their layout. Packed, the rest is read only once.
-                    part = take(Node(torch.permute, args[0], (1, 2, 0)), 2, source.dim, tuple(picked))
-                    return Node(packed, Node(torch.permute, part, (2, 0, 1)))
-                private = all(self.uses[x] == 1 for x in value.args)
-                if len(args) > 1 and private and (joined := patterns.joined_product(table, value.args, dim)):
-                    return self.product(*joined)
-                return tables.project(table, [Block(self.nodes[x], x.dim) for x in value.args], dim)
-            case ops.Product(table):
-                return self.product(table, value.args[0], value.args[1], dim)
-            case ops.Map(function) if value in self.maps:
-                siblings = self.maps[value]
-                k, operand = siblings.index(value), join([self.nodes[x.args[0]] for x in siblings], 0)
-                return window(Node(FUNCTIONS[function], operand), 0, len(siblings), k, k + 1)
-            case ops.Map(function):
-                return Node(FUNCTIONS[function], *args)
-            case ops.Take(index):
-                return take(args[0], 2, value.args[0].copies, index)
-            case ops.Put(indices):
-                return put(list(self.put_parts(indices, value.args)), 2, copies)
+    def read_arguments(self) -> None:
+        """What reaches a matrix product with shared weights is packed, and its other users run faster on that."""
+        to_pack: set[Strip] = set()
+        for x in reversed(self.lowered.strips):
+            is_repeat = isinstance(x.op, Take) and grid(x.op.positions)
+            if not is_repeat and (x in to_pack or (isinstance(x.op, Mixes) and x not in self.in_rows)):
+                to_pack.update(x.args)
+        reads = {(x.op.argument, x.op.start): x for x in self.lowered.strips if isinstance(x.op, Column)}
+        for position, argument in enumerate(self.arguments):
+            matrix = reshaped(Input(ARGUMENTS + position), (-1, argument.size))
+            for span, columns in rows.spans_of(argument.blocks or ()):
+                strips = [reads.get((position, column)) for column in columns]
+                span = span._replace(packed=not to_pack.isdisjoint(strips))
+                node = Node(rows.bundle_in, window(matrix, 1, argument.size, columns[0], columns[0] + span.size), span)
+                bundle = Bundle(node, span.dim, span.copies, True, interleaved=span.interleaved and not span.packed)
+                self.places |= {x: Place(bundle, k) for k, x in enumerate(strips) if x is not None}
 
-    def read(self, argument: int, start: int, value: Value) -> Node:
-        size, blocks = self.arguments[argument].size, self.arguments[argument].read(argument)
-        matrix = Node(rows.matrix, placeholder(argument), self.rows, size)
-        if self.watcher is Watcher.AUTOGRAD and len(blocks) > 1 and not self.layouts.mixed.isdisjoint(blocks):
-            return Node(getitem, Node(rows.split, matrix, tuple(map(self.form, blocks))), blocks.index(value))
-        return Node(rows.block, window(matrix, 1, size, start, start + value.copies * value.dim), *self.form(value))
+    def evaluate(self, group: list[Strip]) -> list[Place]:
+        first, dim = group[0], len(group)
+        match first.op:
+            case Shared():
+                views = [x.op.vector[None] for x in group if isinstance(x.op, Shared)]
+                stack, numbers = self.stacked(views)
+                return [Place(stack, numbers[view]) for view in views]
+            case Take():
+                return self.takes(group)
+            case Mixes():
+                result = mixes.mixed(group, self.places, self.stacked, self.in_rows.issuperset(group))
+            case Polynomial():
+                result = self.polynomial(group)
+            case Map(function):
+                operands = self.operands(group)
+                node = Node(FUNCTIONS[function], *(x.node for x in operands))
+                result = Bundle(node, dim, first.copies, any(x.varies for x in operands))
+            case Put(targets):
+                result = _put(targets, self.operands(group), first.copies)
+        return [Place(result, k) for k in range(dim)]
 
-    def form(self, x: Value) -> rows.Form:
-        return rows.Form(x.copies, x.dim, self.layouts.outer(x) if x in self.layouts.mixed else None)
+    def operands(self, group: Sequence[Strip]) -> list[Bundle]:
+        return [gather([self.places[x] for x in strips]) for strips in zip(*(y.args for y in group), strict=True)]
 
-    def sum(self, terms: list[tuple[float, Value]], mixes: list[Value]) -> Node:
-        """``Σ c x``. The terms in ``mixes`` accumulate in their matrix products, with ``c`` on the small matrix."""
-        others = [self.term(c, x) for c, x in terms if x not in mixes]
-        if not mixes:
-            return tables.combine(others)
-        (copies, dim), outer = mixes[0].shape, self.layouts.outer(mixes[0])
-        total = Node(rows.stacked, tables.combine(others), outer) if others else None
-        for factors in (self.factors(c, x) for c, x in terms if x in mixes):
-            total = Node(torch.mm, *factors) if total is None else Node(torch.addmm, total, *factors)
-        if mixes[0] in self.layouts.in_rows:
-            return Node(rows.block, total, copies, dim)
-        return Node(rows.unstacked, total, outer, dim, self.rows)
+    def stacked(self, views: Sequence[View]) -> tuple[Bundle, dict[View, int]]:
+        """A stack that holds these matrices of one family, and the number of each in it."""
+        first, offsets = views[0], sorted({view.offset for view in views})
+        start, step = progression(tuple(offsets)) or (offsets[0], 1)
+        count = (offsets[-1] - start) // step + 1
+        stack = View(first.argument, (count, *first.shape), (step, *first.strides), start)
+        node = strided(Input(ARGUMENTS + first.argument), self.arguments[first.argument].size, stack)
+        numbers = {view: (view.offset - start) // step for view in views}
+        return Bundle(node, count, first.shape[1], varies=False), numbers
 
-    def factors(self, c: float, mix: Value) -> tuple[Node, Node]:
-        """The two matrices whose product holds ``c`` times a mix."""
-        assert isinstance(mix.op, ops.Mix)
-        (x,), matrix, dim = mix.args, self.view(mix.op.matrix), mix.dim
-        if mix in self.layouts.in_rows and dim > 1:
-            identity = numbers([c * (i == j) for i in range(dim) for j in range(dim)], dim, 1, dim)
-            return Node(rows.columns, self.nodes[x]), Node(_kronecker, matrix, identity)
-        return self.flat(x), tables.combine([((c,), matrix)])
+    def takes(self, group: Sequence[Strip]) -> list[Place]:
+        slices = {op.positions: list(run) for op, run in groupby(group, lambda x: x.op) if isinstance(op, Take)}
+        copies, sources = group[0].copies, {tuple(x.args[0] for x in run) for run in slices.values()}
+        if len(slices) >= _SLICES and len(sources) == 1:
+            (x,) = self.operands(next(iter(slices.values())))
+            node = Node(_cut, take(x.node, 2, x.copies, sum(slices, ())), copies)
+            results = [x.derived(node, len(group), copies)]
+        else:
+            results = [_take(self.operands(run)[0], positions) for positions, run in slices.items()]
+        return [Place(result, k) for result in results for k in range(result.dim)]
 
-    def term(self, c: float, x: Value) -> tables.Term:
-        """``c x``, with the coefficients of ``x`` and of the sum that it goes into applied as one."""
-        match x.op:
-            case _ if self.uses[x] > 1 or x in self.dots or patterns.activation(x):
-                pass
-            case ops.Mix() if x in self.of_pairs:
-                return (1.0,), self.mix_of_pairs(c, x)
-            case ops.Product(table) if x.dim > 1 and c != 1:
-                return (1.0,), self.product(
-                    tuple((k, i, j, c * d) for k, i, j, d in table), x.args[0], x.args[1], x.dim
-                )
-            case ops.Project(table) if [(k, p) for k, p, _, _ in table] == [(k, 0) for k in range(x.dim)]:
-                source, index = x.args[0], tuple(i for _, _, i, _ in table)
-                return [c * d for *_, d in table], take(self.nodes[source], 0, source.dim, index)
-        return (c,), self.nodes[x]
+    def polynomial(self, group: Sequence[Strip]) -> Bundle:
+        """One table for each bundle, and each pair of bundles, that the terms read."""
+        dim, copies = len(group), group[0].copies
+        by_sources: dict[tuple[Bundle, ...], list[Any]] = defaultdict(list)
+        for k, y in enumerate(group):
+            for c, factors in terms(y, self.places):
+                by_sources[tuple(p.bundle for p in factors)].append((k, *(p.strip for p in factors), c))
+        numbers = [0.0] * dim
+        for k, c in by_sources.pop((), ()):
+            numbers[k] += c
+        constant = Constant(tuple(numbers), (dim, 1, 1))
+        if not by_sources:
+            return Bundle(Node(Tensor.expand, constant, (dim, 1, copies)), dim, copies, varies=False)
+        parts = []
+        for sources, table in by_sources.items():
+            x, *other = sources
+            parts.append(tables.product(tuple(table), x, other[0], dim) if other else tables.project(table, x, dim))
+        node = tables.combine(parts)
+        if any(constant.data):
+            node = Node(torch.add, node, constant if len(set(constant.data)) > 1 else constant.data[0])
+        result = Bundle(node, dim, copies, any(x.varies for sources in by_sources for x in sources))
+        if other and len(parts) == 1 and not any(constant.data):
+            result.factors = tables.as_scaling(tuple(table), x, other[0], dim)
+        return result
 
-    def put_parts(
-        self, indices: tuple[ops.Positions, ...], parts: tuple[Value, ...]
-    ) -> Iterator[tuple[ops.Positions, Node]]:
-        """Neighbours that apply the same function, or mix the same value, do so in one call."""
-
-        def shared_call(part: tuple[ops.Positions, Value]) -> object:
-            x = part[1]
-            if len(x.args) == self.uses[x] == 1 and isinstance(x.op, ops.Map | ops.Mix) and x not in self.of_pairs:
-                return x.op if isinstance(x.op, ops.Map) else x.args
-            return part
-
-        for _, neighbours in groupby(zip(indices, parts, strict=True), shared_call):
-            places, group = zip(*neighbours, strict=True)
-            index, x = tuple(chain(*places)), group[0]
-            if len(group) > 1 and isinstance(x.op, ops.Map):
-                yield index, Node(FUNCTIONS[x.op.function], join([self.nodes[y.args[0]] for y in group], 2))
-            elif len(group) > 1 and isinstance(x.op, ops.Mix):
-                product = Node(torch.mm, self.flat(x.args[0]), join([self.view(y.op.matrix) for y in group], 1))
-                yield index, Node(rows.unstacked, product, self.layouts.outer(x), x.dim, self.rows)
-            elif self.uses[x] == 1 and (sums := grid(index)) and (scaling := patterns.scaling(x, sums)):
-                matrices = Node(rows.columns, self.nodes[scaling.factors])
-                yield sums.distinct, self.mix_per_row(scaling, matrices, not sums.tiled)
-            else:
-                yield index, self.nodes[x]
-
-    def product(self, table: ops.Table, a: Value, b: Value, dim: int) -> Node:
-        """Repeated copies stay on axes that broadcast, so that neither operand is repeated in memory."""
-        left, right = patterns.repeats(a), patterns.repeats(b)
-        if not left.crosses(right):
-            return tables.product(table, Block(self.nodes[a], a.dim), Block(self.nodes[b], b.dim), dim)
-        x, y = self.once(a), self.once(b)
-        if tables.is_pairwise(table, a.dim, b.dim, dim):
-            if 1 in (left.times, right.times):
-                return tables.product(table, x, y, dim)
-            x, y = (
-                Block(Node(torch.unsqueeze, z.node, 2 if side.tiled else 3), z.dim)
-                for side, z in ((left, x), (right, y))
-            )
-            return Node(flatten, tables.product(table, x, y, dim, rank=4), 2)
-        if len(left.distinct) < len(right.distinct):
-            table, left, x, y = tuple((k, j, i, c) for k, i, j, c in table), right, y, x
-        pairs = tables.product_with_each(table, x, y, dim)
-        return Node(flatten, Node(torch.transpose, pairs, 2, 3) if left.tiled else pairs, 2)
-
-    def once(self, x: Value) -> Block:
-        """Each of the copies that a value repeats, once."""
-        if (pattern := patterns.repeats(x)).times == 1:
-            return Block(self.nodes[x], x.dim)
-        return Block(take(self.nodes[x.args[0]], 2, x.args[0].copies, pattern.distinct), x.dim)
-
-    def mix_per_row(self, scaling: patterns.Scaling, matrices: Node, transposed: bool) -> Node:
-        """The sum of a scaling over the copies that it repeats: a product with one matrix for each row."""
-        x, pattern = self.once(scaling.block), patterns.repeats(scaling.block)
-        operand = tables.project(scaling.table, [x], scaling.dim)
-        return Node(_mix_per_row, operand, matrices, len(pattern.distinct), transposed)
-
-    def mix_of_pairs(self, c: float, mix: Value) -> Node:
-        """``c`` times a mix of a block's copies, each times each of some numbers. These meet the weights first."""
-        assert isinstance(mix.op, ops.Mix)
-        scaling = self.of_pairs[mix]
-        matrix = tables.combine([((c,), self.view(mix.op.matrix))])
-        weights = Node(_by_factor, matrix, *patterns.repeats(scaling.factors)[1:])
-        numbers_in_rows = Node(rows.columns, self.once(scaling.factors).node)
-        return self.mix_per_row(scaling, Node(torch.mm, numbers_in_rows, weights), False)
-
-    def output(self, output: Rows | Total) -> Node:
-        if isinstance(output, Total):
-            return outputs.total(output, [(self.flat(term.a), self.flat(term.b)) for term in output.terms])
-        values = [x for x in output.values if x.copies * x.dim]
-        blocks, sizes = [self.nodes[x] for x in values], (self.leading, output.shape)
-        if not values:
-            return Node(outputs.zeros, *sizes, numbers(0.0))
-        if len(values) > 1 and all(x.dim == 1 or x in self.layouts.in_rows for x in values):
-            return Node(outputs.concatenated, *sizes, *(Node(rows.columns, x) for x in blocks))
-        if len(values) > 1 and self.watcher is Watcher.NOBODY:
-            return outputs.written(*sizes, self.rows, list(zip(values, blocks, strict=True)))
-        return Node(outputs.joined, *sizes, *blocks)
-
-    def flat(self, value: Value) -> Node:
-        return Node(rows.stacked, self.nodes[value], self.layouts.outer(value))
-
-    def view(self, view: View) -> Node:
-        return strided(placeholder(view.argument), self.arguments[view.argument].shape, view)
+    def output(self, y: Argument, position: int) -> Node:
+        if y.per_row:
+            writes = self.lowered.writes
+            return outputs.per_row(y, {to.start: self.places[x] for to, x in writes if to.argument == position})
+        sums = [each for each in self.lowered.accumulations if each.matrix.argument == position and each.matrix.size]
+        return outputs.shared(y, sums, self.places)
 
 
-def _operands(x: Value | Rows | Total) -> tuple[Value, ...]:
-    return x.args if isinstance(x, Value) else x.values
+def _take(x: Bundle, positions: Positions) -> Bundle:
+    if pattern := grid(positions):
+        return _take(x, pattern.distinct).repeated(pattern)
+    return x.derived(take(x.node, 2, x.copies, positions), copies=len(positions))
 
 
-def _in_every_row(x: Tensor, dim: int, rows: int, copies: int) -> Tensor:
-    return x.expand(dim, rows, copies)
+def _put(targets: Sequence[Positions], operands: Sequence[Bundle], copies: int) -> Bundle:
+    varies = any(x.varies for x in operands)
+    parts: list[tuple[Positions, Operand]] = []
+    for positions, x in zip(targets, operands, strict=True):
+        if (sums := grid(positions)) and x.varies == varies and (node := mixes.summed_over_repeats(x, sums)):
+            parts.append((sums.distinct, node))
+        else:
+            parts.append((positions, x.with_rows(varies)))
+    return Bundle(put(parts, 2, copies), operands[0].dim, copies, varies)
 
 
-def _kronecker(matrix: Tensor, identity: Tensor) -> Tensor:
-    (u, v), dim = matrix.shape, len(identity)
-    return (matrix.reshape(u, 1, v, 1) * identity).reshape(u * dim, v * dim)
-
-
-def _by_factor(matrix: Tensor, copies: int, tiled: bool) -> Tensor:
-    """The weights of all pairs of copies and factors, with one row for each factor."""
-    factors, width = matrix.shape[0] // copies, matrix.shape[1]
-    ordered = matrix.reshape(copies, factors, width).transpose(0, 1) if tiled else matrix
-    return ordered.reshape(factors, copies * width)
-
-
-def _mix_per_row(x: Tensor, matrices: Tensor, copies: int, transposed: bool) -> Tensor:
-    rows, width = x.shape[1], matrices.shape[1] // copies
-    matrices = matrices.reshape(rows, width, copies).mT if transposed else matrices.reshape(rows, copies, width)
-    return torch.bmm(x.transpose(0, 1), matrices).transpose(0, 1)
+def _cut(x: Tensor, copies: int) -> Tensor:
+    """Each run of this many copies as strips of their own."""
+    dim, count = x.shape[0], x.shape[2] // copies
+    return x.reshape(dim, -1, count, copies).permute(2, 0, 1, 3).reshape(count * dim, -1, copies)

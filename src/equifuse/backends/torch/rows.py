@@ -1,106 +1,96 @@
-"""Between a matrix of rows, which holds its blocks end to end and copy after copy, and blocks ``(dim, rows, copies)``.
+"""Between a matrix of rows and the tensors of bundles.
 
-A block is either a view of the rows, or *packed*: transposed into memory of its own, with the copies innermost. An
-operation on blocks of different layouts is several times slower, so a gradient is given the layout of its value.
+A bundle is either a view of the rows, or *packed*: transposed into memory of its own, with the copies innermost, as a
+matrix product needs them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from equifuse.backends.torch.indexing import flatten, packed
-from equifuse.backends.watcher import Watcher, watcher_of
+Shape = tuple[int, ...]
+
+# From this many copies for each strip on, a bundle is packed row by row: 1.3× for wide layers.
+_WIDE = 16
 
 
-class Form(NamedTuple):
+class Span(NamedTuple):
+    """Consecutive columns that hold ``dim`` strips: copy after copy if ``interleaved``, else strip after strip."""
+
     copies: int
     dim: int
-    outer: int | None = None  # The outermost axis in memory, if the block is packed.
+    interleaved: bool
+    packed: bool = False
+
+    @property
+    def size(self) -> int:
+        return self.copies * self.dim
 
 
-def matrix(x: Tensor, rows: int, size: int) -> Tensor:
-    return x.reshape(rows, size)
+def spans_of(blocks: Iterable[tuple[int, int]]) -> Iterator[tuple[Span, range]]:
+    """Each span of a row, and the first column of each of its strips. Blocks that lie as ``ir_mul`` make one span."""
+    start = 0
+    for (copies, dim), run in groupby(block for block in blocks if block[0]):
+        count = len(list(run))
+        for span in [Span(copies, dim, True)] * count if dim > 1 else [Span(copies, count, False)]:
+            yield span, range(start, start + dim) if span.interleaved else range(start, start + span.size, copies)
+            start += span.size
 
 
-def block(columns: Tensor, copies: int, dim: int, outer: int | None = None) -> Tensor:
-    """The block that these columns hold."""
-    if dim == 1:
+def bundle_in(columns: Tensor, span: Span) -> Tensor:
+    if span.dim == 1:
         return columns.unsqueeze(0)
-    x = columns.reshape(columns.shape[0], copies, dim)
-    if outer == 1:
+    if not span.interleaved:
+        return columns.reshape(-1, span.dim, span.copies).transpose(0, 1)
+    x = columns.reshape(-1, span.copies, span.dim)
+    if span.packed and span.copies >= _WIDE * span.dim:
         return packed(x.transpose(1, 2)).transpose(0, 1)
-    return x.permute(2, 0, 1) if outer is None else packed(x.permute(2, 0, 1))
+    return packed(x.permute(2, 0, 1)) if span.packed else x.permute(2, 0, 1)
 
 
-def columns(x: Tensor) -> Tensor:
-    """The inverse of :func:`block`."""
-    return x.squeeze(0) if x.shape[0] == 1 else flatten(x.permute(1, 2, 0), 1)
+def columns_of(x: Tensor, interleaved: bool) -> Tensor:
+    """The inverse of :func:`bundle_in`."""
+    dim, _, copies = x.shape
+    return x.squeeze(0) if dim == 1 else x.permute((1, 2, 0) if interleaved else (1, 0, 2)).reshape(-1, dim * copies)
 
 
-def stacked(x: Tensor, outer: int) -> Tensor:
-    """A matrix with a column for each copy. For a block that is packed with this axis outermost, it is a view."""
-    return flatten(x.transpose(0, 1) if outer else x, 0)
+def packed(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format)
 
 
-def unstacked(x: Tensor, outer: int, dim: int, rows: int) -> Tensor:
-    """The inverse of :func:`stacked`."""
-    return x.reshape(rows, dim, x.shape[1]).transpose(0, 1) if outer else x.reshape(dim, rows, x.shape[1])
+def joined(leading: Shape, shape: Shape, spans: Sequence[Span], *bundles: Tensor) -> Tensor:
+    """An output, in new memory that nothing saves for the backward pass."""
+    matrices = [columns_of(x, span.interleaved) for x, span in zip(bundles, spans, strict=True)]
+    return torch.cat(matrices, 1).reshape((*leading, *shape))
 
 
-def split(rows: Tensor, forms: Sequence[Form]) -> tuple[Tensor, ...]:
-    """The blocks of a matrix, when only autograd watches. Their gradients go straight to their columns."""
-    return _Split.apply(forms, rows) if rows.requires_grad else _blocks(rows, forms)
+def empty(leading: Shape, shape: Shape, spans: Sequence[Span], like: Tensor) -> tuple[Tensor, ...]:
+    """An output to fill, and then its bundles."""
+    y = like.new_empty((*leading, *shape))
+    return y, *_bundles_in(y, spans)
 
 
-def join(blocks: Sequence[Tensor], is_spare: bool = False) -> Tensor:
-    """A contiguous matrix of one or more blocks. It shares no memory with them, unless a lone one ``is_spare``."""
-    watcher = watcher_of(blocks)
-    if watcher is Watcher.AUTOGRAD and any(_outer(x) is not None for x in blocks):
-        return _Join.apply(*blocks)
-    if len(blocks) == 1:
-        x = blocks[0].permute(1, 2, 0)
-        return flatten(x.contiguous() if is_spare else packed(x), 1)
-    return _written(blocks) if watcher is Watcher.NOBODY else torch.cat([columns(x) for x in blocks], 1)
+def _bundles_in(y: Tensor, spans: Sequence[Span]) -> tuple[Tensor, ...]:
+    sizes = [span.size for span in spans]
+    return tuple(map(bundle_in, y.reshape(-1, sum(sizes)).split_with_sizes(sizes, 1), spans))
 
 
-def _outer(x: Tensor) -> int | None:
-    components, rows, copies = x.stride()
-    return int(rows > components) if x.shape[0] > 1 and components > copies else None
-
-
-def _blocks(rows: Tensor, forms: Sequence[Form]) -> tuple[Tensor, ...]:
-    pieces = rows.split_with_sizes([form.copies * form.dim for form in forms], 1) if len(forms) > 1 else (rows,)
-    return tuple(block(piece, *form) for piece, form in zip(pieces, forms, strict=True))
-
-
-def _written(blocks: Sequence[Tensor]) -> Tensor:
-    forms = [Form(x.shape[2], x.shape[0]) for x in blocks]
-    rows = blocks[0].new_empty(blocks[0].shape[1], sum(form.copies * form.dim for form in forms))
-    for target, x in zip(_blocks(rows, forms), blocks, strict=True):
-        target.copy_(x)
-    return rows
-
-
-class _Split(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, forms: Sequence[Form], rows: Tensor) -> tuple[Tensor, ...]:
-        return _blocks(rows, forms)
+class Joined(torch.autograd.Function):
+    """:func:`joined` in one pass, where each gradient gets the layout of its value: 1.4× for training a GLU."""
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor) -> tuple[None, Tensor]:
-        return None, join(cotangents)
-
-
-class _Join(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *blocks: Tensor) -> Tensor:
-        ctx.forms = [Form(x.shape[2], x.shape[0], _outer(x)) for x in blocks]
-        return _written(blocks)
+    def forward(ctx: Any, leading: Shape, shape: Shape, spans: Sequence[Span], *bundles: Tensor) -> Tensor:
+        ctx.spans = [span._replace(packed=x.stride(0) > x.stride(2)) for span, x in zip(spans, bundles, strict=True)]
+        y, *targets = empty(leading, shape, spans, bundles[0])
+        for target, x in zip(targets, bundles, strict=True):
+            target.copy_(x)
+        return y
 
     @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, ...]:
-        return _blocks(cotangent, ctx.forms)
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, None, *_bundles_in(cotangent, ctx.spans)

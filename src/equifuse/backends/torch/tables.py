@@ -1,38 +1,34 @@
-"""Sparse constant tables over components, each in a few calls on whole blocks. Components are the first axis."""
+"""Sparse constant tables over the strips of bundles, each in a few calls."""
 
 from __future__ import annotations
 
-import math
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from itertools import groupby
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from equifuse.backends.torch.graph import Node, join, numbers, window
-from equifuse.backends.torch.indexing import fold, take
+from equifuse.backends.torch.bundles import Bundle
+from equifuse.backends.torch.graph import Constant, Node, Operand
+from equifuse.backends.torch.indexing import Grid, put, window
 from equifuse.program.ops import Table
 
-# The most pairs of components that a product forms at once. It bounds the memory, at a few more calls.
+# The most pairs of strips that a product forms at once. It bounds the memory, at a few more calls.
 _PAIRS = 64
+# Up to this many entries, a table is applied as a dense matrix.
+_DENSE = 2**16
 
-Term = tuple[Sequence[float], Node]  # One coefficient for each component, or one for all.
-
-
-class Block(NamedTuple):
-    node: Node
-    dim: int
+Entries = Sequence[tuple[int, int, float]]
+Scaled = tuple[Sequence[float], Operand]  # A coefficient for each strip.
 
 
-def combine(terms: Sequence[Term], rank: int = 3) -> Node:
+def combine(terms: Sequence[Scaled]) -> Operand:
     """``Σ c x`` over one or more terms."""
-    total = None
+    total: Operand | None = None
     for coefficients, x in sorted(terms, key=lambda term: set(term[0]) != {1}):
         c = coefficients[0]
         if len(set(coefficients)) > 1:
-            factors = numbers(coefficients, len(coefficients), *[1] * (rank - 1))
+            factors = Constant(tuple(coefficients), (len(coefficients), 1, 1))
             total = Node(torch.mul, x, factors) if total is None else Node(torch.addcmul, total, x, factors)
         elif total is None:
             total = x if c == 1 else Node(torch.mul, x, c)
@@ -42,96 +38,124 @@ def combine(terms: Sequence[Term], rank: int = 3) -> Node:
     return total
 
 
-def project(table: Table, parts: Sequence[Block], dim: int, rank: int = 3) -> Node:
-    """``y[k] = Σ c parts[p][i]`` over the entries ``(k, p, i, c)``. Neighbours that read the same parts share calls."""
-    reads: list[dict[int, list[tuple[int, float]]]] = [defaultdict(list) for _ in range(dim)]
-    for k, p, i, c in table:
-        reads[k][p].append((i, c))
-    segments = []
-    for counts, group in groupby(reads, lambda read: {p: len(entries) for p, entries in read.items()}):
-        segment = list(group)
-        terms: list[Term] = []
-        for p, count in counts.items():
-            index, coefficients = zip(*(entry for read in segment for entry in read[p]), strict=True)
-            x = take(parts[p].node, 0, parts[p].dim, index)
-            if count > 1 and len(set(coefficients)) > 1:
-                x, coefficients = combine([(coefficients, x)], rank), (1.0,)
-            terms.append((coefficients, x if count == 1 else Node(fold, x, 0, count, False)))
-        segments.append(combine(terms, rank) if terms else Node(_zeros, parts[0].node, len(segment)))
-    return join(segments, 0)
+def project(entries: Entries, x: Bundle, dim: int) -> Scaled:
+    """``y[k] = Σ c x[i]`` over the entries ``(k, i, c)``."""
+    targets, sources, coefficients = zip(*sorted(entries), strict=True)
+    if targets == tuple(range(dim)):
+        return coefficients, x.select(sources).node
+    if dim == 1 and len(set(coefficients)) == 1:
+        return coefficients[:1], put([(targets, x.select(sources).node)], 0, dim)
+    if dim * x.dim <= _DENSE:
+        first, last = min(sources), max(sources)
+        part = x.select(tuple(range(first, last + 1)))
+        return (1.0,), by_matrix([(k, i - first, c) for k, i, c in entries], part, dim)
+    return (1.0,), put([(targets, combine([(coefficients, x.select(sources).node)]))], 0, dim)
 
 
-def is_pairwise(table: Table, left: int, right: int, dim: int) -> bool:
-    """Whether a product needs no more pairs of components than it has components: scalings, diagonals and dots."""
-    return len({(i, j) for _, i, j, _ in table}) <= max(left, right, dim)
+def by_matrix(entries: Entries, x: Bundle, dim: int) -> Node:
+    """The same as one matrix product."""
+    return Node(transform, _dense(entries, dim, x.dim), x.node)
 
 
-def product(table: Table, a: Block, b: Block, dim: int, rank: int = 3) -> Node:
-    """``y[k] = Σ c a[i] b[j]`` over the entries ``(k, i, j, c)``. The other axes broadcast."""
-    if is_pairwise(table, a.dim, b.dim, dim):
-        return _pairwise(table, a, b, dim, rank)
+def product(table: Table, a: Bundle, b: Bundle, dim: int) -> Scaled:
+    """``y[k] = Σ c a[i] b[j]`` over the entries ``(k, i, j, c)``."""
+    pairs = sorted({(i, j) for _, i, j, _ in table})
+    left, right = (tuple(sorted(set(side))) for side in zip(*pairs, strict=True))
+    if len(pairs) > max(len(left), len(right), dim):
+        compact = tuple((k, left.index(i), right.index(j), c) for k, i, j, c in table)
+        if _repeats(a).crosses(_repeats(b)):
+            return (1.0,), _with_each(compact, a.select(left), b.select(right), dim)
+        if 2 * len(pairs) >= len(left) * len(right) > dim:
+            return (1.0,), _all_pairs(compact, a.select(left), b.select(right), dim)
+    if len(table) == dim:
+        pairs = [(i, j) for _, i, j, _ in sorted(table)]
+    # A lone strip broadcasts.
+    x = a.select(tuple(i for i, _ in pairs) if left[1:] else left)
+    y = b.select(tuple(j for _, j in pairs) if right[1:] else right)
+    coefficients = [c for *_, c in sorted(table)]
+    if len(set(coefficients)) == 1 and y.dim < dim:  # The coefficient goes where there are fewest numbers.
+        y, coefficients = _scaled(y, coefficients[0]), [1.0] * len(table)
+    terms = Node(torch.mul, x.node, y.node)
+    if x.repeats and y.repeats and x.repeats[1].crosses(y.repeats[1]):
+        slow, fast = (y.repeats, x.repeats) if x.repeats[1].tiled else (x.repeats, y.repeats)
+        terms = Node(_pairs_of_copies, slow[0].node, fast[0].node)
+    if len(table) == dim and max(x.dim, y.dim) == dim:
+        return coefficients, terms
+    number = {pair: t for t, pair in enumerate(dict.fromkeys(pairs))}
+    entries = [(k, number[i, j], c) for (k, i, j, _), c in zip(sorted(table), coefficients, strict=True)]
+    return project(entries, Bundle(terms, len(number), a.copies, a.varies or b.varies), dim)
+
+
+def as_scaling(table: Table, a: Bundle, b: Bundle, dim: int) -> tuple[Bundle, Bundle] | None:
+    """The product as a bundle that repeats copies, and a single strip that scales it, if it is one."""
+    for entries, x, y in ((table, a, b), (tuple((k, j, i, c) for k, i, j, c in table), b, a)):
+        if x.repeats is not None and len({j for _, _, j, _ in entries}) == 1:
+            once, pattern = x.repeats
+            projected = combine([project([(k, i, c) for k, i, _, c in entries], once, dim)])
+            return once.derived(projected, dim).repeated(pattern), y.select((entries[0][2],))
+    return None
+
+
+def _scaled(x: Bundle, c: float) -> Bundle:
+    if x.repeats is not None:
+        return _scaled(x.repeats[0], c).repeated(x.repeats[1])
+    return replace(x, node=combine([((c,), x.node)]), factors=None)
+
+
+def _repeats(x: Bundle) -> Grid:
+    """A broadcast counts as tiled, and no repetition does not."""
+    return x.repeats[1] if x.repeats else Grid(tuple(range(x.copies)), 1, False)
+
+
+def _all_pairs(table: Table, a: Bundle, b: Bundle, dim: int) -> Node:
     total, step = None, max(_PAIRS // b.dim, 1)
-    for start in sorted({i - i % step for _, i, _, _ in table}):
+    for start in range(0, a.dim, step):
         stop = min(start + step, a.dim)
         entries = [(k, (i - start) * b.dim + j, c) for k, i, j, c in table if start <= i < stop]
         matrix = _dense(entries, dim, (stop - start) * b.dim)
-        pairs = Node(_all_pairs, window(a.node, 0, a.dim, start, stop), b.node)
+        pairs = Node(_pairs_of_strips, window(a.node, 0, a.dim, start, stop), b.node)
         total = Node(torch.mm, matrix, pairs) if total is None else Node(torch.addmm, total, matrix, pairs)
-    return Node(shaped_like, total, b.node)
+    return Node(torch.reshape, total, (dim, -1, a.copies))
 
 
-def product_with_each(table: Table, a: Block, b: Block, dim: int) -> Node:
-    """The product of every copy of ``a`` with every copy of ``b``, on axes 2 and 3: the table meets ``b`` alone."""
-    matrix = _dense([(j, i * dim + k, c) for k, i, j, c in table], b.dim, a.dim * dim)
-    return Node(_with_each, a.node, b.node, matrix, dim)
+def _with_each(table: Table, a: Bundle, b: Bundle, dim: int) -> Node:
+    """Every copy of ``a`` with every copy of ``b``. The table turns the fewer into a matrix for each row."""
+    if len(_repeats(a).distinct) < len(_repeats(b).distinct):
+        table, a, b = tuple((k, j, i, c) for k, i, j, c in table), b, a
+    x, y = (z.repeats[0] if z.repeats else z for z in (a, b))
+    entries = [(k * a.dim + i, j, c) for k, i, j, c in table]
+    matrices = y.derived(combine([project(entries, y, dim * a.dim)]))
+    varies = x.varies or y.varies
+    return Node(_matrix_times_each, matrices.with_rows(varies), x.with_rows(varies), _repeats(a).tiled)
 
 
-def _pairwise(table: Table, a: Block, b: Block, dim: int, rank: int) -> Node:
-    number = {pair: t for t, pair in enumerate(dict.fromkeys((i, j) for _, i, j, _ in table))}
-    scales = {c for *_, c in table}
-    if len(scales) == 1 and b.dim < dim:  # The coefficient goes where there are fewest components.
-        b, table = Block(combine([([*scales], b.node)]), b.dim), tuple((k, i, j, 1.0) for k, i, j, _ in table)
-    left, right = (  # A lone component broadcasts.
-        x.node if x.dim == 1 else take(x.node, 0, x.dim, tuple(pair[side] for pair in number))
-        for side, x in enumerate((a, b))
-    )
-    terms = Node(torch.mul, left, right)
-    if len(table) > dim and (dim > 1 or len(scales) > 1):
-        return Node(transform, _dense([(k, number[i, j], c) for k, i, j, c in table], dim, len(number)), terms)
-    return project(tuple((k, 0, number[i, j], c) for k, i, j, c in table), [Block(terms, len(number))], dim, rank)
-
-
-def _dense(entries: Iterable[tuple[int, int, float]], height: int, width: int) -> Node:
+def _dense(entries: Entries, height: int, width: int) -> Constant:
     matrix = [0.0] * (height * width)
     for row, column, c in entries:
         matrix[row * width + column] += c
-    return numbers(matrix, height, width)
+    return Constant(tuple(matrix), (height, width))
 
 
-def add(a: Tensor, b: Tensor, c: float, **out: Any) -> Tensor:
-    return torch.add(a, b, alpha=c, **out)
-
-
-def _all_pairs(a: Tensor, b: Tensor) -> Tensor:
-    return (a.unsqueeze(1) * b).reshape(a.shape[0] * b.shape[0], b.shape[1] * b.shape[2])
-
-
-def shaped_like(matrix: Tensor, x: Tensor) -> Tensor:
-    """A matrix with a row for each component, as a block with the other axes of ``x``."""
-    return matrix.reshape(matrix.shape[0], *x.shape[1:])
+def add(a: Tensor, b: Tensor, c: float) -> Tensor:
+    return torch.add(a, b, alpha=c)
 
 
 def transform(matrix: Tensor, x: Tensor) -> Tensor:
-    flat = x.reshape(x.shape[0], math.prod(x.shape[1:]))
-    return shaped_like(torch.mm(matrix, flat), x)
+    return torch.mm(matrix, x.reshape(x.shape[0], -1)).reshape(matrix.shape[0], -1, *x.shape[2:])
 
 
-def _with_each(a: Tensor, b: Tensor, matrix: Tensor, dim: int) -> Tensor:
-    (left, rows, u), (right, _, v) = a.shape, b.shape
-    per_row = torch.mm(b.permute(1, 2, 0).reshape(rows * v, right), matrix).reshape(rows, v, left, dim)
-    y = torch.bmm(a.permute(1, 2, 0), per_row.transpose(1, 2).reshape(rows, left, v * dim))
-    return y.reshape(rows, u, v, dim).permute(3, 0, 1, 2)
+def _pairs_of_strips(a: Tensor, b: Tensor) -> Tensor:
+    return (a.unsqueeze(1) * b).reshape(a.shape[0] * b.shape[0], -1)
 
 
-def _zeros(like: Tensor, dim: int) -> Tensor:
-    return torch.zeros((dim, *like.shape[1:]), dtype=like.dtype, device=like.device)
+def _pairs_of_copies(a: Tensor, b: Tensor) -> Tensor:
+    pairs = a.unsqueeze(3) * b.unsqueeze(2)
+    return pairs.reshape(pairs.shape[0], -1, a.shape[2] * b.shape[2])
+
+
+def _matrix_times_each(matrices: Tensor, x: Tensor, tiled: bool) -> Tensor:
+    (left, _, u), v = x.shape, matrices.shape[2]
+    dim = matrices.shape[0] // left
+    by_row = matrices.reshape(dim, left, -1, v).permute(2, 0, 3, 1).reshape(-1, dim * v, left)
+    y = torch.bmm(by_row.contiguous(), x.transpose(0, 1)).reshape(-1, dim, v, u)
+    return (y if tiled else y.mT).reshape(-1, dim, u * v).transpose(0, 1)

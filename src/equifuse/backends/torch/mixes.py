@@ -1,0 +1,151 @@
+"""Sums over copies, as batched matrix products: with shared weights, or with a matrix for each row."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from equifuse.backends.strips import Column, Mixes, Strip
+from equifuse.backends.torch import rows
+from equifuse.backends.torch.bundles import Bundle, Place, family, gather
+from equifuse.backends.torch.graph import Constant, Node, Operand
+from equifuse.backends.torch.indexing import Grid
+from equifuse.backends.torch.tables import by_matrix, combine, project
+from equifuse.program.view import View
+
+# The multiply-adds that take as long as transposing one number: about this many on a CPU, and more on a GPU.
+_TRANSPOSITION = 32
+
+Stacker = Callable[[Sequence[View]], tuple[Bundle, dict[View, int]]]
+
+
+class _Addend(NamedTuple):
+    """``y[strip] += c matrix x``, or without a matrix, ``y[strip] += x``."""
+
+    strip: int
+    x: Place
+    c: float = 1.0
+    matrix: View | None = None
+
+
+def is_narrow(y: Strip) -> bool:
+    """Whether it only mixes arguments, and ``W ⊗ 1`` spends less on its zeros than two transpositions would take."""
+    if not isinstance(y.op, Mixes) or len(y.args) > len(y.op.terms):
+        return False
+    return all(
+        isinstance(x.op, Column) and matrix.size * (x.op.step - 1) <= _TRANSPOSITION * sum(matrix.shape)
+        for x, (_, matrix) in zip(y.args, y.op.terms, strict=True)
+    )
+
+
+def mixed(group: Sequence[Strip], places: Mapping[Strip, Place], stacked: Stacker, in_rows: bool) -> Bundle:
+    """``in_rows`` asks for ``W ⊗ 1``, which keeps the layout of the arguments: 2× for a narrow linear map."""
+    dim, copies = len(group), group[0].copies
+    varies = any(places[x].bundle.varies for y in group for x in y.args)
+    rounds = _rounds(group, places)
+    matrices = [each.matrix for addends in rounds for each in addends if each.matrix]
+    total: Operand | None = None
+    for addends in rounds:
+        x, matrix = gather([each.x for each in addends]), addends[0].matrix
+        is_whole, part = len(addends) == dim, x.with_rows(varies)
+        if matrix is not None:
+            weights = _weights(addends, *stacked([other for other in matrices if family(other) == family(matrix)]))
+            if weights.dim == 1 < x.dim and in_rows:
+                identity = Constant(tuple(float(i == j) for i in range(x.dim) for j in range(x.dim)), (x.dim, 1, x.dim))
+                part = Node(_mix_in_rows, part, weights.node, identity)
+            elif weights.dim == 1 and (smaller := _mix_of_pairs(x, weights.node, copies)):
+                part = smaller
+            elif is_whole and total is not None:
+                total = Node(add_mix, total, part, weights.node)
+                continue
+            else:
+                part = Node(mix, part, weights.node)
+        elif is_whole:
+            part = x.node  # A bias broadcasts.
+        if total is None:
+            total = part
+        elif is_whole:
+            total = Node(torch.add, part, total)
+        else:
+            strips = Constant(tuple(each.strip for each in addends), (len(addends),), is_index=True)
+            total = Node(torch.index_add, total, 0, strips, part)
+    assert total is not None
+    return Bundle(total, dim, copies, varies)
+
+
+def _rounds(group: Sequence[Strip], places: Mapping[Strip, Place]) -> list[list[_Addend]]:
+    """A round holds at most one addend of each strip, with matrices of one family. Whole rounds come first."""
+    rounds: dict[Hashable, list[_Addend]] = defaultdict(list)
+    for k, y in enumerate(group):
+        assert isinstance(y.op, Mixes)
+        seen: Counter[Hashable] = Counter()
+        for (c, matrix), x in zip(y.op.terms, y.args, strict=False):
+            seen[family(matrix)] += 1
+            rounds[family(matrix), seen[family(matrix)]].append(_Addend(k, places[x], c, matrix))
+        if len(y.args) > len(y.op.terms):
+            rounds[None].append(_Addend(k, places[y.args[-1]]))
+    return sorted(rounds.values(), key=lambda addends: (-len(addends), addends[0].matrix is not None))
+
+
+def _weights(addends: Sequence[_Addend], stack: Bundle, numbers: Mapping[View, int]) -> Bundle:
+    """A matrix for each addend, times its coefficient, or one for all if they are equal."""
+    entries = [(k, numbers[each.matrix], each.c) for k, each in enumerate(addends) if each.matrix]
+    if len({entry[1:] for entry in entries}) == 1:
+        return stack.derived(combine([project(entries[:1], stack, 1)]), dim=1)
+    return stack.derived(by_matrix(entries, stack, len(addends)), dim=len(addends))
+
+
+def summed_over_repeats(y: Bundle, sums: Grid) -> Node | None:
+    """``Σ_u x[u] w[u, v]`` with weights in each row, if ``y`` holds its terms."""
+    if y.factors is None or y.factors[0].repeats is None:
+        return None
+    (x, pattern), weights = y.factors[0].repeats, y.factors[1]
+    if not pattern.crosses(sums) or x.copies == 1:
+        return None
+    return Node(_mix_per_row, x.with_rows(y.varies), weights.with_rows(y.varies), x.copies, pattern.tiled)
+
+
+def _mix_of_pairs(y: Bundle, weights: Operand, copies: int) -> Node | None:
+    """A mix of every copy times each of some numbers. If that is smaller, these meet the weights first: 1.8×."""
+    if y.factors is None or y.factors[0].repeats is None or y.factors[1].repeats is None or not y.varies:
+        return None
+    (x, pattern), (numbers, other) = y.factors[0].repeats, y.factors[1].repeats
+    if not pattern.crosses(other) or copies > y.dim * numbers.copies:
+        return None
+    matrices = Node(mix, numbers.with_rows(), Node(_by_number, weights, x.copies, pattern.tiled))
+    return Node(_mix_per_row, x.with_rows(), matrices, x.copies, False)
+
+
+def mix(x: Tensor, weights: Tensor) -> Tensor:
+    return torch.bmm(x, batch_for(x, weights))
+
+
+def add_mix(total: Tensor, x: Tensor, weights: Tensor) -> Tensor:
+    return torch.baddbmm(total, x, batch_for(x, weights))
+
+
+def batch_for(x: Tensor, weights: Tensor) -> Tensor:
+    return weights if weights.shape[0] == x.shape[0] else weights.expand(x.shape[0], -1, -1)
+
+
+def _mix_in_rows(x: Tensor, weights: Tensor, identity: Tensor) -> Tensor:
+    (_, u, v), dim = weights.shape, x.shape[0]
+    matrix = (weights.reshape(u, 1, v, 1) * identity).reshape(u * dim, v * dim)
+    return rows.bundle_in(torch.mm(rows.columns_of(x, True), matrix), rows.Span(v, dim, True))
+
+
+def _by_number(weights: Tensor, copies: int, tiled: bool) -> Tensor:
+    """The weights of all pairs of copies and numbers, with one row for each number."""
+    numbers, width = weights.shape[1] // copies, weights.shape[2]
+    ordered = weights if tiled else weights.reshape(copies, numbers, width).transpose(0, 1)
+    return ordered.reshape(1, numbers, copies * width)
+
+
+def _mix_per_row(x: Tensor, matrices: Tensor, copies: int, transposed: bool) -> Tensor:
+    width = matrices.shape[2] // copies
+    matrices = matrices.reshape(-1, width, copies).mT if transposed else matrices.reshape(-1, copies, width)
+    return torch.bmm(x.transpose(0, 1), matrices).transpose(0, 1)
