@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
-from equifuse.backends.triton import steps, tuning
+from equifuse.backends.triton import routines, tuning
 
 _INTEGERS = ("int32", "int64")
 _TYPES = {np.dtype(np.int32): tl.int32, np.dtype(np.int64): tl.int64, np.dtype(bool): tl.int1}
@@ -20,7 +20,7 @@ def install():
     """For the rest of this process, which must then build no kernel for a GPU."""
     # It pays by the operation, whatever its size. The emulator runs the real sizes.
     tuning.BLOCK, tuning.PARTS = 2048, 2
-    steps.BLOCK, steps.PARTS = tl.constexpr(tuning.BLOCK), tl.constexpr(tuning.PARTS)
+    routines.BLOCK, routines.PARTS = tl.constexpr(tuning.BLOCK), tl.constexpr(tuning.PARTS)
     if not triton.__version__.startswith("3.6."):
         return
     # It repeats each integer operation in 64 bits for an assertion that only a debug build keeps.

@@ -85,10 +85,10 @@ def test_many_longer_programs(seed, device, monkeypatch):
 def test_large_mixes_go_to_the_library_in_chunks_of_rows(seed, device, monkeypatch):
     monkeypatch.setattr(tuning, "LIBRARY_INTENSITY", 1)
     for program in derivatives(random_program(seed), 1):
-        steps = plan(program)
-        monkeypatch.setattr(tuning, "WORKSPACE", 2 * tuning.ROWS * steps.lines)
+        planned = plan(program)
+        monkeypatch.setattr(tuning, "WORKSPACE", 2 * tuning.ROWS * planned.lines)
         check(program, 2 * tuning.ROWS + 7, device, seed)
-    assert not steps.resident
+    assert not planned.resident
 
 
 @pytest.mark.parametrize("side", tuning.SIDES)

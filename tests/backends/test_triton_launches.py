@@ -93,6 +93,16 @@ def test_tf32_follows_the_switch_from_call_to_call(dtype, device, matmul):
         assert all(torch.equal(y, expected) for y in backend.run(program, [x, w, g]))
 
 
+def test_tf32_rounds_each_operand_to_the_nearest(device, matmul):
+    matmul.fp32_precision = "tf32"
+    program, one = backward(dense_program(16, 16), [0, 1], [0]), torch.eye(16, device=device)
+    just_below = -(1 - 2**-13) * one
+    assert all(torch.equal(y, -one) for y in backend.run(program, [one, one, just_below]))
+    assert all(torch.equal(y, -one) for y in backend.run(program, [just_below, just_below, one]))
+    nan = torch.full((16, 16), 2**31 - 1, dtype=torch.int32, device=device).view(torch.float32)  # As a GPU makes it.
+    assert all(y.isnan().all() for y in backend.run(program, [one, one, nan]))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("side", tuning.SIDES)
 def test_tensor_cores_at_every_tile_size(side, dtype, device, matmul, monkeypatch):

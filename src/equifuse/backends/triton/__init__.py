@@ -1,7 +1,7 @@
 """The ``triton`` back end: one kernel takes each tile of rows through a whole program.
 
 ``divide`` and ``fusion`` turn strips into ``tasks`` on lines, and ``scratch`` places the lines. ``planner``, with
-``packing`` and ``reduction``, makes a ``plan`` of the tasks. ``source`` writes its kernels from ``steps`` and
+``packing`` and ``reduction``, makes a ``plan`` of the tasks. ``source`` writes its kernels from ``routines`` and
 ``functions``, and ``launch`` runs them.
 """
 
@@ -77,8 +77,8 @@ def _run(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def kernel_count(program: Program, dtype: torch.dtype) -> int:
     """The launches of a call: packing the weights, the stages, and reducing the weight gradients."""
-    steps = _plan(without_indices(program).program)
-    return bool(steps.pack.shared) + len(steps.stages) + bool(steps.reduce.programs)
+    planned = _plan(without_indices(program).program)
+    return bool(planned.pack.shared) + len(planned.stages) + bool(planned.reduce.programs)
 
 
 @lru_cache(maxsize=1024)

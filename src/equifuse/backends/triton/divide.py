@@ -179,7 +179,7 @@ class _Divider:
                 alike[self.level[group.results[0]], fusion.formula(group.members, group.results)[0]].append(group)
         for (level, formula), batch in alike.items():
             # A lone polynomial on a few lines joins the looped sums of its level, which saves a call.
-            is_polynomial = len(formula.steps) == 1 and formula.steps[0].function is None
+            is_polynomial = len(formula.operations) == 1 and formula.operations[0].function is None
             looped = is_polynomial and sum(group.members[0].copies for group in batch) < 2 * tuning.SUM_LINES
             for group in batch:
                 if looped:

@@ -11,7 +11,7 @@ from equifuse.backends.triton import tuning
 from equifuse.program.ops import Map
 
 
-class Step(NamedTuple):
+class Operation(NamedTuple):
     """A function of ``operands[0]``, or with no name, a polynomial with these factors in each term."""
 
     function: str | None
@@ -19,10 +19,10 @@ class Step(NamedTuple):
 
 
 class Formula(NamedTuple):
-    """Values are numbered: the inputs, then one for each step. Coefficients are left out, so that more are alike."""
+    """Values are numbered: the inputs, then one for each operation. Without coefficients, more are alike."""
 
     inputs: int
-    steps: tuple[Step, ...]
+    operations: tuple[Operation, ...]
     results: tuple[int, ...]
 
 
@@ -52,16 +52,16 @@ def formula(members: Sequence[Strip], results: Sequence[Strip]) -> tuple[Formula
     """The formula of some strips in order, with its inputs and its coefficients."""
     given = inputs(members)
     number = {strip: i for i, strip in enumerate((*given, *members))}
-    steps, coefficients = [], []
+    operations, coefficients = [], []
     for strip in members:
         args = tuple(number[x] for x in strip.args)
         if isinstance(strip.op, Polynomial):
-            steps.append(Step(None, tuple(tuple(args[i] for i in factors) for _, factors in strip.op.terms)))
+            operations.append(Operation(None, tuple(tuple(args[i] for i in factors) for _, factors in strip.op.terms)))
             coefficients += [c for c, _ in strip.op.terms]
         else:
             assert isinstance(strip.op, Map)
-            steps.append(Step(strip.op.function, (args,)))
-    return Formula(len(given), tuple(steps), tuple(number[x] for x in results)), given, tuple(coefficients)
+            operations.append(Operation(strip.op.function, (args,)))
+    return Formula(len(given), tuple(operations), tuple(number[x] for x in results)), given, tuple(coefficients)
 
 
 def worth_unrolling(products: Sequence[Sequence[Strip]]) -> set[Strip]:
@@ -82,7 +82,7 @@ def worth_unrolling(products: Sequence[Sequence[Strip]]) -> set[Strip]:
 
 
 def _terms(formula: Formula) -> int:
-    return sum(len(step.operands) for step in formula.steps)
+    return sum(len(operation.operands) for operation in formula.operations)
 
 
 def inputs(members: Sequence[Strip]) -> list[Strip]:
@@ -90,4 +90,4 @@ def inputs(members: Sequence[Strip]) -> list[Strip]:
 
 
 def fits(members: Sequence[Strip]) -> bool:
-    return len(members) <= tuning.FORMULA_STEPS and len(inputs(members)) <= tuning.FORMULA_INPUTS
+    return len(members) <= tuning.FORMULA_OPERATIONS and len(inputs(members)) <= tuning.FORMULA_INPUTS

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import linecache
+import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from equifuse.backends.triton import steps, tuning
+from equifuse.backends.triton import routines, tuning
 from equifuse.backends.triton.plan import Kernel, MatrixGradient, MatrixProduct, Plan, Span
 from equifuse.backends.triton.source import source, tensors_of
 from equifuse.program.functions import root_floor
@@ -68,13 +69,13 @@ class Launcher:
         if reduce.programs:
             sizes = reduce.integers, reduce.library_sums, reduce.block_sums, min(self.blocks, _tiles(rows))
             totals = tuple([tensors[position] for position in reduce.outputs])
-            steps.reduce[(reduce.programs,)](workspace.sums, self.integers, *sizes, totals, num_warps=tuning.WARPS)
+            routines.reduce[(reduce.programs,)](workspace.sums, self.integers, *sizes, totals, num_warps=tuning.WARPS)
 
     def workspace(self, tensors: Sequence[Tensor], rows: int) -> Workspace:
         plan, pack, empty = self.plan, self.plan.pack, self.numbers.new_empty
         if pack.shared:
             packed, weights = empty((pack.length,)), [tensors[position] for position in pack.shared]
-            launch = self.kernels["pack"][(-(-pack.length // tuning.BLOCK),)]
+            launch = self.kernels["pack"][(math.ceil(pack.length / tuning.BLOCK),)]
             launch(packed, self.integers, self.numbers, pack.integers, pack.numbers, pack.length, *weights)
         else:
             packed = self.numbers[pack.numbers : pack.numbers + pack.length]

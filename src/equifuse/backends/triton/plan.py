@@ -1,4 +1,4 @@
-"""A plan: the launches of a call, the steps that each kernel calls, and the tables that they read."""
+"""A plan: the launches of a call, the steps of each kernel, and the tables that they read."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from equifuse.backends.triton.fusion import Formula
 
 
-class Call(NamedTuple):
-    """A step, where its tables start, and its own arguments. ``width`` is fixed when the step is compiled."""
+class Step(NamedTuple):
+    """A routine, where its tables start, and its own arguments. ``width`` is fixed when the routine is compiled."""
 
-    step: str | Formula
+    routine: str | Formula
     integers: int
     numbers: int
     length: int
@@ -22,9 +22,9 @@ class Call(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    """The calls of each level. A barrier separates levels."""
+    """The steps of each level. A barrier separates levels."""
 
-    levels: list[list[Call]]
+    levels: list[list[Step]]
 
 
 class Span(NamedTuple):

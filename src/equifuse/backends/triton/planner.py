@@ -1,6 +1,6 @@
 """From tasks to a plan.
 
-Alike tasks of one level become one call, whatever their sizes. The layout of each table is given in ``steps``.
+Alike tasks of one level become one step, whatever their sizes. The layout of each table is given in ``routines``.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,11 +18,12 @@ from equifuse.backends.triton import scratch, tasks, tuning
 from equifuse.backends.triton.divide import divide
 from equifuse.backends.triton.fusion import Formula
 from equifuse.backends.triton.packing import Packing
-from equifuse.backends.triton.plan import Call, Kernel, MatrixGradient, MatrixProduct, Plan, Span, Stage
+from equifuse.backends.triton.plan import Kernel, MatrixGradient, MatrixProduct, Plan, Span, Stage, Step
 from equifuse.backends.triton.reduction import Reduction
 from equifuse.backends.triton.tables import Table, padded, round_up
 from equifuse.backends.triton.tasks import Lines
 from equifuse.program.program import Program
+from equifuse.program.view import View
 
 
 def plan(program: Program) -> Plan:
@@ -45,6 +46,28 @@ def _check_reach(*sizes: int) -> None:
         )
 
 
+class _MixJob(NamedTuple):
+    """What one warp does: ``length`` rounds of sources, with the weights packed from ``offset``."""
+
+    length: int
+    offset: int
+    targets: Lines
+    addends: Lines
+    sources: Lines
+
+
+class _OuterJob(NamedTuple):
+    """What one warp does: ``length`` pairs of factors, summed into a square of a gradient."""
+
+    length: int
+    factors: Lines
+    coefficients: NDArray[np.float64]
+    square: View
+
+
+Job = TypeVar("Job", _MixJob, _OuterJob)
+
+
 class _Planner:
     def __init__(self, work: tasks.Work) -> None:
         self.integers, self.numbers = Table(np.int32), Table(np.float64)
@@ -59,44 +82,43 @@ class _Planner:
             alike[task.formula if isinstance(task, tasks.Apply) else type(task)].append(task)
         library = [stage for task in alike.pop(tasks.LibraryMix, ()) for stage in self.library_mix(task)]
         library += map(self.library_outer, alike.pop(tasks.LibraryOuter, ()))
-        calls = [self.transpose("load", task, task.writes) for task in alike.pop(tasks.Load, ())]
-        calls += [self.transpose("store", task, task.reads) for task in alike.pop(tasks.Store, ())]
-        methods: dict[object, Callable[[Any], Call]] = {
+        steps = [self.transpose("load", task, task.writes) for task in alike.pop(tasks.Load, ())]
+        steps += [self.transpose("store", task, task.reads) for task in alike.pop(tasks.Store, ())]
+        methods: dict[object, Callable[[Any], Step]] = {
             tasks.Sum: self.sum,
             tasks.Mix: self.mix,
             tasks.Outer: self.outer,
         }
-        calls += [methods.get(kind, self.apply)(group) for kind, group in alike.items()]
-        stages = self.stages
-        if not stages or (calls and not isinstance(stages[-1], Kernel)):
-            stages.append(Kernel([]))
-        if calls and isinstance(stages[-1], Kernel):
-            stages[-1].levels.append(calls)
-        stages += library
+        steps += [methods.get(kind, self.apply)(group) for kind, group in alike.items()]
+        if self.stages and isinstance(self.stages[-1], Kernel) and steps:
+            self.stages[-1].levels.append(steps)
+        elif steps or not self.stages:  # The first kernel also fills the constant lines.
+            self.stages.append(Kernel([steps] if steps else []))
+        self.stages += library
 
-    def call(self, step: str | Formula, length: int, width: int = 0, position: int = 0) -> Call:
-        """A call whose tables are those added next."""
-        return Call(step, self.integers.size, self.numbers.size, length, width, position)
+    def step(self, routine: str | Formula, length: int, width: int = 0, position: int = 0) -> Step:
+        """A step whose tables are those added next."""
+        return Step(routine, self.integers.size, self.numbers.size, length, width, position)
 
-    def transpose(self, step: str, task: tasks.Load | tasks.Store, lines: Lines) -> Call:
-        call = self.call(step, len(lines), position=task.position)
+    def transpose(self, routine: str, task: tasks.Load | tasks.Store, lines: Lines) -> Step:
+        step = self.step(routine, len(lines), position=task.position)
         self.integers.add(padded(lines, tuning.COLUMNS))
-        return call
+        return step
 
-    def apply(self, group: list[tasks.Apply]) -> Call:
+    def apply(self, group: list[tasks.Apply]) -> Step:
         formula = group[0].formula
         lines = np.concatenate([np.concatenate([task.reads, task.writes]) for task in group], 1)
         varying = [literal is None for literal in self.literals[formula]]
         numbers = [np.array(task.coefficients)[varying, None].repeat(task.reads.shape[1], 1) for task in group]
         # A thread holds width / WARPS numbers of each line, and half its registers are for them.
         room = tuning.WARPS * tuning.REGISTERS // 2 // (len(lines) + sum(varying))
-        width = min(max(1 << room.bit_length() >> 1, tuning.WARPS), 8 * tuning.WARPS)
-        call = self.call(formula, math.ceil(lines.shape[1] / width), width)
+        width = max((tuning.WARPS * n for n in (2, 4, 8) if tuning.WARPS * n <= room), default=tuning.WARPS)
+        step = self.step(formula, math.ceil(lines.shape[1] / width), width)
         for table, array in ((self.integers, lines), (self.numbers, np.concatenate(numbers, 1))):
-            table.add(padded(array, 1, width).reshape(len(array), call.length, width).swapaxes(0, 1))
-        return call
+            table.add(padded(array, 1, width).reshape(len(array), step.length, width).swapaxes(0, 1))
+        return step
 
-    def sum(self, group: list[tasks.Sum]) -> Call:
+    def sum(self, group: list[tasks.Sum]) -> Step:
         group = sorted(group, key=lambda task: -len(task.coefficients))
         length, width = round_up(len(group[0].coefficients), tuning.SUM_TERMS), tuning.SUM_LINES
         counts = [len(task.writes) for task in group]
@@ -105,14 +127,14 @@ class _Planner:
         factors = padded(np.concatenate([padded(task.reads, 1, length, 1) for task in group], 2), 1, 1, width)
         numbers = np.repeat([padded(np.array(task.coefficients), length) for task in group], counts, 0)
         numbers = padded(numbers.T, 1, width)
-        call = self.call("sums", len(targets) // width)
+        step = self.step("sums", len(targets) // width)
         for start in range(0, len(targets), width):
             terms, chosen = round_up(lengths[start], tuning.SUM_TERMS), slice(start, start + width)
             self.integers.add(terms, targets[chosen], factors[:, :terms, chosen].swapaxes(0, 1))
             self.numbers.add(numbers[:terms, chosen])
-        return call
+        return step
 
-    def mix(self, group: list[tasks.Mix]) -> Call:
+    def mix(self, group: list[tasks.Mix]) -> Step:
         depth = tuning.DEPTH
 
         def rounds(task: tasks.Mix) -> int:
@@ -120,50 +142,59 @@ class _Planner:
 
         def cost(side: int) -> int:
             jobs = [rounds(task) for task in group for _ in range(0, len(task.writes), side)]
-            return _turns(jobs) * (tuning.LATENCY + depth * side)
+            return _total_rounds(jobs) * (tuning.LATENCY + depth * side)
 
         side = min(tuning.SIDES, key=cost)
         jobs = []
         for task in group:
             copies = len(task.writes)
             sources = padded(task.reads[:-copies], depth)
-            tiles = (padded(lines, side).reshape(-1, side) for lines in (task.writes, task.reads[-copies:]))
-            offset = self.packing.tiles(task.terms, side)
-            for i, (targets, addends) in enumerate(zip(*tiles, strict=True)):
-                jobs.append((rounds(task), (offset + i * side * len(sources)) // depth, targets, addends, sources))
-        batches = list(_batches(jobs))
-        call = self.call("mix", len(batches), side)
-        for lengths, offsets, targets, addends, sources in batches:
-            self.integers.add(lengths[0], *map(_for_warps, (lengths, offsets, targets, addends)))
-            by_warp = _for_warps([padded(x, len(sources[0])) for x in sources])
+            targets = padded(task.writes, side).reshape(-1, side)
+            addends = padded(task.reads[-copies:], side).reshape(-1, side)
+            start = self.packing.tiles(task.terms, side)
+            for i in range(len(targets)):
+                offset = (start + i * side * len(sources)) // depth
+                jobs.append(_MixJob(rounds(task), offset, targets[i], addends[i], sources))
+        batches = _batches(jobs)
+        step = self.step("mix", len(batches), side)
+        for batch in batches:
+            self.integers.add(
+                batch[0].length,
+                _for_warps([job.length for job in batch]),
+                _for_warps([job.offset for job in batch]),
+                _for_warps([job.targets for job in batch]),
+                _for_warps([job.addends for job in batch]),
+            )
+            by_warp = _for_warps([padded(job.sources, len(batch[0].sources)) for job in batch])
             self.integers.add(by_warp.reshape(tuning.WARPS, -1, depth).swapaxes(0, 1))
-        return call
+        return step
 
-    def outer(self, group: list[tasks.Outer]) -> Call:
+    def outer(self, group: list[tasks.Outer]) -> Step:
         def corners(task: tasks.Outer, side: int) -> list[tuple[int, int]]:
             height, width = task.matrix.shape
             return [(u, v) for u in range(0, height, side) for v in range(0, width, side)]
 
         def cost(side: int) -> int:
             jobs = [len(task.coefficients) for task in group for _ in corners(task, side)]
-            return _turns(jobs) * (tuning.LATENCY + side * side)
+            return _total_rounds(jobs) * (tuning.LATENCY + side * side)
 
         side = min(tuning.SIDES, key=cost)
         jobs = []
         for task in group:
             a, b = np.split(task.reads, [task.matrix.shape[0]])
             for u, v in corners(task, side):
-                lines = np.stack([padded(x, side, 1).T for x in (a[u : u + side], b[v : v + side])], 1)
-                jobs.append((len(lines), lines, np.array(task.coefficients), task.matrix[u : u + side, v : v + side]))
-        call = self.call("outer", len(jobs), side, self.reduction.block_sums)
-        for lengths, lines, coefficients, views in _batches(jobs):
-            self.integers.add(
-                lengths[0], _for_warps([padded(x, lengths[0], 1, 1) for x in lines]).transpose(1, 2, 0, 3)
-            )
-            self.numbers.add(_for_warps([padded(x, lengths[0]) for x in coefficients]).T)
-            for view in views:
-                self.reduction.tile(view, side)
-        return call
+                factors = np.stack([padded(x, side, 1).T for x in (a[u : u + side], b[v : v + side])], 1)
+                square = task.matrix[u : u + side, v : v + side]
+                jobs.append(_OuterJob(len(factors), factors, np.array(task.coefficients), square))
+        step = self.step("outer", len(jobs), side, self.reduction.block_sums)
+        for batch in _batches(jobs):
+            longest = batch[0].length
+            by_warp = _for_warps([padded(job.factors, longest, 1, 1) for job in batch])
+            self.integers.add(longest, by_warp.transpose(1, 2, 0, 3))
+            self.numbers.add(_for_warps([padded(job.coefficients, longest) for job in batch]).T)
+            for job in batch:
+                self.reduction.tile(job.square, side)
+        return step
 
     def span(self, lines: Lines) -> Span:
         if (np.diff(lines) == 1).all():
@@ -197,12 +228,12 @@ def _for_warps(jobs: Sequence[Any]) -> NDArray[Any]:
     return padded(array, tuning.WARPS, *[1] * (array.ndim - 1))
 
 
-def _batches(jobs: Sequence[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:
-    """One job for each warp, field by field. A job starts with its length, and the longest come first."""
-    jobs = sorted(jobs, key=lambda job: -job[0])
-    return (tuple(zip(*jobs[i : i + tuning.WARPS], strict=True)) for i in range(0, len(jobs), tuning.WARPS))
+def _batches(jobs: Sequence[Job]) -> list[list[Job]]:
+    """One job for each warp, the longest first."""
+    ordered = sorted(jobs, key=lambda job: -job.length)
+    return [ordered[i : i + tuning.WARPS] for i in range(0, len(ordered), tuning.WARPS)]
 
 
-def _turns(lengths: list[int]) -> int:
+def _total_rounds(lengths: list[int]) -> int:
     """The rounds that a block takes for jobs of these lengths, with one more for the results of each batch."""
     return sum(length + 1 for length in sorted(lengths, reverse=True)[:: tuning.WARPS])

@@ -1,18 +1,18 @@
-"""The Triton source of a plan: a function for each formula, and for each kernel a list of calls."""
+"""The Triton source of a plan: a function for each formula, and for each kernel a list of steps."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 from equifuse.backends.triton.fusion import Formula
-from equifuse.backends.triton.plan import Call, Kernel, Plan
+from equifuse.backends.triton.plan import Kernel, Plan, Step
 
 _HEADER = """\
 import triton
 import triton.language as tl
 
-from equifuse.backends.triton import functions, steps
-from equifuse.backends.triton.steps import ROWS
+from equifuse.backends.triton import functions, routines
+from equifuse.backends.triton.routines import ROWS
 """
 
 
@@ -25,9 +25,9 @@ def source(plan: Plan, floor: float) -> str:
     return "\n\n".join([_HEADER, *("\n".join(part) + "\n" for part in parts)])
 
 
-def tensors_of(kernel: Kernel, step: str) -> list[int]:
+def tensors_of(kernel: Kernel, routine: str) -> list[int]:
     """The positions of the tensors that a kernel loads, or stores."""
-    return [call.position for level in kernel.levels for call in level if call.step == step]
+    return [step.position for level in kernel.levels for step in level if step.routine == routine]
 
 
 def _pack(count: int) -> Iterator[str]:
@@ -36,7 +36,7 @@ def _pack(count: int) -> Iterator[str]:
     start = ", ".join(["packed", "integers", "numbers", *sizes])
     yield f"@triton.jit(do_not_specialize={sizes + weights})"
     yield f"def pack({start}, {', '.join(weights)}):"
-    yield f"    steps.pack({start}, ({', '.join(weights)},))"
+    yield f"    routines.pack({start}, ({', '.join(weights)},))"
 
 
 def _formula(name: str, formula: Formula, literals: list[float | None], floor: float) -> Iterator[str]:
@@ -51,7 +51,7 @@ def _formula(name: str, formula: Formula, literals: list[float | None], floor: f
     for i in range(formula.inputs):
         yield f"        x{i} = tl.load(row + tl.load(table + {i} * WIDTH + e) * pitch * ROWS)"
     coefficients, listed = iter(literals), 0
-    for i, (function, operands) in enumerate(formula.steps, start=formula.inputs):
+    for i, (function, operands) in enumerate(formula.operations, start=formula.inputs):
         if function is None:
             terms = []
             for factors, c in zip(operands, coefficients, strict=False):
@@ -83,7 +83,7 @@ def _kernel(plan: Plan, index: int, kernel: Kernel, names: dict[Formula, str]) -
     yield f"    partial += {plan.reduce.library_sums} + block * {plan.reduce.block_sums}"
     yield "    row = first + block * ROWS"
     pitch = "1" if plan.resident else "pitch"
-    fill = f"steps.fill(lines, {pitch}, packed, {_variable(plan.pack.constants)})"
+    fill = f"routines.fill(lines, {pitch}, packed, {_variable(plan.pack.constants)})"
     if plan.resident:
         yield f"    lines = scratch + block * {plan.lines} * ROWS"
         yield f"    {fill}"
@@ -99,28 +99,28 @@ def _kernel(plan: Plan, index: int, kernel: Kernel, names: dict[Formula, str]) -
         yield f"        {fill}"
         yield "        tl.debug_barrier()"
     for level in kernel.levels:
-        yield from (f"        {_call(call, pitch, names)}" for call in level)
+        yield from (f"        {_step(step, pitch, names)}" for step in level)
         yield "        tl.debug_barrier()"
     yield "        row += tl.num_programs(0) * ROWS"
 
 
-def _call(call: Call, pitch: str, names: dict[Formula, str]) -> str:
-    start = f"lines, {pitch}, integers, {_variable(call.integers)}, {_variable(call.length)}"
-    numbers, tensor = f"numbers, {_variable(call.numbers)}", f"t{call.position}"
-    match call.step:
+def _step(step: Step, pitch: str, names: dict[Formula, str]) -> str:
+    start = f"lines, {pitch}, integers, {_variable(step.integers)}, {_variable(step.length)}"
+    numbers, tensor = f"numbers, {_variable(step.numbers)}", f"t{step.position}"
+    match step.routine:
         case "load":
-            return f"steps.load({start}, {tensor}, {tensor}_stride, row, rows)"
+            return f"routines.load({start}, {tensor}, {tensor}_stride, row, rows)"
         case "store":
-            return f"steps.store({start}, {tensor}, row, rows)"
+            return f"routines.store({start}, {tensor}, row, rows)"
         case "sums":
-            return f"steps.sums({start}, {numbers})"
+            return f"routines.sums({start}, {numbers})"
         case "mix":
-            return f"steps.mix({start}, packed, {call.width}, PRECISION)"
+            return f"routines.mix({start}, packed, {step.width}, PRECISION)"
         case "outer":
-            partial = f"partial, {_variable(call.position)}"
-            return f"steps.outer({start}, {numbers}, {partial}, rows, adds, {call.width}, PRECISION)"
-    assert isinstance(call.step, Formula)
-    return f"{names[call.step]}({start}, {numbers}, {call.width})"
+            partial = f"partial, {_variable(step.position)}"
+            return f"routines.outer({start}, {numbers}, {partial}, rows, adds, {step.width}, PRECISION)"
+    assert isinstance(step.routine, Formula)
+    return f"{names[step.routine]}({start}, {numbers}, {step.width})"
 
 
 def _variable(count: int) -> str:

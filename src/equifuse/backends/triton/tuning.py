@@ -27,7 +27,7 @@ LATENCY = 256
 LIBRARY_INTENSITY = 64
 
 # Limits of one fused formula, which keep it in registers.
-FORMULA_STEPS = 16
+FORMULA_OPERATIONS = 16
 FORMULA_INPUTS = 12
 FORMULA_TERMS = 4
 

@@ -1,11 +1,11 @@
-"""The Triton code that all programs share. Tables say which lines each step reads and writes.
+"""The Triton code that all programs share. Tables say which lines each routine reads and writes.
 
 Line ``n`` of a tile starts at ``lines + n * pitch * ROWS``. Line 0 holds zeros: it pads operands, and as a target
-it is skipped. Steps are not inlined, so each is compiled once however often a kernel calls it, and each has the
+it is skipped. Routines are not inlined, so each is compiled once however often a kernel calls it, and each has the
 registers to itself. They add ``at`` and ``numbers_at`` to the tables themselves: the caller would compute all those
 pointers ahead of its loop, and spill them. Loops use ``while``, since under NumPy 2.4 Triton's interpreter cannot
-run ``range`` to a run-time bound. All steps get the same shared memory, so those that move tiles through it end with a
-barrier, rather than rely on Triton's analysis across calls.
+run ``range`` to a run-time bound. All routines get the same shared memory, so those that move tiles through it end
+with a barrier, rather than rely on Triton's analysis across calls.
 """
 
 # Triton reads annotations as its own types, and infers those that are left out.
@@ -56,8 +56,8 @@ def reduce(sums, integers, table, single, spacing, blocks, outputs):
         block = 0
         while block < blocks:
             part = tl.full((BLOCK,), 0, total.dtype)
-            for step in tl.static_range(PARTS):
-                part += tl.load(sums + source + (block + step) * spacing, block + step < copies, 0.0)
+            for ahead in tl.static_range(PARTS):
+                part += tl.load(sums + source + (block + ahead) * spacing, block + ahead < copies, 0.0)
             total += part
             block += PARTS
         sources += BLOCK
@@ -133,6 +133,15 @@ def sums(lines, pitch, table, at, count, numbers, numbers_at):
         count -= 1
 
 
+@triton.jit
+def rounded(x, PRECISION: tl.constexpr):
+    """Tensor cores drop the last 13 bits of a TF32 operand, which would shrink every product. This rounds instead."""
+    if PRECISION == "tf32":
+        nearest = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+        x = tl.where(x == x, nearest, x)  # The carry could turn a NaN into a zero.
+    return x
+
+
 @triton.jit(noinline=True)
 def mix(lines, pitch, table, at, count, packed, SIDE: tl.constexpr, PRECISION: tl.constexpr):
     """``y[v] = addend[v] + Σ_u weights[u, v] x[u]``: each warp takes ``SIDE`` copies of one strip.
@@ -156,6 +165,7 @@ def mix(lines, pitch, table, at, count, packed, SIDE: tl.constexpr, PRECISION: t
         while done < longest:
             w = tl.load(packed + weights + done * DEPTH * SIDE, done < rounds, 0.0).reshape(WARPS, DEPTH, SIDE)
             x = tl.load(row + tl.load(table + u) * pitch * ROWS).reshape(WARPS, DEPTH, ROWS)
+            w, x = rounded(w, PRECISION), rounded(x, PRECISION)
             y = tl.dot(w.permute(0, 2, 1), x, y, input_precision=PRECISION, out_dtype=y.dtype)
             table += WARPS * DEPTH
             done += 1
@@ -191,8 +201,8 @@ def outer(
                 a = tl.load(lines + tl.load(table + u) * pitch * ROWS + r) * tl.load(numbers + warp)
                 b = tl.load(lines + tl.load(table + WARPS * SIDE + u) * pitch * ROWS + r)
                 # Past the last row, lines hold what the program makes of zeros, which may not even be finite.
-                a = tl.where(r < rows, a, 0.0)
-                b = tl.where(r < rows, b, 0.0)
+                a = rounded(tl.where(r < rows, a, 0.0), PRECISION)
+                b = rounded(tl.where(r < rows, b, 0.0), PRECISION)
                 y = tl.dot(a, b.permute(0, 2, 1), y, input_precision=PRECISION, out_dtype=y.dtype)
                 start += DEPTH
             table += 2 * WARPS * SIDE
