@@ -90,6 +90,12 @@ def test_code_that_nothing_holds_is_unloaded():
     assert not is_executable(address)
 
 
+def test_a_long_build_says_so_once(monkeypatch, caplog):
+    monkeypatch.setattr(jit, "_SILENT_SECONDS", -1)
+    jit.load([Zip(copies, 2, undo=True) for copies in (301, 302, 303)], Tile(host(), 4))
+    assert ["0 of 3 routines" in message for message in caplog.messages] == [True]
+
+
 def test_clearing_leaves_other_files(folder):
     cache.fetch("a", lambda: b"first")
     (folder / "notes.txt").write_text("mine")

@@ -10,6 +10,7 @@ import torch
 
 from equifuse.backends.cpu import jit, kernel
 from equifuse.backends.cpu.codegen.driver import Driver
+from equifuse.backends.cpu.codegen.terms import Terms
 from equifuse.backends.cpu.kernel import Kernel
 from equifuse.backends.cpu.planning.costs import Lanes
 from equifuse.backends.cpu.tables import tables_for
@@ -78,6 +79,15 @@ def test_random_programs_of_several_panels(seed, monkeypatch):
     monkeypatch.setattr(random_programs, "SIZES", (3, 64, 70, 97))
     monkeypatch.setattr(random_programs, "CHANNELS", (64, 97, 128))
     check_with_guards(seed, Lanes.CHANNELS, monkeypatch, steps=6, indices=seed >= 3)
+
+
+@pytest.mark.parametrize("seed", range(10, 16))
+def test_products_from_records(seed, monkeypatch, tmp_path):
+    monkeypatch.setenv("EQUIFUSE_CACHE", str(tmp_path))
+    monkeypatch.setattr("equifuse.backends.cpu.planning.rows.fusion._LONG_PROGRAM", 0)
+    check_with_guards(seed, Lanes.ROWS, monkeypatch, indices=seed % 3 == 0)
+    longest = derivatives(random_program(seed, indices=seed % 3 == 0), 2)[2]
+    assert any(type(x) is Terms for x in tables_for(longest, Tile(host(), 4), Lanes.ROWS)[0].routines)
 
 
 @pytest.mark.exhaustive

@@ -43,7 +43,14 @@ class Mixes:
     terms: tuple[tuple[float, View], ...]
 
 
-StripOp = Column | Shared | Polynomial | Mixes | Map | Take | Put
+@dataclass(frozen=True)
+class Products:
+    """A polynomial whose terms all have two factors, once a planner has decided to keep it out of its loops."""
+
+    terms: tuple[tuple[float, tuple[int, ...]], ...]
+
+
+StripOp = Column | Shared | Polynomial | Products | Mixes | Map | Take | Put
 
 
 @dataclass(eq=False)

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import hashlib
+import logging
+import math
 import os
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -19,6 +22,7 @@ from equifuse.backends import cache as disk
 from equifuse.backends.cpu.codegen.driver import Code
 from equifuse.backends.cpu.target import Target, Tile, host
 
+_SILENT_SECONDS = 5
 _LOCK = threading.Lock()
 
 if hasattr(os, "register_at_fork"):  # A child must not inherit the lock, or LLVM, in the middle of a build.
@@ -42,12 +46,23 @@ def load(codes: Sequence[Code], tile: Tile) -> list[Loaded]:
         missing = {code: name_of(code, tile) for code, loaded in found.items() if loaded is None}
         if missing:  # The engine owns its machine.
             engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(host()))
-            for code, name in missing.items():
-                engine.add_object_file(llvm.ObjectFileRef.from_data(disk.fetch(name, partial(build, code, tile, name))))
+            for binary in _binaries(missing, tile):
+                engine.add_object_file(llvm.ObjectFileRef.from_data(binary))
             engine.finalize_object()
             for code, name in missing.items():
                 found[code] = _LOADED[code, tile] = Loaded(engine.get_function_address(name), engine)
     return [loaded for code in codes if (loaded := found[code])]
+
+
+def _binaries(names: dict[Code, str], tile: Tile) -> Iterator[bytes]:
+    """A long build says once what it is doing."""
+    patience = time.monotonic() + _SILENT_SECONDS
+    for done, (code, name) in enumerate(names.items()):
+        if time.monotonic() > patience:
+            patience = math.inf
+            message = "equifuse is building a large kernel: %d of %d routines are done. They are kept in %s."
+            logging.getLogger("equifuse").warning(message, done, len(names), disk.folder())
+        yield disk.fetch(name, partial(build, code, tile, name))
 
 
 def name_of(*description: object) -> str:

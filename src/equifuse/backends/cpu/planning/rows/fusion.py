@@ -8,12 +8,14 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from equifuse.backends.cpu.codegen.arithmetic import cost, is_long
-from equifuse.backends.strips import Lowered, Mixes, Polynomial, Strip, is_computed
+from equifuse.backends.strips import Lowered, Mixes, Polynomial, Products, Strip, is_computed
 from equifuse.program.ops import Map, Positions, Put, Shared, Take, progression
 from equifuse.program.program import in_order
 
 # LLVM's time grows faster than a loop's length, and short loops recur, so that they are compiled once.
 _LOOP_COST = 160
+# Code for more terms takes over ten seconds to build. Reading them from records runs about half as long again.
+_LONG_PROGRAM = 40_000
 
 _IDENTITY = Polynomial(((1.0, (0,)),))
 
@@ -34,6 +36,7 @@ def is_slice(strip: Strip) -> bool:
 
 
 def fuse(lowered: Lowered) -> Fused:
+    _set_products_apart(lowered.strips)
     lowered, parts = _materialise(lowered)
     roots = [x for _, x in lowered.writes]
     roots += [x for each in lowered.accumulations for _, *pair in each.terms for x in pair]
@@ -42,6 +45,14 @@ def fuse(lowered: Lowered) -> Fused:
     home = {strip: number for number, loop in enumerate(loops) for strip in loop}
     outside = (arg for strip in strips for arg in strip.args if home.get(arg) != home.get(strip))
     return Fused(replace(lowered, strips=tuple(strips)), loops, home.keys() & {*roots, *outside}, parts)
+
+
+def _set_products_apart(strips: Sequence[Strip]) -> None:
+    polynomials = [(strip, strip.op.terms) for strip in strips if isinstance(strip.op, Polynomial)]
+    if sum(len(terms) for _, terms in polynomials) > _LONG_PROGRAM:
+        for strip, terms in polynomials:
+            if len(terms) > 1 and all(len(factors) == 2 for _, factors in terms):
+                strip.op = Products(terms)
 
 
 def _materialise(lowered: Lowered) -> tuple[Lowered, dict[Strip, tuple[Strip, Positions]]]:
@@ -55,14 +66,14 @@ def _materialise(lowered: Lowered) -> tuple[Lowered, dict[Strip, tuple[Strip, Po
     def in_memory(x: Strip) -> Strip:
         if not isinstance(x.op, Shared | Polynomial | Take) or is_computed(x) or is_slice(x):
             return x
-        return copies.setdefault(x, copy(x))
+        return copies.get(x) or copies.setdefault(x, copy(x))
 
     for strip in lowered.strips:
         if isinstance(strip.op, Put):
             strip.args = tuple(map(copy, strip.args))
             parts.update({part: (strip, index) for part, index in zip(strip.args, strip.op.targets, strict=True)})
-        elif isinstance(strip.op, Take):
-            strip.args = (in_memory(strip.args[0]),)
+        elif isinstance(strip.op, Take | Products):
+            strip.args = tuple(map(in_memory, strip.args))
         elif isinstance(strip.op, Mixes):
             count = len(strip.op.terms)
             addend = [x if isinstance(x.op, Shared) else in_memory(x) for x in strip.args[count:]]

@@ -6,10 +6,12 @@ from collections.abc import Container, Hashable, Iterator, Sequence
 
 from equifuse.backends.cpu.codegen.arithmetic import Instruction
 from equifuse.backends.cpu.codegen.loops import Access, Loop
+from equifuse.backends.cpu.codegen.matmul import blocks, encode
+from equifuse.backends.cpu.codegen.terms import Terms
 from equifuse.backends.cpu.planning.plan import Plan, Step
 from equifuse.backends.cpu.planning.rows.fusion import Fused
 from equifuse.backends.cpu.planning.rows.schedule import needs_zeros, owner
-from equifuse.backends.strips import Polynomial, Strip
+from equifuse.backends.strips import Polynomial, Products, Strip
 from equifuse.program.ops import Map, Positions, Shared, Take, progression
 
 
@@ -68,3 +70,13 @@ def plan_loop(plan: Plan, fused: Fused, strips: Sequence[Strip]) -> None:
         record[word] = len(record)
         record += lines
     plan.each_tile.append(Step(Loop(tuple(code)), record))
+
+
+def plan_terms(plan: Plan, strip: Strip) -> None:
+    assert isinstance(strip.op, Products)
+    for start, height, count in blocks(strip.copies, plan.tile.vectors, plan.tile):
+        lines = [plan.line(x, start) for x in strip.args]
+        record = [plan.line(strip, start), count, len(strip.op.terms)]
+        for c, (a, b) in strip.op.terms:
+            record += (lines[a], lines[b], encode(c, plan.tile))
+        plan.each_tile.append(Step(Terms(height), record))

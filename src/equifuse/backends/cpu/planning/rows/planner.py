@@ -10,13 +10,13 @@ from equifuse.backends.cpu.codegen.moves import Clear, Transfer
 from equifuse.backends.cpu.planning.indices import Locator
 from equifuse.backends.cpu.planning.plan import Plan, Step
 from equifuse.backends.cpu.planning.rows.fusion import fuse
-from equifuse.backends.cpu.planning.rows.loops import overwrites, plan_loop
+from equifuse.backends.cpu.planning.rows.loops import overwrites, plan_loop, plan_terms
 from equifuse.backends.cpu.planning.rows.mixes import MixPlanner
 from equifuse.backends.cpu.planning.rows.prefetch import plan_prefetches
 from equifuse.backends.cpu.planning.rows.schedule import Chunk, Members, Start, Task, schedule
 from equifuse.backends.cpu.planning.rows.totals import TotalPlanner
 from equifuse.backends.cpu.target import Tile
-from equifuse.backends.strips import Accumulation, Lowered, Strip
+from equifuse.backends.strips import Accumulation, Lowered, Products, Strip
 from equifuse.program.program import Program
 
 
@@ -59,6 +59,8 @@ class RowPlanner:
                     plan_loop(plan, self.fused, strips)
                 case Start(strip):
                     plan.each_tile.append(Step(Clear(), [SCRATCH, plan.line(strip), strip.copies * tile.line]))
+                case Strip(Products()) as strip:
+                    plan_terms(plan, strip)
                 case Strip() as strip:
                     mixes.add(strip)
                 case Accumulation() as accumulation:

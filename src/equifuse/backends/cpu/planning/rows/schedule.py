@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from equifuse.backends.cpu.planning.rows.fusion import Fused
 from equifuse.backends.cpu.target import Tile
-from equifuse.backends.strips import Accumulation, Column, Mixes, Strip
+from equifuse.backends.strips import Accumulation, Column, Mixes, Products, Strip
 from equifuse.program.ops import Put, Take, is_partition
 from equifuse.program.program import in_order
 
@@ -37,7 +37,7 @@ class Start:
     strip: Strip
 
 
-Work = Chunk | Members | Start | Strip | Accumulation  # A strip here is a sum of mixes.
+Work = Chunk | Members | Start | Strip | Accumulation  # A strip here is a sum of mixes or of products.
 
 
 @dataclass(eq=False)
@@ -78,7 +78,7 @@ def schedule(fused: Fused, widths: Sequence[int], summed: Container[int], tile: 
         add(chunk, (), list(dict.fromkeys(cell[0] for cell in chunk.cells if cell)))
     starts: dict[Strip, Task] = {}
     for strip in lowered.strips:
-        if isinstance(strip.op, Mixes):
+        if isinstance(strip.op, Mixes | Products):
             add(strip, strip.args, [strip])
         elif isinstance(strip.op, Put) and needs_zeros(strip):
             starts[strip] = add(Start(strip), (), [strip])
