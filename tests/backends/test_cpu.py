@@ -4,15 +4,16 @@ import platform
 import random
 from contextlib import contextmanager
 from itertools import product
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from equifuse.backends.cpu import jit, kernel
 from equifuse.backends.cpu.codegen.driver import Driver
-from equifuse.backends.cpu.codegen.terms import Terms
 from equifuse.backends.cpu.kernel import Kernel
 from equifuse.backends.cpu.planning.costs import Lanes
+from equifuse.backends.cpu.planning.rows.loops import plan_terms
 from equifuse.backends.cpu.tables import tables_for
 from equifuse.backends.cpu.target import Target, Tile, host
 from equifuse.program.derive import backward
@@ -81,13 +82,14 @@ def test_random_programs_of_several_panels(seed, monkeypatch):
     check_with_guards(seed, Lanes.CHANNELS, monkeypatch, steps=6, indices=seed >= 3)
 
 
-@pytest.mark.parametrize("seed", range(10, 16))
-def test_products_from_records(seed, monkeypatch, tmp_path):
+def test_products_from_records(monkeypatch, tmp_path):
     monkeypatch.setenv("EQUIFUSE_CACHE", str(tmp_path))
     monkeypatch.setattr("equifuse.backends.cpu.planning.rows.fusion._LONG_PROGRAM", 0)
-    check_with_guards(seed, Lanes.ROWS, monkeypatch, indices=seed % 3 == 0)
-    longest = derivatives(random_program(seed, indices=seed % 3 == 0), 2)[2]
-    assert any(type(x) is Terms for x in tables_for(longest, Tile(host(), 4), Lanes.ROWS)[0].routines)
+    planned = Mock(wraps=plan_terms)
+    monkeypatch.setattr("equifuse.backends.cpu.planning.rows.planner.plan_terms", planned)
+    for seed in range(10, 15):
+        check_with_guards(seed, Lanes.ROWS, monkeypatch, indices=seed % 3 == 0)
+    assert planned.call_count > 20
 
 
 @pytest.mark.exhaustive

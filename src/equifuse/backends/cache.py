@@ -6,14 +6,15 @@ checksum, which covers its name, is right.
 
 from __future__ import annotations
 
+import gc
 import hashlib
 import itertools
 import os
 import random
 import stat
 import tempfile
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 LIMIT = int(os.environ.get("EQUIFUSE_CACHE_MB", "256")) << 20
@@ -50,12 +51,25 @@ def fetch(name: str, build: Callable[[], bytes]) -> bytes:
             checksum, code = file.read(_CHECKSUM), file.read()
             if checksum == _checksum(name, code):
                 return code
-    code = build()
+    with _no_collections():
+        code = build()
     with suppress(OSError):  # A read-only or full cache only costs the next process a rebuild.
         _write(path, _checksum(name, code) + code)
         if next(_writes) % _WRITES_PER_TRIM == 0:
             _trim()
     return code
+
+
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """A build makes millions of objects that all stay alive. Searching them for garbage would double its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _trim() -> None:
