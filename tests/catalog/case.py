@@ -7,6 +7,14 @@ from torch import nn
 
 
 @dataclass(frozen=True)
+class Integers:
+    """In the place of a shape: an index ``(*ends, rows)`` with entries below ``count``, by default the rows' number."""
+
+    count: int | None = None
+    ends: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class Case:
     """``build()`` makes our module and ``reference()`` its oracle, with the same keys.
 
@@ -18,10 +26,15 @@ class Case:
     name: str
     build: Callable[[], nn.Module]
     reference: Callable[[], nn.Module]
-    shapes: tuple[tuple[int, ...] | None, ...]
+    shapes: tuple[tuple[int, ...] | Integers | None, ...]
     shared: tuple[int, ...] = ()
     layouts: dict | None = field(default=None, compare=False)
     outputs: tuple[str, ...] = ()
+
+    @property
+    def is_graph(self):
+        """Whether it takes an index. Then it has one leading axis, and its rows may depend on one another."""
+        return any(isinstance(shape, Integers) for shape in self.shapes)
 
     def layouts_of(self, module):
         return self.layouts or module.equation().layouts

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import zlib
 
 import pytest
@@ -10,10 +11,12 @@ from torch.utils._pytree import tree_leaves
 
 import equifuse
 from tests.catalog import composed, graphs, lorentz, o3
+from tests.catalog.case import Integers
 
 CASES = [*o3.CASES, *lorentz.CASES, *composed.CASES, *graphs.CASES]
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+every_pointwise_case = pytest.mark.parametrize("case", [x for x in CASES if not x.is_graph], ids=lambda case: case.name)
 
 
 def some_cases(test):
@@ -39,6 +42,11 @@ def normal(label, shape, like=None):
     generator = torch.Generator().manual_seed(zlib.crc32(str(label).encode()))
     x = torch.randn(tuple(shape), generator=generator, dtype=torch.float32, device="cpu")
     return x.double() if like is None else x.to(like.device, like.dtype)
+
+
+def integers(label, count, shape):
+    generator = torch.Generator().manual_seed(zlib.crc32(str(label).encode()))
+    return torch.randint(max(count, 1), tuple(shape), generator=generator, device="cpu")
 
 
 def build(case, backend, dtype=torch.float64):
@@ -71,18 +79,33 @@ def oracle(case, module):
 
 
 def sample(case, backend, leading=(5,), dtype=torch.float64):
-    """Inputs that require gradients."""
-    shapes = [shape if i in case.shared or shape is None else (*leading, *shape) for i, shape in enumerate(case.shapes)]
-    return leaves([None if s is None else normal(i, s).to(backend.device, dtype) for i, s in enumerate(shapes)])
+    """Inputs that require gradients. A graph has one leading axis, and as many edges as nodes."""
+    leading = (math.prod(leading),) if case.is_graph else leading
+
+    def drawn(i, shape):
+        if isinstance(shape, Integers):
+            return integers(i, shape.count or leading[0], (*shape.ends, *leading)).to(backend.device)
+        return normal(i, shape if i in case.shared else (*leading, *shape)).to(backend.device, dtype)
+
+    return leaves([None if shape is None else drawn(i, shape) for i, shape in enumerate(case.shapes)])
+
+
+def is_real(x):
+    return x is not None and x.is_floating_point()
 
 
 def leaves(inputs):
-    return [None if x is None else x.detach().requires_grad_() for x in inputs]
+    return [x.detach().requires_grad_() if is_real(x) else x for x in inputs]
+
+
+def on_reals(function, inputs):
+    """New inputs, with a function applied to all but the indices."""
+    return leaves([function(x.detach()) if is_real(x) else x for x in inputs])
 
 
 def on_rows(case, function, inputs):
-    """New inputs, with a function applied to those that have rows."""
-    return leaves([x if x is None or i in case.shared else function(x.detach()) for i, x in enumerate(inputs)])
+    """New inputs, with a function applied to the real ones that have rows."""
+    return leaves([function(x.detach()) if is_real(x) and i not in case.shared else x for i, x in enumerate(inputs)])
 
 
 def present(result):

@@ -11,6 +11,7 @@ from tests.suite.support import (
     build,
     derivatives,
     every_case,
+    every_pointwise_case,
     gradients,
     leaves,
     present,
@@ -95,7 +96,7 @@ def kernels(backend):
     return backend
 
 
-@every_case
+@every_pointwise_case
 def test_only_inputs_and_parameters_are_saved(case, kernels):
     module, inputs = build(case, kernels), sample(case, kernels)
     saved = present(module(*inputs))[0].grad_fn.saved_tensors

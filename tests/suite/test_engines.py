@@ -57,7 +57,9 @@ def main(folder, rank):
         if any(weight.requires_grad for weight in module.parameters()):
             ddp = nn.parallel.DistributedDataParallel(copy.deepcopy(module))
             fsdp = fully_shard(copy.deepcopy(module), mesh=mesh)
-            expected, half = gradients(module, inputs, 2), on_rows(case, lambda x: x[rank::2], inputs)
+            # A graph cannot be cut in two, so both processes take all of it.
+            expected = gradients(module, inputs, 1 if case.is_graph else 2)
+            half = inputs if case.is_graph else on_rows(case, lambda x: x[rank::2], inputs)
             differences = [gradients(model, half, 1) - expected for model in (ddp, fsdp)]
             errors[case.name] = [float(x.abs().max() / expected.abs().max()) for x in differences]
     Path(folder, f"{rank}.json").write_text(json.dumps(errors))

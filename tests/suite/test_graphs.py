@@ -65,7 +65,7 @@ def test_export_holds_standard_operators_only(case, strict, place):
     axes = torch.export.ShapesCollection()
     for i, x in enumerate(example):
         if x is not None and i not in case.shared:
-            axes[x] = {0: rows}
+            axes[x] = {0 if x.is_floating_point() else x.ndim - 1: rows}
     with unforced():
         exported = torch.export.export(module, example, dynamic_shapes=axes, strict=strict)
     targets = {node.target for node in exported.graph.nodes if node.op == "call_function"}

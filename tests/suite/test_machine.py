@@ -66,7 +66,12 @@ def test_forked_workers_use_old_kernels_and_build_new_ones(case, on_host):
 
 
 @pytest.mark.parametrize(
-    "case", [pytest.param(x, id=x.name, marks=[] if x.name == "o3.Linear" else pytest.mark.exhaustive) for x in CASES]
+    "case",
+    [
+        pytest.param(x, id=x.name, marks=[] if x.name == "o3.Linear" else pytest.mark.exhaustive)
+        for x in CASES
+        if not x.is_graph
+    ],
 )
 def test_changing_row_counts_build_nothing_and_leak_nothing(case, on_host):
     module, inputs = build(case, on_host), sample(case, on_host, (100,))

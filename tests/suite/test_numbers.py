@@ -15,8 +15,9 @@ from tests.suite.support import (
     build,
     derivatives,
     every_case,
-    leaves,
+    every_pointwise_case,
     normal,
+    on_reals,
     on_rows,
     oracle,
     present,
@@ -54,7 +55,7 @@ def test_rounding_noise_in_a_vanishing_copy_is_not_amplified(case, backend):
     assert_close(filled(1e-7), filled(0), 1e-3)
 
 
-@every_case
+@every_pointwise_case
 @pytest.mark.parametrize("poison", [math.nan, math.inf], ids=["nan", "inf"])
 def test_a_poisoned_row_stays_in_its_row(case, backend, poison):
     module, inputs = build(case, backend), sample(case, backend, (9,))
@@ -83,7 +84,7 @@ def test_half_precision_rounds_only_the_results(case, backend, dtype):
     module, inputs = build(case, backend, dtype), sample(case, backend, dtype=dtype)
     got = derivatives(module, inputs)
     assert {y.dtype for y in got.values()} == {dtype}
-    exact = derivatives(module.float(), leaves([x if x is None else x.float() for x in inputs]))
+    exact = derivatives(module.float(), on_reals(torch.Tensor.float, inputs))
     outputs = [name for name in got if name.startswith("output")]
     assert_close([got[name] for name in outputs], [exact[name] for name in outputs], torch.finfo(dtype).eps)
     assert_close(got, exact, 4 * torch.finfo(dtype).eps)  # The cotangents are rounded too.
@@ -92,7 +93,7 @@ def test_half_precision_rounds_only_the_results(case, backend, dtype):
 @every_case
 def test_autocast_keeps_float32_forward_and_backward(case, backend):
     module, narrow = build(case, backend, torch.float32), sample(case, backend, dtype=torch.bfloat16)
-    inputs = leaves([x if x is None else x.float() for x in narrow])
+    inputs = on_reals(torch.Tensor.float, narrow)
     expected = derivatives(module, inputs, 2)
     with torch.autocast(torch.device(backend.device).type, torch.bfloat16):
         assert_close(derivatives(module, inputs, 2), expected, 2e-5)

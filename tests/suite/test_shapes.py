@@ -13,8 +13,10 @@ from tests.suite.support import (
     build,
     derivatives,
     every_case,
-    leaves,
+    every_pointwise_case,
+    is_real,
     normal,
+    on_reals,
     on_rows,
     present,
     sample,
@@ -23,7 +25,7 @@ from tests.suite.support import (
 )
 
 
-@every_case
+@every_pointwise_case
 def test_any_leading_axes(case, backend):
     """A row's results do not depend on its neighbours, and parameters' gradients are sums over rows."""
     module, inputs = build(case, backend), sample(case, backend, (40,))
@@ -74,7 +76,7 @@ def test_any_strides_of_inputs_cotangents_and_parameters(case, backend):
     for arrange in (transposed, spaced, padded_and_unaligned, negated_lazily):
         for weight in module.parameters():
             weight.data = arrange(weight.data).resolve_neg()
-        assert_close(results(leaves([x if x is None else arrange(x) for x in inputs]), arrange), expected)
+        assert_close(results(on_reals(arrange, inputs), arrange), expected)
 
     def expanded(x):
         return x[:1, :1].expand_as(x)
@@ -106,7 +108,7 @@ def test_an_input_that_does_not_fit_is_named(case, backend):
     module, inputs = build(case, backend), sample(case, backend)
     module(*inputs)
     for i, (name, layout) in enumerate(case.layouts_of(module).items()):
-        if i >= len(inputs) or (x := inputs[i]) is None:
+        if i >= len(inputs) or not is_real(x := inputs[i]):
             continue
 
         def attempt(wrong, i=i):

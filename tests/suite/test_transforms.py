@@ -9,6 +9,7 @@ from tests.suite.support import (
     build,
     derivatives,
     every_case,
+    every_pointwise_case,
     normal,
     present,
     sample,
@@ -20,7 +21,7 @@ def of_first_input(module, inputs):
     return lambda x: torch.cat([y.flatten() for y in present(module(x, *inputs[1:]))])
 
 
-@every_case
+@every_pointwise_case
 def test_vmap_over_rows_and_over_weights(case, backend):
     module, inputs = build(case, backend), sample(case, backend)
     weights = {name: torch.stack([w, 2 * w]) for name, w in module.named_parameters()}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from torch import nn
@@ -27,9 +27,13 @@ SIZES: dict[str, f.Function] = {"norm": f.root, "smooth": lambda q: q * f.recipr
 
 @dataclass(frozen=True)
 class Layout(tracing.Layout):
-    """``(..., irreps.dim)`` in e3nn's order: term after term, each as ``(mul, 2l + 1)``."""
+    """``(..., irreps.dim)`` in e3nn's order: term after term, each as ``(mul, 2l + 1)``.
+
+    With ``ir_mul``, each term is ``(2l + 1, mul)`` instead. Users ask for that through :class:`IrMul`.
+    """
 
     irreps: IrrepsLike
+    ir_mul: bool = field(default=False, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "irreps", as_irreps(self.irreps))
@@ -40,10 +44,16 @@ class Layout(tracing.Layout):
 
     @property
     def argument(self) -> Argument:
+        if self.ir_mul:
+            return Argument(self.shape, tuple((mul, 1) for mul, ir in self.irreps for _ in range(ir.dim)))
         return Argument(self.shape, tuple((mul, ir.dim) for mul, ir in self.irreps))
 
     def read(self, position: int) -> Features:
-        return Features(self.irreps, self.argument.read(position))
+        blocks = self.argument.read(position)
+        if self.ir_mul:
+            parts = iter(blocks)
+            blocks = tuple(v.stack([next(parts) for _ in range(ir.dim)]) for _, ir in self.irreps)
+        return Features(self.irreps, blocks, self.ir_mul)
 
     def accept(self, features: Any) -> Features | None:
         """Features that list the same copies in the same order, however they are grouped. Scalars count as ``0e``."""
@@ -51,8 +61,10 @@ class Layout(tracing.Layout):
             features = Features.of(features)
         if not isinstance(features, Features) or features.irreps.simplify() != self.irreps.simplify():
             return None
-        if features.irreps == self.irreps:
+        if features.irreps == self.irreps and features.ir_mul == self.ir_mul:
             return features
+        if (self.ir_mul or features.ir_mul) and self.irreps.dim > self.irreps.num_irreps:
+            return None  # The same copies lie elsewhere in a tensor of the other order, or of other terms.
         pending = [x for x in reversed(features.blocks) if x.copies]
         blocks = []
         for mul, ir in self.irreps:
@@ -65,10 +77,10 @@ class Layout(tracing.Layout):
                 parts.append(x)
                 missing -= x.copies
             blocks.append(v.concat(parts))
-        return Features(self.irreps, tuple(blocks))
+        return Features(self.irreps, tuple(blocks), self.ir_mul)
 
     def __str__(self) -> str:
-        return str(self.irreps) or "no irreps"
+        return (str(self.irreps) or "no irreps") + " in the order ir_mul" * self.ir_mul
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +89,7 @@ class Features(tracing.Features):
 
     irreps: Irreps
     blocks: tuple[Value, ...]
+    ir_mul: bool = False  # The order of the tensor that they come from or go to.
 
     @classmethod
     def of(cls, x: Features | Scalars) -> Features:
@@ -95,11 +108,11 @@ class Features(tracing.Features):
 
     @property
     def layout(self) -> Layout:
-        return Layout(self.irreps)
+        return Layout(self.irreps, ir_mul=self.ir_mul)
 
     @property
     def values(self) -> tuple[Value, ...]:
-        return self.blocks
+        return tuple(v.components(x, [k]) for x in self.blocks for k in range(x.dim)) if self.ir_mul else self.blocks
 
     @property
     def terms(self) -> list[tuple[Irrep, Value]]:

@@ -32,8 +32,8 @@ def equivariance_error(
 ) -> float:
     """``max |f(g x) − g f(x)| / max |g f(x)|``, the worst over the outputs and over random elements ``g``.
 
-    The inputs are unit normal and float64, and a module is copied and converted. For irreps, ``g`` includes
-    reflections; for multivectors, boosts. A result that is not finite gives infinity.
+    The inputs are unit normal and float64, or random indices, and a module is copied and converted. For irreps, ``g``
+    includes reflections; for multivectors, boosts. A result that is not finite gives infinity.
 
     Args:
         inputs: how the arguments transform, if the module does not say. One tensor is described by irreps
@@ -90,7 +90,7 @@ def _worst(
     present = [kind for kind in kinds_in.values() if kind]
     if not any(kind.irreps is not None or kind.is_lorentz for kind in present):
         raise ValueError(f"No group acts on the inputs {inputs!r}. Describe one by irreps, or as (channels, 16).")
-    x = {key: kind and normal(generator, *[rows] * kind.per_row, *kind.shape) for key, kind in kinds_in.items()}
+    x = {key: kind and kind.drawn(generator, rows) for key, kind in kinds_in.items()}
     y = evaluate(x)
     kinds_out = kinds_of(declared_outputs(function, present, y) if outputs is None else outputs)
     _check_results(y, kinds_out)
@@ -132,7 +132,7 @@ def _check_results(results: Tensors, kinds: Mapping[int | str, Kind | None]) -> 
 
 
 def _transformed(tensors: Tensors, kinds: Mapping[int | str, Kind | None], element: Element) -> Tensors:
-    return {key: kind and kind.transformed(tensors[key].double(), element) for key, kind in kinds.items()}
+    return {key: kind and kind.transformed(tensors[key], element) for key, kind in kinds.items()}
 
 
 def _error(got: Tensor, expected: Tensor) -> float:

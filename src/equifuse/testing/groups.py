@@ -32,12 +32,13 @@ class Element:
     lorentz: Tensor
     inversion: str
 
-    def on_irreps(self, x: Tensor, irreps: Any) -> Tensor:
+    def on_irreps(self, x: Tensor, irreps: Any, ir_mul: bool = False) -> Tensor:
         parts = x.split([mul * ir.dim for mul, ir in irreps], -1) if len(irreps) else ()
-        moved = [
-            (part.unflatten(-1, (mul, ir.dim)) @ self._wigner(ir.l).T).flatten(-2) * (ir.p if self.reflects else 1)
-            for part, (mul, ir) in zip(parts, irreps, strict=True)
-        ]
+        moved = []
+        for part, (mul, ir) in zip(parts, irreps, strict=True):
+            matrix = self._wigner(ir.l) * (ir.p if self.reflects else 1)
+            y = matrix @ part.unflatten(-1, (ir.dim, mul)) if ir_mul else part.unflatten(-1, (mul, ir.dim)) @ matrix.T
+            moved.append(y.flatten(-2))
         return torch.cat(moved, -1) if moved else x
 
     def on_multivectors(self, x: Tensor) -> Tensor:

@@ -7,13 +7,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from equifuse.lorentz.slim.features import VectorLayout
-from equifuse.testing.groups import Element
+from equifuse.testing.groups import Element, normal
 from equifuse.tracing.features import Layout, SharedLayout
 from equifuse.tracing.opaque import OpaqueLayout
 from equifuse.tracing.rules import Equation, Traceable, equation_of
+from equifuse.tracing.tape import Expected
 from equifuse.tracing.tracer import result_layouts
 
 _OPEN_CHANNELS = 3  # For a layer that takes any number.
@@ -31,14 +33,25 @@ class Kind:
     irreps: Any = None
     per_row: bool = True
     vector_axis: int | None = None  # The axis of a four-vector's components.
+    ir_mul: bool = False
+    index: Expected | None = None  # If it holds integers, which nothing transforms.
+
+    def drawn(self, generator: torch.Generator, rows: int) -> Tensor:
+        if self.index is None:
+            return normal(generator, *[rows] * self.per_row, *self.shape)
+        count = self.index.into if isinstance(self.index.into, int) else rows
+        return torch.randint(count, (*self.index.ends, rows), generator=generator, device="cpu")
 
     @property
     def is_lorentz(self) -> bool:
         return self.per_row and len(self.shape) == 2
 
     def transformed(self, x: Tensor, element: Element) -> Tensor:
+        if self.index is not None:
+            return x
+        x = x.double()
         if self.irreps is not None:
-            return element.on_irreps(x, self.irreps)
+            return element.on_irreps(x, self.irreps, self.ir_mul)
         if self.vector_axis is not None:
             return (x.movedim(self.vector_axis, -1) @ element.lorentz.T).movedim(-1, self.vector_axis)
         return element.on_multivectors(x) if self.is_lorentz else x
@@ -53,7 +66,10 @@ def kind_of(stated: Any) -> Kind | None:
         layout = _closed(stated)
         if isinstance(layout, VectorLayout):
             return Kind(layout.argument.shape, vector_axis=-2 if layout.channels_last else -1)
-        return Kind(layout.argument.shape, getattr(layout, "irreps", None), not isinstance(layout, SharedLayout))
+        if layout.argument.is_index:
+            return Kind((), index=layout.expected(""))
+        irreps, ir_mul = getattr(layout, "irreps", None), getattr(layout, "ir_mul", False)
+        return Kind(layout.argument.shape, irreps, layout.argument.per_row, ir_mul=ir_mul)
     if isinstance(stated, str) or hasattr(stated, "num_irreps"):
         from equifuse.o3.irreps import Irreps
 

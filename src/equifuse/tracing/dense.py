@@ -7,8 +7,12 @@ import warnings
 from torch import nn
 
 
-def mlp(inputs: int, hidden: int, outputs: int, activation: nn.Module) -> nn.Sequential:
-    """Dense, activation, dense, with PyTorch's default initialisation."""
+def dense(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
+    """With PyTorch's default initialisation."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Initializing zero-element tensors")  # Empty layouts are valid.
-        return nn.Sequential(nn.Linear(inputs, hidden), activation, nn.Linear(hidden, outputs))
+        return nn.Linear(inputs, outputs, bias)
+
+
+def mlp(inputs: int, hidden: int, outputs: int, activation: nn.Module) -> nn.Sequential:
+    return nn.Sequential(dense(inputs, hidden), activation, dense(hidden, outputs))
