@@ -12,7 +12,7 @@ from torch import Tensor
 
 from equifuse.backends.cpu import jit
 from equifuse.backends.cpu.codegen.attention import Attention
-from equifuse.backends.cpu.codegen.matmul import encode
+from equifuse.backends.cpu.codegen.records import encode
 from equifuse.backends.cpu.kernel import parallel_for
 from equifuse.backends.cpu.target import Tile, host
 from equifuse.backends.groups import Groups

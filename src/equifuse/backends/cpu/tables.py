@@ -10,7 +10,8 @@ import numpy as np
 
 from equifuse.backends import cache as disk
 from equifuse.backends.cpu import jit
-from equifuse.backends.cpu.codegen.driver import STEP_WORDS, Header, Routine
+from equifuse.backends.cpu.codegen import records
+from equifuse.backends.cpu.codegen.driver import Header, Routine
 from equifuse.backends.cpu.planning.channels.planner import ChannelPlanner
 from equifuse.backends.cpu.planning.costs import Lanes
 from equifuse.backends.cpu.planning.plan import Plan
@@ -66,5 +67,8 @@ def _tables(plan: Plan, routines: Sequence[Routine]) -> Tables:
         words.append(len(table))
         for step in table:
             calls.append(len(words))
-            words += (numbers[step.routine], STEP_WORDS + len(step.record), *step.prefetch, *step.record)
+            assert isinstance(step.record, step.routine.takes)
+            words += (numbers[step.routine], 0, *step.prefetch)
+            records.write(step.record, plan.tile, words)
+            words[calls[-1] + 1] = len(words) - calls[-1]
     return Tables(np.array(words, np.int64), np.array(calls, np.int64), routines, plan.summed)

@@ -8,16 +8,26 @@ record can hold, so layers, and their derivatives, share most of their code.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 from equifuse.backends.cpu.codegen.emit import Function, Int, Pointer, Variable
+from equifuse.backends.cpu.codegen.records import read
 from equifuse.backends.cpu.target import Tile
 
 SCRATCH = -1  # Where a record names a tensor, this names the thread's own scratch memory.
-STEP_WORDS = 5  # Before its record.
+
+
+class Prefetch(NamedTuple):
+    """A step's share of the next tile: an offset from this tile's rows of a tensor, and a stride."""
+
+    tensor: int = 0
+    offset: int = 0
+    stride: int = 0
+
+
+STEP_WORDS = 2 + len(Prefetch())  # Before its record.
 
 
 class Frame(IntEnum):
@@ -64,10 +74,11 @@ class Part(IntEnum):
 class Context:
     """What a routine is called with.
 
-    In a last tile, lanes past the ``valid`` rows hold anything.
+    ``record`` and ``prefetch`` have named fields. In a last tile, lanes past the ``valid`` rows hold anything.
     """
 
-    record: Pointer
+    record: Any
+    prefetch: Any
     scratch: Pointer
     frame: Pointer
     row: Int
@@ -91,19 +102,21 @@ class Context:
         """An entry of the table of row addresses that lies at this offset of the scratch memory."""
         return (self.scratch + table)[row].pointer()
 
+    def find(self, place: Any, row: Int | int = 0) -> Pointer:
+        """Where a row of a :class:`Place` starts."""
+        return self.address(place.table, row) + place.offset
+
     def rows_of(self, number: Int) -> Pointer:
         """The tile's first row in a tensor."""
         return self.frame[number * 2 + Frame.TENSORS].pointer() + self.row * self.row_stride(number)
 
 
 class Prefetcher:
-    """A step's share of the next tile. Its three words are a tensor, an offset from this tile's rows, and a stride."""
-
     def __init__(self, c: Context) -> None:
         # After the last tile there may be no memory, and each prefetch would search the page tables in vain.
         more, zero = (c.row + c.valid).compare("<", c.frame[Frame.ROWS]), c.row.f.integer(0)
-        self.stride = more.select(c.record[-1], 0, zero)
-        self.cursor = Variable(c.rows_of(c.record[-3]) + more.select(c.record[-2], 0, zero))
+        self.stride = more.select(c.prefetch.stride, 0, zero)
+        self.cursor = Variable(c.rows_of(c.prefetch.tensor) + more.select(c.prefetch.offset, 0, zero))
 
     def fetch(self, count: int) -> None:
         for _ in range(count):
@@ -123,17 +136,20 @@ class Code(ABC):
 
 
 class Routine(Code):
-    """What a step calls. Each subclass documents its record."""
+    """What a step calls."""
+
+    takes: ClassVar[type]  # The named tuple of its record.
 
     def define(self, module: Any, name: str, tile: Tile) -> None:
         f = Function(module, name, "pppiip", tile)
-        self.emit(f, Context(*f.args))
+        record, *rest = f.args
+        self.emit(f, Context(read(record, self.takes), read(record + -8 * len(Prefetch()), Prefetch), *rest))
         f.finish()
 
     @abstractmethod
     def emit(self, f: Function, c: Context) -> None: ...
 
-    def prefetches(self, record: Sequence[int], tile: Tile) -> int:
+    def prefetches(self, record: Any, tile: Tile) -> int:
         """How many it issues on a full tile: about one in four cycles."""
         return 0
 

@@ -101,6 +101,9 @@ class Real(Register):
         above = self.f.builder.fcmp_ordered(">", self.value, self.operand(bound))
         return Flag(self.f, self.f.call(f"llvm.vector.reduce.or.{_mangle(above.type)}", ir.IntType(1), above))
 
+    def differs(self, number: float) -> Flag:
+        return Flag(self.f, self.f.builder.fcmp_unordered("!=", self.value, self.operand(number)))
+
     def clamp(self, low: float, high: float) -> Real:
         raised = self.where("<", low, low, self)
         return raised.where(">", high, high, raised)

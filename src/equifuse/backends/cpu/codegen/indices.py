@@ -14,12 +14,42 @@ offset in the workspace, and a number.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from equifuse.backends.cpu.codegen.driver import Context, Frame, Part, Routine
 from equifuse.backends.cpu.codegen.emit import Function, Int, Pointer, Variable
 
 NONE = -1
 BUFFER_ALIGNMENT = 64
+
+
+class WithExtra(NamedTuple):
+    tensor: int
+    extra: int
+
+
+class Sorting(NamedTuple):
+    """Two extras."""
+
+    order: int
+    starts: int
+
+
+class Cutting(NamedTuple):
+    """Two extras."""
+
+    order: int
+    by: int
+
+
+class Location(NamedTuple):
+    table: int
+    tensor: int
+    stride: int = NONE  # In place of the frame's.
+    order: int = NONE  # The extras of the order, of the index to follow, and of the output's sum.
+    through: int = NONE
+    total: int = NONE
+    padding: int = NONE  # Scratch memory for the rows that fill the last vector.
 
 
 def _memory(c: Context, extra: Int) -> Pointer:
@@ -44,27 +74,31 @@ def _buffer(c: Context, tensor: Int, extra: Int, part: Int) -> Pointer:
 
 @dataclass(frozen=True)
 class Check(Routine):
-    """Copies an index, and refuses the call if an entry is out of range. Record: the index, its extra."""
+    """Copies an index, and refuses the call if an entry is out of range."""
+
+    takes = WithExtra
 
     def emit(self, f: Function, c: Context) -> None:
-        index, copy, stride = c.tensor(c.record[0]), _memory(c, c.record[1]), c.row_stride(c.record[0])
+        index, copy, stride = c.tensor(c.record.tensor), _memory(c, c.record.extra), c.row_stride(c.record.tensor)
         lowest, highest = Variable(f.integer(0)), Variable(f.integer(-1))
         for row in f.range(c.frame[Frame.ROWS]):
             copy[row] = entry = (index + row * stride)[0]
             lowest.set(lowest.get().intrinsic("smin", entry))
             highest.set(highest.get().intrinsic("smax", entry))
-        for wrong in (lowest.get().compare("<", 0), highest.get().compare(">=", _number(c, c.record[1]))):
+        for wrong in (lowest.get().compare("<", 0), highest.get().compare(">=", _number(c, c.record.extra))):
             with f.when(wrong):
-                c.part[Part.REFUSAL] = c.record[0] + 1
+                c.part[Part.REFUSAL] = c.record.tensor + 1
 
 
 @dataclass(frozen=True)
 class Sort(Routine):
-    """A stable counting sort. Record: the extras of the order and of the starts."""
+    """A stable counting sort."""
+
+    takes = Sorting
 
     def emit(self, f: Function, c: Context) -> None:
-        order, starts, rows = _memory(c, c.record[0]), _memory(c, c.record[1]), c.frame[Frame.ROWS]
-        key = _number(c, c.record[0])
+        order, starts, rows = _memory(c, c.record.order), _memory(c, c.record.starts), c.frame[Frame.ROWS]
+        key = _number(c, c.record.order)
         with f.when(key.compare("==", NONE)):
             for row in f.range(rows):
                 order[row] = row
@@ -82,11 +116,13 @@ class Sort(Routine):
 
 @dataclass(frozen=True)
 class Own(Routine):
-    """Moves a part's bounds to where the key changes, if parts own its values. Record: as for :class:`Sort`."""
+    """Moves a part's bounds to where the key changes, if parts own its values."""
+
+    takes = Sorting
 
     def emit(self, f: Function, c: Context) -> None:
-        with f.when(_number(c, c.record[1]).compare("!=", 0)):
-            order, starts, key = _memory(c, c.record[0]), _memory(c, c.record[1]), _number(c, c.record[0])
+        with f.when(_number(c, c.record.starts).compare("!=", 0)):
+            order, starts, key = _memory(c, c.record.order), _memory(c, c.record.starts), _number(c, c.record.order)
             for bound, owned in ((Part.BEGIN, Part.FIRST_OWNED), (Part.END, Part.END_OWNED)):
                 c.part[owned] = _number(c, key)
                 with f.when(c.part[bound].compare("<", c.frame[Frame.ROWS])):
@@ -98,10 +134,12 @@ class Own(Routine):
 
 @dataclass(frozen=True)
 class StartSum(Routine):
-    """Zeroes what this part adds to. Record: the output, its extra."""
+    """Zeroes what this part adds to."""
+
+    takes = WithExtra
 
     def emit(self, f: Function, c: Context) -> None:
-        tensor, extra = c.record[0], c.record[1]
+        tensor, extra = c.record.tensor, c.record.extra
         with f.when(_offset(c, extra).compare("==", NONE)):
             first, end, stride = c.part[Part.FIRST_OWNED], c.part[Part.END_OWNED], c.row_stride(tensor)
             (c.tensor(tensor) + first * stride).clear((end - first) * stride)
@@ -111,10 +149,12 @@ class StartSum(Routine):
 
 @dataclass(frozen=True)
 class MergeSum(Routine):
-    """Adds this part's slice of each buffer in turn to the output. Record: the output, its extra."""
+    """Adds this part's slice of each buffer in turn to the output."""
+
+    takes = WithExtra
 
     def emit(self, f: Function, c: Context) -> None:
-        tensor, extra, size = c.record[0], c.record[1], f.tile.target.vector_bytes
+        tensor, extra, size = c.record.tensor, c.record.extra, f.tile.target.vector_bytes
         parts, number, vectors = c.frame[Frame.PARTS], c.part[Part.NUMBER], _number(c, extra) // size
         with f.when(_offset(c, extra).compare("!=", NONE)):
             for other in f.range(parts, start=1):
@@ -129,10 +169,12 @@ class MergeSum(Routine):
 
 @dataclass(frozen=True)
 class Cut(Routine):
-    """Ends the tile where an index changes, so that its rows share their weights. Record: the order, the index."""
+    """Ends the tile where an index changes, so that its rows share their weights."""
+
+    takes = Cutting
 
     def emit(self, f: Function, c: Context) -> None:
-        order, index = _memory(c, c.record[0]) + c.row * 8, _memory(c, c.record[1])
+        order, index = _memory(c, c.record.order) + c.row * 8, _memory(c, c.record.by)
         for row in f.range(c.valid):
             with f.when(index[order[row]].compare("!=", index[order[0]])):
                 c.part[Part.VALID] = c.part[Part.VALID].intrinsic("smin", row)
@@ -140,23 +182,21 @@ class Cut(Routine):
 
 @dataclass(frozen=True)
 class Locate(Routine):
-    """Fills a table with the address of each of the tile's rows.
+    """Fills a table with the address of each of the tile's rows."""
 
-    Record: the table; the tensor; its stride, or ``NONE`` for the frame's; the extras of the order, the index and the
-    sum, each of which may be ``NONE``; and ``NONE``, or scratch memory for the rows that fill the last vector.
-    """
+    takes = Location
 
     def emit(self, f: Function, c: Context) -> None:
-        table, tensor, stride, order, index, total, padding = (c.record[k] for k in range(7))
+        tensor, stride, total, padding = c.record.tensor, c.record.stride, c.record.total, c.record.padding
         start, step = Variable(c.tensor(tensor)), Variable(stride)
         with f.when(stride.compare("==", NONE)):
             step.set(c.row_stride(tensor))
         with f.when(total.compare("!=", NONE)):
             start.set(_buffer(c, tensor, total, c.part[Part.NUMBER]))
-        addresses = c.scratch + table
+        addresses = c.scratch + c.record.table
         for row in f.range(c.valid):
             addresses[row] = c.row + row
-        for extra in (order, index):
+        for extra in (c.record.order, c.record.through):
             with f.when(extra.compare("!=", NONE)):
                 entries = _memory(c, extra)
                 for row in f.range(c.valid):

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from equifuse.backends.cpu.codegen.arithmetic import Body, Instruction, cost
 from equifuse.backends.cpu.codegen.driver import Context, Prefetcher, Routine
@@ -18,7 +17,7 @@ class Access:
 
     * ``lines``: the first of consecutive lines.
     * ``line``: one line for all copies.
-    * ``table``: where in the record a table begins that holds each copy's line.
+    * ``table``: where among the words a table begins that holds each copy's line.
     * ``numbers``: a tensor, an offset and a stride; the same number in every row.
     """
 
@@ -26,15 +25,20 @@ class Access:
     word: int
 
 
+class Looping(NamedTuple):
+    copies: int
+    words: list[int]  # Of the accesses.
+
+
 @dataclass(frozen=True)
 class Loop(Routine):
-    """Record: the number of copies, then the words of the accesses."""
+    takes = Looping
 
     code: tuple[Instruction[Access], ...]
 
     def emit(self, f: Function, c: Context) -> None:
         size, ahead = f.tile.target.vector_bytes, Prefetcher(c)
-        for copy in f.range(c.record[0]):
+        for copy in f.range(c.record.copies):
             ahead.fetch_if_any(self._prefetches(f.tile))
             if self._cost <= _SHORT:
                 _Body(f, c, copy, 0, f.tile.vectors).emit(self.code)
@@ -42,8 +46,8 @@ class Loop(Routine):
                 for offset in f.range(c.vectors * size, step=size):
                     _Body(f, c, copy, offset, 1).emit(self.code)
 
-    def prefetches(self, record: Sequence[int], tile: Tile) -> int:
-        return record[0] * self._prefetches(tile)
+    def prefetches(self, record: Looping, tile: Tile) -> int:
+        return record.copies * self._prefetches(tile)
 
     @property
     def _cost(self) -> int:
@@ -67,17 +71,18 @@ class _Body(Body[Access]):
         self.here = self.anywhere + copy * f.tile.line
 
     def addresses(self, access: Access) -> list[Pointer]:
-        record, word = self.c.record, self.c.record[access.word]
+        words = self.c.record.words
+        word = words[access.word]
         if access.mode == "lines":
             line = self.here + word
         else:
-            line = self.anywhere + (word if access.mode == "line" else record[word + self.copy])
+            line = self.anywhere + (word if access.mode == "line" else words[word + self.copy])
         return [line, *(line + v * self.f.tile.target.vector_bytes for v in range(1, self.vectors))]
 
     def load(self, access: Access) -> list[Real]:
         if access.mode != "numbers":
             return [address.load() for address in self.addresses(access)]
-        tensor, offset, stride = (self.c.record[access.word + k] for k in range(3))
+        tensor, offset, stride = (self.c.record.words[access.word + k] for k in range(3))
         return [(self.c.tensor(tensor) + (offset + self.copy * stride)).splat()] * self.vectors
 
     def store(self, access: Access, values: list[Real], add: bool) -> None:

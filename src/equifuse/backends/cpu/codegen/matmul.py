@@ -2,17 +2,32 @@
 
 from __future__ import annotations
 
-import struct
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from equifuse.backends.cpu.codegen.driver import Context, Prefetcher, Routine
 from equifuse.backends.cpu.codegen.emit import Function, Variable
+from equifuse.backends.cpu.codegen.records import Matrix
 from equifuse.backends.cpu.target import Tile
 
-_HEAD_WORDS, _TERM_WORDS = 6, 7
 _PREFETCHES = 2  # In each iteration of the inner loop.
+
+
+class Factors(NamedTuple):
+    """One ``a @ b``. Successive blocks of ``a`` lie ``advance`` bytes apart."""
+
+    a: Matrix
+    advance: int
+    depth: int
+    b: int
+    rescale: float  # Multiplies everything so far.
+
+
+class Multiplication(NamedTuple):
+    y: int
+    blocks: int
+    addend: Matrix
+    terms: list[Factors]
 
 
 @dataclass(frozen=True)
@@ -22,11 +37,9 @@ class Matmul(Routine):
     ``y`` and ``b`` are dense, ``vectors`` wide; the numbers of ``a`` are broadcast, ``stride`` bytes apart in ``j``.
     The addend is shaped like ``y``, or is one number for each ``j``. With ``over_rows``, ``k`` counts the tile's
     valid rows; otherwise the rows lie in the lanes.
-
-    Record: y, number of blocks, the addend's tensor, offset and stride in ``j``, number of terms. Then for each term:
-    the tensor and offset of ``a``, its strides between blocks and in ``k``, the depth, ``b``, and a factor that
-    multiplies everything so far.
     """
+
+    takes = Multiplication
 
     height: int
     vectors: int
@@ -43,19 +56,18 @@ class Matmul(Routine):
         with f.when(c.vectors.compare("==", 1)):
             self._blocks(f, c, 1)
 
-    def prefetches(self, record: Sequence[int], tile: Tile) -> int:
-        return _PREFETCHES * record[1] * sum(record[_HEAD_WORDS + 4 :: _TERM_WORDS])
+    def prefetches(self, record: Multiplication, tile: Tile) -> int:
+        return _PREFETCHES * record.blocks * sum(term.depth for term in record.terms)
 
     def _blocks(self, f: Function, c: Context, vectors: int) -> None:
         size = f.tile.target.vector_bytes
         pitch = self.vectors * size
         ahead = Prefetcher(c)
-        for block in f.range(c.record[1]):
+        for block in f.range(c.record.blocks):
             sums = [[Variable(f.constant(0)) for _ in range(vectors)] for _ in range(self.height)]
-            for number in f.range(c.record[5]):
-                term = c.record + (number * _TERM_WORDS + _HEAD_WORDS) * 8
-                a, step = Variable(c.tensor(term[0]) + (term[1] + block * term[2])), term[3]
-                depth, b = c.valid if self.over_rows else term[4], c.scratch + term[5]
+            for term in c.record.terms:
+                a, step = Variable(c.tensor(term.a.tensor) + (term.a.offset + block * term.advance)), term.a.across
+                depth, b = c.valid if self.over_rows else term.depth, c.scratch + term.b
                 for k in f.range(depth):
                     line = [(b + (k * pitch + v * size)).load() for v in range(vectors)]
                     for j, row in enumerate(sums):
@@ -64,13 +76,13 @@ class Matmul(Routine):
                             total.set(total.get() + weight * x)
                     a.set(a.get() + step)
                     ahead.fetch(_PREFETCHES)
-                with f.when(term[6].compare("!=", encode(1.0, f.tile))):
-                    factor = (term + 6 * 8).splat()
+                factor = term.rescale
+                with f.when(factor.lane(0).differs(1.0)):
                     for total in (total for row in sums for total in row):
                         total.set(total.get() * factor)
-            y = c.scratch + (c.record[0] + block * (self.height * pitch))
-            step = c.record[4]
-            addend = c.tensor(c.record[2]) + (c.record[3] + block * self.height * step)
+            y = c.scratch + (c.record.y + block * (self.height * pitch))
+            step = c.record.addend.down
+            addend = c.tensor(c.record.addend.tensor) + (c.record.addend.offset + block * self.height * step)
             for j, row in enumerate(sums):
                 for v, total in enumerate(row):
                     x = total.get()
@@ -79,11 +91,6 @@ class Matmul(Routine):
                     elif self.addend == "numbers":
                         x += (addend + step * j).splat()
                     (y + (j * pitch + v * size)).store(x)
-
-
-def encode(number: float, tile: Tile) -> int:
-    """A word of a record that begins with this real."""
-    return struct.unpack("q", struct.pack("f4x" if tile.itemsize == 4 else "d", number))[0]
 
 
 def blocks(length: int, vectors: int, tile: Tile) -> list[tuple[int, int, int]]:

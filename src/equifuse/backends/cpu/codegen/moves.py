@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from equifuse.backends.cpu.codegen.driver import Context, Prefetcher, Routine
 from equifuse.backends.cpu.codegen.emit import Function, Int, Pointer
+from equifuse.backends.cpu.codegen.records import Matrix
 from equifuse.backends.cpu.codegen.shuffles import transpose
 from equifuse.backends.cpu.target import Tile
+
+
+class Chunks(NamedTuple):
+    tensor: int
+    words: list[int]  # For each chunk, its offset within a row and then the line of each of its columns.
 
 
 @dataclass(frozen=True)
 class Transfer(Routine):
     """Loads or stores chunks of ``width`` adjacent columns of the tile's rows.
 
-    Record: tensor, number of chunks; then for each chunk its offset within a row, and the line of each of its columns.
     If the rows are ``located``, a padded table of their addresses takes the tensor's place, and a store may ``add``.
     """
+
+    takes = Chunks
 
     width: int
     store: bool
@@ -30,7 +37,7 @@ class Transfer(Routine):
         if self.located:
             for vector in f.range(c.vectors):
                 for scratch, chunk in self._chunks(f, c, vector):
-                    rows = [c.address(c.record[0], vector * f.tile.lanes + lane) for lane in range(f.tile.lanes)]
+                    rows = [c.address(c.record.tensor, vector * f.tile.lanes + lane) for lane in range(f.tile.lanes)]
                     self._square(f, [row + chunk[0] for row in rows], scratch, chunk)
             return
         whole, ahead = c.valid // f.tile.lanes, Prefetcher(c)
@@ -39,13 +46,13 @@ class Transfer(Routine):
         with f.when(whole.compare("<", c.vectors)):
             self._squares(f, c, whole, None)
 
-    def prefetches(self, record: Sequence[int], tile: Tile) -> int:
-        return 0 if self.located else record[1] * tile.rows
+    def prefetches(self, record: Chunks, tile: Tile) -> int:
+        return 0 if self.located else len(record.words) // (self.width + 1) * tile.rows
 
     def _squares(self, f: Function, c: Context, vector: Int, ahead: Prefetcher | None) -> None:
         """One vector of rows. With nothing ``ahead``, it is cut short, and its spare lanes stand for the last row."""
-        lanes, stride = f.tile.lanes, c.row_stride(c.record[0])
-        first, last = (c.rows_of(c.record[0]) + row * stride for row in (vector * lanes, c.valid - 1))
+        lanes, stride = f.tile.lanes, c.row_stride(c.record.tensor)
+        first, last = (c.rows_of(c.record.tensor) + row * stride for row in (vector * lanes, c.valid - 1))
         for scratch, chunk in self._chunks(f, c, vector):
             column = chunk[0]
             rows = list(accumulate([stride] * (lanes - 1), Pointer.__add__, initial=first + column))
@@ -57,8 +64,8 @@ class Transfer(Routine):
 
     def _chunks(self, f: Function, c: Context, vector: Int) -> Iterator[tuple[Pointer, Pointer]]:
         scratch = c.scratch + vector * f.tile.target.vector_bytes
-        for number in f.range(c.record[1]):
-            yield scratch, c.record + (number * (self.width + 1) + 2) * 8
+        for number in f.range(c.record.words.count, step=self.width + 1):
+            yield scratch, c.record.words.address(number)
 
     def _square(
         self, f: Function, rows: list[Pointer], scratch: Pointer, chunk: Pointer, backwards: bool = False
@@ -73,9 +80,16 @@ class Transfer(Routine):
             row.store(row.load(self.width) + x if self.add else x, self.width)
 
 
+class Transposition(NamedTuple):
+    lines: int
+    panel: int
+
+
 @dataclass(frozen=True)
 class Transpose(Routine):
-    """Transposes ``vectors × lanes`` lines into a panel whose lanes are copies. Record: first line, panel."""
+    """Transposes ``vectors × lanes`` lines into a panel whose lanes are copies."""
+
+    takes = Transposition
 
     vectors: int
 
@@ -84,10 +98,17 @@ class Transpose(Routine):
         pitch = self.vectors * size
         for across in f.range(self.vectors):
             for down in f.range(c.vectors):
-                source = c.scratch + (c.record[0] + across * (lanes * line) + down * size)
-                target = c.scratch + (c.record[1] + down * (lanes * pitch) + across * size)
+                source = c.scratch + (c.record.lines + across * (lanes * line) + down * size)
+                target = c.scratch + (c.record.panel + down * (lanes * pitch) + across * size)
                 for row, x in enumerate(transpose(f, [(source + k * line).load() for k in range(lanes)])):
                     (target + row * pitch).store(x)
+
+
+class Copying(NamedTuple):
+    height: int
+    width: int
+    target: Matrix
+    source: Matrix
 
 
 @dataclass(frozen=True)
@@ -95,30 +116,35 @@ class Copy(Routine):
     """Copies or adds a strided matrix.
 
     Its elements are numbers or whole vectors; or, for ``sums``, the source's vectors become the target's numbers.
-
-    Record: the two lengths; then for the target and for the source: tensor, offset and two strides. If they are
-    ``located``, the first entry of a table of addresses takes the tensor's place.
+    If the matrices are ``located``, the first entry of a table of addresses takes each tensor's place.
     """
+
+    takes = Copying
 
     add: bool
     elements: Literal["numbers", "vectors", "sums"]
     located: bool = False
 
     def emit(self, f: Function, c: Context) -> None:
-        outer, inner, *sides = (c.record[k] for k in range(10))
-        find = c.address if self.located else c.tensor
-        starts = [(find(tensor) + offset, down, across) for tensor, offset, down, across in (sides[:4], sides[4:])]
-        for i in f.range(outer):
-            for j in f.range(inner):
+        find, sides = c.address if self.located else c.tensor, (c.record.target, c.record.source)
+        starts = [(find(side.tensor) + side.offset, side.down, side.across) for side in sides]
+        for i in f.range(c.record.height):
+            for j in f.range(c.record.width):
                 target, source = (start + (i * down + j * across) for start, down, across in starts)
                 read = Pointer.load if self.elements == "vectors" else Pointer.scalar
                 x = source.load().sum() if self.elements == "sums" else read(source)
                 target.store(read(target) + x if self.add else x)
 
 
+class Bytes(NamedTuple):
+    tensor: int
+    offset: int
+    size: int
+
+
 @dataclass(frozen=True)
 class Clear(Routine):
-    """Record: tensor, offset, bytes."""
+    takes = Bytes
 
     def emit(self, f: Function, c: Context) -> None:
-        (c.tensor(c.record[0]) + c.record[1]).clear(c.record[2])
+        (c.tensor(c.record.tensor) + c.record.offset).clear(c.record.size)

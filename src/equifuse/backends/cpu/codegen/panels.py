@@ -1,12 +1,14 @@
-"""Matrix products with channels in the lanes. Places are those of :mod:`equifuse.backends.cpu.codegen.sweeps`."""
+"""Matrix products with channels in the lanes."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from equifuse.backends.cpu.codegen.driver import Context, Routine
 from equifuse.backends.cpu.codegen.emit import Function, Int, Pointer, Real, Variable
+from equifuse.backends.cpu.codegen.records import Place
 from equifuse.backends.cpu.codegen.shuffles import fold
 from equifuse.backends.cpu.target import Tile
 
@@ -16,6 +18,29 @@ HEIGHT = 6  # Of a block of sums. Six rows of a *panel* fill three quarters of t
 def panel_width(tile: Tile) -> int:
     """In copies."""
     return tile.target.registers // 8 * tile.lanes
+
+
+class Mixing(NamedTuple):
+    y: Place
+    x: Place
+    w: Place  # Its stride is that of the axis which is not dense.
+    advance: int  # From one panel of ``w`` to the next.
+    depth: int
+    panels: int
+    c: float
+
+
+class RowProduct(NamedTuple):
+    a: Place
+    b: Place
+    rescale: float  # Multiplies everything so far.
+
+
+class Accumulating(NamedTuple):
+    g: Place
+    blocks: int
+    panels: int
+    terms: list[RowProduct]
 
 
 class _Block:
@@ -46,11 +71,9 @@ class _Block:
 
 @dataclass(frozen=True)
 class MixPanels(Routine):
-    """``y[row, v] = c Σ_u x[row, u] w[u, v]``, for panels of ``width`` adjacent columns of ``w``.
+    """``y[row, v] = c Σ_u x[row, u] w[u, v]``, for panels of ``width`` adjacent columns of ``w``."""
 
-    Record: the place of ``y``; the place of ``x`` and its stride; the place of ``w``, its strides in ``u`` and between
-    panels; the depth, the number of panels, and ``c``.
-    """
+    takes = Mixing
 
     width: int
     add: bool
@@ -58,22 +81,24 @@ class MixPanels(Routine):
     def emit(self, f: Function, c: Context) -> None:
         rest = c.valid - c.valid // HEIGHT * HEIGHT
         singles = rest.compare("<=", 2).select(rest, 0, rest)  # Three cost as much as a block with spare rows.
-        for panel in f.range(c.record[10]):
+        for panel in f.range(c.record.panels):
             for row in f.range(c.valid - singles, step=HEIGHT):
                 self._block(f, c, panel, row, HEIGHT)
             for row in f.range(c.valid, start=c.valid - singles):
                 self._block(f, c, panel, row, 1)
 
     def _block(self, f: Function, c: Context, panel: Int, first: Int, height: int) -> None:
-        y_table, y, x_table, x, x_stride, w_table, w, w_stride, advance, depth = (c.record[k] for k in range(10))
-        rows = [c.address(x_table, (first + j).intrinsic("smin", c.valid - 1)) for j in range(height)]
-        at, weights = Variable(x), Variable(c.address(w_table) + (w + panel * advance))
+        x, w = c.record.x, c.record.w
+        rows = [c.address(x.table, (first + j).intrinsic("smin", c.valid - 1)) for j in range(height)]
+        at, weights = Variable(x.offset), Variable(c.find(w) + panel * c.record.advance)
+        x_stride, w_stride = x.stride, w.stride
         block = _Block(f, height, self.width)
-        for _ in f.range(depth):
+        for _ in f.range(c.record.depth):
             block.add([row + at.get() for row in rows], weights.get())
             at.set(at.get() + x_stride)
             weights.set(weights.get() + w_stride)
-        block.scale((c.record + 11 * 8).splat())
+        block.scale(c.record.c)
+        y_table, y = c.record.y.table, c.record.y.offset
         for j in range(height):
             with f.when((first + j).compare("<", c.valid)):
                 block.store(j, c.address(y_table, first + j) + (y + panel * (self.width * f.tile.itemsize)), self.add)
@@ -81,29 +106,30 @@ class MixPanels(Routine):
 
 @dataclass(frozen=True)
 class MixDots(Routine):
-    """The same, with the same record, where ``w`` and ``x`` are dense in ``u``: the stride of ``w`` is then in ``v``.
+    """The same, where ``w`` and ``x`` are dense in ``u``.
 
     A panel is at most a vector wide, and ``tail`` is what the depth leaves of a last vector.
     """
+
+    takes = Mixing
 
     width: int
     add: bool
     tail: int
 
     def emit(self, f: Function, c: Context) -> None:
-        y_table, y, x_table, x, _, w_table, w, w_stride, advance, depth, panels = (c.record[k] for k in range(11))
-        size = f.tile.target.vector_bytes
-        whole = depth // f.tile.lanes * size
-        for panel in f.range(panels):
-            weights = c.address(w_table) + (w + panel * advance)
+        whole, w_stride = c.record.depth // f.tile.lanes * f.tile.target.vector_bytes, c.record.w.stride
+        for panel in f.range(c.record.panels):
+            weights = c.find(c.record.w) + panel * c.record.advance
             for row in f.range(c.valid):
+                x = c.find(c.record.x, row)
                 sums = [Variable(f.constant(0)) for _ in range(self.width)]
                 for at, lanes in self._vectors(f, whole):
-                    numbers = (c.address(x_table, row) + (x + at)).load(lanes)
+                    numbers = (x + at).load(lanes)
                     for j, total in enumerate(sums):
                         total.set(total.get() + (weights + (w_stride * j + at)).load(lanes) * numbers)
-                result = fold(f, [total.get() for total in sums]) * (c.record + 11 * 8).splat()
-                target = c.address(y_table, row) + (y + panel * (self.width * f.tile.itemsize))
+                result = fold(f, [total.get() for total in sums]) * c.record.c
+                target = c.find(c.record.y, row) + panel * (self.width * f.tile.itemsize)
                 target.store(target.load(self.width) + result if self.add else result, self.width)
 
     def _vectors(self, f: Function, whole: Int) -> Iterator[tuple[Int, int]]:
@@ -115,27 +141,25 @@ class MixDots(Routine):
 
 @dataclass(frozen=True)
 class OuterPanels(Routine):
-    """``g[u, v] += Σ_terms c Σ_rows a[row, u] b[row, v]``, in blocks of ``height × width``.
+    """``g[u, v] += Σ_terms c Σ_rows a[row, u] b[row, v]``, in blocks of ``height × width``."""
 
-    Record: the place of ``g`` and its stride in ``u``; the numbers of blocks, of panels and of terms. Then for each
-    term: the place of ``a`` and its stride, the place of ``b``, and a factor that multiplies everything so far.
-    """
+    takes = Accumulating
 
     height: int
     width: int
 
     def emit(self, f: Function, c: Context) -> None:
-        g_table, g, g_stride, blocks, panels, terms = (c.record[k] for k in range(6))
-        for column in f.range(panels * (self.width * f.tile.itemsize), step=self.width * f.tile.itemsize):
-            for first in f.range(blocks * self.height, step=self.height):
+        size, g = self.width * f.tile.itemsize, c.record.g
+        for column in f.range(c.record.panels * size, step=size):
+            for first in f.range(c.record.blocks * self.height, step=self.height):
                 block = _Block(f, self.height, self.width)
-                for number in f.range(terms):
-                    term = c.record + (number * 6 + 6) * 8
-                    a_table, a, a_stride, b_table, b = (term[k] for k in range(5))
-                    offsets, b = [a + (first + j) * a_stride for j in range(self.height)], b + column
+                for term in c.record.terms:
+                    a_table, b_table, b = term.a.table, term.b.table, term.b.offset + column
+                    offsets = [term.a.offset + (first + j) * term.a.stride for j in range(self.height)]
                     for row in f.range(c.valid):
                         numbers = c.address(a_table, row)
                         block.add([numbers + offset for offset in offsets], c.address(b_table, row) + b)
-                    block.scale((term + 5 * 8).splat())
+                    block.scale(term.rescale)
+                corner, stride = c.find(g) + column, g.stride
                 for j in range(self.height):
-                    block.store(j, c.address(g_table) + (g + (first + j) * g_stride + column), add=True)
+                    block.store(j, corner + (first + j) * stride, add=True)

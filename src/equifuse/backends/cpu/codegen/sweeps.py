@@ -1,19 +1,22 @@
-"""Elementwise routines with channels in the lanes.
-
-They find numbers by a *place*: a table in the scratch memory that holds an address for each row, and an offset.
-"""
+"""Elementwise routines with channels in the lanes."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from equifuse.backends.cpu.codegen.arithmetic import Body, Instruction, cost
 from equifuse.backends.cpu.codegen.driver import Context, Routine
 from equifuse.backends.cpu.codegen.emit import Function, Int, Pointer, Real, Variable
+from equifuse.backends.cpu.codegen.records import Place
 from equifuse.backends.cpu.codegen.shuffles import fold, rezip, unzip
 
 _WORKING_REGISTERS = 12  # What a body needs besides the numbers that stay the same along a row.
+
+
+class Operands(NamedTuple):
+    places: list[Place]
 
 
 @dataclass(frozen=True)
@@ -27,10 +30,9 @@ class Slot:
 
 @dataclass(frozen=True)
 class Sweep(Routine):
-    """Straight-line code, for each row and each vector of copies. With one copy, the rows lie in the lanes instead.
+    """Straight-line code, for each row and each vector of copies. With one copy, rows lie in the lanes instead."""
 
-    Record: the places.
-    """
+    takes = Operands
 
     copies: int
     places: int
@@ -38,7 +40,7 @@ class Sweep(Routine):
 
     def emit(self, f: Function, c: Context) -> None:
         size = f.tile.target.vector_bytes
-        places = [(c.record[2 * n], c.record[2 * n + 1]) for n in range(self.places)]
+        places = _hoisted(c, self.places)
         if self.copies == 1:
             row = _Row([c.address(table) + offset for table, offset in places])
             for at in f.range(c.vectors * size, step=size):
@@ -60,6 +62,10 @@ class Sweep(Routine):
                 _Body(f, row, whole * size, 1, tail).emit(self.code)
             for slot, total in row.totals(f):
                 row.address(slot).store(row.address(slot).scalar() + total if sums[slot] else total)
+
+
+def _hoisted(c: Context, count: int) -> list[tuple[Int, Int]]:
+    return [(c.record.places[n].table, c.record.places[n].offset) for n in range(count)]
 
 
 class _Row:
@@ -107,16 +113,31 @@ class _Body(Body[Slot]):
             total.set(total.get() + x)
 
 
+class Offsets(NamedTuple):
+    target: int
+    source: int
+
+
+class Moving(NamedTuple):
+    """The tables of two places, and the numbers to move."""
+
+    target: int
+    source: int
+    pairs: list[Offsets]
+
+
 @dataclass(frozen=True)
 class Move(Routine):
-    """Copies or adds single numbers. Record: the target's table, the source's, a count, and pairs of offsets."""
+    """Copies or adds single numbers."""
+
+    takes = Moving
 
     add: bool
 
     def emit(self, f: Function, c: Context) -> None:
-        targets, sources = c.record[0], c.record[1]
-        for pair in f.range(c.record[2]):
-            to, start = c.record[pair * 2 + 3], c.record[pair * 2 + 4]
+        targets, sources = c.record.target, c.record.source
+        for pair in c.record.pairs:
+            to, start = pair.target, pair.source
             for row in f.range(c.valid):
                 target, x = c.address(targets, row) + to, (c.address(sources, row) + start).scalar()
                 target.store(target.scalar() + x if self.add else x)
@@ -126,8 +147,10 @@ class Move(Routine):
 class Zip(Routine):
     """Stores a block copy after copy, as e3nn's layout has it, or with ``undo`` loads it.
 
-    Record: the block's place, then each component's.
+    The places are the block's, then each component's.
     """
+
+    takes = Operands
 
     copies: int
     dim: int
@@ -137,7 +160,7 @@ class Zip(Routine):
     def emit(self, f: Function, c: Context) -> None:
         size = f.tile.target.vector_bytes
         whole, tail = divmod(self.copies, f.tile.lanes)
-        places = [(c.record[2 * n], c.record[2 * n + 1]) for n in range(1 + self.dim)]
+        places = _hoisted(c, 1 + self.dim)
         for row in f.range(c.valid):
             block, *components = (c.address(table, row) + offset for table, offset in places)
             for at in f.range(whole * size, step=size) if whole else ():

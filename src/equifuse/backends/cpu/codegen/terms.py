@@ -3,30 +3,42 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from equifuse.backends.cpu.codegen.driver import Context, Routine
 from equifuse.backends.cpu.codegen.emit import Function, Variable
 
 
+class LineProduct(NamedTuple):
+    """``c a b``, from the first lines of ``a`` and ``b``."""
+
+    a: int
+    b: int
+    c: float
+
+
+class SumOfProducts(NamedTuple):
+    y: int
+    blocks: int
+    terms: list[LineProduct]
+
+
 @dataclass(frozen=True)
 class Terms(Routine):
-    """``y[u] = Σ c a[u] b[u]``, with rows in the lanes, in blocks of ``height`` copies.
+    """``y[u] = Σ c a[u] b[u]``, with rows in the lanes, in blocks of ``height`` copies."""
 
-    Record: the lines of ``y``, the numbers of blocks and of terms; then for each term the lines of ``a`` and ``b``, and
-    ``c``.
-    """
+    takes = SumOfProducts
 
     height: int
 
     def emit(self, f: Function, c: Context) -> None:
         size = self.height * f.tile.line
         offsets = range(0, size, f.tile.target.vector_bytes)
-        for block in f.range(c.record[1] * size, step=size):
+        for block in f.range(c.record.blocks * size, step=size):
             scratch, sums = c.scratch + block, [Variable(f.constant(0)) for _ in offsets]
-            for number in f.range(c.record[2]):
-                term = c.record + (number * 3 + 3) * 8
-                a, b, factor = scratch + term[0], scratch + term[1], (term + 16).splat()
+            for term in c.record.terms:
+                a, b, factor = scratch + term.a, scratch + term.b, term.c
                 for offset, total in zip(offsets, sums, strict=True):
                     total.set(total.get() + (a + offset).load() * factor * (b + offset).load())
             for offset, total in zip(offsets, sums, strict=True):
-                (scratch + (c.record[0] + offset)).store(total.get())
+                (scratch + (c.record.y + offset)).store(total.get())

@@ -11,11 +11,15 @@ from equifuse.backends.cpu.codegen.indices import (
     NONE,
     Check,
     Cut,
+    Cutting,
     Locate,
+    Location,
     MergeSum,
     Own,
     Sort,
+    Sorting,
     StartSum,
+    WithExtra,
 )
 from equifuse.backends.cpu.planning.plan import Plan, Step
 from equifuse.program.ops import Mix
@@ -103,34 +107,35 @@ class Locator:
         self.tables: dict[tuple[int, Choice | int | None], int] = {}
         plan.summed, extras = tuple(summed), self.extras
         if program.indices:
-            plan.prepare += [Step(Check(), [index, extras.of[index]]) for index in program.indices]
-            plan.prepare.append(Step(Sort(), [extras.order, extras.starts]))
-            plan.before.append(Step(Own(), [extras.order, extras.starts]))
-        plan.each_tile += [Step(Cut(), [extras.order, extras.of[index]]) for index in extras.uniform]
-        plan.before += [Step(StartSum(), [output, extras.of[output]]) for output in summed]
-        plan.merge += [Step(MergeSum(), [output, extras.of[output]]) for output in summed]
+            plan.prepare += [Step(Check(), WithExtra(index, extras.of[index])) for index in program.indices]
+            plan.prepare.append(Step(Sort(), Sorting(extras.order, extras.starts)))
+            plan.before.append(Step(Own(), Sorting(extras.order, extras.starts)))
+        plan.each_tile += [Step(Cut(), Cutting(extras.order, extras.of[index])) for index in extras.uniform]
+        plan.before += [Step(StartSum(), WithExtra(output, extras.of[output])) for output in summed]
+        plan.merge += [Step(MergeSum(), WithExtra(output, extras.of[output])) for output in summed]
 
     def tensor(self, number: int, choice: Choice | None = None, padding: int = NONE) -> int:
         """The table of an argument or output."""
         if (number, choice) not in self.tables:
             extras, tensor = self.extras, self.extras.tensors[number]
-            order, total = extras.order, extras.of.get(number, NONE)
+            record = Location(self._table((number, choice)), number, total=extras.of.get(number, NONE))
             if tensor.per_row:
-                index = NONE if tensor.index is None else extras.of[tensor.index]
-                self._add(self.plan.each_tile, (number, None), [number, NONE, order, index, total, padding])
+                through = NONE if tensor.index is None else extras.of[tensor.index]
+                record = record._replace(order=extras.order, through=through, padding=padding)
             elif choice:
-                record = [number, choice.stride * self.plan.tile.itemsize, order, extras.of[choice.argument], total]
-                self._add(self.plan.each_tile, (number, choice), [*record, NONE])
+                stride = choice.stride * self.plan.tile.itemsize
+                record = record._replace(stride=stride, order=extras.order, through=extras.of[choice.argument])
             else:
-                self._add(self.plan.before, (number, None), [number, 0, NONE, NONE, total, NONE])
+                record = record._replace(stride=0)
+            (self.plan.each_tile if tensor.per_row or choice else self.plan.before).append(Step(Locate(), record))
         return self.tables[number, choice]
 
     def scratch(self, pitch: int) -> int:
         """The table of everything in the scratch memory whose rows lie this many bytes apart."""
         if (SCRATCH, pitch) not in self.tables:
-            self._add(self.plan.before, (SCRATCH, pitch), [SCRATCH, pitch, NONE, NONE, NONE, NONE])
+            self.plan.before.append(Step(Locate(), Location(self._table((SCRATCH, pitch)), SCRATCH, pitch)))
         return self.tables[SCRATCH, pitch]
 
-    def _add(self, steps: list[Step], key: tuple[int, Choice | int | None], record: list[int]) -> None:
+    def _table(self, key: tuple[int, Choice | int | None]) -> int:
         self.tables[key] = self.plan.scratch.reserve(8 * self.plan.tile_rows)
-        steps.append(Step(Locate(), [self.tables[key], *record]))
+        return self.tables[key]

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any
 
-from equifuse.backends.cpu.codegen.driver import Header, Routine
-from equifuse.backends.cpu.codegen.matmul import encode
+from equifuse.backends.cpu.codegen.driver import Header, Prefetch, Routine
+from equifuse.backends.cpu.codegen.records import Matrix
 from equifuse.backends.cpu.planning.scratch import Scratch
 from equifuse.backends.cpu.target import Tile
 from equifuse.backends.strips import Strip
@@ -18,17 +18,13 @@ from equifuse.program.view import View
 @dataclass
 class Step:
     routine: Routine
-    record: list[int]
-    prefetch: tuple[int, int, int] = (0, 0, 0)
+    record: Any  # Of the type that the routine takes.
+    prefetch: Prefetch = field(default_factory=Prefetch)
 
 
-class Matrix(NamedTuple):
-    """Where numbers lie: a tensor or the scratch memory, an offset and two strides, in bytes."""
-
-    tensor: int
-    offset: int
-    down: int
-    across: int
+def running_factors(coefficients: Sequence[float]) -> list[float]:
+    """What to multiply a sum by after each of its terms, so that the inner loops need no coefficient."""
+    return [c / following for c, following in zip(coefficients, [*coefficients[1:], 1.0], strict=True)]
 
 
 @dataclass
@@ -70,8 +66,3 @@ class Plan:
     def matrix(self, view: View) -> Matrix:
         down, across = (stride * self.tile.itemsize for stride in view.strides)
         return Matrix(view.argument, view.offset * self.tile.itemsize, down, across)
-
-    def factors(self, coefficients: Sequence[float]) -> list[int]:
-        """Words that rescale a sum after each of its terms, so that the inner loops need no coefficient."""
-        following = [*coefficients[1:], 1.0]
-        return [encode(c / d, self.tile) for c, d in zip(coefficients, following, strict=True)]

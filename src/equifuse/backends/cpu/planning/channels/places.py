@@ -2,25 +2,13 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
+from equifuse.backends.cpu.codegen.records import Place
 from equifuse.backends.cpu.planning.channels.tasks import Write, is_alias, is_broadcast, is_in_tensor
 from equifuse.backends.cpu.planning.indices import Locator
 from equifuse.backends.cpu.planning.plan import Plan
 from equifuse.backends.strips import Column, Strip
 from equifuse.program.ops import Positions, Shared, Take
 from equifuse.program.view import View
-
-
-class Place(NamedTuple):
-    """Copy ``u`` of a row lies ``offset + u · stride`` bytes past that row's entry of a table of addresses."""
-
-    table: int
-    offset: int
-    stride: int
-
-    def at(self, copy: int) -> Place:
-        return self._replace(offset=self.offset + copy * self.stride)
 
 
 class Places:

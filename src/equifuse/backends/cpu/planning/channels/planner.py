@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 from equifuse.backends.cpu.codegen.arithmetic import Instruction
 from equifuse.backends.cpu.codegen.panels import HEIGHT
-from equifuse.backends.cpu.codegen.sweeps import Move, Slot, Sweep, Zip
-from equifuse.backends.cpu.planning.channels.places import Place, Places
+from equifuse.backends.cpu.codegen.records import Place
+from equifuse.backends.cpu.codegen.sweeps import Move, Moving, Offsets, Operands, Slot, Sweep, Zip
+from equifuse.backends.cpu.planning.channels.places import Places
 from equifuse.backends.cpu.planning.channels.products import Products
 from equifuse.backends.cpu.planning.channels.schedule import Loop, Work, operands, schedule
 from equifuse.backends.cpu.planning.channels.tasks import Assign, Block, Multiply, Pick, Tasks, is_in_tensor, owner
@@ -139,25 +140,22 @@ def _sweep_step(copies: int, code: Sequence[Instruction[Place]]) -> Step:
         instructions.append(
             Instruction(each.op, arguments, None if each.store is None else slots[each.store], each.add)
         )
-    record = [word for _, base in bases.values() for word in base[:2]]
+    record = Operands([base for _, base in bases.values()])
     return Step(Sweep(copies, len(bases), tuple(instructions)), record)
 
 
 def _move(places: Places, task: Pick) -> None:
     target, source = places.of(task.target), places.of(task.source)
-    record = [target.table, source.table, len(task.positions)]
-    for to, start in zip(task.positions, task.picked, strict=True):
-        record += (target.at(to).offset, source.at(start).offset)
-    places.plan.each_tile.append(Step(Move(places.adds(task)), record))
+    pairs = zip(task.positions, task.picked, strict=True)
+    offsets = [Offsets(target.at(to).offset, source.at(start).offset) for to, start in pairs]
+    places.plan.each_tile.append(Step(Move(places.adds(task)), Moving(target.table, source.table, offsets)))
 
 
 def _zip(places: Places, block: Block) -> None:
     plan, dim = places.plan, block.first.step
-    record = list(places.of(block.first)[:2])
     unused = Strip(Polynomial(()), (), block.copies, 0)
     plan.scratch.acquire(unused, places.size(unused))
-    for k in range(dim):
-        record += places.of(block.components.get(k, unused))[:2]
+    record = Operands([places.of(block.first), *(places.of(block.components.get(k, unused)) for k in range(dim))])
     plan.scratch.release(unused)
     routine = Zip(block.copies, dim, undo=not block.store, add=block.first.argument in plan.summed)
     plan.each_tile.append(Step(routine, record))

@@ -5,12 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from equifuse.backends.cpu.codegen.driver import SCRATCH
-from equifuse.backends.cpu.codegen.matmul import encode
-from equifuse.backends.cpu.codegen.moves import Clear, Copy
-from equifuse.backends.cpu.codegen.panels import HEIGHT, MixDots, MixPanels, OuterPanels, panel_width
-from equifuse.backends.cpu.planning.channels.places import Place, Places
+from equifuse.backends.cpu.codegen.moves import Bytes, Clear, Copy, Copying
+from equifuse.backends.cpu.codegen.panels import (
+    HEIGHT,
+    Accumulating,
+    MixDots,
+    Mixing,
+    MixPanels,
+    OuterPanels,
+    RowProduct,
+    panel_width,
+)
+from equifuse.backends.cpu.codegen.records import Matrix, Place
+from equifuse.backends.cpu.planning.channels.places import Places
 from equifuse.backends.cpu.planning.channels.tasks import Multiply
-from equifuse.backends.cpu.planning.plan import Step
+from equifuse.backends.cpu.planning.plan import Step, running_factors
 from equifuse.backends.strips import Accumulation
 from equifuse.program.view import View
 
@@ -52,7 +61,7 @@ class Products:
             else:
                 weights = self._packed(columns, width)
                 advance = depth * weights.stride
-            record = [*y.at(start)[:2], *x, *weights, advance, depth, count, encode(task.coefficient, tile)]
+            record = Mixing(y.at(start), x, weights, advance, depth, count, task.coefficient)
             self.plan.each_tile.append(Step(routine, record))
 
     def _packed(self, view: View, width: int) -> Place:
@@ -64,9 +73,9 @@ class Products:
             whole = _is_dense(view, 1) and width % tile.lanes == 0
             routine, group = Copy(False, "vectors" if whole else "numbers", located=True), tile.lanes if whole else 1
             for panel, start in enumerate(range(0, copies, width)):
-                target = [table, self.packed[view] + panel * depth * pitch, pitch, group * tile.itemsize]
-                source = [*self.places.of(view[:, start:]), group * view.strides[1] * tile.itemsize]
-                step = Step(routine, [depth, width // group, *target, *source])
+                target = Matrix(table, self.packed[view] + panel * depth * pitch, pitch, group * tile.itemsize)
+                source = Matrix(*self.places.of(view[:, start:]), group * view.strides[1] * tile.itemsize)
+                step = Step(routine, Copying(depth, width // group, target, source))
                 (plan.each_tile if view.choice else plan.before).append(step)
         return Place(table, self.packed[view], pitch)
 
@@ -80,16 +89,19 @@ class Products:
         if not _is_dense(view, 1):
             pitch = self.places.pitch(copies)
             sums = Place(self.places.locator.scratch(0), plan.scratch.acquire(view, height * pitch), pitch)
-            plan.each_tile.append(Step(Clear(), [SCRATCH, sums.offset, height * pitch]))
-        factors = plan.factors([c for c, _, _ in terms])
+            plan.each_tile.append(Step(Clear(), Bytes(SCRATCH, sums.offset, height * pitch)))
+        factors = running_factors([c for c, _, _ in terms])
         for start, width, panels in _runs(copies, panel_width(tile)):
             for first, rows, blocks in _runs(height, HEIGHT):
-                corner = sums.at(first).offset + start * tile.itemsize
-                record = [sums.table, corner, sums.stride, blocks, panels, len(terms)]
-                for (_, a, b), factor in zip(terms, factors, strict=True):
-                    record += [*self.places.of(a).at(first), *self.places.of(b).at(start)[:2], factor]
-                plan.each_tile.append(Step(OuterPanels(rows, width), record))
+                corner = sums._replace(offset=sums.at(first).offset + start * tile.itemsize)
+                products = [
+                    RowProduct(self.places.of(a).at(first), self.places.of(b).at(start), factor)
+                    for (_, a, b), factor in zip(terms, factors, strict=True)
+                ]
+                plan.each_tile.append(Step(OuterPanels(rows, width), Accumulating(corner, blocks, panels, products)))
         if sums is not output:
-            record = [height, copies, *output, view.strides[1] * tile.itemsize, *sums, tile.itemsize]
+            record = Copying(
+                height, copies, Matrix(*output, view.strides[1] * tile.itemsize), Matrix(*sums, tile.itemsize)
+            )
             plan.each_tile.append(Step(Copy(True, "numbers", located=True), record))
             plan.scratch.release(view)

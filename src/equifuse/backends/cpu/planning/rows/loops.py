@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Container, Hashable, Iterator, Sequence
 
 from equifuse.backends.cpu.codegen.arithmetic import Instruction
-from equifuse.backends.cpu.codegen.loops import Access, Loop
-from equifuse.backends.cpu.codegen.matmul import blocks, encode
-from equifuse.backends.cpu.codegen.terms import Terms
+from equifuse.backends.cpu.codegen.loops import Access, Loop, Looping
+from equifuse.backends.cpu.codegen.matmul import blocks
+from equifuse.backends.cpu.codegen.terms import LineProduct, SumOfProducts, Terms
 from equifuse.backends.cpu.planning.plan import Plan, Step
 from equifuse.backends.cpu.planning.rows.fusion import Fused
 from equifuse.backends.cpu.planning.rows.schedule import needs_zeros, owner
@@ -29,7 +29,7 @@ def overwrites(fused: Fused, strips: Sequence[Strip], dying: Container[Hashable]
 
 
 def plan_loop(plan: Plan, fused: Fused, strips: Sequence[Strip]) -> None:
-    record = [strips[0].copies]
+    record: list[int] = []
     tables: dict[int, list[int]] = {}
     code: list[Instruction[Access]] = []
     known: dict[Strip, int | Access] = {}
@@ -69,14 +69,12 @@ def plan_loop(plan: Plan, fused: Fused, strips: Sequence[Strip]) -> None:
     for word, lines in tables.items():
         record[word] = len(record)
         record += lines
-    plan.each_tile.append(Step(Loop(tuple(code)), record))
+    plan.each_tile.append(Step(Loop(tuple(code)), Looping(strips[0].copies, record)))
 
 
 def plan_terms(plan: Plan, strip: Strip) -> None:
     assert isinstance(strip.op, Products)
     for start, height, count in blocks(strip.copies, plan.tile.vectors, plan.tile):
         lines = [plan.line(x, start) for x in strip.args]
-        record = [plan.line(strip, start), count, len(strip.op.terms)]
-        for c, (a, b) in strip.op.terms:
-            record += (lines[a], lines[b], encode(c, plan.tile))
-        plan.each_tile.append(Step(Terms(height), record))
+        terms = [LineProduct(lines[a], lines[b], c) for c, (a, b) in strip.op.terms]
+        plan.each_tile.append(Step(Terms(height), SumOfProducts(plan.line(strip, start), count, terms)))

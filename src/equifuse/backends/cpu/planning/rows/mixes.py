@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from equifuse.backends.cpu.codegen.driver import SCRATCH
-from equifuse.backends.cpu.codegen.matmul import blocks
-from equifuse.backends.cpu.codegen.moves import Copy
-from equifuse.backends.cpu.planning.plan import Matrix, Plan, Step
-from equifuse.backends.cpu.planning.rows.products import Term, multiply
+from equifuse.backends.cpu.codegen.matmul import Factors, blocks
+from equifuse.backends.cpu.codegen.moves import Copy, Copying
+from equifuse.backends.cpu.codegen.records import Matrix
+from equifuse.backends.cpu.planning.plan import Plan, Step
+from equifuse.backends.cpu.planning.rows.products import multiply
 from equifuse.backends.strips import Mixes, Strip
 from equifuse.program.ops import Shared
 from equifuse.program.view import View
@@ -24,7 +25,7 @@ class MixPlanner:
         plan, tile = self.plan, self.tile
         for start, height, count in blocks(strip.copies, tile.vectors, tile):
             terms = [
-                Term(c, *self._weights(matrix.T, start, height, count), matrix.shape[0], plan.line(x))
+                Factors(*self._weights(matrix.T, start, height, count), matrix.shape[0], plan.line(x), c)
                 for (c, matrix), x in zip(strip.op.terms, strip.args, strict=False)
             ]
             addend = None
@@ -47,5 +48,5 @@ class MixPlanner:
             for block in range(count):
                 target = Matrix(SCRATCH, offset + block * advance, height * size, size)
                 source = plan.matrix(view[start + block * height :].T)
-                plan.before.append(Step(Copy(add=False, elements="numbers"), [depth, height, *target, *source]))
+                plan.before.append(Step(Copy(add=False, elements="numbers"), Copying(depth, height, target, source)))
         return Matrix(SCRATCH, self.packed[view, start], size, height * size), advance

@@ -6,15 +6,15 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 from equifuse.backends.cpu.codegen.driver import SCRATCH
-from equifuse.backends.cpu.codegen.moves import Clear, Transfer
+from equifuse.backends.cpu.codegen.moves import Bytes, Chunks, Clear, Transfer
 from equifuse.backends.cpu.planning.indices import Locator
 from equifuse.backends.cpu.planning.plan import Plan, Step
 from equifuse.backends.cpu.planning.rows.fusion import fuse
+from equifuse.backends.cpu.planning.rows.gradients import GradientPlanner
 from equifuse.backends.cpu.planning.rows.loops import overwrites, plan_loop, plan_terms
 from equifuse.backends.cpu.planning.rows.mixes import MixPlanner
 from equifuse.backends.cpu.planning.rows.prefetch import plan_prefetches
 from equifuse.backends.cpu.planning.rows.schedule import Chunk, Members, Start, Task, schedule
-from equifuse.backends.cpu.planning.rows.totals import TotalPlanner
 from equifuse.backends.cpu.target import Tile
 from equifuse.backends.strips import Accumulation, Lowered, Products, Strip
 from equifuse.program.program import Program
@@ -30,16 +30,16 @@ class RowPlanner:
 
     def plan(self, packs: bool) -> Plan:
         tile, plan = self.tile, Plan(self.tile, self.tile.rows)
-        scratch, mixes, totals = plan.scratch, MixPlanner(plan, packs), TotalPlanner(plan)
+        scratch, mixes, gradients = plan.scratch, MixPlanner(plan, packs), GradientPlanner(plan)
         for number in self.outputs:
             if not self.tensors[number].per_row and self.tensors[number].size:
-                plan.after.append(Step(Clear(), [number, 0, self.tensors[number].size * tile.itemsize]))
+                plan.after.append(Step(Clear(), Bytes(number, 0, self.tensors[number].size * tile.itemsize)))
 
         last_use: dict[Hashable, Task] = {}
         for task in self.tasks:
             last_use.update(dict.fromkeys(task.touches, task))
             if isinstance(task.work, Accumulation):
-                last_use.update(dict.fromkeys(totals.prepare(task.work), task))
+                last_use.update(dict.fromkeys(gradients.prepare(task.work), task))
         plan.total_bytes = scratch.size
         released = defaultdict(list)
         for key, task in last_use.items():
@@ -58,13 +58,13 @@ class RowPlanner:
                 case Members(strips):
                     plan_loop(plan, self.fused, strips)
                 case Start(strip):
-                    plan.each_tile.append(Step(Clear(), [SCRATCH, plan.line(strip), strip.copies * tile.line]))
+                    plan.each_tile.append(Step(Clear(), Bytes(SCRATCH, plan.line(strip), strip.copies * tile.line)))
                 case Strip(Products()) as strip:
                     plan_terms(plan, strip)
                 case Strip() as strip:
                     mixes.add(strip)
                 case Accumulation() as accumulation:
-                    totals.add(accumulation)
+                    gradients.add(accumulation)
             for key in released[task]:
                 scratch.release(key)
         scratch.reserve(16 * tile.line)  # Weight gradients read whole blocks, past a strip's last line.
@@ -83,16 +83,15 @@ class _Transfers:
             widest = max(x.size for x in program.arguments + program.results if x.per_row)
             self.spare_row = plan.scratch.reserve(widest * plan.tile.itemsize)
             self.zeros = plan.scratch.reserve(plan.tile.line)
-            plan.before.append(Step(Clear(), [SCRATCH, self.zeros, plan.tile.line]))
+            plan.before.append(Step(Clear(), Bytes(SCRATCH, self.zeros, plan.tile.line)))
 
     def add(self, chunk: Chunk) -> None:
         """Successive chunks of one tensor share a step."""
         plan, steps = self.plan, self.plan.each_tile
         tensor = self.locator.tensor(chunk.tensor, padding=self.spare_row) if self.locator else chunk.tensor
         routine = Transfer(len(chunk.cells), chunk.store, self.locator is not None, chunk.tensor in plan.summed)
-        if not steps or steps[-1].routine != routine or steps[-1].record[0] != tensor:
-            steps.append(Step(routine, [tensor, 0]))
-        record, skipped = steps[-1].record, self.zeros if chunk.store else self.unread
-        record[1] += 1
-        record.append(chunk.start * plan.tile.itemsize)
-        record += (plan.line(*cell) if cell else skipped for cell in chunk.cells)
+        if not steps or steps[-1].routine != routine or steps[-1].record.tensor != tensor:
+            steps.append(Step(routine, Chunks(tensor, [])))
+        words, skipped = steps[-1].record.words, self.zeros if chunk.store else self.unread
+        words.append(chunk.start * plan.tile.itemsize)
+        words += (plan.line(*cell) if cell else skipped for cell in chunk.cells)

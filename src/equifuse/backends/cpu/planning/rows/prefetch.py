@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
+from equifuse.backends.cpu.codegen.driver import Prefetch
 from equifuse.backends.cpu.codegen.matmul import Matmul
 from equifuse.backends.cpu.codegen.moves import Transfer
 from equifuse.backends.cpu.planning.plan import Plan, Step
@@ -13,7 +14,7 @@ from equifuse.backends.cpu.planning.scratch import CACHE_LINE
 
 def plan_prefetches(plan: Plan, sizes: Sequence[int]) -> None:
     """``sizes`` has the bytes of one tile of each tensor."""
-    tensors = sorted({step.record[0] for step in plan.each_tile if isinstance(step.routine, Transfer)})
+    tensors = sorted({step.record.tensor for step in plan.each_tile if isinstance(step.routine, Transfer)})
     if not tensors:
         return
     steps = [(step, count) for step in plan.each_tile if (count := step.routine.prefetches(step.record, plan.tile))]
@@ -25,7 +26,7 @@ def plan_prefetches(plan: Plan, sizes: Sequence[int]) -> None:
     offsets = list(sizes)
     for (step, count), tensor in zip(carriers, owners, strict=True):
         stride = min(-(-sizes[tensor] // counts[tensor]), CACHE_LINE)
-        step.prefetch = tensor, offsets[tensor], stride
+        step.prefetch = Prefetch(tensor, offsets[tensor], stride)
         offsets[tensor] += count * stride
 
 
@@ -34,10 +35,10 @@ def _share(steps: list[tuple[Step, int]], tensors: list[int], sizes: Sequence[in
     owners, counts = [], Counter[int]()
     for step, count in steps:
         if isinstance(step.routine, Transfer):
-            counts[step.record[0]] += count
+            counts[step.record.tensor] += count
     for step, count in steps:
         if isinstance(step.routine, Transfer):
-            owners.append(step.record[0])
+            owners.append(step.record.tensor)
         else:
             owners.append(min(tensors, key=lambda tensor: counts[tensor] / sizes[tensor]))
             counts[owners[-1]] += count

@@ -1,6 +1,6 @@
 """Writes the steps of weight gradients.
 
-These sum over rows, which lie in the lanes. For a wide matrix, one operand is first *turned* into panels whose lanes
+These sum over rows, which lie in the lanes. For a wide matrix, one operand is first transposed into panels whose lanes
 are copies. A narrow one keeps a vector for each sum instead. The sums go to the output when all rows are done.
 """
 
@@ -9,17 +9,19 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable
 
-from equifuse.backends.cpu.codegen.dots import Dots
+from equifuse.backends.cpu.codegen.dots import Dots, LaneSums
 from equifuse.backends.cpu.codegen.driver import SCRATCH
-from equifuse.backends.cpu.codegen.matmul import blocks, encode
-from equifuse.backends.cpu.codegen.moves import Copy, Transpose
-from equifuse.backends.cpu.planning.plan import Matrix, Plan, Step
-from equifuse.backends.cpu.planning.rows.products import Term, multiply
+from equifuse.backends.cpu.codegen.matmul import Factors, blocks
+from equifuse.backends.cpu.codegen.moves import Copy, Copying, Transpose, Transposition
+from equifuse.backends.cpu.codegen.records import Matrix
+from equifuse.backends.cpu.codegen.terms import LineProduct
+from equifuse.backends.cpu.planning.plan import Plan, Step
+from equifuse.backends.cpu.planning.rows.products import multiply
 from equifuse.backends.strips import Accumulation, Strip
 from equifuse.program.view import View
 
 
-class TotalPlanner:
+class GradientPlanner:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.tile = plan, plan.tile
         self.totals: dict[View, list[int]] = {}
@@ -33,7 +35,9 @@ class TotalPlanner:
             if view not in self.vector_totals:
                 (height, width), size = _padded(view, dots), tile.target.vector_bytes
                 self.vector_totals[view] = start = plan.scratch.reserve(height * width * size)
-                record = [*view.shape, *plan.matrix(view), SCRATCH, start, width * size, size]
+                record = Copying(
+                    view.shape[0], view.shape[1], plan.matrix(view), Matrix(SCRATCH, start, width * size, size)
+                )
                 plan.after.append(Step(Copy(add=True, elements="sums"), record))
             return []
         if view not in self.totals:
@@ -43,25 +47,23 @@ class TotalPlanner:
                 sums = Matrix(SCRATCH, plan.scratch.reserve(view.shape[0] * pitch), pitch, tile.itemsize)
                 self.totals[view].append(sums.offset)
                 plan.after += self._add(plan.matrix(view[:, first:]), sums, view.shape[0], columns)
-        return [(b, "turned") for _, _, b in accumulation.terms]
+        return [(b, "transposed") for _, _, b in accumulation.terms]
 
     def add(self, accumulation: Accumulation) -> None:
         plan, tile, accumulation = self.plan, self.tile, self._oriented(accumulation)
         view, square = accumulation.matrix, tile.rows * tile.line
         if dots := self._dots(accumulation):
-            record = [self.vector_totals[view], *_padded(view, dots), len(accumulation.terms)]
-            for c, a, b in accumulation.terms:
-                record += (plan.line(a), plan.line(b), encode(c, tile))
-            plan.each_tile.append(Step(dots, record))
+            products = [LineProduct(plan.line(a), plan.line(b), c) for c, a, b in accumulation.terms]
+            plan.each_tile.append(Step(dots, LaneSums(self.vector_totals[view], *_padded(view, dots), products)))
             return
-        turned = {b: self._turn(b) for _, _, b in accumulation.terms}
+        transposed = {b: self._transpose(b) for _, _, b in accumulation.terms}
         for panel, ((_, vectors), sums) in enumerate(zip(self._panels(view.shape[1]), self.totals[view], strict=True)):
             pitch = vectors * tile.target.vector_bytes
             for start, height, count in blocks(view.shape[0], vectors, tile):
                 terms = []
                 for c, a, b in accumulation.terms:
                     lines = Matrix(SCRATCH, plan.line(a, start), tile.line, tile.itemsize)
-                    terms.append(Term(c, lines, height * tile.line, tile.rows, turned[b] + panel * square))
+                    terms.append(Factors(lines, height * tile.line, tile.rows, transposed[b] + panel * square, c))
                 y = sums + start * pitch
                 multiply(plan, y, height, count, vectors, terms, Matrix(SCRATCH, y, pitch, 0), over_rows=True)
 
@@ -71,32 +73,38 @@ class TotalPlanner:
         routine = Dots(1, 8) if view.shape[0] == 1 else Dots(tile.target.registers // 8, 4)
         in_lanes = math.prod(_padded(view, routine)) * (0.65 * terms * tile.vectors + 2.5)  # Loading a sum costs too.
         vectors = -(-view.shape[1] // tile.lanes)
-        # Fewer than eight sums in flight wait for each other, and turning a vector costs as much as eight more.
-        turned = terms * (max(view.shape[0] * vectors, 8) + 8 * vectors) * tile.rows / 2
-        return routine if in_lanes < turned else None
+        # Fewer than eight sums in flight wait for each other, and transposing a vector costs as much as eight more.
+        transposed = terms * (max(view.shape[0] * vectors, 8) + 8 * vectors) * tile.rows / 2
+        return routine if in_lanes < transposed else None
 
     def _oriented(self, accumulation: Accumulation) -> Accumulation:
         """A weight gradient, transposed if that wastes fewer lanes. Its second axis will lie in the lanes."""
         view, lanes = accumulation.matrix, self.tile.lanes
 
         def price(view: View) -> tuple[int, int]:
-            return (view.shape[0] + 4) * -(-view.shape[1] // lanes), view.strides[1]  # Turning costs about four rows.
+            return (view.shape[0] + 4) * -(-view.shape[1] // lanes), view.strides[
+                1
+            ]  # Transposing costs about four rows.
 
         if view.shape[0] == 1 or (view.shape[1] > 1 and price(view) <= price(view.T)):
             return accumulation
         return Accumulation(view.T, tuple((c, b, a) for c, a, b in accumulation.terms))
 
     def _panels(self, copies: int) -> list[tuple[int, int]]:
-        """The first copy, and the width in vectors, of each panel of a turned strip."""
+        """The first copy, and the width in vectors, of each panel of a transposed strip."""
         tile = self.tile
         return [(first, min(tile.vectors, -(-(copies - first) // tile.lanes))) for first in range(0, copies, tile.rows)]
 
-    def _turn(self, strip: Strip) -> int:
+    def _transpose(self, strip: Strip) -> int:
         plan, tile, panels = self.plan, self.tile, self._panels(strip.copies)
-        fresh = (strip, "turned") not in plan.scratch.live
-        start = plan.scratch.acquire((strip, "turned"), sum(vectors for _, vectors in panels) * tile.lanes * tile.line)
+        fresh = (strip, "transposed") not in plan.scratch.live
+        start = plan.scratch.acquire(
+            (strip, "transposed"), sum(vectors for _, vectors in panels) * tile.lanes * tile.line
+        )
         for first, vectors in panels if fresh else ():
-            plan.each_tile.append(Step(Transpose(vectors), [plan.line(strip, first), start + first * tile.line]))
+            plan.each_tile.append(
+                Step(Transpose(vectors), Transposition(plan.line(strip, first), start + first * tile.line))
+            )
         return start
 
     def _add(self, target: Matrix, source: Matrix, height: int, width: int) -> list[Step]:
@@ -106,12 +114,11 @@ class TotalPlanner:
         done = whole * self.tile.lanes
         steps = []
         if whole:
-            steps.append(
-                Step(Copy(add=True, elements="vectors"), [height, whole, *target[:3], vector, *source[:3], vector])
-            )
+            record = Copying(height, whole, target._replace(across=vector), source._replace(across=vector))
+            steps.append(Step(Copy(add=True, elements="vectors"), record))
         if done < width:
-            rest = [side._replace(offset=side.offset + done * size) for side in (target, source)]
-            steps.append(Step(Copy(add=True, elements="numbers"), [height, width - done, *rest[0], *rest[1]]))
+            target, source = (side._replace(offset=side.offset + done * size) for side in (target, source))
+            steps.append(Step(Copy(add=True, elements="numbers"), Copying(height, width - done, target, source)))
         return steps
 
 
