@@ -56,6 +56,13 @@ def section(title: str, lines: Iterable[str]) -> str:
     return body and f"## {title}\n\n{body}"
 
 
+def renew_section(page: Path, title: str, heading: str, body: str) -> None:
+    """Write one section of a page. The others stay, since no environment has every host."""
+    text = page.read_text(encoding="utf-8") if page.exists() else ""
+    sections = dict(re.findall(r"^## (.*?)\n\n(.*?)\n(?=\n## |\Z)", text, re.MULTILINE | re.DOTALL)) | {heading: body}
+    _write(page, "".join([f"# {title}\n", *(f"\n## {name}\n\n{part}\n" for name, part in sections.items())]))
+
+
 def duration(seconds: float) -> str:
     scale, unit = (1, "s") if seconds >= 0.9995 else (1e3, "ms") if seconds >= 0.9995e-3 else (1e6, "µs")
     return f"{seconds * scale:.3g} {unit}"

@@ -8,12 +8,10 @@ from contextlib import contextmanager
 from importlib.resources import files
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 BLOCKS = 2  # Time is proportional to it on both sides, and so is the time that compiling the peers takes.
-SPECIES = {"Mg": 12, "O": 8}
 
 
 class Size(NamedTuple):
@@ -84,75 +82,10 @@ def default_dtype(dtype: torch.dtype) -> Iterator[None]:
         torch.set_default_dtype(previous)
 
 
-def sevennet() -> Any:
-    """SevenNet-0 with its published weights, as an ASE calculator. By its path, since a name may start a download."""
+def sevennet(folder: str = "SevenNet_0__11Jul2024", **options: Any) -> Any:
+    """An ASE calculator with weights from SevenNet's wheel. By their path, since a name may start a download."""
     from sevenn.calculator import SevenNetCalculator
 
-    path = files("sevenn") / "pretrained_potentials" / "SevenNet_0__11Jul2024" / "checkpoint_sevennet_0.pth"
+    (path,) = (files("sevenn") / "pretrained_potentials" / folder).iterdir()
     with default_dtype(torch.float32):
-        return SevenNetCalculator(str(path), device="cpu")
-
-
-def nequip(dtype: torch.dtype = torch.float32, features: int = 32, layers: int = 4) -> nn.Module:
-    import e3nn
-    from nequip.model import NequIPGNNModel
-    from nequip.utils.global_state import set_global_state
-
-    options = e3nn.get_optimization_defaults()
-    with default_dtype(torch.float64):
-        set_global_state()
-        e3nn.set_optimization_defaults(jit_mode="eager")  # NequIP sets this only once in a process.
-        try:
-            return NequIPGNNModel(
-                seed=0,
-                model_dtype=str(dtype).removeprefix("torch."),
-                r_max=4.0,
-                type_names=list(SPECIES),
-                num_layers=layers,
-                l_max=2,
-                num_features=features,
-                avg_num_neighbors=26.0,
-            )
-        finally:
-            e3nn.set_optimization_defaults(**options)
-
-
-def nequip_graph(atoms: Any) -> dict[str, Tensor]:
-    from nequip.data import compute_neighborlist_, from_ase
-
-    with default_dtype(torch.float64):
-        graph = compute_neighborlist_(from_ase(atoms), r_max=4.0)
-    return graph | {"atom_types": torch.tensor([list(SPECIES).index(symbol) for symbol in atoms.symbols])}
-
-
-def mace(dtype: torch.dtype = torch.float32, features: int = 64) -> nn.Module:
-    from mace import modules  # isort: skip  (first, since it lets e3nn 0.4.4 load)
-    from e3nn.o3 import Irreps
-
-    with default_dtype(dtype):
-        return modules.MACE(
-            r_max=4.0,
-            num_bessel=8,
-            num_polynomial_cutoff=5,
-            max_ell=3,
-            interaction_cls=modules.RealAgnosticResidualInteractionBlock,
-            interaction_cls_first=modules.RealAgnosticInteractionBlock,
-            num_interactions=2,
-            num_elements=len(SPECIES),
-            hidden_irreps=Irreps(f"{features}x0e+{features}x1o"),
-            MLP_irreps=Irreps("16x0e"),
-            atomic_energies=np.zeros(len(SPECIES)),
-            avg_num_neighbors=26.0,
-            atomic_numbers=sorted(SPECIES.values()),
-            correlation=3,
-            gate=nn.functional.silu,
-        )
-
-
-def mace_graph(atoms: Any, dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
-    from mace import data, tools
-
-    with default_dtype(dtype):
-        table = tools.AtomicNumberTable(sorted(SPECIES.values()))
-        graph = data.AtomicData.from_config(data.config_from_atoms(atoms), z_table=table, cutoff=4.0)
-        return tools.torch_geometric.Batch.from_data_list([graph]).to_dict()
+        return SevenNetCalculator(str(path), device="cpu", **options)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import copy
-import re
 import shlex
 import timeit
 from collections.abc import Callable, Iterator
@@ -24,7 +23,7 @@ from benchmarks.hosts import models
 from benchmarks.timing import compare, interleave
 
 OURS = "accelerated"
-TITLE = "# Whole models, before and after `accelerate`\n"
+TITLE = "Whole models, before and after `accelerate`"
 
 Races = Iterator[tuple[str, dict[str, Callable[[], Any]]]]  # What is timed, and the entrants with ours first.
 
@@ -60,49 +59,6 @@ def _slim(compiled: bool) -> Races:
     return _transformer({"stock": models.slim()}, models.particles(models.SIZES["tagging"], 4), compiled)
 
 
-def _sevennet(_: bool) -> Races:
-    def evaluate(calculator: Any, atoms: Any) -> list[Tensor]:
-        calculator.calculate(atoms)
-        return [torch.tensor(calculator.results[key], dtype=torch.float32) for key in ("energy", "forces", "stress")]
-
-    calculators = {OURS: models.sevennet(), "stock": models.sevennet()}
-    equifuse.accelerate(calculators[OURS].model)
-    for symbols in ("MgO", "Si"):
-        atoms = models.crystal(symbols=symbols)
-        yield f"energy and forces, {symbols}", {name: partial(evaluate, c, atoms) for name, c in calculators.items()}
-
-
-def _force_field(model: nn.Module, predict: Callable[[nn.Module], tuple[Tensor, Tensor]]) -> Races:
-    def train(model: nn.Module) -> list[Tensor]:
-        energy, forces = predict(model)
-        weights = [x for x in modes.parameters(model) if x.requires_grad]
-        return [forces, *torch.autograd.grad(energy.sum() + forces.square().sum(), weights, materialize_grads=True)]
-
-    entrants = {OURS: _accelerated(model), "stock": model}
-    yield "energy and forces", {name: partial(predict, entrant.eval()) for name, entrant in entrants.items()}
-    yield "training on forces", {name: partial(train, entrant.train()) for name, entrant in entrants.items()}
-
-
-def _nequip(_: bool) -> Races:
-    model, graph = models.nequip(), models.nequip_graph(models.crystal())
-
-    def predict(model: nn.Module) -> tuple[Tensor, Tensor]:
-        result = model(dict(graph))
-        return result["total_energy"].float(), result["forces"].float()
-
-    return _force_field(model, predict)
-
-
-def _mace(_: bool) -> Races:
-    model, graph = models.mace(), models.mace_graph(models.crystal())
-
-    def predict(model: nn.Module) -> tuple[Tensor, Tensor]:
-        result = model(dict(graph), training=model.training)
-        return result["energy"], result["forces"]
-
-    return _force_field(model, predict)
-
-
 class Model(NamedTuple):
     title: str
     package: str
@@ -131,16 +87,6 @@ MODELS = {
         f"{models.BLOCKS} blocks, 32 vector and 96 scalar channels, 8 heads; 128 events of 50 particles.",
         _slim,
     ),
-    "sevennet": Model(
-        "SevenNet-0",
-        "sevenn",
-        "sevenn",
-        "Published weights; 64 rattled atoms through the ASE calculator, its neighbour list included.",
-        _sevennet,
-        2.5,
-    ),
-    "nequip": Model("NequIP", "nequip", "nequip", "4 layers, 32 features, l ≤ 2, 4 Å; 64 atoms of MgO.", _nequip),
-    "mace": Model("MACE", "mace", "mace-torch", "2 layers, 64x0e+64x1o, correlation 3, 4 Å; 64 atoms of MgO.", _mace),
 }
 
 
@@ -173,15 +119,6 @@ def _rows(model: Model, options: argparse.Namespace) -> Iterator[dict[str, str]]
         yield row | ({"Target": f"{model.target:g}×"} if model.target else {})
 
 
-def _publish(page: Path, model: Model, body: str) -> None:
-    text = page.read_text(encoding="utf-8") if page.exists() else ""
-    sections = dict(re.findall(r"^## (.*?)\n\n(.*?)\n(?=\n## |\Z)", text, re.MULTILINE | re.DOTALL))
-    sections[model.title] = body
-    kept = [f"\n## {each.title}\n\n{sections[each.title]}\n" for each in MODELS.values() if each.title in sections]
-    page.parent.mkdir(parents=True, exist_ok=True)
-    page.write_text("".join([TITLE, *kept]), encoding="utf-8")
-
-
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.hosts", description=__doc__)
     parser.add_argument("models", nargs="*", help=f"any of {', '.join(MODELS)}; by default all that are installed")
@@ -202,5 +139,6 @@ def main(argv: list[str]) -> None:
             origin += (
                 f", {model.distribution} {metadata.version(model.distribution)}." * (model.package != "lgatr") or "."
             )
-            _publish(options.page, model, "\n\n".join([model.description, report.table(rows), origin]))
+            body = "\n\n".join([model.description, report.table(rows), origin])
+            report.renew_section(options.page, TITLE, model.title, body)
             print(f"\n{report.table(rows)}\n", flush=True)

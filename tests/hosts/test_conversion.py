@@ -164,7 +164,7 @@ def test_an_example_is_compared_and_leaves_the_model_as_it_was(net):
     assert report.agreement[:2] == (1, 7)
     assert 0 < report.agreement.difference < 1e-6
     assert {(share.kind, share.fused) for share in report.times} >= {("Gate", True), ("BatchNorm1d", False)}
-    assert "outside the fused kernels" in str(report)
+    assert "outside the fused programs" in str(report)
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
     assert torch.equal(torch.get_rng_state(), generator)
     assert all(y.grad is None for y in (x, *model.parameters()))

@@ -188,3 +188,8 @@ def test_a_dropout_in_evaluation_hands_its_inputs_back():
     _, ours, _ = twins(lgatr.layers.GradeDropout(0.5).eval())
     inputs = particles()
     assert all(y is x for x, y in zip(inputs, ours(*inputs), strict=True))
+
+
+def test_the_report_books_attention_apart():
+    times = equifuse.accelerate(network(), tuple(particles())).times
+    assert {(share.kind, share.fused) for share in times} == {("LGATr", True), ("attention", False)}

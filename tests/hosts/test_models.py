@@ -1,14 +1,16 @@
 """Other people's models. Each runs in the environment of requirements/hosts.txt or requirements/e3nn-0.4.txt."""
 
 import copy
+from functools import partial
 from importlib.util import find_spec
 
 import numpy as np
 import pytest
 import torch
+from torch.package import PackageExporter, PackageImporter
 
 import equifuse
-from benchmarks.hosts import models
+from benchmarks.hosts import fields, models
 from tests.hosts.agreement import assert_close, assert_same_training
 
 
@@ -26,17 +28,14 @@ def accelerated(model):
 def calculators():
     torch.set_default_dtype(torch.float32)
     stock, ours = models.sevennet(), models.sevennet()
-    report = equifuse.accelerate(ours.model)
+    report = equifuse.accelerate(ours)
     assert not report.skipped
-    assert sum(entry.kind == "TensorProduct" for entry in report.fused) == 5
+    assert sum(entry.kind == "IrrepsConvolution" for entry in report.fused) == 5
     return stock, ours
 
 
 @needs("sevenn")
 def test_sevennet_predicts_the_same(calculators):
-    from sevenn.atom_graph_data import AtomGraphData
-    from sevenn.train.dataload import unlabeled_atoms_to_graph
-
     atoms = models.crystal()
     for calculator in calculators:
         calculator.calculate(atoms)
@@ -46,9 +45,22 @@ def test_sevennet_predicts_the_same(calculators):
     np.testing.assert_allclose(got["forces"], expected["forces"], rtol=0, atol=2e-5)
     np.testing.assert_allclose(got["stress"], expected["stress"], rtol=0, atol=1e-6)
 
-    graph = AtomGraphData.from_numpy_dict(unlabeled_atoms_to_graph(models.crystal(1), calculators[1].cutoff))
-    assert len(equifuse.explain(calculators[1].model, graph.clone()).programs) == 33
-    assert equifuse.accelerate(calculators[1].model, graph).agreement.difference < 1e-4
+
+@needs("sevenn")
+def test_a_calculator_is_compared_on_atoms_and_keeps_its_results(calculators):
+    from ase.build import bulk
+
+    _, calculator = calculators
+    atoms = bulk("Si")  # Its forces are only rounding noise.
+    atoms.calc = calculator
+    energy = atoms.get_potential_energy()
+    report = equifuse.accelerate(calculator, atoms.repeat((2, 1, 1)))
+    assert report.agreement.outputs >= 4
+    assert report.agreement.difference < 1e-3
+    assert calculator.results["energy"] == energy
+    assert len(calculator.atoms) == 2
+    equifuse.restore(calculator)
+    assert not any(isinstance(module, equifuse.hosts.Adapter) for module in calculator.model.modules())
 
 
 @needs("sevenn")
@@ -70,43 +82,139 @@ def test_molecular_dynamics_conserves_energy_as_well(calculators):
     np.testing.assert_allclose(got, potential, rtol=0, atol=1e-4)
 
 
-def force_field(name, dtype):
-    """A small model, its input, and its keywords in training."""
-    atoms = models.crystal(1)
-    if name == "mace":
-        return models.mace(dtype, features=8), models.mace_graph(atoms, dtype), {"training": True}
-    return models.nequip(dtype, features=8, layers=3), models.nequip_graph(atoms), {}
+TINY = {"r_max": 3.2, "avg_num_neighbors": 12.0}
+NEQUIP = TINY | {"num_features": [8, 4, 4], "num_layers": 3, "radial_mlp_width": 8, "type_embed_num_features": 4}
+ALLEGRO = TINY | {"num_scalar_features": 8, "num_tensor_features": 4, "allegro_mlp_hidden_layers_width": 8}
+MACE = TINY | {"numbers": [8, 12], "max_ell": 2, "hidden_irreps": "4x0e+4x1o"}
+BY_SPECIES = {"avg_num_neighbors": {"Mg": 9.0, "O": 14.0}, "per_edge_type_cutoff": {"Mg": 2.5}}
+RARE_NEQUIP = {"parity": True, "l_max": 1, "num_features": 4, "bessel_trainable": True, "radial_mlp_depth": 2}
+RARE_ALLEGRO = {
+    "l_max": 1,
+    "num_layers": 3,
+    "tp_path_channel_coupling": False,
+    "weight_individual_irreps": False,
+    "allegro_mlp_nonlinearity": "ssp",
+    "readout_mlp_nonlinearity": None,
+}
+
+FIELDS = {
+    "nequip": partial(fields.nequip, **NEQUIP),
+    "nequip, rare options": partial(fields.nequip, **NEQUIP | BY_SPECIES | RARE_NEQUIP),
+    "allegro": partial(fields.allegro, **ALLEGRO),
+    "allegro, rare options": partial(fields.allegro, **ALLEGRO | BY_SPECIES | RARE_ALLEGRO),
+    "sevenn, modal": partial(fields.sevennet, folder="SevenNet_MF_0", modal="R2SCAN"),
+}
 
 
-FORCE_FIELDS = [pytest.param(name, marks=needs(name)) for name in ("mace", "nequip")]
+def each(*names):
+    return pytest.mark.parametrize("name", [pytest.param(name, marks=needs(name.split(",")[0])) for name in names])
 
 
-@pytest.mark.parametrize("name", FORCE_FIELDS)
-def test_force_fields_match_in_float32(name):
-    model, graph, options = force_field(name, torch.float32)
-    report = equifuse.accelerate(model, graph, example_kwargs=options, tolerance=1e-4)
-    assert {"Linear", "TensorProduct", "FullyConnectedTensorProduct"} <= {entry.kind for entry in report.fused}
-    assert report.agreement.gradients > 10
-    assert len(equifuse.explain(model, dict(graph), **options).programs) == len(report.fused)
+def assert_same_derivatives(field, ours, graph, tolerance):
+    """Through second order, each tensor against its own size."""
+    for step in (field.predict, partial(fields.training_step, field)):
+        expected, got = step(field.model.train(), graph), step(ours.train(), graph)
+        floor = 1e-4 * max(y.abs().max().item() for y in expected[1:])
+        for x, y in zip(got, expected, strict=True):
+            torch.testing.assert_close(x, y, rtol=0, atol=tolerance * max(y.abs().max().item(), floor))
 
 
-@pytest.mark.parametrize("name", FORCE_FIELDS)
-def test_force_fields_follow_the_same_loss_curve_in_float64(name):
-    stock, graph, options = force_field(name, torch.float64)
-    target = 0.1 * stock(dict(graph), **options)["forces"].detach()
+@each(*FIELDS)
+def test_force_fields_match_through_second_order(name):
+    field = FIELDS[name](torch.float64)
+    # Published weights come with tables that were rounded to float32.
+    tolerance = 1e-5 if name.startswith("sevenn") else 1e-10
+    assert_same_derivatives(field, accelerated(field.model), field.graph(models.crystal(1)), tolerance)
+
+
+@each("nequip", "allegro")
+def test_force_fields_match_in_float32_and_on_lone_atoms(name):
+    field = FIELDS[name](torch.float32)
+    report = equifuse.accelerate(ours := copy.deepcopy(field.model), field.graph(models.crystal(1)), tolerance=1e-4)
+    assert {"InteractionBlock", "Allegro_Module"} & {entry.kind for entry in report.fused}
+    assert report.agreement.gradients > 5
+    lone = models.crystal(1)
+    lone.set_cell(3 * lone.cell, scale_atoms=True)
+    assert_close(field.predict(ours, field.graph(lone)), field.predict(field.model, field.graph(lone)), 1e-6)
+
+
+@each("nequip", "allegro")
+def test_force_fields_follow_the_same_loss_curve(name):
+    field = FIELDS[name](torch.float64)
+    graph = field.graph(models.crystal(1))
+    target = 0.1 * field.predict(field.model, graph)[1].detach()
 
     def loss(model):
-        return 1e4 * (model(dict(graph), **options)["forces"] - target).square().mean()
+        return 1e4 * (field.predict(model, graph)[1] - target).square().mean()
 
-    assert_same_training(stock, accelerated(stock), loss, 1e-8)
+    assert_same_training(field.model, accelerated(field.model), loss, 1e-8)
+
+
+@each("nequip", "sevenn, modal")
+def test_no_weight_or_message_of_an_edge_is_kept(name):
+    field = FIELDS[name](torch.float64)
+    graph, saved = field.graph(models.crystal(1)), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape) or x, lambda x: x):
+        field.predict(accelerated(field.model).train(), graph)
+    widths = [shape[1:].numel() for shape in saved if shape[:1] == graph["edge_index"].shape[1:]]
+    assert max(widths) == (9 if name == "nequip" else 64)  # The harmonics, or a radial network's hidden layer.
+
+
+@each("nequip", "allegro")
+def test_a_packaged_model_is_fused_as_the_model_was(name, tmp_path):
+    from nequip.scripts import _package_utils as modules
+
+    field = FIELDS[name](torch.float64)
+    with PackageExporter(tmp_path / "model.zip") as exporter:
+        exporter.mock([f"{package}.**" for package in modules._MOCK_MODULES])
+        exporter.extern([f"{package}.**" for package in modules._EXTERNAL_MODULES])
+        exporter.intern([f"{package}.**" for package in modules._INTERNAL_MODULES])
+        exporter.save_pickle("model", "model.pkl", field.model)
+    packaged = PackageImporter(tmp_path / "model.zip").load_pickle("model", "model.pkl")
+    assert type(packaged).__module__.startswith("<torch_package")
+    assert equifuse.accelerate(packaged) == equifuse.accelerate(copy.deepcopy(field.model))
+    assert_same_derivatives(field, packaged, field.graph(models.crystal(1)), 1e-10)
+
+
+@needs("allegro")
+def test_allegro_follows_a_checkpoint_with_other_tables():
+    field = FIELDS["allegro"](torch.float64)
+    ours, graph = accelerated(field.model), field.graph(models.crystal(1))
+    before = field.predict(ours, graph)
+    for model in (field.model, ours):
+        model.model.func.allegro.tps[0].w3j[1].neg_()
+    assert not torch.allclose(field.predict(field.model, graph)[1], before[1])
+    assert_same_derivatives(field, ours, graph, 1e-10)
+
+
+@needs("sevenn")
+@pytest.mark.parametrize("cutoff", ["poly_cut", "XPLOR"])
+def test_sevennets_other_options_and_edges_past_its_cutoff(cutoff):
+    from sevenn import _const
+    from sevenn.model_build import build_E3_equivariant_model
+    from sevenn.util import chemical_species_preprocess
+
+    torch.set_default_dtype(torch.float32)
+    config = _const.DEFAULT_E3_EQUIVARIANT_MODEL_CONFIG | chemical_species_preprocess(["Mg", "O"])
+    config |= {"cutoff": 4.0, "channel": 4, "lmax": 1, "num_convolution_layer": 2, "act_radial": "ssp"}
+    config |= {"shift": 0.0, "scale": 1.0, "conv_denominator": 7.0, "train_denominator": True}
+    config["cutoff_function"] = {"cutoff_function_name": cutoff} | ({"cutoff_on": 3.0} if cutoff == "XPLOR" else {})
+    model, ours = (build_E3_equivariant_model(copy.deepcopy(config)) for _ in range(2))  # Its ssp cannot be copied.
+    ours.load_state_dict(model.state_dict())
+    for each_model in (model, ours):
+        each_model.set_is_batch_data(False)
+    field = fields.sevennet(torch.float32)._replace(model=model)  # Its graphs reach to 5 Å.
+    report = equifuse.accelerate(ours)
+    assert {"EdgeEmbedding", "IrrepsConvolution", "SelfConnectionIntro"} <= {entry.kind for entry in report.fused}
+    assert_same_derivatives(field, ours, field.graph(models.crystal(1)), 2e-3)
 
 
 @needs("mace")
 def test_maces_lora_wraps_as_many_layers():
-    stock, graph, _ = force_field("mace", torch.float64)
+    stock, graph, predict = fields.mace(torch.float64, **MACE)
     from mace.modules.lora import inject_lora
 
-    ours = accelerated(stock)
+    ours, graph = accelerated(stock), graph(models.crystal(1))
     for model in (stock, ours):
         torch.manual_seed(0)
         inject_lora(model, rank=2)
@@ -114,23 +222,24 @@ def test_maces_lora_wraps_as_many_layers():
             weight.data += 0.1 * ("lora" in name)
     assert sum("lora" in key for key in stock.state_dict()) >= 10
     assert list(ours.state_dict()) == list(stock.state_dict())
-    assert_close([ours(dict(graph))["forces"]], [stock(dict(graph))["forces"]], 1e-10)
+    assert_close(predict(ours, graph), predict(stock, graph), 1e-10)
 
 
 @needs("mace")
-def test_a_restored_mace_compiles_to_torchscript():
-    model, graph, _ = force_field("mace", torch.float64)
+@pytest.mark.filterwarnings("ignore:TorchScript restored")
+def test_an_accelerated_mace_compiles_to_torchscript():
+    model, graph, predict = fields.mace(torch.float64, **MACE)
     from e3nn.util import jit
 
     equifuse.accelerate(model)
-    expected = model(dict(graph))["forces"]
-    equifuse.restore(model)
-    assert_close([jit.compile(model)(dict(graph))["forces"]], [expected], 1e-10)
+    graph = graph(models.crystal(1))
+    expected = predict(model, graph)
+    assert_close(predict(jit.compile(model), graph), expected, 1e-10)
 
 
 @needs("nequip")
 def test_nequips_optimiser_finds_its_slices():
-    stock, _, _ = force_field("nequip", torch.float32)
+    stock = FIELDS["nequip"](torch.float32).model
     slices = [
         [getattr(m, "weight_index_slices", None) for m in model.modules()] for model in (stock, accelerated(stock))
     ]

@@ -54,7 +54,7 @@ def root(
         bool, typer.Option("--version", callback=_version, is_eager=True, help="Show it and exit.")
     ] = False,
 ) -> None:
-    """Check and time recipes of fused equivariant layers."""
+    """Check and time recipes of fused equivariant layers, and accelerate the trainers of force fields."""
 
 
 @app.command()
@@ -151,6 +151,22 @@ def cache(
         sizes = [path.lstat().st_size for path in kernels.entries()]
     report = {"ok": True, "folder": str(kernels.folder()), "kernels": len(sizes), "bytes": sum(sizes)}
     _show(report | ({"removed": before} if clear else {}), tables.cache, as_json)
+
+
+@app.command(context_settings={"allow_extra_args": True, "allow_interspersed_args": False})
+def run(
+    context: typer.Context,
+    command: Annotated[str, typer.Argument(help="mace_run_train, sevenn or nequip-train.", show_default=False)],
+) -> None:
+    """Run a force field's own trainer with its model accelerated.
+
+    All that follows the command is passed on to it. The files that it writes open without equifuse.
+    """
+    from equifuse.cli import trainers
+
+    with _mistakes(as_json=False):
+        script = trainers.find_script(command)
+    trainers.run_trainer(command, script, context.args)
 
 
 @contextmanager

@@ -17,9 +17,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from equifuse.hosts.check import can_check, objection
+from equifuse import modes
+from equifuse.hosts.check import can_check, objection, random_inputs
 from equifuse.hosts.classes import HOST, host_type, is_a, names_of, retype
-from equifuse.program.activations import Activation
+from equifuse.program.activations import SHIFTED_SOFTPLUS, Activation
 from equifuse.tracing.activations import identify
 from equifuse.tracing.guard import MEMO, Guard, memo_of
 from equifuse.tracing.rules import RULES, Equation, hook_tables
@@ -57,12 +58,12 @@ class Adapter(nn.Module):
         """Tests that what the equations now read from the values of tensors is still so."""
         return ()
 
-    def example(self, random: Callable[..., Tensor]) -> tuple[Any, ...] | None:
+    def example(self, random: Callable[..., Tensor]) -> tuple[Any, ...]:
         """Small arguments of ``forward``, on which it is compared with the host's. ``random(*shape)`` gives floats.
 
         By default they are a few rows for each input of the equation.
         """
-        return None
+        return random_inputs(self, random)
 
     def __new__(cls, *_: Any, **__: Any) -> Any:
         """Pickles of release 0.1 name the adapter in the place of the converted class."""
@@ -188,9 +189,12 @@ def plain(parent: Any, name: str, *kinds: str) -> Any:
 def known(given: Any) -> Activation:
     """The program of one of PyTorch's own activations. Anything else may compute anything, so it raises."""
     options = given.keywords if isinstance(given, partial) else getattr(given, "__dict__", {})
-    name = getattr(given, "__name__", type(given).__name__)
+    is_scripted = isinstance(given, torch.jit.ScriptFunction)
+    name = given.name if is_scripted else getattr(given, "__name__", type(given).__name__)
     if options.get("inplace") or (isinstance(given, nn.Module) and _is_wrapped(given)):
         raise ValueError(f"its activation {name} is hooked or works in place")
+    if name.replace("_", "").lower() == "shiftedsoftplus":  # Each host has its own. The check sees if it is another.
+        return SHIFTED_SOFTPLUS
     if (activation := identify(given)) is None:
         raise ValueError(f"its activation {name} is unknown")
     return activation
@@ -198,9 +202,9 @@ def known(given: Any) -> Activation:
 
 def species_of(one_hot: Tensor) -> Tensor | None:
     """The column of each row's 1, or ``None`` unless the matrix is one-hot and no derivative for it is wanted."""
-    if one_hot.ndim != 2 or not one_hot.shape[1] or one_hot.requires_grad or torch.compiler.is_compiling():
+    if not (modes.is_plain([one_hot]) and one_hot.is_cpu and one_hot.ndim == 2 and one_hot.shape[1]):
         return None
-    if type(one_hot) is not Tensor or not one_hot.is_cpu:
+    if one_hot.requires_grad:
         return None
     largest, species = one_hot.max(dim=1)
     return species if (largest == 1).all() and one_hot.count_nonzero() == len(one_hot) else None

@@ -60,8 +60,7 @@ def _objection(module: Any) -> str:
 
     twins: dict[int, Any] = {}
     twin = _twin(module, twins, random)
-    layouts = likely_layouts(twin)
-    trial = Trial(twin, twin.example(random) or tuple(layout and _rows(layout, random) for layout in layouts), {})
+    trial = Trial(twin, twin.example(random), {})
     kinds = {part: (type(part), host_type(part)) for part in twins.values()}
     for part, (_, host) in kinds.items():
         retype(part, host)
@@ -74,7 +73,7 @@ def _objection(module: Any) -> str:
     tolerance = max([_TOLERANCE, *(_TOLERANCES.get(x.dtype, 0.0) for x in (*module.parameters(), *module.buffers()))])
     try:
         if not compare(expected, trial.run(), tolerance).difference:
-            result_layouts(twin, twin.equations()[0], layouts)  # It raises if the host's code only stood in.
+            result_layouts(twin, twin.equations()[0], likely_layouts(twin))  # Raises if the host's code stood in.
     except MismatchError as error:
         return f"it computes something other than its attributes say: on random rows, {error}"
     return ""
@@ -100,10 +99,14 @@ def _twin(x: Any, twins: dict[int, Any], random: Any) -> Any:
     return torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x
 
 
-def _rows(layout: Any, random: Any) -> Tensor:
-    """An input, with equally many rows of every kind."""
-    expected = layout.expected("")
-    if expected.into is None:
-        return random(*[_ROWS] * expected.per_row, *layout.shape)
-    count = expected.into if isinstance(expected.into, int) else _ROWS
-    return (100 * random(*expected.ends, _ROWS)).long() % count
+def random_inputs(module: Any, random: Any) -> tuple[Tensor | None, ...]:
+    """For a module's equation, with equally many rows of every kind."""
+
+    def rows(layout: Any) -> Tensor:
+        expected = layout.expected("")
+        if expected.into is None:
+            return random(*[_ROWS] * expected.per_row, *layout.shape)
+        count = expected.into if isinstance(expected.into, int) else _ROWS
+        return (100 * random(*expected.ends, _ROWS)).long() % count
+
+    return tuple(layout and rows(layout) for layout in likely_layouts(module))

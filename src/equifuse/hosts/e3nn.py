@@ -17,6 +17,7 @@ from equifuse.o3.activations import activate_terms, rescaled
 from equifuse.o3.clebsch_gordan import Degrees
 from equifuse.o3.features import Features, Layout
 from equifuse.o3.gate import gate
+from equifuse.o3.harmonics import spherical_harmonics
 from equifuse.o3.linear import linear, linear_layouts
 from equifuse.o3.norm_activation import norm_factors
 from equifuse.o3.products.paths import MODES, degrees_of, product_layouts, tensor_product
@@ -184,6 +185,18 @@ class NormActivation(_Unary):
             return trace(self.scalar_multiplier, factors, x, like=x.layout).regroup(self.irreps_out)
 
         return [Equation(equation, {"features": Layout(self.irreps_in)})]
+
+
+@adapts("e3nn.o3.SphericalHarmonics")
+class SphericalHarmonics(Adapter):
+    def forward(self, x: Tensor) -> Tensor:
+        return run(self, super().forward, x)
+
+    def equations(self) -> list[Equation]:
+        def equation(x: Features) -> Features:
+            return spherical_harmonics(x, self.irreps_out, self.normalize, self.normalization)
+
+        return [Equation(equation, {"x": Layout(self.irreps_in)})]
 
 
 @adapts("e3nn.nn._fc._Layer")

@@ -15,6 +15,7 @@ from equifuse.hosts.adapter import tree
 from equifuse.hosts.classes import title
 from equifuse.hosts.report import Entry, Share
 from equifuse.hosts.trial import Trial, tensors_in
+from equifuse.runtime.graphs import STEPS
 
 
 class _Clock:
@@ -72,8 +73,15 @@ def profile(trial: Trial, entries: Sequence[Entry]) -> tuple[Share, ...]:
         library, kind = title(module)
         return kind, module in roots, library
 
+    def timed_attention(*inputs: Any) -> Any:
+        clock.enter(("attention", False, "the"))
+        clock.leave(result := attention(*inputs))
+        return result
+
     clock: _Clock
     with ExitStack() as hooks:
+        attention, STEPS["attention"] = STEPS["attention"], timed_attention
+        hooks.callback(STEPS.update, attention=attention)
         for module in set(tree(model)) - inside - {model}:
             if not isinstance(module, torch.fx.GraphModule):  # Generated code counts as its parent's.
                 hooks.enter_context(module.register_forward_pre_hook(lambda m, args: clock.enter(owner(m), args)))

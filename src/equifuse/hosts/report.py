@@ -98,7 +98,7 @@ def _table(title: str, entries: Sequence[Entry], limit: int | None = None) -> li
 def _times(shares: Sequence[Share]) -> list[str]:
     total = sum(share.seconds for share in shares)
     outside = sum(share.seconds for share in shares if not share.fused)
-    lines = ["", f"{outside / total:.0%} of that is outside the fused kernels:"]
+    lines = ["", f"{outside / total:.0%} of that is outside the fused programs:"]
     for share in sorted(shares, key=lambda share: -share.seconds)[:_ROWS]:
         if share.seconds >= 0.01 * total:
             lines.append(f"{share.seconds / total:5.0%}   {share.library} {share.kind}{' (fused)' * share.fused}")

@@ -71,7 +71,7 @@ class Trial:
             outputs = tensors_in("output", self.model(*inputs[0], **inputs[1]))
             if not outputs:
                 raise ValueError(f"{type(self.model).__name__} returned no tensor on the example, so none is compared.")
-            gradients = _gradients([y for y in outputs.values() if y.requires_grad], leaves)
+            gradients = _gradients([y for _, y in sorted(outputs.items()) if y.requires_grad], leaves)
             dtypes = {x.dtype for x in (*outputs.values(), *self.model.parameters())}
             tolerance = max(_TOLERANCES.get(dtype, 0.0) for dtype in dtypes)
             return Results({name: y.detach().clone() for name, y in outputs.items()}, gradients, tolerance)

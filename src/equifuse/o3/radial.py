@@ -13,8 +13,9 @@ from equifuse.program import functions as f
 from equifuse.program import value as v
 from equifuse.program.view import View
 from equifuse.tracing.features import ScalarLayout, Scalars
+from equifuse.tracing.indices import stored
 from equifuse.tracing.options import check_count, check_flag, check_positive
-from equifuse.tracing.tracer import parameter
+from equifuse.tracing.tracer import parameter, trace
 
 Numbers = Scalars | View | float
 
@@ -54,7 +55,11 @@ def gaussian(r: Scalars, centres: Numbers, coefficient: Numbers) -> Scalars:
 
 def polynomial_cutoff(x: Scalars, p: float) -> Scalars:
     """The equation of :class:`PolynomialCutoff`, where ``x`` is the length over the cutoff."""
-    x = _at_most(x, 1)
+    return polynomial(_at_most(x, 1), p)
+
+
+def polynomial(x: Scalars, p: float) -> Scalars:
+    """:func:`polynomial_cutoff`, but continued past the cutoff."""
     return 1 - power(x, p) * ((p + 1) * (p + 2) / 2 - x * (p * (p + 2) - x * (p * (p + 1) / 2)))
 
 
@@ -65,9 +70,21 @@ def cosine_cutoff(x: Scalars) -> Scalars:
 
 def xplor_cutoff(r: Scalars, start: float, cutoff: float) -> Scalars:
     """The equation of :class:`XPLORCutoff`."""
-    r = _at_most(r, cutoff)
+    return xplor(_at_most(r, cutoff), start, cutoff)
+
+
+def xplor(r: Scalars, start: float, cutoff: float) -> Scalars:
+    """:func:`xplor_cutoff`, but continued past the cutoff."""
     s = (cutoff - r) * (cutoff + r) / (cutoff**2 - start**2)
     return Scalars(f.where((r - start).value, (s * s * (3 - 2 * s)).value, 1))
+
+
+def radial_network(layers: Iterable[nn.Module], x: Scalars) -> Scalars:
+    """A network on edges. Its last hidden layer is stored, so that only its wide last layer is computed again."""
+    *hidden, last = layers
+    for layer in hidden:
+        x = trace(layer, x)
+    return trace(last, stored(x))
 
 
 def _at_most(x: Scalars, limit: float) -> Scalars:

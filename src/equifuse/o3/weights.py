@@ -45,7 +45,7 @@ class RowWeightLayout(Layout):
     def accept(self, features: Any) -> RowWeights | None:
         if isinstance(features, Scalars | RowWeights) and features.layout.shape == self.shape:
             whole = v.concat([v.zeros(0, 1), *features.values])
-            return RowWeights(tuple(_part(whole, span) for span in spans([(size,) for size in self.sizes])))
+            return RowWeights(tuple(part_of(whole, span) for span in spans([(size,) for size in self.sizes])))
         return None
 
     def __str__(self) -> str:
@@ -65,7 +65,7 @@ class RowWeights(Features):
         return self.blocks
 
 
-def _part(x: Value, span: slice) -> Value:
+def part_of(x: Value, span: slice) -> Value:
     """Some copies. Of a dense layer's result only these are computed, so that all weights never exist at once."""
     match x.op:
         case Mix(matrix):
@@ -73,9 +73,9 @@ def _part(x: Value, span: slice) -> Value:
         case Shared(vector):
             return v.shared(vector[span])
         case Sum(coefficients):
-            return v.combine([(c, _part(y, span)) for c, y in zip(coefficients, x.args, strict=True)])
+            return v.combine([(c, part_of(y, span)) for c, y in zip(coefficients, x.args, strict=True)])
         case Product(table):
-            return v.product(table, _part(x.args[0], span), _part(x.args[1], span), x.dim)
+            return v.product(table, part_of(x.args[0], span), part_of(x.args[1], span), x.dim)
     return v.take(x, range(x.copies)[span])
 
 

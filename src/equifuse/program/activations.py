@@ -54,6 +54,8 @@ ACTIVATIONS = {
     )
 }
 
+SHIFTED_SOFTPLUS = Activation("shifted softplus", lambda x: f.softplus(x) - math.log(2))
+
 
 def activation(name: str | Activation) -> Activation:
     if isinstance(name, Activation):
