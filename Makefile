@@ -15,7 +15,7 @@ test-exhaustive: .venv/dev.ready
 	$(BIN)/pytest -q --exhaustive -m exhaustive
 
 test-hosts: .venv-hosts/ready .venv-e3nn04/ready
-	.venv-hosts/bin/pytest -q tests/hosts/test_models.py -k "not mace"
+	.venv-hosts/bin/pytest -q tests/hosts/test_models.py tests/hosts/test_trainers.py -k "not mace"
 	.venv-e3nn04/bin/pytest -q tests/hosts tests/o3
 
 test-install: .venv/dev.ready

@@ -188,8 +188,8 @@ class LargeAdapter(hosts.Adapter):
     def forward(self, x):
         return hosts.run(self, super().forward, x)
 
-    def equations(self):
-        return [hosts.Equation(lambda x: 2 * x, {"x": equifuse.ScalarLayout(3)})]
+    def equation(self):
+        return hosts.Equation(lambda x: 2 * x, {"x": equifuse.ScalarLayout(3)})
 
 
 @pytest.mark.parametrize(
@@ -230,7 +230,7 @@ def test_an_interrupted_conversion_swaps_no_class(net, monkeypatch):
         raise KeyboardInterrupt
 
     original = state(net)
-    monkeypatch.setattr(conversions.Linear, "equations", interrupt)
+    monkeypatch.setattr(conversions.Linear, "equation", interrupt)
     with pytest.raises(KeyboardInterrupt):
         equifuse.accelerate(net)
     assert state(net) == original

@@ -1,5 +1,6 @@
 """`equifuse run` against each trainer's stock command, on a few tiny crystals."""
 
+import json
 import subprocess
 import sys
 import sysconfig
@@ -8,7 +9,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import yaml
 from typer.testing import CliRunner
 
 from benchmarks.hosts.models import crystal
@@ -92,7 +92,7 @@ def test_a_trainer_writes_the_stock_files(command, tmp_path):
     files, weights = {}, {}
     for name, start in starts.items():
         (folder := tmp_path / name).mkdir()
-        (folder / "config.yaml").write_text(yaml.safe_dump(config))
+        (folder / "config.yaml").write_text(json.dumps(config))  # JSON is YAML too.
         line = [sys.executable, *start, *(word.format(folder=folder) for word in arguments)]
         done = subprocess.run(line, cwd=folder, capture_output=True, text=True, check=False)
         assert done.returncode == 0, done.stderr[-3000:]

@@ -26,9 +26,6 @@ from equifuse.tracing.guard import MEMO, Guard, memo_of
 from equifuse.tracing.rules import RULES, Equation, hook_tables
 from equifuse.tracing.tracer import assume, watch
 
-# Reading a module that is not as its constructor left it may raise anything. The message is the reason in the report.
-NOT_UNDERSTOOD = Exception
-
 _ADAPTERS: dict[str, type[Adapter]] = {}
 _COVERED = ContextVar("covered", default=False)  # While tracing inside a module that was checked as a whole.
 
@@ -39,7 +36,7 @@ class Adapter(nn.Module):
     """Says which equation a class of another library computes. Register it with :func:`adapts`.
 
     Its methods run on the host's module: ``self`` has the host's attributes, and ``super().forward`` is the host's
-    code. Write ``equations``, and a ``forward`` with the host's signature that calls ``run`` or ``attempt``.
+    code. Write ``equation``, and a ``forward`` with the host's signature that calls ``run`` or ``attempt``.
     """
 
     ranks: tuple[int, ...] = (1,)  # The trailing rank of each input.
@@ -50,12 +47,12 @@ class Adapter(nn.Module):
 
         def __getattr__(self, name: str) -> Any: ...
 
-    def equations(self) -> Sequence[Equation]:
-        """One equation, or one on either side of an attention. Raises if an option is not understood."""
+    def equation(self) -> Equation:
+        """What ``forward`` computes, and from which inputs. Raises if an option is not understood."""
         raise NotImplementedError
 
     def assumptions(self) -> Sequence[Callable[[], bool]]:
-        """Tests that what the equations now read from the values of tensors is still so."""
+        """Tests that what the equation now reads from the values of tensors is still so."""
         return ()
 
     def example(self, random: Callable[..., Tensor]) -> tuple[Any, ...]:
@@ -121,28 +118,36 @@ def give_back(module: nn.Module) -> None:
     vars(module).pop(MEMO, None)
 
 
-def trusted_equations(module: Any) -> Any:
-    """A converted module's equations, once they are seen to do as its host's code. Raises if they do not."""
+def trusted_equation(module: Any) -> Equation:
+    """A converted module's equation, once it is seen to do as its host's code. Raises if it does not."""
     for name, child in module.named_modules():
         if name and any(hook_tables(child)):
             raise ChildError(name, child)
-    equations = [_watching(module, equation) for equation in module.equations()]
+    equation = _watching(module, module.equation())
     if not _COVERED.get() and can_check(module):
         memo = memo_of(module)
         if (reason := memo.recall("objection", module)) is None:
             reason = objection(module)
-            memo.remember("objection", Guard(module, tree(module), (), assumptions(module)), reason)
+            memo.remember("objection", guard_of(module), reason)
         if reason:
             raise ValueError(reason)
-    return equations
+    return equation
+
+
+def as_reason(error: Exception) -> str:
+    """Reading a module that is not as its constructor left it may raise anything. A ``ValueError`` says why."""
+    return str(error) if isinstance(error, ValueError) and str(error) else f"reading it raised {error!r}"
+
+
+def guard_of(module: nn.Module) -> Guard:
+    return Guard(module, tree(module), (), assumptions(module))
 
 
 def _as_child(module: Any) -> Equation | None:
     """The equation that a parent may trace through."""
     try:
-        first, *others = trusted_equations(module)
-        return None if others else first
-    except NOT_UNDERSTOOD:
+        return trusted_equation(module)
+    except Exception:
         return None
 
 

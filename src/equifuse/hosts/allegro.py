@@ -129,7 +129,7 @@ class Contracter(Adapter):
     def forward(self, x1: Tensor, x2: Tensor, idxs: Tensor) -> Tensor:
         return run(self, super().forward, x1, x2, idxs)
 
-    def equations(self) -> list[Equation]:
+    def equation(self) -> Equation:
         def equation(x: Features, y: Features, index: Pointer) -> Strided:
             return Strided(contracted(self, x, index.gather(y)))
 
@@ -138,7 +138,7 @@ class Contracter(Adapter):
             "x2": StridedLayout(_with_copies(self.irreps_in2, self.mul)),
             "idxs": Index(rows="edges", into="nodes"),
         }
-        return [Equation(equation, layouts)]
+        return Equation(equation, layouts)
 
     def assumptions(self) -> list[Callable[[], bool]]:
         """A checkpoint brings its own tables. After any change to them, the module is compared with the host anew."""
@@ -164,7 +164,7 @@ class AllegroModule(Adapter):
     def _keys(self) -> list[str]:
         return [self.tensor_basis_in_field, self.tensor_features_in_field, self.scalar_in_field]
 
-    def equations(self) -> list[Equation]:
+    def equation(self) -> Equation:
         plain(self, "avg_num_neighbors_norm", NORM)
         harmonics = self.irreps_in[self.tensor_basis_in_field]
         layouts = {
@@ -174,7 +174,7 @@ class AllegroModule(Adapter):
             "factors": ScalarLayout(1),
             "edge_index": EdgeIndex(),
         }
-        return [Equation(partial(layers, self), layouts)]
+        return Equation(partial(layers, self), layouts)
 
     def example(self, random: Callable[..., Tensor]) -> tuple[Any, ...]:
         *on_edges, factors, edge_index = super().example(random)
@@ -195,14 +195,14 @@ class TensorEmbed(Adapter):
                 return data
         return super().forward(data)
 
-    def equations(self) -> list[Equation]:
+    def equation(self) -> Equation:
         weighter = plain(self, "_edge_weighter", _WEIGHTER)
 
         def equation(harmonics: Features, embedding: Scalars) -> Strided:
             return Strided(weighted(weighter, harmonics, trace(self.env_embed_linear, embedding)))
 
         embedding = ScalarLayout(self.env_embed_linear.dims[0])
-        return [Equation(equation, {"harmonics": Layout(self.sh.irreps_out), "embedding": embedding})]
+        return Equation(equation, {"harmonics": Layout(self.sh.irreps_out), "embedding": embedding})
 
     def example(self, random: Callable[..., Tensor]) -> tuple[Any, ...]:
         _, embedding = super().example(random)
@@ -221,13 +221,13 @@ class ProductTypeEmbedding(Adapter):
         data[self.out_field] = y
         return data
 
-    def equations(self) -> list[Equation]:
+    def equation(self) -> Equation:
         def equation(basis: Scalars, centres: Any, neighbours: Any) -> Scalars:
             types = Scalars.concat([trace(self.center_embed, centres), trace(self.neighbor_embed, neighbours)])
             return types * trace(self.basis_linear, basis)
 
         basis, types = ScalarLayout(self.basis_linear.dims[0]), Species(self.num_types)
-        return [Equation(equation, {"basis": basis, "centres": types, "neighbours": types})]
+        return Equation(equation, {"basis": basis, "centres": types, "neighbours": types})
 
     def example(self, random: Callable[..., Tensor]) -> tuple[Any, ...]:
         basis, *types = super().example(random)

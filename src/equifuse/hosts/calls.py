@@ -1,4 +1,4 @@
-"""A call of a converted module: it plays tapes if they are sure to do as the host would, else the host's code."""
+"""A call of a converted module: it plays a tape if that is sure to do as the host would, else the host's code."""
 
 from __future__ import annotations
 
@@ -11,21 +11,21 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from equifuse import modes
-from equifuse.hosts.adapter import NOT_UNDERSTOOD, ChildError, assumptions, tree, trusted_equations
+from equifuse.hosts.adapter import ChildError, as_reason, guard_of, trusted_equation
 from equifuse.runtime import checks, choice, graphs
 from equifuse.runtime.binding import FLOATS, describe
 from equifuse.runtime.call import Shapes, derived
 from equifuse.runtime.play import play
-from equifuse.tracing.guard import Guard, memo_of
+from equifuse.tracing.guard import memo_of
 from equifuse.tracing.opaque import OpaqueInput
 from equifuse.tracing.tape import Call, Parameter, Run, Tape
 from equifuse.tracing.tracer import record
 
 
 class Plan(NamedTuple):
-    """The tapes of a call and where their tensors lie, or why there are none."""
+    """The tape of a call and where its tensors lie, or why there is none."""
 
-    tapes: tuple[Tape, ...] = ()
+    tape: Tape | None = None
     tensors: tuple[tuple[dict[str, Any], str, tuple[int, ...]], ...] = ()
     obstacle: str = ""
 
@@ -36,64 +36,59 @@ def plan(module: Any, shapes: Shapes) -> Plan:
     if known := memo.recall(shapes, module):
         return known
     try:
-        tapes = tuple(_tapes(module, shapes))
-        new = Plan(tapes, tuple(_tensors(module, tapes)))
-    except NOT_UNDERSTOOD as error:
-        new = Plan(obstacle=str(error))
-    guard = Guard(module, tree(module), (), assumptions(module))
-    memo.remember(shapes, guard, new)
+        tape = _record(module, shapes)
+        new = Plan(tape, tuple(_tensors(module, tape)))
+    except Exception as error:
+        new = Plan(obstacle=as_reason(error))
+    memo.remember(shapes, guard_of(module), new)
     return new
 
 
-def _tapes(module: Any, shapes: Shapes) -> Iterator[Tape]:
-    equations = trusted_equations(module)
-    given = dict(zip(equations[0].layouts, shapes, strict=True))
-    for equation in equations:
-        layouts = {
-            name: checks.closed_layout(type(module).__name__, name, layout, given.get(name, layout.shape))
-            for name, layout in equation.layouts.items()
-        }
-        _, tape = record(module, equation, layouts)
-        # The host's own code calls such a child with the very arguments that a hook or a subclass expects.
-        for step in tape.steps:
-            if isinstance(step, Call):
-                raise ChildError(name := ".".join(step.path), module.get_submodule(name))
-        yield tape
+def _record(module: Any, shapes: Shapes) -> Tape:
+    equation = trusted_equation(module)
+    given = zip((equation.layouts or {}).items(), shapes, strict=True)
+    layouts = {name: checks.closed_layout(type(module).__name__, name, x, shape) for (name, x), shape in given}
+    _, tape = record(module, equation, layouts)
+    # The host's own code calls such a child with the very arguments that a hook or a subclass expects.
+    for step in tape.steps:
+        if isinstance(step, Call):
+            raise ChildError(name := ".".join(step.path), module.get_submodule(name))
+    return tape
 
 
-def _tensors(module: nn.Module, tapes: Sequence[Tape]) -> Iterator[tuple[dict[str, Any], str, tuple[int, ...]]]:
-    for source in (x for tape in tapes for step in tape.steps if isinstance(step, Run) for x in step.sources):
+def _tensors(module: nn.Module, tape: Tape) -> Iterator[tuple[dict[str, Any], str, tuple[int, ...]]]:
+    for source in (x for step in tape.steps if isinstance(step, Run) for x in step.sources):
         if isinstance(source, Parameter):
             owner = module.get_submodule(".".join(source.path))
             holder = next((table for table in (owner._buffers, vars(owner)) if source.name in table), owner._parameters)
             yield holder, source.name, source.shape
 
 
-def _tapes_in(module: Any, shapes: Shapes, dtype: torch.dtype, device: torch.device) -> tuple[Tape, ...]:
-    """The plan's tapes, if its tensors are as it expects them. A parametrized one does not exist until it is read."""
-    tapes, tensors, _ = plan(module, shapes)
+def _tape_in(module: Any, shapes: Shapes, dtype: torch.dtype, device: torch.device) -> Tape | None:
+    """The plan's tape, if its tensors are as it expects them. A parametrized one does not exist until it is read."""
+    tape, tensors, _ = plan(module, shapes)
     for table, name, shape in tensors:
         x = table.get(name)
         if x is not None and (x.shape != shape or (shape and x.dtype is not dtype) or x.device != device):
-            return ()
-    return tapes
+            return None
+    return tape
 
 
-def tapes_for(module: Any, inputs: Sequence[Any]) -> tuple[Tape, ...]:
-    """The tapes that compute this call. There are none where the host would promote, broadcast, cast or raise."""
+def tape_for(module: Any, inputs: Sequence[Any]) -> Tape | None:
+    """The tape that computes this call. There is none where the host would promote, broadcast, cast or raise."""
     floats = [x for x in inputs if isinstance(x, Tensor) and x.dtype in FLOATS]
     if not floats or modes.is_autocast(floats[0].device.type):
-        return ()
+        return None
     if is_dynamo_compiling():
         return _decided(module, inputs, floats[0])[1]
     # A call like the last one gets the same answer, while the module and its tensors are as they were.
     memo = memo_of(module)
     if (last := memo.recall("last call", module)) and last.description == _description(inputs, last.plan):
-        return last.plan.tapes
-    shapes, tapes = _decided(module, inputs, floats[0])
-    if tapes and (description := _description(inputs, chosen := plan(module, shapes))):
+        return last.plan.tape
+    shapes, tape = _decided(module, inputs, floats[0])
+    if tape and (description := _description(inputs, chosen := plan(module, shapes))):
         memo["last call"] = [(guard, _Answer(description, chosen)) for guard, known in memo[shapes] if known is chosen]
-    return tapes
+    return tape
 
 
 class _Answer(NamedTuple):
@@ -115,16 +110,16 @@ def _description(inputs: Sequence[Any], chosen: Plan) -> list[Any] | None:
     return [choice.thread.forced, *described] if modes.is_quiet() else None
 
 
-def _decided(module: Any, inputs: Sequence[Any], first: Tensor) -> tuple[Shapes, tuple[Tape, ...]]:
+def _decided(module: Any, inputs: Sequence[Any], first: Tensor) -> tuple[Shapes, Tape | None]:
     # Exporting lgatr's own code would leave fake tensors in its caches, which fused calls have not filled.
     if not (runs_kernels(first) or modes.is_exporting()):
-        return (), ()
+        return (), None
     dtype, device = first.dtype, first.device
     if not all(isinstance(x, OpaqueInput | None) or (_is_dense(x) and x.device == device) for x in inputs):
-        return (), ()
+        return (), None
     shapes = tuple([checks.trailing_shape("", "", rank, x) for rank, x in zip(module.ranks, inputs, strict=True)])
-    tapes = derived(_tapes_in, module, shapes, dtype, device)
-    return shapes, tapes if tapes and _fit(module, tapes[0], inputs, dtype) else ()
+    tape = derived(_tape_in, module, shapes, dtype, device)
+    return shapes, tape if tape and _fit(module, tape, inputs, dtype) else None
 
 
 def _fit(module: Any, tape: Tape, inputs: Sequence[Any], dtype: torch.dtype) -> bool:
@@ -159,12 +154,12 @@ def _is_dense(x: Any) -> bool:
 
 
 def run(module: Any, stock: Any, *inputs: Any) -> Any:
-    """A call of a module with one equation. ``stock`` is the host's ``forward``."""
+    """A call of a converted module. ``stock`` is the host's ``forward``."""
     if module.draws and not module.training:  # The host hands its inputs back, where a program would copy them.
         return stock(*inputs)
-    tapes = tapes_for(module, inputs)
+    tape = tape_for(module, inputs)
     # A host's layer saves copies of its inputs, so that its users may write `h += layer(h)`.
-    return play(module, tapes[0], inputs, copies=True) if tapes else stock(*inputs)
+    return play(module, tape, inputs, copies=True) if tape else stock(*inputs)
 
 
 def attempt(module: Any, *inputs: Any) -> Any:

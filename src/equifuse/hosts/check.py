@@ -44,7 +44,7 @@ def likely_layouts(module: Any) -> list[Any]:
     """Layouts of inputs that fit. An open axis is as wide as the module's weights for it, if it has any."""
     widths = [*(len(x) for x in module.parameters(recurse=False) if x.ndim), 2, 2]
     layouts = []
-    for i, layout in enumerate(module.equations()[0].layouts.values()):
+    for i, layout in enumerate(module.equation().layouts.values()):
         shape = tuple(widths[i] if length is None else length for length in layout.shape)
         layouts.append(None if layout.optional and shape == layout.shape else layout.closed(shape))
     return layouts
@@ -73,7 +73,7 @@ def _objection(module: Any) -> str:
     tolerance = max([_TOLERANCE, *(_TOLERANCES.get(x.dtype, 0.0) for x in (*module.parameters(), *module.buffers()))])
     try:
         if not compare(expected, trial.run(), tolerance).difference:
-            result_layouts(twin, twin.equations()[0], likely_layouts(twin))  # Raises if the host's code stood in.
+            result_layouts(twin, twin.equation(), likely_layouts(twin))  # Raises if the host's code stood in.
     except MismatchError as error:
         return f"it computes something other than its attributes say: on random rows, {error}"
     return ""

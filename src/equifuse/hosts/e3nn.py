@@ -39,14 +39,14 @@ class Linear(Adapter):
     def forward(self, features: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
         return run(self, super().forward, features, weight, bias)
 
-    def equations(self) -> list[Equation]:
+    def equation(self) -> Equation:
         # e3nn keeps neither option, but they show in the shape of the weights, be those its own or passed in.
         if self.weight.ndim > 1:
             raise ValueError("it has the options f_in and f_out")
         if not self.weight_numel:
             raise ValueError("it has no weights")
         layouts = linear_layouts(self.irreps_in, self.instructions, self.shared_weights, self.internal_weights)
-        return [Equation(partial(linear, self), layouts)]
+        return Equation(partial(linear, self), layouts)
 
 
 class _Product(Adapter):
@@ -56,7 +56,7 @@ class _Product(Adapter):
     def forward(self, x: Tensor, y: Tensor, weight: Any = None) -> Tensor:
         return run(self, super().forward, x, y, weight)
 
-    def equations(self) -> list[Equation]:
+    def equation(self) -> Equation:
         if unknown := {ins.connection_mode for ins in self.instructions} - MODES.keys():
             raise ValueError(f"its connection mode {min(unknown)} is unknown")
         known = _sign_source(self)()
@@ -70,7 +70,7 @@ class _Product(Adapter):
         layouts = product_layouts(
             self.irreps_in1, self.irreps_in2, self.instructions, self.shared_weights, self.internal_weights
         )
-        return [Equation(equation, layouts)]
+        return Equation(equation, layouts)
 
     def assumptions(self) -> list[Callable[[], bool]]:
         current = _sign_source(self)
@@ -128,10 +128,10 @@ class TensorSquare(_Product):
     def forward(self, x: Tensor, weight: Any = None) -> Tensor:  # type: ignore[override]
         return run(self, super(_Product, self).forward, x, weight)
 
-    def equations(self) -> list[Equation]:
-        ((product, layouts),) = super().equations()
+    def equation(self) -> Equation:
+        product, layouts = super().equation()
         assert layouts is not None
-        return [Equation(lambda x, weight: product(x, x, weight), {name: layouts[name] for name in ("x", "weight")})]
+        return Equation(lambda x, weight: product(x, x, weight), {name: layouts[name] for name in ("x", "weight")})
 
 
 class _Unary(Adapter):
@@ -155,7 +155,7 @@ def _term_activations(parent: Any, name: str) -> partial[Features]:
 
 @adapts("e3nn.nn.Gate")
 class Gate(_Unary):
-    def equations(self) -> list[Equation]:
+    def equation(self) -> Equation:
         plain(self, "sc.cut", "e3nn.nn.Extract")
         scalars, gates, gated = plain(self, "sc", "e3nn.nn._gate._Sortcut").irreps_outs
         act_scalars, act_gates = _term_activations(self, "act_scalars"), _term_activations(self, "act_gates")
@@ -164,12 +164,12 @@ class Gate(_Unary):
             y = gate(x, scalars, act_scalars, gates, act_gates, gated, partial(trace, self.mul))
             return y.regroup(self.irreps_out)
 
-        return [Equation(equation, {"features": Layout(self.irreps_in)})]
+        return Equation(equation, {"features": Layout(self.irreps_in)})
 
 
 @adapts("e3nn.nn.NormActivation")
 class NormActivation(_Unary):
-    def equations(self) -> list[Equation]:
+    def equation(self) -> Equation:
         norm, activation = plain(self, "norm", "e3nn.o3.Norm"), known(self.scalar_nonlinearity)
         if norm.squared != (self._eps_squared > 0):
             raise ValueError("its epsilon does not fit its norm")
@@ -184,7 +184,7 @@ class NormActivation(_Unary):
             factors = norm_factors(squares, activation, self.normalize, math.sqrt(self._eps_squared) or None, bias)
             return trace(self.scalar_multiplier, factors, x, like=x.layout).regroup(self.irreps_out)
 
-        return [Equation(equation, {"features": Layout(self.irreps_in)})]
+        return Equation(equation, {"features": Layout(self.irreps_in)})
 
 
 @adapts("e3nn.o3.SphericalHarmonics")
@@ -192,11 +192,11 @@ class SphericalHarmonics(Adapter):
     def forward(self, x: Tensor) -> Tensor:
         return run(self, super().forward, x)
 
-    def equations(self) -> list[Equation]:
+    def equation(self) -> Equation:
         def equation(x: Features) -> Features:
             return spherical_harmonics(x, self.irreps_out, self.normalize, self.normalization)
 
-        return [Equation(equation, {"x": Layout(self.irreps_in)})]
+        return Equation(equation, {"x": Layout(self.irreps_in)})
 
 
 @adapts("e3nn.nn._fc._Layer")
@@ -206,14 +206,14 @@ class _Layer(Adapter):
     def forward(self, x: Tensor) -> Tensor:
         return run(self, super().forward, x)
 
-    def equations(self) -> list[Equation]:
+    def equation(self) -> Equation:
         activation = "identity" if self.act is None else _normalized(self, "act")
 
         def equation(x: Scalars) -> Scalars:
             y = Scalars(mix(parameter(self, "weight", (self.h_in, self.h_out)), x.value))
             return (y * (max(self.h_in, 1) * self.var_in) ** -0.5).apply(activation) * self.var_out**0.5
 
-        return [Equation(equation, {"x": ScalarLayout(self.h_in)})]
+        return Equation(equation, {"x": ScalarLayout(self.h_in)})
 
 
 @adapts("e3nn.nn.FullyConnectedNet")
@@ -221,10 +221,10 @@ class FullyConnectedNet(Adapter):
     def forward(self, input: Tensor) -> Tensor:
         return run(self, super().forward, input)
 
-    def equations(self) -> list[Equation]:
+    def equation(self) -> Equation:
         def equation(x: Scalars) -> Scalars:
             for name in self._modules:
                 x = trace(self.get_submodule(name), x)
             return x
 
-        return [Equation(equation, {"input": ScalarLayout(self.hs[0])})]
+        return Equation(equation, {"input": ScalarLayout(self.hs[0])})

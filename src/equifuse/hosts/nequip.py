@@ -66,14 +66,14 @@ class ScalarLinearLayer(Adapter):
     def forward(self, input: Tensor) -> Tensor:
         return run(self, super().forward, input)
 
-    def equations(self) -> list[Equation]:
+    def equation(self) -> Equation:
         def equation(x: Scalars) -> Scalars:
             # The factor goes on the input, since the results of a radial network's last layer are many more.
             weight = parameter(self, "weight", (self.in_features, self.out_features))
             y = Scalars(mix(weight, (x * parameter(self, "alpha", ())).value))
             return y if self.bias is None else y + parameter(self, "bias", (self.out_features,))
 
-        return [Equation(equation, {"input": ScalarLayout(self.in_features)})]
+        return Equation(equation, {"input": ScalarLayout(self.in_features)})
 
 
 @adapts("nequip.nn.DeepLinearMLP")
@@ -81,14 +81,14 @@ class DeepLinearMLP(Adapter):
     def forward(self, input: Tensor) -> Tensor:
         return run(self, super().forward, input)
 
-    def equations(self) -> list[Equation]:
+    def equation(self) -> Equation:
         def equation(x: Scalars) -> Scalars:
             y = (x * parameter(self, "alpha", ())).value
             for i in range(len(self.weights)):
                 y = mix(parameter(self, f"weights.{i}"), y)
             return Scalars(y)
 
-        return [Equation(equation, {"input": ScalarLayout(len(self.weights[0]))})]
+        return Equation(equation, {"input": ScalarLayout(len(self.weights[0]))})
 
 
 @adapts("nequip.nn.ShiftedSoftplus")
@@ -96,8 +96,8 @@ class ShiftedSoftplus(Adapter):
     def forward(self, x: Tensor) -> Tensor:
         return run(self, super().forward, x)
 
-    def equations(self) -> list[Equation]:
-        return [Equation(lambda x: x.apply(SHIFTED_SOFTPLUS), {"x": ScalarLayout()})]
+    def equation(self) -> Equation:
+        return Equation(lambda x: x.apply(SHIFTED_SOFTPLUS), {"x": ScalarLayout()})
 
 
 @adapts(_NETWORK)
@@ -105,8 +105,8 @@ class ScalarMLPFunction(Adapter):
     def forward(self, x: Tensor) -> Tensor:
         return run(self, super().forward, x)
 
-    def equations(self) -> list[Equation]:
-        return [Equation(lambda x: trace(self.mlp, x), {"x": ScalarLayout(self.dims[0])})]
+    def equation(self) -> Equation:
+        return Equation(lambda x: trace(self.mlp, x), {"x": ScalarLayout(self.dims[0])})
 
 
 @adapts("nequip.nn.BesselEdgeLengthEncoding")
@@ -117,8 +117,8 @@ class BesselEdgeLengthEncoding(Adapter):
         data[self.edge_invariant_field], data["edge_cutoff"] = [y.to(self._output_dtype) for y in result]
         return data
 
-    def equations(self) -> list[Equation]:
-        return [Equation(lambda x: basis(self, x), {"normed_edge_lengths": ScalarLayout(1)})]
+    def equation(self) -> Equation:
+        return Equation(lambda x: basis(self, x), {"normed_edge_lengths": ScalarLayout(1)})
 
     def example(self, random: Callable[..., Tensor]) -> tuple[Any, ...]:
         return ({self.norm_length_field: random(16, 1).abs()},)
@@ -131,7 +131,7 @@ class TensorProductScatter(Adapter):
     def forward(self, x: Tensor, edge_attr: Tensor, edge_weight: Tensor, edge_dst: Tensor, edge_src: Tensor) -> Tensor:
         return run(self, super().forward, x, edge_attr, edge_weight, edge_dst, edge_src)
 
-    def equations(self) -> list[Equation]:
+    def equation(self) -> Equation:
         def equation(x: Features, harmonics: Features, weights: Any, target: Pointer, source: Pointer) -> Features:
             return target.sum(trace(self.tp, source.gather(x), harmonics, weights))
 
@@ -143,7 +143,7 @@ class TensorProductScatter(Adapter):
             "edge_dst": Index(rows="edges", into="nodes"),
             "edge_src": Index(rows="edges", into="nodes"),
         }
-        return [Equation(equation, layouts)]
+        return Equation(equation, layouts)
 
 
 @adapts("nequip.nn.InteractionBlock")
@@ -162,7 +162,7 @@ class InteractionBlock(Adapter):
         data["node_features"] = y
         return data
 
-    def equations(self) -> list[Equation]:
+    def equation(self) -> Equation:
         plain(self, "avg_num_neighbors_norm", NORM)
         plain(self, "ghost_exchange", "nequip.nn.NoOpGhostExchangeModule")
         irreps = self.irreps_in
@@ -174,8 +174,8 @@ class InteractionBlock(Adapter):
             "edge_embedding": ScalarLayout(irreps["edge_embedding"].dim, rows="edges"),
             "edge_index": EdgeIndex(),
         }
-        return [Equation(lambda *inputs: interaction(self, *inputs), layouts)]
+        return Equation(lambda *inputs: interaction(self, *inputs), layouts)
 
     def example(self, random: Callable[..., Tensor]) -> tuple[Any, ...]:
-        data = dict(zip(self.equations()[0].layouts or (), super().example(random), strict=True))
+        data = dict(zip(self.equation().layouts or (), super().example(random), strict=True))
         return (with_types(data, self.avg_num_neighbors_norm, len(data.pop("factors"))),)

@@ -48,8 +48,8 @@ class EdgeEmbedding(Adapter):
         data["edge_length"] = lengths.squeeze(-1)
         return data
 
-    def equations(self) -> list[Equation]:
-        return [Equation(lambda vectors: embedding(self, vectors), {"edge_vec": Layout(self.spherical.irreps_in)})]
+    def equation(self) -> Equation:
+        return Equation(lambda vectors: embedding(self, vectors), {"edge_vec": Layout(self.spherical.irreps_in)})
 
     def example(self, random: Callable[..., Tensor]) -> tuple[Any, ...]:
         return ({"edge_vec": 2 * random(16, 3)},)
@@ -68,7 +68,7 @@ class IrrepsConvolution(Adapter):
     def _keys(self) -> list[str]:
         return [self.key_x, self.key_filter, self.key_weight_input, self.key_edge_idx]
 
-    def equations(self) -> list[Equation]:
+    def equation(self) -> Equation:
         if self.is_parallel:
             raise ValueError("it is set up for LAMMPS' ghost atoms")
         layouts = {
@@ -77,7 +77,7 @@ class IrrepsConvolution(Adapter):
             "weight_input": ScalarLayout(self.weight_nn.hs[0], rows="edges"),
             "edge_index": EdgeIndex(),
         }
-        return [Equation(lambda *inputs: convolution(self, *inputs), layouts)]
+        return Equation(lambda *inputs: convolution(self, *inputs), layouts)
 
     def example(self, random: Callable[..., Tensor]) -> tuple[Any, ...]:
         return (dict(zip(self._keys(), super().example(random), strict=True)),)
@@ -97,10 +97,10 @@ class SelfConnectionIntro(Adapter):
         data["self_cont_tmp"] = y
         return data
 
-    def equations(self) -> list[Equation]:
+    def equation(self) -> Equation:
         product = plain(self, "fc_tensor_product", "e3nn.o3.FullyConnectedTensorProduct")
         layouts = {"x": Layout(product.irreps_in1), "species": Species(product.irreps_in2.dim)}
-        return [Equation(lambda x, species: species_linear(product, x, species), layouts)]
+        return Equation(lambda x, species: species_linear(product, x, species), layouts)
 
     def example(self, random: Callable[..., Tensor]) -> tuple[Any, ...]:
         x, species = super().example(random)

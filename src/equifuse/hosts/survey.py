@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from equifuse.block import Block
-from equifuse.hosts.adapter import NOT_UNDERSTOOD, Adapter, converted, give_back
+from equifuse.hosts.adapter import Adapter, as_reason, converted, give_back
 from equifuse.hosts.calls import plan, runs_kernels
 from equifuse.hosts.check import likely_layouts
 from equifuse.hosts.classes import host_type, retype, title
@@ -63,8 +63,8 @@ def _reason(module: Any) -> str | None:
         return "its forward method was replaced"
     try:
         return plan(module, tuple(layout and layout.shape for layout in likely_layouts(module))).obstacle or None
-    except NOT_UNDERSTOOD as error:
-        return str(error) or repr(error)
+    except Exception as error:
+        return as_reason(error)
 
 
 def _is_part(parent: nn.Module, name: str, child: nn.Module) -> bool:

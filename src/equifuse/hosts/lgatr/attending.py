@@ -30,7 +30,7 @@ class Attending(Adapter):
         return stock(*inputs, **options)
 
     def example(self, random: Callable[..., Tensor]) -> tuple[Any, ...]:
-        layouts = [x for x in (self.equations()[0].layouts or {}).values() if not isinstance(x, OpaqueLayout)]
+        layouts = [x for x in (self.equation().layouts or {}).values() if not isinstance(x, OpaqueLayout)]
         return tuple(None if x.optional else random(1, 3, *x.shape) for x in layouts)
 
     def _attempt(self, inputs: Sequence[Any], *scopes: Scope | ForeignScope) -> Any:

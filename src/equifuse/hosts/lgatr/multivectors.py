@@ -38,14 +38,14 @@ class _Pair(Adapter):
 
 @adapts(_LINEAR)
 class EquiLinear(_Pair):
-    def equations(self) -> list[Equation]:
+    def equation(self) -> Equation:
         equation = partial(linear, self, out_mv_channels=self._out_mv_channels, out_s_channels=self._out_s_channels)
-        return [Equation(equation, pair_layouts(self._in_mv_channels, self._in_s_channels))]
+        return Equation(equation, pair_layouts(self._in_mv_channels, self._in_s_channels))
 
 
 @adapts("lgatr.layers.EquiLayerNorm")
 class EquiLayerNorm(_Pair):
-    def equations(self) -> list[Equation]:
+    def equation(self) -> Equation:
         if self.mv_channel_dim != -2:
             raise ValueError(f"it averages over several rows, with mv_channel_dim={self.mv_channel_dim}")
         if bool(self.elementwise_affine) == (self.weight_mv is None):
@@ -56,38 +56,38 @@ class EquiLayerNorm(_Pair):
             epsilon, gain = (v.shared(parameter(self, name, ())[None]) for name in ("epsilon", "gain"))
             return layer_norm(self, x, s, epsilon, gain)
 
-        return [Equation(equation, pair_layouts())]
+        return Equation(equation, pair_layouts())
 
 
 @adapts("lgatr.layers.ScalarGatedNonlinearity")
 class ScalarGatedNonlinearity(_Pair):
-    def equations(self) -> list[Equation]:
-        return [Equation(partial(scalar_gate, function=known(self.nonlinearity)), pair_layouts())]
+    def equation(self) -> Equation:
+        return Equation(partial(scalar_gate, function=known(self.nonlinearity)), pair_layouts())
 
 
 @adapts("lgatr.layers.GradeDropout")
 class GradeDropout(_Pair):
     draws = True
 
-    def equations(self) -> list[Equation]:
-        return [Equation(partial(grade_dropout, p=self._dropout_prob, training=self.training), pair_layouts())]
+    def equation(self) -> Equation:
+        return Equation(partial(grade_dropout, p=self._dropout_prob, training=self.training), pair_layouts())
 
 
 @adapts("lgatr.layers.GeometricBilinear")
 class GeometricBilinear(_Pair):
-    def equations(self) -> list[Equation]:
+    def equation(self) -> Equation:
         left, out = (plain(self, name, _LINEAR) for name in ("linear_left", "linear_out"))
         sizes = left._out_mv_channels, out._out_mv_channels, out._out_s_channels
         layouts = pair_layouts(left._in_mv_channels, left._in_s_channels)
-        return [Equation(lambda x, s: bilinear(self, x, s, *sizes), layouts)]
+        return Equation(lambda x, s: bilinear(self, x, s, *sizes), layouts)
 
 
 @adapts("lgatr.layers.GeoMLP")
 class GeoMLP(_Pair):
-    def equations(self) -> list[Equation]:
+    def equation(self) -> Equation:
         first: Any = next((module for module in self.modules() if is_a(module, _LINEAR)), None)
         layouts = pair_layouts(first._in_mv_channels, first._in_s_channels) if first else pair_layouts()
-        return [Equation(partial(chain, self.layers), layouts)]
+        return Equation(partial(chain, self.layers), layouts)
 
 
 def _projection(layer: Any) -> Any:
@@ -129,22 +129,22 @@ class _AmongParticles(Attending):
 class SelfAttention(_AmongParticles):
     keys = 0
 
-    def equations(self) -> list[Equation]:
+    def equation(self) -> Equation:
         qkv = _projection(self)
 
         def equation(x: Multivectors, s: Scalars | None, more_x: Any, more_s: Any, scope: Any) -> Pair:
             q, k, values = attention.project(qkv, x, s, more_x, more_s, not is_a(qkv, "lgatr.layers.QKVModule"))
             return attention.merge(self, attend(q, k, values, scope), qkv.config, x.subgroup)
 
-        return [Equation(equation, attention.projection_layouts(qkv.config) | SCOPE)]
+        return Equation(equation, attention.projection_layouts(qkv.config) | SCOPE)
 
 
 @adapts("lgatr.layers.CrossAttention")
 class CrossAttention(Attending):
     ranks, keys = (2, 2, 1, 1, 0), 1
 
-    def equations(self) -> list[Equation]:
-        return [Equation(partial(attention.cross_attention, self), _cross_layouts(self.config, "_q", "_kv") | SCOPE)]
+    def equation(self) -> Equation:
+        return Equation(partial(attention.cross_attention, self), _cross_layouts(self.config, "_q", "_kv") | SCOPE)
 
     def forward(
         self,
@@ -159,18 +159,18 @@ class CrossAttention(Attending):
 
 @adapts("lgatr.layers.LGATrBlock")
 class LGATrBlock(_AmongParticles):
-    def equations(self) -> list[Equation]:
-        return [Equation(partial(transformer.block, self), _attention_layouts(self) | SCOPE)]
+    def equation(self) -> Equation:
+        return Equation(partial(transformer.block, self), _attention_layouts(self) | SCOPE)
 
 
 @adapts("lgatr.nets.LGATr")
 class LGATr(Attending):
     ranks = (2, 1, 0)
 
-    def equations(self) -> list[Equation]:
+    def equation(self) -> Equation:
         layouts, sizes = _ends(self)
         reinserted = self._reinsert_mv_channels, self._reinsert_s_channels
-        return [Equation(partial(networks.network, self, sizes, reinserted), layouts | SCOPE)]
+        return Equation(partial(networks.network, self, sizes, reinserted), layouts | SCOPE)
 
     def forward(self, multivectors: Tensor, scalars: Tensor | None = None, **attn_kwargs: Any) -> Any:
         return self.attending(super().forward, (multivectors, scalars), attn_kwargs)
@@ -192,17 +192,17 @@ class _Conditional(Conditional):
 
 @adapts("lgatr.layers.ConditionalLGATrBlock")
 class ConditionalLGATrBlock(_Conditional):
-    def equations(self) -> list[Equation]:
+    def equation(self) -> Equation:
         config = plain(self, "crossattention", "lgatr.layers.CrossAttention").config
-        return [Equation(partial(networks.conditional_block, self), _cross_layouts(config) | SCOPES)]
+        return Equation(partial(networks.conditional_block, self), _cross_layouts(config) | SCOPES)
 
 
 @adapts("lgatr.nets.ConditionalLGATr")
 class ConditionalLGATr(_Conditional):
-    def equations(self) -> list[Equation]:
+    def equation(self) -> Equation:
         layouts, sizes = _ends(self)
         if not self.blocks:
             raise ValueError("it has no blocks")
         config = plain(self, "blocks.0.crossattention", "lgatr.layers.CrossAttention").config
         layouts = cross_layouts(layouts, pair_layouts(config.kv_mv_channels, config.kv_s_channels))
-        return [Equation(partial(networks.conditional_network, self, sizes), layouts | SCOPES)]
+        return Equation(partial(networks.conditional_network, self, sizes), layouts | SCOPES)

@@ -51,36 +51,36 @@ class _Pair(Adapter):
 
 @adapts("lgatr.layers.SlimLinear")
 class SlimLinear(_Pair):
-    def equations(self) -> list[Equation]:
-        return [Equation(partial(layers.linear, self, _outputs(self)), _inputs(self))]
+    def equation(self) -> Equation:
+        return Equation(partial(layers.linear, self, _outputs(self)), _inputs(self))
 
 
 @adapts("lgatr.layers.SlimRMSNorm")
 class SlimRMSNorm(_Pair):
-    def equations(self) -> list[Equation]:
-        return [Equation(_with_metric(layers.rms_norm, self), pair_layouts())]
+    def equation(self) -> Equation:
+        return Equation(_with_metric(layers.rms_norm, self), pair_layouts())
 
 
 @adapts("lgatr.layers.SlimGLU")
 class SlimGLU(_Pair):
-    def equations(self) -> list[Equation]:
+    def equation(self) -> Equation:
         linear, gates = _linear(self, "linear"), (known(self.nonlinearity_v), known(self.nonlinearity))
         vectors, scalars = _outputs(linear)
-        return [Equation(_with_metric(layers.glu, self, (vectors // 3, scalars // 2), gates), _inputs(linear))]
+        return Equation(_with_metric(layers.glu, self, (vectors // 3, scalars // 2), gates), _inputs(linear))
 
 
 @adapts("lgatr.layers.SlimDropout")
 class SlimDropout(_Pair):
     draws = True
 
-    def equations(self) -> list[Equation]:
-        return [Equation(partial(layers.dropout, p=self._dropout_prob, training=self.training), pair_layouts())]
+    def equation(self) -> Equation:
+        return Equation(partial(layers.dropout, p=self._dropout_prob, training=self.training), pair_layouts())
 
 
 @adapts("lgatr.layers.SlimMLP")
 class SlimMLP(_Pair):
-    def equations(self) -> list[Equation]:
-        return [Equation(partial(layers.chain, self.layers), _inputs(_linear(self, "layers.0.linear")))]
+    def equation(self) -> Equation:
+        return Equation(partial(layers.chain, self.layers), _inputs(_linear(self, "layers.0.linear")))
 
 
 class _AmongParticles(Attending):
@@ -94,18 +94,18 @@ class _AmongParticles(Attending):
 class SlimSelfAttention(_AmongParticles):
     keys = 0
 
-    def equations(self) -> list[Equation]:
-        return [Equation(_with_metric(attention.self_attention, self), _inputs(_linear(self, "linear_in")) | SCOPE)]
+    def equation(self) -> Equation:
+        return Equation(_with_metric(attention.self_attention, self), _inputs(_linear(self, "linear_in")) | SCOPE)
 
 
 @adapts("lgatr.layers.SlimCrossAttention")
 class SlimCrossAttention(Attending):
     ranks, keys = (2, 2, 1, 1, 0), 1
 
-    def equations(self) -> list[Equation]:
+    def equation(self) -> Equation:
         queries, keys = (_inputs(_linear(self, name)) for name in ("linear_in_q", "linear_in_kv"))
         layouts = cross_layouts(queries, keys, "_q", "_kv")
-        return [Equation(_with_metric(attention.cross_attention, self), layouts | SCOPE)]
+        return Equation(_with_metric(attention.cross_attention, self), layouts | SCOPE)
 
     def forward(
         self, vectors_q: Tensor, vectors_kv: Tensor, scalars_q: Tensor, scalars_kv: Tensor, **attn_kwargs: Any
@@ -115,8 +115,8 @@ class SlimCrossAttention(Attending):
 
 @adapts("lgatr.layers.SlimBlock")
 class SlimBlock(_AmongParticles):
-    def equations(self) -> list[Equation]:
-        return [Equation(partial(transformer.block, self), _inputs(_linear(self, "attention.linear_in")) | SCOPE)]
+    def equation(self) -> Equation:
+        return Equation(partial(transformer.block, self), _inputs(_linear(self, "attention.linear_in")) | SCOPE)
 
 
 def _network_inputs(network: Any, name: str) -> dict[str, Any]:
@@ -131,8 +131,8 @@ def _sizes(network: Any) -> list[Channels]:
 
 @adapts("lgatr.nets.LGATrSlim")
 class LGATrSlim(_AmongParticles):
-    def equations(self) -> list[Equation]:
-        return [Equation(partial(networks.network, self, _sizes(self)), _network_inputs(self, "linear_in") | SCOPE)]
+    def equation(self) -> Equation:
+        return Equation(partial(networks.network, self, _sizes(self)), _network_inputs(self, "linear_in") | SCOPE)
 
 
 class _Conditional(Conditional):
@@ -151,13 +151,13 @@ class _Conditional(Conditional):
 
 @adapts("lgatr.layers.ConditionalSlimBlock")
 class ConditionalSlimBlock(_Conditional):
-    def equations(self) -> list[Equation]:
+    def equation(self) -> Equation:
         own, other = (_inputs(_linear(self, f"crossattention.linear_in_{end}")) for end in ("q", "kv"))
-        return [Equation(partial(networks.conditional_block, self), cross_layouts(own, other) | SCOPES)]
+        return Equation(partial(networks.conditional_block, self), cross_layouts(own, other) | SCOPES)
 
 
 @adapts("lgatr.nets.ConditionalLGATrSlim")
 class ConditionalLGATrSlim(_Conditional):
-    def equations(self) -> list[Equation]:
+    def equation(self) -> Equation:
         own, other = (_network_inputs(self, name) for name in ("linear_in", "blocks.0.crossattention.linear_in_kv"))
-        return [Equation(partial(networks.conditional_network, self, _sizes(self)), cross_layouts(own, other) | SCOPES)]
+        return Equation(partial(networks.conditional_network, self, _sizes(self)), cross_layouts(own, other) | SCOPES)

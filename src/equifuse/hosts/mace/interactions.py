@@ -168,7 +168,7 @@ class InteractionBlock(Adapter):
                 return message.unflatten(1, (-1, self.reshape.muls[0])).transpose(1, 2), skip
         return super().forward(node_attrs, node_feats, edge_attrs, edge_feats, edge_index, cutoff, *lammps, **options)
 
-    def equations(self) -> list[Equation]:
+    def equation(self) -> Equation:
         if hasattr(self, "conv_fusion") or getattr(self.reshape, "cueq_config", None) is not None:
             raise ValueError("it is set up for cuEquivariance or OpenEquivariance")
         by_channel(self.reshape.irreps)
@@ -187,7 +187,7 @@ class InteractionBlock(Adapter):
             "cutoff": ScalarLayout(1, rows="edges", optional=True),
             "edge_index": EdgeIndex(),
         }
-        return [Equation(equation, layouts)]
+        return Equation(equation, layouts)
 
     def example(self, random: Callable[..., Tensor]) -> tuple[Any, ...]:
         node_attrs, edge_index = example_graph(random, self.node_attrs_irreps.dim)

@@ -107,11 +107,11 @@ class SymmetricContraction(Adapter):
         result = attempt(self, *_inputs(self, x, y))
         return super().forward(x, y) if result is None else result
 
-    def equations(self) -> list[Equation]:
+    def equation(self) -> Equation:
         def equation(x: Features, fractions: Scalars | None, index: Kinds | None) -> Features:
             return contraction(self, replace(x, ir_mul=False), index or fractions)
 
-        return [Equation(equation, _layouts(self))]
+        return Equation(equation, _layouts(self))
 
     def assumptions(self) -> list[Callable[[], bool]]:
         return _unchanged_paths(self)
@@ -131,7 +131,7 @@ class EquivariantProductBasisBlock(Adapter):
             result = attempt(self, *_inputs(module, node_feats, species), sc if self.use_sc else None)
         return super().forward(node_feats, sc, node_attrs) if result is None else result
 
-    def equations(self) -> list[Equation]:
+    def equation(self) -> Equation:
         if getattr(self, "cueq_config", None) is not None:
             raise ValueError("it is set up for cuEquivariance")
         module = plain(self, "symmetric_contractions", _CONTRACTION)
@@ -139,7 +139,7 @@ class EquivariantProductBasisBlock(Adapter):
         def equation(x: Features, fractions: Scalars | None, index: Kinds | None, skip: Features | None) -> Features:
             return product_basis(self, replace(x, ir_mul=False), skip, index or fractions)
 
-        return [Equation(equation, _layouts(module) | {"sc": Layout(module.irreps_out, optional=True)})]
+        return Equation(equation, _layouts(module) | {"sc": Layout(module.irreps_out, optional=True)})
 
     def example(self, random: Callable[..., Tensor]) -> tuple[Any, ...]:
         x, node_attrs = _example(self.symmetric_contractions, random)

@@ -104,7 +104,7 @@ class RadialEmbeddingBlock(_OfPairs):
             result = None
         return super().forward(edge_lengths, node_attrs, edge_index, atomic_numbers) if result is None else result
 
-    def equations(self) -> list[Equation]:
+    def equation(self) -> Equation:
         plain(self, "bessel_fn", _BESSEL, _GAUSSIAN)
 
         def equation(r: Scalars, radii: Scalars | None, edges: Edges) -> tuple[Scalars, Scalars | None]:
@@ -112,7 +112,7 @@ class RadialEmbeddingBlock(_OfPairs):
 
         absent = not hasattr(self, "distance_transform")
         layouts = {"lengths": _LENGTHS, "radii": ScalarLayout(1, optional=absent), "edges": EdgeIndex(optional=absent)}
-        return [Equation(equation, layouts)]
+        return Equation(equation, layouts)
 
 
 @adapts("mace.modules.ZBLBasis")
@@ -125,13 +125,13 @@ class ZBLBasis(_OfPairs):
         energies = attempt(self, x, elements.to(x.dtype), self.covalent_radii[elements], edge_index)
         return super().forward(x, node_attrs, edge_index, atomic_numbers) if energies is None else energies.squeeze(-1)
 
-    def equations(self) -> list[Equation]:
+    def equation(self) -> Equation:
         def equation(r: Scalars, charges: Scalars, radii: Scalars, edges: Edges) -> Scalars:
             ends = edges.source.gather(charges), edges.target.gather(charges)
             return edges.target.sum(repulsion(self, r, ends, sum_of_ends(radii, edges)))
 
         layouts = {"x": _LENGTHS, "charges": ScalarLayout(1), "radii": ScalarLayout(1), "edges": EdgeIndex()}
-        return [Equation(equation, layouts)]
+        return Equation(equation, layouts)
 
 
 def sum_of_ends(x: Scalars, edges: Edges) -> Scalars:
