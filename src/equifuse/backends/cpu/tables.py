@@ -61,7 +61,8 @@ def _tables(plan: Plan, routines: Sequence[Routine]) -> Tables:
     numbers = {routine: number for number, routine in enumerate(routines)}
     words, calls = [0] * len(Header), []
     words[Header.SCRATCH_BYTES] = plan.scratch.size + -plan.scratch.size % ALIGNMENT
-    words[Header.TOTAL_BYTES], words[Header.TILE_ROWS] = plan.total_bytes, plan.tile_rows
+    words[Header.TOTAL_BYTES] = plan.total_bytes
+    words[Header.TILE_ROWS], words[Header.GRAIN] = plan.tile_rows, plan.grain
     for which, table in plan.tables.items():
         words[which] = len(words)
         words.append(len(table))

@@ -51,11 +51,12 @@ class Header(IntEnum):
     SCRATCH_BYTES = 1
     TOTAL_BYTES = 2  # Sums over rows lie first in each part's scratch memory.
     TILE_ROWS = 3
-    PREPARE = 4  # Once, before anything else. It may refuse the call.
-    BEFORE = 5  # Once for each part.
-    EACH_TILE = 6
-    MERGE = 7  # Once for each part, if there are several, when all have done their tiles.
-    AFTER = 8  # Once, when the first part's scratch memory holds the sums over all rows.
+    GRAIN = 4  # Each part's rows are a multiple of this.
+    PREPARE = 5  # Once, before anything else. It may refuse the call.
+    BEFORE = 6  # Once for each part.
+    EACH_TILE = 7
+    MERGE = 8  # Once for each part, if there are several, when all have done their tiles.
+    AFTER = 9  # Once, when the first part's scratch memory holds the sums over all rows.
 
 
 class Part(IntEnum):
@@ -185,12 +186,13 @@ _ADDS_PER_THREAD = 4096  # Fewer vector additions take less time than handing th
 
 
 def _new_part(f: Function, frame: Pointer, number: Int) -> Pointer:
-    """With an equal share of the tiles."""
-    rows, parts, height = frame[Frame.ROWS], frame[Frame.PARTS], frame[Frame.PLAN].pointer()[Header.TILE_ROWS]
-    tiles, part = (rows + height - 1) // height, f.words(len(Part))
-    part[Part.NUMBER], part[Part.VALID], part[Part.REFUSAL] = number, height, 0
-    part[Part.BEGIN] = tiles * number // parts * height
-    part[Part.END] = (tiles * (number + 1) // parts * height).intrinsic("smin", rows)
+    """With an equal share of the rows."""
+    rows, parts, plan = frame[Frame.ROWS], frame[Frame.PARTS], frame[Frame.PLAN].pointer()
+    grain, part = plan[Header.GRAIN], f.words(len(Part))
+    grains = (rows + grain - 1) // grain
+    part[Part.NUMBER], part[Part.VALID], part[Part.REFUSAL] = number, plan[Header.TILE_ROWS], 0
+    part[Part.BEGIN] = grains * number // parts * grain
+    part[Part.END] = (grains * (number + 1) // parts * grain).intrinsic("smin", rows)
     return part
 
 

@@ -152,6 +152,10 @@ class Pointer(Register):
         f = self.f
         if lanes is None or lanes == f.tile.lanes:
             return Real(f, self.read(f.vector))
+        if lanes.bit_count() == 1:  # A narrower vector needs no mask, which some processors are slow to follow.
+            short = Real(f, self.read(ir.VectorType(f.real, lanes)))
+            zeros = Real(f, ir.Constant(short.value.type, None))
+            return short.shuffle(zeros, [min(lane, lanes) for lane in range(f.tile.lanes)])
         name = f"llvm.masked.load.{_mangle(f.vector)}.p0"
         return Real(f, f.call(name, f.vector, self, I32(1), f.mask(lanes), f.constant(0.0)))
 
@@ -159,6 +163,8 @@ class Pointer(Register):
         f = self.f
         if lanes is None or lanes == f.tile.lanes:
             f.builder.store(x.value, self.value, align=1)
+        elif lanes.bit_count() == 1 and isinstance(x, Real):
+            f.builder.store(x.shuffle(x, range(lanes)).value, self.value, align=1)
         else:
             f.call(f"llvm.masked.store.{_mangle(f.vector)}.p0", VOID, x, self, I32(1), f.mask(lanes))
 

@@ -118,19 +118,32 @@ class MixDots(Routine):
     tail: int
 
     def emit(self, f: Function, c: Context) -> None:
-        whole, w_stride = c.record.depth // f.tile.lanes * f.tile.target.vector_bytes, c.record.w.stride
+        # Several rows share each load of the weights, in blocks with as many sums as a vector has lanes.
+        height = max(f.tile.lanes // 4, 1) if self.width == f.tile.lanes else 1
+        together = c.valid // height * height
         for panel in f.range(c.record.panels):
-            weights = c.find(c.record.w) + panel * c.record.advance
-            for row in f.range(c.valid):
-                x = c.find(c.record.x, row)
-                sums = [Variable(f.constant(0)) for _ in range(self.width)]
-                for at, lanes in self._vectors(f, whole):
-                    numbers = (x + at).load(lanes)
-                    for j, total in enumerate(sums):
-                        total.set(total.get() + (weights + (w_stride * j + at)).load(lanes) * numbers)
-                result = fold(f, [total.get() for total in sums]) * c.record.c
-                target = c.find(c.record.y, row) + panel * (self.width * f.tile.itemsize)
-                target.store(target.load(self.width) + result if self.add else result, self.width)
+            for row in f.range(together, step=height):
+                for column in f.range(self.width, step=self.width // height):
+                    self._block(f, c, panel, row, column, height, self.width // height)
+            for row in f.range(c.valid, start=together) if height > 1 else ():
+                self._block(f, c, panel, row, f.integer(0), 1, self.width)
+
+    def _block(self, f: Function, c: Context, panel: Int, row: Int, column: Int, height: int, width: int) -> None:
+        stride, lanes = c.record.w.stride, f.tile.lanes
+        weights = c.find(c.record.w) + (panel * c.record.advance + column * stride)
+        rows = [c.find(c.record.x, row + i) for i in range(height)]
+        sums = [Variable(f.constant(0)) for _ in range(height * width)]
+        for at, count in self._vectors(f, c.record.depth // lanes * f.tile.target.vector_bytes):
+            numbers = [(x + at).load(count) for x in rows]
+            for j in range(width):
+                weight = (weights + (stride * j + at)).load(count)
+                for total, x in zip(sums[j::width], numbers, strict=True):
+                    total.set(total.get() + weight * x)
+        results = fold(f, [total.get() for total in sums]) * c.record.c
+        for i in range(height):
+            result = results.shuffle(results, [(i * width + lane) % lanes for lane in range(lanes)])
+            target = c.find(c.record.y, row + i) + (panel * self.width + column) * f.tile.itemsize
+            target.store(target.load(width) + result if self.add else result, width)
 
     def _vectors(self, f: Function, whole: Int) -> Iterator[tuple[Int, int]]:
         for at in f.range(whole, step=f.tile.target.vector_bytes):

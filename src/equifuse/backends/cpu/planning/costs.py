@@ -16,6 +16,8 @@ from equifuse.program.view import View
 _TRANSPOSE = 8  # For each vector that enters or leaves a tile with rows in the lanes. Twice that without prefetching.
 _PICK = 4  # For a number that is moved on its own.
 _MARGIN = 1.1  # Only rows in the lanes are prefetched, so they win a close race.
+CACHED_WEIGHTS = 1 << 20  # Bytes. More leave the second-level cache before the next tile reads them,
+_STREAMING = 1.4  # which slows the products of short tiles by about this much.
 
 
 class Lanes(Enum):
@@ -39,7 +41,12 @@ class Costs:
 
     @cached_property
     def _has_large_matrix(self) -> bool:
-        return any(matrix.size >= 16 * self.tile.lanes**2 for matrix, _ in self._products())
+        return self._is_dense and any(matrix.size >= 16 * self.tile.lanes**2 for matrix, _ in self._products())
+
+    @cached_property
+    def _is_dense(self) -> bool:
+        """Whether each matrix has an axis to load vectors from. Others are copied number by number."""
+        return all(1 in matrix.strides or 1 in matrix.shape for matrix, _ in self._products())
 
     @cached_property
     def per_row(self) -> dict[Lanes, float]:
@@ -50,8 +57,14 @@ class Costs:
         by_channels = sum(count * (1 / lanes if copies == 1 else self._vectors(copies)) for count, copies in operations)
         by_channels += sum(map(self._moves, program.values))
         by_channels += sum(self._transfer(x) for y in program.outputs if not isinstance(y, Total) for x in y.values)
+        weights = sum(matrix.size for matrix in {matrix for matrix, _ in self._products()}) * self.tile.itemsize
         for matrix, dim in self._products():
-            by_rows += dim * (matrix.size + 2 * sum(matrix.shape)) / lanes
+            by_rows += (
+                (_STREAMING if weights > CACHED_WEIGHTS and self._is_dense else 1)
+                * dim
+                * (matrix.size + 2 * sum(matrix.shape))
+                / lanes
+            )
             by_channels += dim * (matrix.shape[0] + 4) * self._vectors(matrix.shape[1])
         return {Lanes.ROWS: by_rows, Lanes.CHANNELS: by_channels}
 

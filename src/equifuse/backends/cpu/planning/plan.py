@@ -33,6 +33,7 @@ class Plan:
 
     tile: Tile
     tile_rows: int
+    grain: int
     scratch: Scratch = field(default_factory=Scratch)
     prepare: list[Step] = field(default_factory=list)
     before: list[Step] = field(default_factory=list)

@@ -13,6 +13,7 @@ from equifuse.backends.cpu.planning.channels.places import Places
 from equifuse.backends.cpu.planning.channels.products import Products
 from equifuse.backends.cpu.planning.channels.schedule import Loop, Work, operands, schedule
 from equifuse.backends.cpu.planning.channels.tasks import Assign, Block, Multiply, Pick, Tasks, is_in_tensor, owner
+from equifuse.backends.cpu.planning.costs import CACHED_WEIGHTS
 from equifuse.backends.cpu.planning.indices import Locator
 from equifuse.backends.cpu.planning.plan import Plan, Step
 from equifuse.backends.cpu.target import Tile
@@ -21,7 +22,7 @@ from equifuse.program.ops import Map
 from equifuse.program.program import Program
 
 _TILE_BYTES = 256 << 10  # The strips that are live together should take a fraction of the second-level cache.
-_BLOCKS = (1, 4)  # The fewest and most blocks of rows in a tile.
+_SHORT, _TALL = 4, 16  # Blocks of rows in a tile. One strip of a short tile stays in the first-level cache.
 _OWN_PLACES = 8  # A loop with no more operands takes all their offsets from its record, and so shares its code.
 
 
@@ -66,7 +67,7 @@ class ChannelPlanner:
         return self.tasks.is_inline(strip) and strip not in self.computed
 
     def plan(self, packs: bool) -> Plan:
-        plan = Plan(self.tile, self._tile_rows())
+        plan = Plan(self.tile, self._tile_rows(packs), grain=HEIGHT)
         places = Places(plan, Locator(plan, self.program, self.summed), set(self.tasks.zeroing))
         products = Products(places, packs)
         for work, acquired, released in zip(self.work, self.acquired, self.released, strict=True):
@@ -87,7 +88,7 @@ class ChannelPlanner:
                 plan.scratch.release(strip)
         return plan
 
-    def _tile_rows(self) -> int:
+    def _tile_rows(self, packs: bool) -> int:
         live = most = 1
         for acquired, released in zip(self.acquired, self.released, strict=True):
             live += sum(strip.copies for strip in acquired)
@@ -95,8 +96,10 @@ class ChannelPlanner:
             live -= sum(strip.copies for strip in released)
         # Each tile reads all weights once, so large ones need tall tiles even if those leave the cache.
         weights = sum(matrix.size for matrix in {work.matrix for work in self.work if isinstance(work, Multiply)})
+        if packs and weights * self.tile.itemsize > CACHED_WEIGHTS:
+            return HEIGHT * _TALL
         blocks = max(_TILE_BYTES, 4 * weights * self.tile.itemsize) // (most * self.tile.itemsize * HEIGHT)
-        return HEIGHT * min(max(blocks, _BLOCKS[0]), _BLOCKS[1])
+        return HEIGHT * min(max(blocks, 1), _SHORT)
 
     def _sweep(self, places: Places, members: Sequence[Strip | Assign]) -> None:
         copies = members[0].copies if isinstance(members[0], Strip) else len(members[0].positions)

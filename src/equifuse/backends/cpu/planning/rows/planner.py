@@ -29,7 +29,7 @@ class RowPlanner:
         self.tasks = schedule(self.fused, [tensor.size for tensor in self.tensors], self.summed, tile)
 
     def plan(self, packs: bool) -> Plan:
-        tile, plan = self.tile, Plan(self.tile, self.tile.rows)
+        tile, plan = self.tile, Plan(self.tile, tile_rows=self.tile.rows, grain=self.tile.rows)
         scratch, mixes, gradients = plan.scratch, MixPlanner(plan, packs), GradientPlanner(plan)
         for number in self.outputs:
             if not self.tensors[number].per_row and self.tensors[number].size:
