@@ -125,16 +125,25 @@ def test_stacked_glus_train_on_forces_through_zero_copies(backend):
     assert slope == pytest.approx((ends[0] - ends[1]) / 2e-6, rel=1e-6)
 
 
+def row_errors(y, truth):
+    return (y.cpu() - truth).abs().flatten(1).mean(1)
+
+
 @pytest.mark.parametrize("case", [x for x in CASES if x.shapes[0][1:] == (16,)], ids=lambda case: case.name)
 def test_massless_momenta_up_to_a_tev_lose_no_more_than_in_lgatr(case, backend):
-    rows = 2000  # Among a few hundred, one row with a nearly null norm would decide the mean.
+    """A row's error is measured against how far rounding its momenta moves it, or one row would decide the mean."""
+    rows = 2000
     module, inputs = build(case, backend, torch.float32), sample(case, backend, (rows,), torch.float32)
     direction = nn.functional.normalize(normal("p", (rows, case.shapes[0][0], 3)), dim=-1)
     energy = 1000 * torch.rand(*direction.shape[:-1], 1)
     inputs[0] = lorentz.embed_vector(torch.cat([energy, energy * direction], -1)).to(inputs[0])
     reference, on_host = oracle(case, module), [x if x is None else x.cpu() for x in inputs]
     with torch.no_grad():
-        exact = reference(*[x if x is None else x.double() for x in on_host])
-        theirs = copy.deepcopy(reference).float()(*on_host)
-        for y, peer, truth in zip(*map(present, (module(*inputs), theirs, exact)), strict=True):
-            assert (y.cpu() - truth).abs().mean() <= 2 * (peer - truth).abs().mean()
+        momenta, *others = [x if x is None else x.double() for x in on_host]
+        exact = present(reference(momenta, *others))
+        nudged = [present(reference(momenta * (1 + 2**-24 * normal(i, momenta.shape)), *others)) for i in range(4)]
+        ours, theirs = present(module(*inputs)), present(copy.deepcopy(reference).float()(*on_host))
+    for truth, y, peer, *moved in zip(exact, ours, theirs, *nudged, strict=True):
+        sensitivity = sum(row_errors(z, truth) for z in moved) + 2**-24 * truth.abs().mean()
+        weights = 1 / sensitivity.clamp(min=max(sensitivity.median().item(), 1e-30))
+        assert weights @ row_errors(y, truth) <= 2 * weights @ row_errors(peer, truth)
