@@ -111,8 +111,13 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
+@constant_when_compiled  # The compiler of torch 2.10 cannot trace the question.
+def _has_autocast(device: str) -> bool:
+    return torch.amp.is_autocast_available(device)
+
+
 def is_autocast(device: str) -> bool:
-    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return _has_autocast(device) and torch.is_autocast_enabled(device)
 
 
 def hooks_saved_tensors() -> bool:

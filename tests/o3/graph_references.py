@@ -97,7 +97,7 @@ def symmetric_paths(irreps, target, order):
         for term in others:
             last, selector = irreps[term].ir, selectors[term]
             chains = [
-                (ir, torch.einsum("i...,ijk,jn->k...n", x, wigner_3j(left.l, last.l, ir.l, torch.float64), selector))
+                (ir, torch.einsum("i...,ijk,jn->k...n", x, wigner_3j(left.l, last.l, ir.l, dtype=x.dtype), selector))
                 for left, x in chains
                 for ir in left * last
             ]

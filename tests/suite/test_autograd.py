@@ -99,7 +99,8 @@ def kernels(backend):
 @every_pointwise_case
 def test_only_inputs_and_parameters_are_saved(case, kernels):
     module, inputs = build(case, kernels), sample(case, kernels)
-    saved = present(module(*inputs))[0].grad_fn.saved_tensors
+    y = present(module(*inputs))[0]
+    saved = y.grad_fn.saved_tensors
     assert {x.data_ptr() for x in saved} <= {x.data_ptr() for x in present([inputs, module.state_dict()])}
 
 
