@@ -1,33 +1,61 @@
 # Every target sets up the virtual environment that it needs.
 PYTHON ?= python3
+# The oldest Python that the package claims. The variable lets pyenv find it, and does nothing otherwise.
+OLDEST_PYTHON ?= PYENV_VERSION=3.10 python3.10
 BIN := .venv/bin
 
-.PHONY: demo test test-exhaustive test-hosts test-install lint bench
+# Tests run in this many processes, whose idle threads must not spin.
+JOBS ?= 2
+PYTEST := -m pytest -q -n $(JOBS) --dist worksteal
+test: export OMP_WAIT_POLICY := PASSIVE
+test-%: export OMP_WAIT_POLICY := PASSIVE
+# Where a target runs a sample, another seed draws another one.
+SEED ?= 0
+# `make test-exhaustive SAMPLE=8` runs one test in eight.
+SAMPLE ?= 1
+# What other versions of the dependencies run. The triton back end is written for one Triton, and is left out.
+SHORT_SUITE := tests/backends tests/hosts/test_e3nn.py tests/migrations tests/pipeline tests/runtime tests/suite \
+	tests/tracing --backends torch,cpu --ignore-glob '*triton*' --ignore-glob '*emulator*' --sample 12 --seed $(SEED)
+
+.PHONY: demo test test-exhaustive test-hosts test-install test-versions test-arm lint bench environments
 
 demo: .venv/demo.ready
 	$(BIN)/python examples/hamiltonian.py
 	$(BIN)/python examples/top_tagger.py
 
 test: .venv/dev.ready
-	$(BIN)/pytest -q
+	$(BIN)/python $(PYTEST)
 
 test-exhaustive: .venv/dev.ready
-	$(BIN)/pytest -q --exhaustive -m exhaustive
+	$(BIN)/python $(PYTEST) --exhaustive -m exhaustive --sample $(SAMPLE) --seed $(SEED)
 
 test-hosts: .venv-hosts/ready .venv-e3nn04/ready
-	.venv-hosts/bin/pytest -q tests/hosts/test_models.py tests/hosts/test_trainers.py -k "not mace"
-	.venv-e3nn04/bin/pytest -q tests/hosts tests/o3
+	.venv-hosts/bin/python $(PYTEST) tests/hosts/test_models.py tests/hosts/test_trainers.py -k "not mace"
+	.venv-e3nn04/bin/python $(PYTEST) tests/hosts tests/o3
 
 test-install: .venv/dev.ready
 	.ci/install $(BIN)/python
+
+test-versions: .venv-oldest/ready .venv-newest/ready
+	.venv-oldest/bin/python $(PYTEST) tests/pipeline/test_cli.py
+	.venv-oldest/bin/python $(PYTEST) $(SHORT_SUITE)
+	.venv-newest/bin/python $(PYTEST) $(SHORT_SUITE)
+
+# Emulation is slow, so this is not part of .ci/run.
+test-arm: .venv-arm/python
+	$< $(PYTEST) tests/backends/test_cpu.py tests/suite/test_oracle.py --backends cpu --sample 8 --seed $(SEED)
 
 lint: .venv/dev.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
+	! grep -rnE '^\s*from equifuse.* import .*\b_[A-Za-z]' src  # No module imports another's private names.
 
 bench: .venv/dev.ready
 	$(BIN)/python -m benchmarks headline
+
+environments: .venv/dev.ready .venv-hosts/ready .venv-e3nn04/ready .venv-oldest/ready .venv-newest/ready
 
 .venv/demo.ready: pyproject.toml requirements/demo.txt
 	$(PYTHON) -m venv .venv
@@ -45,5 +73,19 @@ bench: .venv/dev.ready
 .venv-e3nn04/ready: requirements/e3nn-0.4.txt pyproject.toml
 .venv-hosts/ready .venv-e3nn04/ready:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q -e . pytest $(shell grep '^torch' requirements/demo.txt) -r $(filter %.txt,$^)
+	$(@D)/bin/pip install -q -e . pytest pytest-xdist $(shell grep '^torch' requirements/demo.txt) -r $(filter %.txt,$^)
 	touch $@
+
+# Every dependency at the minimum that pyproject.toml states. PyPI's torch is a CUDA build of several GB.
+.venv-oldest/ready: requirements/versions.txt pyproject.toml
+	$(OLDEST_PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q --no-compile -e . -r $< $$(sed -n '/^dependencies/,/^]/s/.*"\(.*\)>=\(.*\)".*/\1==\2/p' pyproject.toml)
+	touch $@
+
+.venv-newest/ready: requirements/versions.txt pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q --no-compile --upgrade --upgrade-strategy eager -e . -r $<
+	touch $@
+
+.venv-arm/python: .ci/arm requirements/versions.txt pyproject.toml
+	PYTHON=$(PYTHON) .ci/arm $(@D)

@@ -5,6 +5,7 @@ On CPU tensors, ``triton`` runs in Triton's interpreter, or with ``--emulate``, 
 """
 
 import os
+import random
 import shutil
 import tempfile
 import zlib
@@ -23,6 +24,8 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="the device of the shared suite's tensors")
     parser.addoption("--emulate", action="store_true", help="compile triton's kernels, and emulate them on the CPU")
     parser.addoption("--exhaustive", action="store_true", help="run the costly checks on every layer, not on a sample")
+    parser.addoption("--sample", type=int, default=1, metavar="N", help="run one test in N")
+    parser.addoption("--seed", type=int, default=0, help="of the sample")
     parser.addoption("--share", metavar="I/N", help="run share I of N, from 0, of the tests that follow --device")
 
 
@@ -50,10 +53,16 @@ def pytest_collection_modifyitems(config, items):
             if _parameter(item, "backend") == "triton" and zlib.crc32(item.name.encode()) % 24:
                 item.add_marker("exhaustive")
     kept = [item for item in items if config.getoption("exhaustive") or not item.get_closest_marker("exhaustive")]
+    kept = [item for item in kept if _draw(item, config.getoption("seed")) * config.getoption("sample") < 1]
     if config.getoption("share"):
         kept = _share(kept, *map(int, config.getoption("share").split("/")))
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
     items[:] = kept
+
+
+def _draw(item, seed):
+    """A number in [0, 1) that other tests do not change."""
+    return random.Random(f"{seed} {item.nodeid}").random()
 
 
 def _parameter(item, name):
