@@ -82,7 +82,7 @@ def is_broadcast(strip: Strip) -> bool:
 def is_in_tensor(strip: Strip) -> bool:
     """Whether the strip is used where it lies. Rows of one number are gathered into the lanes first."""
     if isinstance(strip.op, Shared):
-        return strip.op.vector.strides == (1,) or (strip.copies == 1 and not strip.op.vector.choice)
+        return not strip.op.vector.choice if strip.copies == 1 else strip.op.vector.strides == (1,)
     return isinstance(strip.op, Column) and strip.op.step == 1 and strip.copies > 1
 
 
