@@ -107,7 +107,7 @@ def converted(host: Any) -> type[Adapter] | None:
 
 @cache
 def _mixed(adapter: Any, host: Any) -> type[Adapter]:
-    kind = type(host.__name__, (adapter, host), {"__module__": adapter.__module__, HOST: host})
+    kind = type(host.__name__, (adapter, host), {"__module__": host.__module__, HOST: host})
     RULES[kind] = _as_child
     return kind
 
