@@ -12,6 +12,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 
+import numpy as np
+from numpy.typing import NDArray
+
 from equifuse.program import ops
 from equifuse.program.ops import Map, Put, Shared, Take
 from equifuse.program.program import Program, Rows, in_order
@@ -86,6 +89,12 @@ class Lowered:
 
 Term = tuple[float, tuple[Strip, ...]]  # A coefficient times a product of strips.
 _ZERO: Term = (0.0, ())
+
+
+def elements(view: View) -> NDArray[np.int64]:
+    """Where each element of a view lies in its tensor."""
+    axes = np.ix_(*(np.arange(length) * stride for length, stride in zip(view.shape, view.strides, strict=True)))
+    return np.asarray(sum(axes, view.offset))
 
 
 def lower(program: Program) -> Lowered:

@@ -35,7 +35,7 @@ class Bundle:
     varies: bool
     interleaved: bool = False  # Whether its strips lie innermost in memory.
     repeats: tuple[Bundle, Grid] | None = None  # If it repeats the copies of another.
-    factors: tuple[Bundle, Bundle] | None = None  # If it is one that repeats copies, times one of a single strip.
+    factors: tuple[Bundle, Bundle] | None = None  # If it is the product of a repeating bundle and a single strip.
     serial: int = field(default_factory=count().__next__)
 
     def derived(self, node: Operand, dim: int | None = None, copies: int | None = None) -> Bundle:
@@ -52,9 +52,8 @@ class Bundle:
         return self.derived(take(self.node, 0, self.dim, strips), len(strips))
 
     def repeated(self, pattern: Grid) -> Bundle:
-        return Bundle(
-            repeat(self.node, 2, pattern), self.dim, self.copies * pattern.times, self.varies, repeats=(self, pattern)
-        )
+        node = repeat(self.node, 2, pattern)
+        return Bundle(node, self.dim, self.copies * pattern.times, self.varies, repeats=(self, pattern))
 
     def with_rows(self, varies: bool = True) -> Operand:
         """Its tensor, with as many rows as a bundle that varies, or does not."""
@@ -97,7 +96,7 @@ def alike(strips: Sequence[Strip], places: Mapping[Strip, Place]) -> Iterator[li
     while freed or ready:
         for x in freed:
             ready[_kind(x, places)].append(x)
-        # Only mixes may have operands from different bundles, so they wait for each other: the most wait longest.
+        # Only mixes may have operands from different bundles, so they wait for each other, large groups longest.
         group = ready.pop(min(ready, key=lambda kind: isinstance(ready[kind][0].op, Mixes) * len(ready[kind])))
         yield sorted(group, key=lambda x: _rank(x, places))
         freed = []

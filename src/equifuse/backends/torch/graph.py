@@ -94,6 +94,7 @@ class Schedule:
         return [slots[i] for i in self.outputs]
 
     def _slot(self, x: Any) -> int:
+        """Each Python value gets a slot of its own, since 1 and 1.0 are equal keys."""
         if not isinstance(x, Operand) or x not in self.slots:
             self.slots[x] = len(self.blank)
             self.blank.append(None if isinstance(x, Node) else x)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from equifuse.backends.strips import elements
 from equifuse.backends.torch.graph import Constant, Node, Operand
 from equifuse.program.ops import Positions, progression
 from equifuse.program.view import View
@@ -91,7 +92,7 @@ def strided(x: Operand, size: int, view: View) -> Node:
         if offset - start + extent > stride:
             start = min(offset, length - count * stride)
         if start < 0 or offset - start + extent > stride:
-            return reshaped(take(reshaped(x, (size,)), 0, size, elements(view)), view.shape)
+            return reshaped(take(reshaped(x, (size,)), 0, size, positions_of(view)), view.shape)
         outer = (*outer, count)
         part = reshaped(window(part, depth, length, start, start + count * stride), (*outer, stride))
         offset, length = offset - start, stride
@@ -107,12 +108,8 @@ def reshaped(x: Operand, shape: tuple[int, ...]) -> Node:
     return Node(torch.reshape, x.operands[0] if isinstance(x, Node) and x.function is torch.reshape else x, shape)
 
 
-def elements(view: View) -> Positions:
-    """Where each element of a view lies in its tensor."""
-    places = [view.offset]
-    for count, stride in zip(view.shape, view.strides, strict=True):
-        places = [place + i * stride for place in places for i in range(count)]
-    return tuple(places)
+def positions_of(view: View) -> Positions:
+    return tuple(elements(view).ravel().tolist())
 
 
 def _without_repeats(targets: Positions, x: Operand, axis: int) -> tuple[Positions, Operand]:

@@ -12,7 +12,7 @@ from equifuse.backends.strips import Accumulation, Strip
 from equifuse.backends.torch import rows
 from equifuse.backends.torch.bundles import LEADING, Place, gather
 from equifuse.backends.torch.graph import ZERO, Node, Operand
-from equifuse.backends.torch.indexing import elements, put, reshaped
+from equifuse.backends.torch.indexing import positions_of, put, reshaped
 from equifuse.backends.torch.tables import combine
 from equifuse.program.program import Argument
 
@@ -45,7 +45,7 @@ def shared(y: Argument, accumulations: Sequence[Accumulation], places: Mapping[S
         coefficients, *factors = zip(*each.terms, strict=True)
         a, b = (gather([places[x] for x in strips]).with_rows() for strips in factors)
         terms = combine([(coefficients, Node(torch.bmm, Node(torch.transpose, a, 1, 2), b))])
-        parts.append((elements(each.matrix), reshaped(Node(torch.sum, terms, 0), (-1,))))
+        parts.append((positions_of(each.matrix), reshaped(Node(torch.sum, terms, 0), (-1,))))
     return Node(rows.packed, reshaped(put(parts, 0, y.size), y.shape)) if parts else Node(_zeros, (), y.shape, ZERO)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -45,10 +44,9 @@ def project(entries: Entries, x: Bundle, dim: int) -> Scaled:
         return coefficients, x.select(sources).node
     if dim == 1 and len(set(coefficients)) == 1:
         return coefficients[:1], put([(targets, x.select(sources).node)], 0, dim)
-    if dim * x.dim <= _DENSE:
-        first, last = min(sources), max(sources)
-        part = x.select(tuple(range(first, last + 1)))
-        return (1.0,), by_matrix([(k, i - first, c) for k, i, c in entries], part, dim)
+    if dim * len(set(sources)) <= _DENSE:
+        used = {i: number for number, i in enumerate(sorted(set(sources)))}
+        return (1.0,), by_matrix([(k, used[i], c) for k, i, c in entries], x.select(tuple(used)), dim)
     return (1.0,), put([(targets, combine([(coefficients, x.select(sources).node)]))], 0, dim)
 
 
@@ -61,13 +59,13 @@ def product(table: Table, a: Bundle, b: Bundle, dim: int) -> Scaled:
     """``y[k] = Σ c a[i] b[j]`` over the entries ``(k, i, j, c)``."""
     pairs = sorted({(i, j) for _, i, j, _ in table})
     left, right = (tuple(sorted(set(side))) for side in zip(*pairs, strict=True))
-    if len(pairs) > max(len(left), len(right), dim):
+    if len(pairs) > max(len(left), len(right), dim):  # More than a scaling, a diagonal or a dot product needs.
         compact = tuple((k, left.index(i), right.index(j), c) for k, i, j, c in table)
         if _repeats(a).crosses(_repeats(b)):
             return (1.0,), _with_each(compact, a.select(left), b.select(right), dim)
         if 2 * len(pairs) >= len(left) * len(right) > dim:
             return (1.0,), _all_pairs(compact, a.select(left), b.select(right), dim)
-    if len(table) == dim:
+    if len(table) == dim:  # Each result is one pair, so pairs are formed in the order of the results.
         pairs = [(i, j) for _, i, j, _ in sorted(table)]
     # A lone strip broadcasts.
     x = a.select(tuple(i for i, _ in pairs) if left[1:] else left)
@@ -99,7 +97,7 @@ def as_scaling(table: Table, a: Bundle, b: Bundle, dim: int) -> tuple[Bundle, Bu
 def _scaled(x: Bundle, c: float) -> Bundle:
     if x.repeats is not None:
         return _scaled(x.repeats[0], c).repeated(x.repeats[1])
-    return replace(x, node=combine([((c,), x.node)]), factors=None)
+    return x.derived(combine([((c,), x.node)]))
 
 
 def _repeats(x: Bundle) -> Grid:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike
 
+from equifuse.backends.strips import elements
 from equifuse.backends.triton import tuning
 from equifuse.backends.triton.plan import Pack
-from equifuse.backends.triton.tables import Table, elements, padded
+from equifuse.backends.triton.tables import Table, padded
 from equifuse.backends.triton.tasks import Lines
 from equifuse.program.view import View
 

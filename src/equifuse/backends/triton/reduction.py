@@ -6,9 +6,10 @@ from collections import defaultdict
 
 import numpy as np
 
+from equifuse.backends.strips import elements
 from equifuse.backends.triton import tuning
 from equifuse.backends.triton.plan import Reduce
-from equifuse.backends.triton.tables import NOTHING, Integers, Table, by_target, elements, round_up
+from equifuse.backends.triton.tables import NOTHING, Integers, Table, by_target, round_up
 from equifuse.program.program import Program
 from equifuse.program.view import View
 

@@ -7,8 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from equifuse.program.view import View
-
 Integers = NDArray[np.int64]
 
 NOTHING: Integers = np.zeros(0, np.int64)
@@ -31,12 +29,6 @@ class Table:
 
     def array(self) -> NDArray[Any]:
         return np.concatenate(self.parts)
-
-
-def elements(view: View) -> Integers:
-    """Where each element of a view lies in its tensor."""
-    axes = np.ix_(*(np.arange(count) * stride for count, stride in zip(view.shape, view.strides, strict=True)))
-    return np.asarray(sum(axes, view.offset))
 
 
 def round_up(count: int, multiple: int) -> int:
