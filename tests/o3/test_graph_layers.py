@@ -88,7 +88,7 @@ def test_ir_mul_serves_sequences_products_and_graphs():
     ("build", "message"),
     [
         (lambda: o3.SymmetricContraction("2x0e+3x1o", "2x0e", 2), "one multiplicity"),
-        (lambda: o3.SymmetricContraction("2x0e+2x6e", "2x0e", 5), "correlation=5"),
+        (lambda: o3.SymmetricContraction("2x0e+2x6e", "2x0e", 5), "at most 3, but got 5"),
         (lambda: o3.SpeciesLinear("2x0e", "2x0e", 0), "at least 1"),
         (lambda: o3.Convolution("2x0e", "2x1o", "1o", [4]), "one copy in each term"),
         (lambda: o3.Convolution("2x0e", "1o", "1o", 4), "widths"),

@@ -23,9 +23,6 @@ from equifuse.tracing.tracer import parameter
 # Each row's species, or its fraction of every species, or None where there is only one.
 Composition = Kinds | Scalars | None
 
-# The table of a path has Π (2l + 1) entries, and these are built densely.
-_LARGEST_TABLE = 7**6
-
 
 def contract(x: Features, ir: Irrep, polynomials: Sequence[Polynomial], weight: View, species: Composition) -> Features:
     """``y[u] = Σ_p weight[species, p, u] path_p(x[u])``, for paths to ``ir`` that the polynomials span.
@@ -76,11 +73,9 @@ class SymmetricContraction(Block):
             )
         self.irreps_in, self.irreps_out = irreps_in, irreps_out
         self.correlation = check_count("correlation", correlation)
-        dim = max((ir.dim for _, ir in irreps_in), default=1)
-        if correlation > 6 or dim**correlation > _LARGEST_TABLE:
+        if correlation > (most := _most_factors([ir.dim for _, ir in irreps_in])):
             raise ValueError(
-                f"A contraction needs a correlation of at most 6 and (2l + 1)^correlation of at most {_LARGEST_TABLE}, "
-                f"but got {irreps_in} and correlation={correlation}."
+                f"A contraction of {irreps_in} takes a correlation of at most {most}, but got {correlation}."
             )
         self.paths = [len(self._polynomials(ir)) for _, ir in irreps_out]
         self.weight_shape = (count, sum(self.paths), irreps_out[0].mul if irreps_out else 0)
@@ -104,3 +99,8 @@ class SymmetricContraction(Block):
 
     def extra_repr(self) -> str:
         return f"{self.irreps_in} -> {self.irreps_out} | correlation {self.correlation}"
+
+
+def _most_factors(dims: Sequence[int]) -> int:
+    """Past this, the dense table of one path or the number of monomials would take minutes and gigabytes."""
+    return max(n for n in range(7) if max(dims, default=1) ** n <= 7**5 and sum(dims) ** n <= 2**20)
