@@ -154,14 +154,31 @@ def test_a_checkpoints_own_paths_count():
     assert "EquivariantProductBasisBlock" in fused(ours, graph)
 
 
+def test_the_blocks_compile_into_one_graph():
+    _, model, _ = twins("density")
+    block = model.interactions[1]
+    node_attrs, x, harmonics, _, edge_index, lengths = block.example(torch.randn)
+
+    def layer(x, lengths):
+        radial, _ = model.radial_embedding(lengths.abs(), node_attrs, edge_index, model.atomic_numbers)
+        return model.products[1](*block(node_attrs, x, harmonics, radial, edge_index), node_attrs)
+
+    assert_close([torch.compile(layer, backend="eager", fullgraph=True)(x, lengths)], [layer(x, lengths)], 1e-12)
+
+
+def doubled(module, inputs, result):
+    return 2 * result
+
+
 def test_changed_settings_and_hooks_count():
     stock, ours, _ = twins("density")
     graph = batch(stock)
     changes = [
         lambda model: model.radial_embedding.cutoff_fn.p.data.fill_(3),
         lambda model: model.radial_embedding.cutoff_fn.r_max.data.fill_(3.0),
-        lambda model: model.interactions[1].conv_tp_weights.register_forward_hook(lambda *call: 2 * call[2]),
-        lambda model: model.products[0].linear.register_forward_hook(lambda *call: 2 * call[2]),
+        lambda model: model.interactions[1].conv_tp_weights.register_forward_hook(doubled),
+        lambda model: model.products[0].linear.register_forward_hook(doubled),
+        lambda model: model.products[0].symmetric_contractions.contractions[1].register_forward_hook(doubled),
     ]
     energies = [ours(dict(graph))["energy"]]
     for change in changes:

@@ -125,8 +125,10 @@ def test_opcheck(case, kernels):
 
     with Recorder():
         module(*inputs)
-    ((key, name, tensors),) = (args for operator, args in calls if operator.namespace == "equifuse")
-    torch.library.opcheck(torch.ops.equifuse.run.default, (key, name, leaves(tensors)))
+    programs = [args for operator, args in calls if operator.namespace == "equifuse"]
+    assert len(programs) == 1 or (programs and case.is_graph)
+    for key, name, tensors in programs:
+        torch.library.opcheck(torch.ops.equifuse.run.default, (key, name, leaves(tensors)))
 
 
 @every_case

@@ -67,19 +67,14 @@ def test_forked_workers_use_old_kernels_and_build_new_ones(case, on_host):
 
 @pytest.mark.parametrize(
     "case",
-    [
-        pytest.param(x, id=x.name, marks=[] if x.name == "o3.Linear" else pytest.mark.exhaustive)
-        for x in CASES
-        if not x.is_graph
-    ],
+    [pytest.param(x, id=x.name, marks=[] if x.name == "o3.Linear" else pytest.mark.exhaustive) for x in CASES],
 )
 def test_changing_row_counts_build_nothing_and_leak_nothing(case, on_host):
-    module, inputs = build(case, on_host), sample(case, on_host, (100,))
+    module, batches = build(case, on_host), [sample(case, on_host, (rows,)) for rows in range(101)]
 
     def memory_after(calls, backward_every):
         for call in range(calls):
-            rows = call * 7 % 101
-            outputs = module(*[x if x is None or i in case.shared else x[:rows] for i, x in enumerate(inputs)])
+            outputs = module(*batches[call * 7 % 101])
             if call % backward_every == 0:
                 present(outputs)[0].sum().backward()
         del outputs
@@ -87,10 +82,10 @@ def test_changing_row_counts_build_nothing_and_leak_nothing(case, on_host):
         gc.collect()  # It also empties Python's free lists.
         return tracemalloc.get_traced_memory()[0]
 
-    present(module(*inputs))[0].sum().backward()  # Building kernels is slow while memory is traced.
+    present(module(*batches[-1]))[0].sum().backward()  # Building kernels is slow while memory is traced.
     tracemalloc.start()
     try:
-        before, programs = memory_after(101, 1), set(registry._KEYS)  # Every bounded cache is full by now.
+        before, programs = memory_after(303, 1), set(registry._KEYS)  # Every bounded cache has turned over by now.
         after = memory_after(10_000 if (case.name, on_host.name) == ("o3.Linear", "cpu") else 505, 20)
     finally:
         tracemalloc.stop()

@@ -13,9 +13,10 @@ from equifuse.hosts import Adapter, Equation, adapts, attempt, is_a, known, plai
 from equifuse.hosts.mace.examples import example_graph
 from equifuse.hosts.mace.products import by_channel
 from equifuse.o3.features import Features, Layout
+from equifuse.o3.radial import radial_network
 from equifuse.o3.species import species_linear
 from equifuse.tracing.features import ScalarLayout, Scalars
-from equifuse.tracing.indices import EdgeIndex, Edges, Kinds, Species, stored
+from equifuse.tracing.indices import EdgeIndex, Edges, Kinds, Species
 from equifuse.tracing.tracer import parameter, trace
 
 _PRODUCT = "e3nn.o3.FullyConnectedTensorProduct"
@@ -108,12 +109,8 @@ def _neighbour_density(block: Any, graph: Graph) -> Scalars:
 
 
 def _network(block: Any, name: str, x: Scalars) -> Scalars:
-    """A radial network. Its last hidden layer is stored, so that the narrow layers are a program of their own."""
     network = plain(block, name, "e3nn.nn.FullyConnectedNet", _RADIAL_MLP)
-    *hidden, last = plain(network, "net", "torch.nn.Sequential") if is_a(network, _RADIAL_MLP) else network
-    for layer in hidden:
-        x = trace(layer, x)
-    return trace(last, stored(x))
+    return radial_network(plain(network, "net", "torch.nn.Sequential") if is_a(network, _RADIAL_MLP) else network, x)
 
 
 def _with_ends(graph: Graph, source: Scalars, target: Scalars) -> Graph:

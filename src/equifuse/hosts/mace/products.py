@@ -15,7 +15,7 @@ from equifuse.hosts.buffers import read, required, unchanged
 from equifuse.hosts.mace.examples import example_graph
 from equifuse.o3.contraction import Composition, contract
 from equifuse.o3.features import Features, Layout
-from equifuse.o3.irreps import EVEN, Irreps
+from equifuse.o3.irreps import Irreps
 from equifuse.o3.polynomials import Polynomial, spanning
 from equifuse.tracing import features as tracing
 from equifuse.tracing.features import ScalarLayout, Scalars
@@ -48,7 +48,7 @@ def product_basis(block: Any, x: Features, skip: Features | None, species: Compo
 
 
 def _channels(module: Any) -> int:
-    return module.irreps_in.count(EVEN)
+    return module.contractions[0].weights_max.shape[2]
 
 
 def _species(module: Any) -> int:
