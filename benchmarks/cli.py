@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from benchmarks import cases, headline, scaling, startup, sweep, ways
+import equifuse
+from benchmarks import cases, headline, scaling, startup, sweep, transforms, ways
 from benchmarks.contest import Settings
 from benchmarks.modes import MODES
 from benchmarks.report import BUILD, DOCS, Report
@@ -63,6 +64,11 @@ def _scaling(args: argparse.Namespace, settings: Settings, report: Report) -> bo
     return scaling.run(args.parts or scaling.PARTS, args.cases, args.rows, settings, report)
 
 
+def _transforms(args: argparse.Namespace, settings: Settings, report: Report) -> bool:
+    with equifuse.backend(settings.backend):
+        return transforms.run(args.cases or transforms.CASES, args.rows or 4096, settings, report)
+
+
 def _positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"expected a positive whole number, but got {text!r}")
@@ -75,7 +81,8 @@ def _parser() -> argparse.ArgumentParser:
     sizes = list(dict.fromkeys([*cases.LAYOUTS, *cases.CHANNELS]))
     many: dict[str, Any] = {"nargs": "+", "default": ()}
     on = {}
-    for module, run in ((headline, _headline), (startup, _startup), (sweep, _sweep), (scaling, _scaling)):
+    runs = {headline: _headline, startup: _startup, sweep: _sweep, scaling: _scaling, transforms: _transforms}
+    for module, run in runs.items():
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(run=run)

@@ -50,6 +50,8 @@ _no_transforms = _private("torch._C:_DisableFuncTorch", nullcontext)
 _no_modes = _private("torch.utils._python_dispatch:_disable_current_modes", nullcontext)
 _add_batch_axis = _needed("torch:_add_batch_dim")
 _remove_batch_axis = _needed("torch:_remove_batch_dim")
+_is_jit_tracing = _private("torch._C:_is_tracing", is_tracing)  # The same, in a third of the time.
+_DUALS = vars(forward_ad)
 _compiler = _private("torch._C._dynamo:eval_frame", None)
 
 #: Whether a tensor has the hidden axis of ``is_grads_batched=True``, which is not that of ``torch.vmap``.
@@ -60,6 +62,8 @@ is_wrapped = _needed("torch._C._functorch:is_functorch_wrapped_tensor")
 is_symbolic_zero = _private("torch:Tensor._is_zerotensor", lambda _: False)
 #: Whether the running backward pass needs this node of the graph. Raises for a leaf that ``autograd.grad`` returns.
 will_execute = _private("torch._C:_will_engine_execute_node", lambda _: True)
+#: Tells a tracer a fact about a number that it cannot see.
+promise = _private("torch:_check", lambda _: None)
 
 
 def constant_when_compiled(function: F) -> F:
@@ -81,9 +85,7 @@ def never_a_frame(function: F) -> F:
 
 def is_quiet() -> bool:
     """Whether nothing transforms or records the operations on plain tensors. Not for code that Dynamo traces."""
-    return not (
-        _has_transforms() or getattr(forward_ad, "_current_level", 0) >= 0 or _has_dispatch_mode() or is_tracing()
-    )
+    return not (_has_transforms() or _DUALS.get("_current_level", 0) >= 0 or _has_dispatch_mode() or _is_jit_tracing())
 
 
 def is_plain(tensors: Sequence[Tensor]) -> bool:

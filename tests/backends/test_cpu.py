@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from equifuse.backends.cpu import jit, kernel
-from equifuse.backends.cpu.codegen.driver import Driver
+from equifuse.backends.cpu.codegen.driver import Driver, Frame
 from equifuse.backends.cpu.kernel import Kernel
 from equifuse.backends.cpu.planning.costs import Lanes
 from equifuse.backends.cpu.planning.rows.loops import plan_terms
@@ -207,8 +207,8 @@ def test_64_threads_all_get_work_unless_their_sums_would_outgrow_the_rows():
         compiled = Kernel(backward(dense_program(width, width), [0, 1], [0]), torch.float32, host())
         return compiled.launch(64, torch.Size((rows, width)))
 
-    assert launch(64, 4096).head[2] == launch(1024, 100_000).head[2] == 64
-    assert 4 <= launch(1024, 4096).head[2] < 64
+    assert launch(64, 4096).frame[Frame.PARTS] == launch(1024, 100_000).frame[Frame.PARTS] == 64
+    assert 4 <= launch(1024, 4096).frame[Frame.PARTS] < 64
     assert launch(1024, 4096).workspace_bytes < 64 * 1024 * 1024 * 4 / 2
 
 
@@ -236,23 +236,8 @@ def test_lazily_negated_and_misaligned_tensors():
         torch.testing.assert_close(compiled([x, w])[0], x.clone() @ w)
 
 
-def freed(*shape):
-    x = torch.zeros(shape)
-    x.untyped_storage().resize_(0)
-    return x
-
-
-@pytest.mark.parametrize(
-    "tensors",
-    [
-        lambda: [torch.zeros(5, 3), torch.zeros(4, 2)],
-        lambda: [torch.zeros(5, 4), torch.zeros(2, 4)],
-        lambda: [torch.zeros(5, 4), torch.zeros(4, 2, dtype=torch.float16)],
-        lambda: [torch.zeros(5, 4), torch.zeros(4, 2, device="meta")],
-        lambda: [torch.zeros(5, 4), freed(4, 2)],
-        lambda: [torch.zeros(5, 4)],
-    ],
-)
-def test_no_wrong_tensor_reaches_the_code(tensors):
-    with pytest.raises(ValueError, match=r"kernel expects|no memory"):
-        Kernel(dense_program(4, 2), torch.float32, host())(tensors())
+def test_a_tensor_whose_memory_was_freed_does_not_reach_the_code():
+    x, w = torch.zeros(5, 4), torch.zeros(4, 2)
+    w.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="no memory"):
+        Kernel(dense_program(4, 2), torch.float32, host())([x, w])

@@ -173,26 +173,11 @@ def test_any_strides_and_rows_further_apart_than_32_bits_reach(device):
         torch.testing.assert_close(backend.run(program, [x, w])[0], x.clone() @ w)
 
 
-def freed(x):
-    x.untyped_storage().resize_(0)
-    return x
-
-
-WRONG = {
-    "width": lambda x, w: [x[:, :3], w],
-    "weight": lambda x, w: [x, w.T],
-    "dtype": lambda x, w: [x, w.half()],
-    "device": lambda x, w: [x, w.to("meta")],
-    "integers": lambda x, w: [x.int(), w.int()],
-    "freed": lambda x, w: [x, freed(w)],
-    "count": lambda x, w: [x],
-}
-
-
-@pytest.mark.parametrize("spoil", WRONG.values(), ids=WRONG)
-def test_no_wrong_tensor_reaches_a_kernel(spoil, device):
-    with pytest.raises((ValueError, TypeError), match=r"kernel expects|no memory|takes float16"):
-        backend.run(dense_program(4, 2), spoil(torch.zeros(5, 4, device=device), torch.zeros(4, 2, device=device)))
+def test_a_tensor_whose_memory_was_freed_does_not_reach_a_kernel(device):
+    x, w = torch.zeros(5, 4, device=device), torch.zeros(4, 2, device=device)
+    w.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="no memory"):
+        backend.run(dense_program(4, 2), [x, w])
 
 
 def test_cpu_tensors_need_the_interpreter(monkeypatch, pytestconfig):

@@ -13,8 +13,8 @@ from torch.compiler import is_dynamo_compiling
 from equifuse import modes
 from equifuse.hosts.adapter import ChildError, as_reason, guard_of, trusted_equation
 from equifuse.runtime import checks, choice, graphs
-from equifuse.runtime.binding import FLOATS, describe
-from equifuse.runtime.call import Shapes, derived
+from equifuse.runtime.binding import FLOATS
+from equifuse.runtime.call import Shapes, derived, known_tape
 from equifuse.runtime.play import play
 from equifuse.tracing.guard import memo_of
 from equifuse.tracing.opaque import OpaqueInput
@@ -30,6 +30,34 @@ class Plan(NamedTuple):
     obstacle: str = ""
 
 
+def run(module: Any, stock: Any, *inputs: Any) -> Any:
+    """A call of a converted module. ``stock`` is the host's ``forward``."""
+    result = attempt(module, *inputs)
+    return stock(*inputs) if result is None else result
+
+
+def attempt(module: Any, *inputs: Any) -> Any:
+    """For a ``forward`` that unpacks its arguments: the equation's result, or ``None`` if the host's code must run."""
+    if module.draws and not module.training:  # The host hands its inputs back, where a program would copy them.
+        return None
+    # A host's layer saves copies of its inputs, so that its users may write `h += layer(h)`.
+    if not is_dynamo_compiling() and (tape := _likely_tape(module, inputs)):
+        try:
+            return play(module, tape, inputs, copies=True)
+        except (TypeError, ValueError):
+            if _tape_for(module, inputs):  # Then no tensor is at fault.
+                raise
+            return None
+    tape = _tape_for(module, inputs)
+    return tape and play(module, tape, inputs, copies=True)
+
+
+def runs_kernels(x: Tensor) -> bool:
+    """Where a program would be standard operators, the host's own are as good, unless that is forced."""
+    backend, _ = choice.choose([x])
+    return choice.thread.forced is not None or choice.generates_code(backend)
+
+
 def plan(module: Any, shapes: Shapes) -> Plan:
     """For inputs of these trailing shapes. It is remembered until the module changes."""
     memo = memo_of(module)
@@ -42,6 +70,46 @@ def plan(module: Any, shapes: Shapes) -> Plan:
         new = Plan(obstacle=as_reason(error))
     memo.remember(shapes, guard_of(module), new)
     return new
+
+
+def _likely_tape(module: Any, inputs: Sequence[Any]) -> Tape | None:
+    """An earlier call's tape, for a plain call on the CPU. It refuses every tensor that the host would convert."""
+    first = inputs[0]
+    if type(first) is not Tensor or not first.is_cpu or torch.is_autocast_enabled("cpu") or not modes.is_quiet():
+        return None
+    tape = known_tape(module, inputs)
+    return tape if tape and (len(inputs) == 1 or tape.is_graph or _rows_agree(module, tape, inputs)) else None
+
+
+def _tape_for(module: Any, inputs: Sequence[Any]) -> Tape | None:
+    """The tape that computes this call. There is none where the host would promote, broadcast, cast or raise."""
+    floats = [x for x in inputs if isinstance(x, Tensor) and x.dtype in FLOATS]
+    if not floats or modes.is_autocast(floats[0].device.type):
+        return None
+    # Exporting lgatr's own code would leave fake tensors in its caches, which fused calls have not filled.
+    if not (runs_kernels(floats[0]) or modes.is_exporting()):
+        return None
+    dtype, device = floats[0].dtype, floats[0].device
+    if not all(isinstance(x, OpaqueInput | None) or (_is_dense(x) and x.device == device) for x in inputs):
+        return None
+    shapes = tuple([checks.trailing_shape("", "", rank, x) for rank, x in zip(module.ranks, inputs, strict=True)])
+    tape = derived(_tape_in, module, shapes, dtype, device)
+    if not tape or not _fit(module, tape, inputs, dtype):
+        return None
+    if not is_dynamo_compiling() and modes.is_plain(floats):
+        memo = memo_of(module)
+        memo[()] = [(guard, known.tape) for guard, known in memo[shapes] if known.tape is tape]
+    return tape
+
+
+def _tape_in(module: Any, shapes: Shapes, dtype: torch.dtype, device: torch.device) -> Tape | None:
+    """The plan's tape, if its tensors are as it expects them. A parametrized one does not exist until it is read."""
+    tape, tensors, _ = plan(module, shapes)
+    for table, name, shape in tensors:
+        x = table.get(name)
+        if x is not None and (x.shape != shape or (shape and x.dtype is not dtype) or x.device != device):
+            return None
+    return tape
 
 
 def _record(module: Any, shapes: Shapes) -> Tape:
@@ -64,104 +132,31 @@ def _tensors(module: nn.Module, tape: Tape) -> Iterator[tuple[dict[str, Any], st
             yield holder, source.name, source.shape
 
 
-def _tape_in(module: Any, shapes: Shapes, dtype: torch.dtype, device: torch.device) -> Tape | None:
-    """The plan's tape, if its tensors are as it expects them. A parametrized one does not exist until it is read."""
-    tape, tensors, _ = plan(module, shapes)
-    for table, name, shape in tensors:
-        x = table.get(name)
-        if x is not None and (x.shape != shape or (shape and x.dtype is not dtype) or x.device != device):
-            return None
-    return tape
-
-
-def tape_for(module: Any, inputs: Sequence[Any]) -> Tape | None:
-    """The tape that computes this call. There is none where the host would promote, broadcast, cast or raise."""
-    floats = [x for x in inputs if isinstance(x, Tensor) and x.dtype in FLOATS]
-    if not floats or modes.is_autocast(floats[0].device.type):
-        return None
-    if is_dynamo_compiling():
-        return _decided(module, inputs, floats[0])[1]
-    # A call like the last one gets the same answer, while the module and its tensors are as they were.
-    memo = memo_of(module)
-    if (last := memo.recall("last call", module)) and last.description == _description(inputs, last.plan):
-        return last.plan.tape
-    shapes, tape = _decided(module, inputs, floats[0])
-    if tape and (description := _description(inputs, chosen := plan(module, shapes))):
-        memo["last call"] = [(guard, _Answer(description, chosen)) for guard, known in memo[shapes] if known is chosen]
-    return tape
-
-
-class _Answer(NamedTuple):
-    description: list[Any]
-    plan: Plan
-
-
-def _description(inputs: Sequence[Any], chosen: Plan) -> list[Any] | None:
-    """All that a decision reads besides the module's attributes, or ``None`` if that is more than plain data."""
-    tensors = [*inputs, *[table.get(name) for table, name, _ in chosen.tensors]]
-    described: list[Any] = []
-    for x in tensors:
-        if not isinstance(x, Tensor):
-            described.append(type(x))
-        elif type(x) in modes.PLAIN and not x.is_nested:
-            described.append(describe(x))
-        else:
-            return None
-    return [choice.thread.forced, *described] if modes.is_quiet() else None
-
-
-def _decided(module: Any, inputs: Sequence[Any], first: Tensor) -> tuple[Shapes, Tape | None]:
-    # Exporting lgatr's own code would leave fake tensors in its caches, which fused calls have not filled.
-    if not (runs_kernels(first) or modes.is_exporting()):
-        return (), None
-    dtype, device = first.dtype, first.device
-    if not all(isinstance(x, OpaqueInput | None) or (_is_dense(x) and x.device == device) for x in inputs):
-        return (), None
-    shapes = tuple([checks.trailing_shape("", "", rank, x) for rank, x in zip(module.ranks, inputs, strict=True)])
-    tape = derived(_tape_in, module, shapes, dtype, device)
-    return shapes, tape if tape and _fit(module, tape, inputs, dtype) else None
-
-
 def _fit(module: Any, tape: Tape, inputs: Sequence[Any], dtype: torch.dtype) -> bool:
     if not checks.all_fit(tape.inputs, inputs):
         return False
-    given = [(e, x) for e, x in zip(tape.inputs, inputs, strict=True) if e is not None and not e.is_opaque]
-    if any(e.into is None and x.dtype is not dtype for e, x in given):
-        return False
-    if tape.is_graph:
-        try:
-            graphs.check(tape, list(inputs))
-        except (TypeError, ValueError):
+    for expected, x in zip(tape.inputs, inputs, strict=True):
+        if isinstance(x, Tensor) and expected and expected.into is None and x.dtype is not dtype:
             return False
+    if not tape.is_graph:
+        return _rows_agree(module, tape, inputs)
+    try:
+        graphs.check(tape, list(inputs))
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _rows_agree(module: Any, tape: Tape, inputs: Sequence[Any]) -> bool:
+    rows = []
+    for position, expected in enumerate(tape.inputs):
+        if expected and expected.per_row:
+            rows.append(tuple(inputs[position].shape)[: -len(expected.shape)])
+    if rows[1:] == rows[:-1]:
         return True
-    rows = [tuple(x.shape)[: -len(e.shape)] for e, x in given if e.per_row]
-    return rows[1:] == rows[:-1] or (module.broadcasts and _broadcast(rows))
-
-
-def runs_kernels(x: Tensor) -> bool:
-    """Where a program would be standard operators, the host's own are as good, unless that is forced."""
-    backend, _ = choice.choose([x])
-    return choice.thread.forced is not None or choice.generates_code(backend)
-
-
-def _broadcast(shapes: Sequence[tuple[int, ...]]) -> bool:
-    axes = zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
-    return all(n == 1 or n == max(axis) for axis in axes for n in axis)
+    axes = zip_longest(*(shape[::-1] for shape in rows), fillvalue=1)
+    return module.broadcasts and all(n == 1 or n == max(axis) for axis in axes for n in axis)
 
 
 def _is_dense(x: Any) -> bool:
     return isinstance(x, Tensor) and x.layout is torch.strided and not x.is_nested
-
-
-def run(module: Any, stock: Any, *inputs: Any) -> Any:
-    """A call of a converted module. ``stock`` is the host's ``forward``."""
-    if module.draws and not module.training:  # The host hands its inputs back, where a program would copy them.
-        return stock(*inputs)
-    tape = tape_for(module, inputs)
-    # A host's layer saves copies of its inputs, so that its users may write `h += layer(h)`.
-    return play(module, tape, inputs, copies=True) if tape else stock(*inputs)
-
-
-def attempt(module: Any, *inputs: Any) -> Any:
-    """For a ``forward`` that unpacks its arguments: the equation's result, or ``None`` if the host's code must run."""
-    return run(module, lambda *_: None, *inputs)

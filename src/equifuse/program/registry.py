@@ -24,8 +24,9 @@ class Key(str):
     program: Program
     derivatives: dict[tuple[Flags | None, Flags], Derivative | None]
     saved: dict[Flags, tuple[int, ...]]
-    kernels: dict[Any, Any]  # These two are filled by the runtime.
+    kernels: dict[Any, Any]  # From here on, the runtime's.
     bindings: dict[Any, Any]
+    latest: tuple[Any, Any] = None, None
 
 
 class Derivative(NamedTuple):
@@ -96,7 +97,7 @@ def forward(key: Key, given: Flags) -> Derivative:
 
 def saved(key: Key, wanted: Flags) -> tuple[int, ...]:
     """The arguments that a backward pass may take, if it wants some of these gradients."""
-    if wanted not in key.saved:
+    if (positions := key.saved.get(wanted)) is None:
         program = key.program
         fullest = backward(key, wanted, (True,) * len(program.outputs))
         taken = {i for i in fullest.taken if i < len(wanted)} if fullest else set()
@@ -104,8 +105,8 @@ def saved(key: Key, wanted: Flags) -> tuple[int, ...]:
         taken |= {*program.indices, *program.counters.values()}
         if any(isinstance(output, Total) for output in program.outputs):
             taken.add(program.first_row_argument)
-        key.saved[wanted] = tuple(sorted(taken))
-    return key.saved[wanted]
+        positions = key.saved[wanted] = tuple(sorted(taken))
+    return positions
 
 
 def _key(name: str, program: Program) -> Key:

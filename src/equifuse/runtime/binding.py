@@ -21,8 +21,8 @@ FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 _REMEMBERED = 64  # Bindings of one program. Each row count has its own, and checking again takes microseconds.
 
-#: All that the checks read of a tensor.
-describe = attrgetter("__class__", "shape", "dtype", "device", "layout")
+#: What the checks read of a dense tensor. A sparse one that passes for it has no address to give to a kernel.
+describe = attrgetter("__class__", "shape", "dtype", "device")
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,8 +41,12 @@ def bind(key: Key, tensors: Sequence[Any], begun_on: str | None = None) -> Bindi
     description = None
     if modes.is_quiet():
         try:
-            description = (begun_on, choice.thread.forced, *map(describe, tensors))
-            if known := key.bindings.get(description):
+            description = [begun_on, choice.thread.forced, *map(describe, tensors)]
+            latest, known = key.latest
+            if description == latest:  # Twice as quick as hashing.
+                return known
+            if known := key.bindings.get(tuple(description)):
+                key.latest = description, known
                 return known
         except (AttributeError, RuntimeError, TypeError):  # No tensor, or one whose shape is not plain numbers.
             description = None
@@ -54,7 +58,7 @@ def bind(key: Key, tensors: Sequence[Any], begun_on: str | None = None) -> Bindi
     binding = Binding(key, backend, reason, _kernel(key, backend, tensors[0].dtype), choice.generates_code(backend))
     if len(key.bindings) >= _REMEMBERED:
         key.bindings.clear()
-    key.bindings[description] = binding
+    key.bindings[tuple(description)] = binding
     return binding
 
 

@@ -53,23 +53,28 @@ def closed_layout(owner: str, name: str, layout: Layout, shape: tuple[int, ...] 
 
 
 def all_fit(expected: Sequence[Expected | None], inputs: Sequence[Any]) -> bool:
+    """Whether each input is of the kind, and has the trailing shape, that a tape was traced for."""
     if len(expected) != len(inputs):
         return False
-    for position, x in enumerate(inputs):
-        wanted = expected[position]
-        if wanted is None:
-            if x is not None:
-                return False
-            continue
-        if wanted.is_opaque:
-            if not isinstance(x, OpaqueInput):
-                return False
-            continue
-        if not isinstance(x, Tensor) or x.layout is not torch.strided or x.is_nested:
-            return False
-        if wanted.into is not None:  # An index, whose shape is checked with the other inputs on its rows.
-            continue
-        if (tuple(x.shape)[-len(wanted.shape) :] if wanted.per_row else x.shape) != wanted.shape:
+    position = 0  # Every call passes here, and `zip` would take a fifth longer.
+    for wanted in expected:
+        x = inputs[position]
+        position += 1  # noqa: SIM113
+        if wanted is None or x is None:
+            fits = wanted is None and x is None
+        elif not isinstance(x, Tensor):
+            fits = wanted.is_opaque and isinstance(x, OpaqueInput)
+        elif x.layout is not torch.strided or x.is_nested or wanted.is_opaque:
+            fits = False
+        elif wanted.into is not None:  # An index, whose shape is checked with the other inputs on its rows.
+            fits = True
+        elif not wanted.per_row:
+            fits = x.shape == wanted.shape
+        elif len(wanted.shape) == 1:  # The commonest case, in half the time.
+            fits = x.ndim > 0 and x.shape[-1] == wanted.shape[0]
+        else:
+            fits = tuple(x.shape)[-len(wanted.shape) :] == wanted.shape
+        if not fits:
             return False
     return True
 

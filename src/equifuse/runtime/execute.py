@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from equifuse import modes
 from equifuse.program import registry
@@ -35,7 +36,7 @@ def execute(binding: Binding, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         return _as_operators(binding, tensors)
     if modes.is_traced(tensors):
         return torch.ops.equifuse.run(registry.pin(binding.key), binding.backend, list(tensors))
-    return _Fused.apply(binding, *tensors)
+    return _Transformable.apply(binding, *tensors)
 
 
 def run(key: Key, backend: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -58,7 +59,7 @@ def _as_operators(binding: Binding, tensors: Sequence[Tensor]) -> Sequence[Tenso
     # Two cases need the derived program. Autocast would narrow the products of PyTorch's own backward pass, and
     # `make_fx` would record that pass with detached intermediates, so that forces in its graph could not be trained.
     if (modes.is_recorded() or modes.is_autocast(tensors[0].device.type)) and modes.obstacle(tensors) is None:
-        return _Fused.apply(binding, *tensors)
+        return _Transformable.apply(binding, *tensors)
     return binding.kernel(tensors)
 
 
@@ -66,17 +67,9 @@ class _Fused(torch.autograd.Function):
     """Takes a binding, and then its tensors."""
 
     @staticmethod
-    def forward(binding: Binding, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, binding: Binding, *tensors: Tensor) -> tuple[Tensor, ...]:
+        _save(ctx, binding, tensors)
         return tuple(binding.kernel(tensors))
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.binding = binding = inputs[0]
-        ctx.positions = registry.saved(binding.key, ctx.needs_input_grad[1:])
-        ctx.save_for_backward(*[inputs[1 + position] for position in ctx.positions])
-        ctx.set_materialize_grads(False)
-        if not binding.is_direct:
-            ctx.save_for_forward(*inputs[1:])
 
     @staticmethod
     @modes.never_a_frame
@@ -85,13 +78,26 @@ class _Fused(torch.autograd.Function):
         wanted = _awaited(key.program, ctx.next_functions)
         gradients: list[Tensor | None] = [None] * len(wanted)
         if derivative := registry.backward(key, wanted, tuple([g is not None for g in cotangents])):
-            arguments = gradients.copy()
-            for position, x in zip(ctx.positions, ctx.saved_tensors, strict=True):
-                arguments[position] = x
-            results = _differentiate(ctx.binding, derivative, arguments, cotangents)
-            for position, gradient in zip(derivative.results, results, strict=True):
-                gradients[position] = gradient
+            arguments = ctx.saved_tensors
+            if len(arguments) < len(wanted):
+                saved = dict(zip(ctx.positions, arguments, strict=True))
+                arguments = list(map(saved.get, range(len(wanted))))
+            for i, gradient in enumerate(_differentiate(ctx.binding, derivative, arguments, cotangents)):
+                gradients[derivative.results[i]] = gradient
         return None, *gradients
+
+
+class _Transformable(_Fused):
+    """The same in the form that transforms need, which takes longer to call."""
+
+    @staticmethod
+    def forward(binding: Binding, *tensors: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
+        return tuple(binding.kernel(tensors))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        _save(ctx, inputs[0], inputs[1:])
+        ctx.save_for_forward(*inputs[1:])
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
@@ -109,6 +115,13 @@ class _Fused(torch.autograd.Function):
 _apply_directly = super(torch.autograd.Function, _Fused).apply
 
 
+def _save(ctx: Any, binding: Binding, tensors: Sequence[Tensor]) -> None:
+    ctx.binding = binding
+    ctx.positions = positions = registry.saved(binding.key, ctx.needs_input_grad[1:])
+    ctx.save_for_backward(*(tensors if len(positions) == len(tensors) else [tensors[i] for i in positions]))
+    ctx.set_materialize_grads(False)
+
+
 def _differentiate(
     origin: Binding, derivative: registry.Derivative, arguments: Sequence[Any], seeds: Sequence[Tensor | None]
 ) -> Sequence[Tensor]:
@@ -120,18 +133,23 @@ def _differentiate(
         return _run_hidden_batch(key, origin.backend, tensors)
     binding = _bound(key, origin.backend, tensors)
     if binding.is_direct and not origin.is_direct:  # This unwraps what a transform saved before it ended.
-        return _Fused.apply(binding, *tensors)
+        return _Transformable.apply(binding, *tensors)
     return execute(binding, tensors)
 
 
 def _run_hidden_batch(key: Key, backend: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    if modes.obstacle(tensors) or modes.is_transformed() or not choice.generates_code(backend):
-        return launch(key, choice.FALLBACK, tensors)
-    batched = list(map(modes.has_hidden_axis, tensors))
-    shown = [modes.without_hidden_axis(x) if flag else x for x, flag in zip(tensors, batched, strict=True)]
-    if any(map(modes.has_hidden_axis, shown)):
-        return launch(key, choice.FALLBACK, tensors)
-    return list(map(modes.with_hidden_axis, run_batch(key.program, partial(run, key, backend), shown, batched)))
+    """The hidden axis can be shown to a kernel if it is the only one, and if showing it drops no tangent."""
+    if choice.generates_code(backend) and not modes.obstacle(tensors) and not any(map(_is_transformed, tensors)):
+        batched = list(map(modes.has_hidden_axis, tensors))
+        shown = [modes.without_hidden_axis(x) if flag else x for x, flag in zip(tensors, batched, strict=True)]
+        if not any(map(modes.has_hidden_axis, shown)):
+            outputs = run_batch(key.program, partial(run, key, backend), shown, batched)
+            return list(map(modes.with_hidden_axis, outputs))
+    return launch(key, choice.FALLBACK, tensors)
+
+
+def _is_transformed(x: Tensor) -> bool:
+    return modes.is_wrapped(x) or (not modes.has_hidden_axis(x) and unpack_dual(x).tangent is not None)
 
 
 def _in_memory(seed: Tensor) -> Tensor:
@@ -175,7 +193,7 @@ def _differentiable_operator(keys: Any, name: str, backend: str, tensors: Sequen
         return modes.below_autograd(torch.ops.equifuse.run.default, keys, name, backend, list(tensors))
 
     if torch.is_grad_enabled() and any(map(_requires_grad, tensors)):
-        return list(_Fused.apply(Binding(binding.key, backend, binding.reason, onward, False), *tensors))
+        return list(_Transformable.apply(Binding(binding.key, backend, binding.reason, onward, False), *tensors))
     return onward(tensors)
 
 

@@ -39,7 +39,7 @@ def blame(tape: Tape, inputs: Sequence[Any]) -> None:
     entries: list[tuple[Expected, Tensor]] = [(e, x) for e, x in zip(tape.inputs, inputs, strict=False) if e]
     counts = {e.rows: x.shape[len(e.ends)] for e, x in entries if e.per_row and x.ndim}
     for expected, x in entries:
-        if (into := expected.into) is None or type(x) is not Tensor or x.is_meta:
+        if (into := expected.into) is None or type(x) is not Tensor or x.is_meta or modes.is_wrapped(x):
             continue
         count = into if isinstance(into, int) else counts.get(into)
         if len(wrong := x[x < 0 if count is None else (x < 0) | (x >= count)]):
@@ -59,7 +59,7 @@ def _blank(like: Tensor, index: Tensor, is_target: bool) -> Tensor:
     count: Any = index.shape[0]
     if is_target:
         count = nn.functional.pad(index + 1, (0, 1)).max().item()
-        torch._check(count >= 0)
+        modes.promise(count >= 0)
     return torch.empty((count, 0), dtype=like.dtype if like.is_floating_point() else None, device=like.device)
 
 

@@ -45,15 +45,19 @@ def play(module: nn.Module, tape: Tape, inputs: Sequence[Any], copies: bool = Fa
             graphs.blame(tape, inputs)
         raise
     result = tape.result
-    if isinstance(result, tuple):
-        return tuple([None if slot is None else slots[slot] for slot in result])
-    return None if result is None else slots[result]
+    if type(result) is int:
+        return slots[result]
+    return None if result is None else _picked(slots, result)
+
+
+def _picked(slots: list[Any], chosen: Sequence[int | None]) -> tuple[Any, ...]:
+    return tuple([None if slot is None else slots[slot] for slot in chosen])
 
 
 def _run(
     module: nn.Module, tape: Tape, step: Run, slots: list[Any], computed: Computed, copies: bool
 ) -> Sequence[Tensor]:
-    key, sources = step
+    key, sources = step.program, step.sources
     tensors = _gather(module, sources, slots, computed)
     if is_dynamo_compiling():
         return _record(key, _conformed(tape, step, slots, tensors))
@@ -79,25 +83,26 @@ def _record(name: str, tensors: list[Tensor]) -> Sequence[Tensor]:
     return run_named(name, backend, tensors)
 
 
-def _gather(module: Any, sources: Sequence[int | Parameter], slots: list[Any], computed: Computed) -> list[Any]:
+def _gather(module: Any, sources: Sequence[Any], slots: list[Any], computed: Computed) -> list[Any]:
     tensors = []
     for source in sources:
-        if isinstance(source, int):
+        if type(source) is int:
             tensors.append(slots[source])
             continue
-        path, name, _ = source
         owner = module
-        for child in path:
+        for child in source.path:
             owner = owner._modules[child]
-        tensor = owner._parameters.get(name)
-        if tensor is None:
-            tensor = owner._buffers.get(name)
-        if tensor is None:
-            if (path, name) not in computed:
-                computed[path, name] = getattr(owner, name)
-            tensor = computed[path, name]
-        tensors.append(tensor)
+        tensor = owner._parameters.get(source.name)
+        tensors.append(_attribute(owner, source, computed) if tensor is None else tensor)
     return tensors
+
+
+def _attribute(owner: nn.Module, source: Parameter, computed: Computed) -> Any:
+    if (buffer := owner._buffers.get(source.name)) is not None:
+        return buffer
+    if (place := (source.path, source.name)) not in computed:
+        computed[place] = getattr(owner, source.name)
+    return computed[place]
 
 
 def _checked(tape: Tape, sources: Sequence[int | Parameter], tensors: list[Any]) -> list[Any]:

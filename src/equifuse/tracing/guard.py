@@ -72,8 +72,8 @@ class Guard:
         self.copies = list(map(_snapshot, self.live))
         self.own = _snapshot(vars(root))  # Apart, since a shallow copy of the root shares its memo.
 
-        self.tensors = [table for m in (root, *children) for table in (m._parameters, m._buffers) if table]
-        self.absent = [x is None for table in self.tensors for x in table.values()]
+        self.tensors = [table.values() for m in (root, *children) for table in (m._parameters, m._buffers) if table]
+        self.absent = [x is None for table in self.tensors for x in table]
         self.assumed = list(assumed)
 
     def holds(self, root: nn.Module) -> bool:
@@ -84,7 +84,7 @@ class Guard:
                 and not any(self.empty)
                 and self.kind is type(root)
                 and (not self.kinds or self.kinds == list(map(type, self.modules)))
-                and (not self.absent or self.absent == [x is None for table in self.tensors for x in table.values()])
+                and (not self.absent or self.absent == [x is None for table in self.tensors for x in table])
                 and (not self.assumed or all(condition() for condition in self.assumed))
             )
         except (RuntimeError, ValueError):  # A replaced attribute is an array, whose comparison has no truth value.

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 _READS = {"item", "tolist", "numpy", "equal", "allclose", "__array__", "__bool__", "__float__", "__index__", "__int__"}
 
@@ -37,7 +37,7 @@ class NoValues(TorchFunctionMode):
         function = getattr(func, "__name__", "")
         if _draws(function):
             raise frozen_draw(self.module)
-        names = [self.tensors[id(x)][0] for x in tree_leaves((args, kwargs)) if id(x) in self.tensors]
+        names = [self.tensors[id(x)][0] for x in _leaves((args, kwargs)) if id(x) in self.tensors]
         if names and function in _READS:
             raise TypeError(
                 f"{type(self.module).__name__}.trace reads the value of {names[0]}, which would stay fixed in its "
@@ -46,7 +46,7 @@ class NoValues(TorchFunctionMode):
             )
         result = func(*args, **(kwargs or {}))
         if names:
-            self.tensors.update({id(y): (names[0], y) for y in tree_leaves(result) if isinstance(y, Tensor)})
+            self.tensors.update({id(y): (names[0], y) for y in _leaves(result) if isinstance(y, Tensor)})
         return result
 
 
@@ -62,3 +62,9 @@ def _draws(function: str) -> bool:
     operator: Any = None if function.startswith("__") else getattr(torch.ops.aten, function, None)
     overloads = operator.overloads() if hasattr(operator, "overloads") else ()
     return any(torch.Tag.nondeterministic_seeded in getattr(operator, name).tags for name in overloads)
+
+
+def _leaves(nested: Any) -> list[Any]:
+    found: list[Any] = []
+    map_aggregate(nested, found.append)
+    return found

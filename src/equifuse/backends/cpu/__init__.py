@@ -13,8 +13,9 @@ from functools import cache, partial
 import llvmlite.binding as llvm
 import torch
 
+from equifuse.backends import Kernel
+from equifuse.backends.cpu import kernel
 from equifuse.backends.cpu.attention import MOST_KEYS, attend
-from equifuse.backends.cpu.kernel import Kernel
 from equifuse.backends.cpu.target import host
 from equifuse.backends.groups import Groups
 from equifuse.program.program import Program
@@ -29,7 +30,7 @@ def obstacle(device: str) -> str | None:
 
 def kernel_for(program: Program, dtype: torch.dtype) -> Kernel:
     llvm.check_jit_execution()  # For a process that has given up executable memory since its first call.
-    return Kernel(program, dtype, host())
+    return kernel.Kernel(program, dtype, host()).__call__
 
 
 def attention_for(groups: Groups, scale: float, dtype: torch.dtype) -> Callable[..., list[torch.Tensor]] | None:

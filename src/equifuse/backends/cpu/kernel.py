@@ -1,4 +1,4 @@
-"""A program ready to run: checks the tensors, allocates the outputs and calls the generated code."""
+"""A program ready to run: allocates the outputs and calls the generated code."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ import os
 import struct
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -26,6 +26,7 @@ from equifuse.program.program import Program
 _WORK_PER_THREAD = 12_000  # Vector operations that take about as long as starting a thread on them.
 _TILES_TO_PACK = 6  # With fewer tiles for each thread, repacking the weights does not pay.
 _LAUNCHES = 64  # Row counts remembered. Another one costs a few microseconds.
+_WORKSPACE, _TENSORS = int(Frame.WORKSPACE), int(Frame.TENSORS)  # Quicker to read.
 _SUM_BYTES = 32 << 20  # All threads' private sums may take this much, or as much as the call's tensors.
 
 
@@ -53,21 +54,21 @@ class _Workspace(threading.local):
 _workspace = _Workspace()
 
 
-class _Launch(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class _Launch:
     """All that follows from the numbers of rows and threads."""
 
-    arguments: list[tuple[tuple[int, ...], torch.dtype, int, int]]  # The shape, dtype, rows, and the bytes of one.
-    outputs: list[tuple[tuple[int, ...], int, bool]]  # The shape, the bytes of a row, and if it reuses memory.
-    head: tuple[int, int, int]  # The frame's first words,
-    extras: list[int]  # and its last.
+    rows: list[int]  # Of each argument.
+    outputs: list[tuple[tuple[int, ...], bool]]  # The shape of each, and whether it reuses memory.
+    frame: list[int]  # With no address yet of a tensor or of the workspace.
     pack: Callable[..., bytes]
     workspace_bytes: int
 
 
 class Kernel:
-    """Generated code trusts its pointers, so every tensor is checked here, whatever its caller has checked.
+    """Takes tensors whose shapes, dtypes and device the runtime has checked. The code checks the entries of indices.
 
-    The code itself checks the entries of indices. ``lanes`` forces a planner; by default the cheaper one is taken.
+    ``lanes`` forces a planner; by default the cheaper one is taken.
     """
 
     def __init__(self, program: Program, dtype: torch.dtype, target: Target, lanes: Lanes | None = None) -> None:
@@ -75,43 +76,41 @@ class Kernel:
             raise TypeError(f"The cpu back end computes in float32 or float64, but got {dtype}.")
         self.program, self.dtype, self.tile, self.lanes = program, dtype, Tile(target, dtype.itemsize), lanes
         self.costs = Costs(program, self.tile)
-        self.counters = tuple(program.counters.values())
+        self.first, self.counters = program.first_row_argument, tuple(program.counters.values())
         (self.driver,) = jit.load([Driver()], self.tile)
-        self.enter = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(self.driver.address)
+        self.enter = ctypes.CFUNCTYPE(ctypes.c_int64)(self.driver.address)  # Bytes pass as a pointer, unconverted.
         self.linked: dict[Lanes, list[_Linked]] = {}
         self.launch = lru_cache(_LAUNCHES)(self._launch)
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        program, dtype = self.program, self.dtype
-        if len(tensors) != len(program.arguments):
-            raise ValueError(f"A kernel expects {len(program.arguments)} tensors, but got {len(tensors)}.")
-        counted = [tensors[counter].shape for counter in self.counters] if self.counters else ()
-        launch = self.launch(torch.get_num_threads(), tensors[program.first_row_argument].shape, *counted)
-        words: list[int] = []
-        alive = []
-        for x, (shape, kind, rows, stride) in zip(tensors, launch.arguments):  # noqa: B905  (checked above)
-            if x.shape != shape or x.dtype is not kind or not x.is_cpu:
-                raise ValueError(
-                    f"A kernel expects a {kind} CPU tensor of shape {shape}, but got {x.dtype} on {x.device} of "
-                    f"shape {tuple(x.shape)}. Was it replaced since the forward pass?"
-                )
+        threads, shape = torch.get_num_threads(), tensors[self.first].shape
+        launch = self.launch(threads, shape, *self._counted(tensors)) if self.counters else self.launch(threads, shape)
+        frame, alive, place = launch.frame.copy(), [], _TENSORS
+        for x in tensors:
             if not x.is_contiguous() or x.is_neg():
-                x, stride = _dense_rows(x, rows, stride)
+                x, frame[place + 1] = _dense_rows(x, launch.rows[(place - _TENSORS) // 2], frame[place + 1])
                 alive.append(x)
-            if not (address := x.data_ptr()) and x.numel():
-                raise ValueError(f"A tensor of shape {shape} has no memory. Was its storage freed?")
-            words += (address, stride)
+            frame[place] = address = x.data_ptr()
+            if not address and x.numel():
+                raise ValueError(f"A tensor of shape {tuple(x.shape)} has no memory. Was its storage freed?")
+            place += 2
         results = []
-        for shape, stride, large in launch.outputs:
-            results.append(y := outputs.empty(shape, dtype) if large else tensors[0].new_empty(size=shape))
-            words += (y.data_ptr(), stride)
+        for sizes, is_large in launch.outputs:
+            y = outputs.empty(sizes, self.dtype) if is_large else tensors[0].new_empty(size=sizes)
+            results.append(y)
+            frame[place] = y.data_ptr()
+            place += 2
         if _workspace.size < launch.workspace_bytes:
             _workspace.grow(launch.workspace_bytes)
-        if refusal := self.enter(launch.pack(*launch.head, _workspace.address, *words, *launch.extras)):
+        frame[_WORKSPACE] = _workspace.address
+        if refusal := self.enter(launch.pack(*frame)):
             index = tensors[refusal - 1]
-            bound = Extras(program, ()).bounds([x.shape for x in tensors])[refusal - 1]
+            bound = Extras(self.program, ()).bounds([x.shape for x in tensors])[refusal - 1]
             raise IndexError(f"An index must lie in [0, {bound}), but runs from {index.min()} to {index.max()}.")
         return results
+
+    def _counted(self, tensors: Sequence[Tensor]) -> list[torch.Size]:
+        return [tensors[counter].shape for counter in self.counters]
 
     def _launch(self, threads: int, shape: torch.Size, *counted: torch.Size) -> _Launch:
         program, itemsize = self.program, self.tile.itemsize
@@ -130,16 +129,15 @@ class Kernel:
         linked = packed if tiles >= _TILES_TO_PACK * parts else in_place
         words, size = extras.layout(shapes, rows, parts, itemsize, parts * linked.tables.scratch_bytes)
 
-        arguments = []
+        frame, counts, results = [linked.address, rows, parts, 0], [], []
         for x, expected in zip(program.arguments, shapes, strict=False):
-            kind, count = torch.int64 if x.is_index else self.dtype, math.prod(expected[: len(expected) - len(x.shape)])
-            arguments.append((expected, kind, count, x.size * kind.itemsize))
-        results = [
-            (expected, y.size * itemsize, y.per_row and outputs.is_reused(math.prod(expected) * itemsize))
-            for y, expected in zip(program.results, shapes[len(arguments) :], strict=True)
-        ]
-        pack = struct.Struct(f"{Frame.TENSORS + 2 * len(shapes) + len(words)}q").pack
-        return _Launch(arguments, results, (linked.address, rows, parts), words, pack, size)
+            counts.append(math.prod(expected[: len(expected) - len(x.shape)]))
+            frame += (0, x.size * (torch.int64.itemsize if x.is_index else itemsize))
+        for y, expected in zip(program.results, shapes[len(counts) :], strict=True):
+            results.append((expected, y.per_row and outputs.is_reused(math.prod(expected) * itemsize)))
+            frame += (0, y.size * itemsize)
+        frame += words
+        return _Launch(counts, results, frame, struct.Struct(f"{len(frame)}q").pack, size)
 
     def _linked(self, lanes: Lanes) -> list[_Linked]:
         """Both ways to read the weights at once, so that a later row count need not wait for the compiler."""

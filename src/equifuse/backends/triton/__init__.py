@@ -54,20 +54,16 @@ def kernel_for(program: Program, dtype: torch.dtype) -> Kernel:
 
 
 def run(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The outputs, in the dtype of the tensors. Kernels trust their pointers, so every tensor is checked here."""
-    if len(tensors) != len(program.arguments):
-        raise ValueError(f"A kernel expects {len(program.arguments)} tensors, but got {len(tensors)}.")
+    """The outputs, in the dtype of the tensors, which the runtime has checked."""
     return run_with_indices(_run, program, tensors)
 
 
 def _run(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
     like = tensors[program.first_row_argument]
-    if like.dtype not in _ARITHMETIC:
-        raise TypeError(f"The triton back end takes float16, bfloat16, float32 or float64, but got {like.dtype}.")
     leading = program.leading(like.shape)
     rows = math.prod(leading)
     with _entered(like.device):
-        arguments = [_checked(x, y, leading, like) for x, y in zip(tensors, program.arguments, strict=True)]
+        arguments = [_dense(x, y, rows) for x, y in zip(tensors, program.arguments, strict=True)]
         new = like.new_empty if rows else like.new_zeros
         outputs = [new(y.shape_at(leading)) for y in program.results]
         if rows:
@@ -105,20 +101,14 @@ def _interpreting() -> Iterator[None]:
         yield
 
 
-def _checked(x: Tensor, argument: Argument, leading: tuple[int, ...], like: Tensor) -> Tensor:
+def _dense(x: Tensor, argument: Argument, rows: int) -> Tensor:
     """A contiguous shared tensor, or a per-row one with two axes whose rows are contiguous but any distance apart."""
-    shape = argument.shape_at(leading)
-    if x.shape != shape or x.dtype != like.dtype or x.device != like.device:
-        raise ValueError(
-            f"A kernel expects a {like.dtype} tensor on {like.device} of shape {shape}, but got {x.dtype} on "
-            f"{x.device} of shape {tuple(x.shape)}. Was it replaced since the forward pass?"
-        )
     if x.numel() and not x.untyped_storage().data_ptr():
-        raise ValueError(f"A tensor of shape {shape} has no memory. Was its storage freed?")
+        raise ValueError(f"A tensor of shape {tuple(x.shape)} has no memory. Was its storage freed?")
     x = x.resolve_neg()
     if not argument.per_row:
         return x.contiguous()
-    x = x.reshape(math.prod(leading), argument.size)
+    x = x.reshape(rows, argument.size)
     if x.stride(1) == 1:
         return x
     return x[:1].contiguous().expand_as(x) if x.stride(0) == 0 else x.contiguous()
