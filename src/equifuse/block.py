@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable
 from itertools import combinations
+from types import FunctionType
 from typing import Any
 
 from torch import nn
@@ -23,6 +25,14 @@ class Block(Traceable):
     :func:`equifuse.trace` applies a submodule and :func:`equifuse.parameter` reads a parameter.
     """
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Show ``forward`` with the inputs that ``trace`` names, for ``help`` and for ``torch.export``."""
+        super().__init_subclass__(**options)
+        if "trace" in vars(cls) and getattr(cls.forward, "__code__", None) is Block.forward.__code__:
+            forward: Any = FunctionType(Block.forward.__code__, globals())
+            forward.__signature__ = _signature(cls.trace)
+            cls.forward = forward  # type: ignore[method-assign]
+
     def __init__(self, /, **layouts: Layout) -> None:
         super().__init__()
         for name, layout in layouts.items():
@@ -35,18 +45,20 @@ class Block(Traceable):
             raise TypeError(f"{type(self).__name__} needs an input with rows: call super().__init__(x=layout).")
         for first, second in combinations(layouts.values(), 2):
             first.check_beside(second)
-        if len(layouts) > 1:
-            self._check_order(list(layouts))
+        self._check_names(list(layouts))
         self.layouts = layouts
 
-    def _check_order(self, declared: list[str]) -> None:
+    def _check_names(self, declared: list[str]) -> None:
         """``trace`` gets its inputs by position, so a name in another place would silently get another input."""
         taken = list(inspect.signature(self.trace).parameters)
+        if taken[: len(declared)] == declared:
+            return
         if any(name in declared and name != given for name, given in zip(taken, declared, strict=False)):
             raise TypeError(
                 f"{type(self).__name__} declares its inputs as {', '.join(declared)}, but its trace takes "
                 f"{', '.join(taken)}. List them in the same order."
             )
+        vars(type(self).forward).pop("__signature__", None)  # A call takes the declared names, not those.
 
     def trace(self, *inputs: Any, **named: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must define its equation in a trace method.")
@@ -56,6 +68,15 @@ class Block(Traceable):
         if named or missing < 0:
             return call(self, in_order(type(self).__name__, self.layouts, inputs, named))
         return call(self, inputs + (None,) * missing)
+
+
+def _signature(trace: Callable[..., Any]) -> inspect.Signature:
+    """With no annotations, which speak of symbolic features. The layouts decide which inputs may be left out."""
+    shown = []
+    for position, given in enumerate(inspect.signature(trace).parameters.values()):
+        has_default = position > 1 and given.kind not in (given.VAR_POSITIONAL, given.VAR_KEYWORD)
+        shown.append(inspect.Parameter(given.name, given.kind, default=None if has_default else given.empty))
+    return inspect.Signature(shown)
 
 
 def freeze_empty(module: nn.Module) -> None:

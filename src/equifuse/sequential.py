@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -12,13 +14,16 @@ from torch.compiler import is_dynamo_compiling
 from equifuse.runtime.call import call, derived, known_tape
 from equifuse.runtime.checks import in_order
 from equifuse.runtime.play import play
-from equifuse.tracing.features import Layout
+from equifuse.tracing.features import Layout, SymmetryError
 from equifuse.tracing.guard import Guard, memo_of
-from equifuse.tracing.rules import Equation, Traceable, equation_of, is_fusable
+from equifuse.tracing.rules import Equation, Traceable, equation_of, hook_tables, is_fusable
 from equifuse.tracing.tracer import result_layouts, trace
 
 # The bounds of a fused run and the names of its inputs, or (i, i + 1, None) for a member that is called.
 Span = tuple[int, int, tuple[str, ...] | None]
+
+# A longer run is cut into pieces, which share their kernels if they are alike. Each cut costs one pass over the rows.
+_LONGEST = 8
 
 
 class Sequential(Traceable, nn.Sequential):
@@ -30,7 +35,7 @@ class Sequential(Traceable, nn.Sequential):
     def __init__(self, *members: Any) -> None:
         super().__init__(*members)
         if not is_dynamo_compiling():
-            self._check_neighbours()
+            _check_neighbours(self)
 
     @property
     def irreps_in(self) -> Any:
@@ -71,18 +76,11 @@ class Sequential(Traceable, nn.Sequential):
             inputs, named = result if isinstance(result, tuple) else (result,), {}
         return result
 
+    # `torch.export` matches `dynamic_shapes` to this, so that one input, or a pair, needs no inner tuple.
+    vars(forward)["__signature__"] = inspect.signature(lambda self, input=None, other=None, /, *inputs, **named: None)
+
     def _end(self, index: int) -> Any:
         return self[index] if len(self) else None
-
-    def _check_neighbours(self) -> None:
-        """Trace each run of blocks from its first member of known width, so that a mismatch raises now."""
-        for start, stop, names in _find_spans(self):
-            for first in range(start, stop - 1 if names else start):
-                equation = self.equation(first, stop)
-                layouts = list(equation.layouts.values()) if equation and equation.layouts else []
-                if equation and not any(None in layout.shape for layout in layouts):
-                    result_layouts(self, equation, layouts)
-                    break
 
 
 def _layouts(member: nn.Module) -> dict[str, Layout]:
@@ -100,15 +98,52 @@ def _padded(sequence: Sequential, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
 def _spans(sequence: Sequential) -> Sequence[Span]:
     memo = memo_of(sequence)
     if (spans := memo.recall("spans", sequence)) is None:
-        spans = _find_spans(sequence)
-        memo.remember("spans", Guard(sequence, sequence.modules(), ()), spans)
+        spans = tuple(piece for run in _runs(sequence) for piece in _pieces(sequence, *run))
+        if len(spans) > 1:  # Tracing a lone span checks as much.
+            _check_neighbours(sequence)
+        # The attributes of other members, which may change at every call, decide nothing here.
+        blocks = [member for member in sequence if isinstance(member, Traceable) or _layouts(member)]
+        parts = [part for block in blocks for part in block.modules()]
+        memo.remember("spans", Guard(sequence, parts, list(sequence)), spans)
     return spans
 
 
-def _find_spans(sequence: Sequential) -> tuple[Span, ...]:
-    names = [tuple(_layouts(member)) if is_fusable(member) else () for member in sequence]
-    spans: list[Span] = []
-    for fused, group in groupby(range(len(names)), lambda i: bool(names[i])):
+def _runs(sequence: Sequential) -> Iterator[tuple[int, int, bool]]:
+    """The bounds of each run of blocks that may be fused, and of each run of other members."""
+    are_blocks = [is_fusable(member) and bool(_layouts(member)) for member in sequence]
+    for is_block, group in groupby(range(len(sequence)), are_blocks.__getitem__):
         run = list(group)
-        spans += [(run[0], run[-1] + 1, names[run[0]])] if fused else [(i, i + 1, None) for i in run]
-    return tuple(spans)
+        yield run[0], run[-1] + 1, is_block
+
+
+def _pieces(sequence: Sequential, start: int, stop: int, is_block: bool) -> list[Span]:
+    if not is_block:
+        return [(i, i + 1, None) for i in range(start, stop)]
+    return [(i, min(i + _LONGEST, stop), tuple(_layouts(sequence[i]))) for i in range(start, stop, _LONGEST)]
+
+
+def _check_neighbours(sequence: Sequential) -> None:
+    """Trace each run of blocks from its first member of known width, and on into the members that follow it."""
+    members, runs = list(sequence), list(_runs(sequence))
+    for (start, stop, is_block), (_, end, _) in zip(runs, [*runs[1:], (0, len(members), False)], strict=False):
+        closed = (i for i in range(start, stop) if all(None not in x.shape for x in _layouts(members[i]).values()))
+        if is_block and (first := next(closed, end)) < end - 1 and (run := sequence.equation(first, stop)):
+            equation = Equation(partial(_with_readers, run, members[stop:end]))
+            result_layouts(sequence, equation, (run.layouts or {}).values())
+
+
+def _with_readers(run: Equation, readers: Sequence[nn.Module], *inputs: Any) -> Any:
+    """The result of a run of blocks, unless what can be told of the members after it shows a broken symmetry."""
+    result = features = run.trace(*inputs)
+    try:
+        for reader in readers:
+            if any(hook_tables(reader)):
+                break
+            features = trace(reader, *(features if isinstance(features, tuple) else (features,)))
+            if equation_of(reader) is None:
+                break
+    except SymmetryError as error:
+        raise SymmetryError(f"{error} To run it all the same, use nn.Sequential.") from None
+    except (TypeError, ValueError):
+        pass  # It reads something that tracing cannot follow. Its call will tell.
+    return result

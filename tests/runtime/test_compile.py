@@ -166,3 +166,13 @@ for model in (torch.export.load("model.pt2").module(), torch.jit.load("traced.pt
     torch.testing.assert_close(model(x), y)
 """
     subprocess.run([sys.executable, "-W", "ignore", "-c", code], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_dynamic_shapes_by_position_and_by_name(strict):
+    layer, rows = lorentz.EquiLinear(1, 2, lorentz.PrimitivesConfig(), 2, 3), {0: torch.export.Dim("rows")}
+    pair, fewer = (torch.randn(9, 1, 16), torch.randn(9, 2)), (torch.randn(4, 1, 16), torch.randn(4, 2))
+    named = {"multivectors": rows, "scalars": rows}
+    for model, shapes in [(layer, (rows, rows)), (layer, named), (equifuse.Sequential(layer), (rows, rows))]:
+        exported = torch.export.export(model, pair, dynamic_shapes=shapes, strict=strict)
+        assert_close(exported.module()(*fewer), model(*fewer))

@@ -87,3 +87,25 @@ def test_mismatched_neighbours_are_refused_even_at_equal_width():
         Sequential(first).append(wrong)(torch.randn(2, 3))
     with pytest.raises(ValueError, match="to hold 4 multivector channels, but got 3"):
         Sequential(lorentz.EquiLayerNorm(), lorentz.EquiLinear(2, 3, GROUP), lorentz.EquiLinear(4, 1, GROUP))
+
+
+def test_a_long_run_is_cut_into_pieces_that_share_one_program():
+    model = Sequential(*[Gated() for _ in range(17)])
+    assert_like_torch(model, 3)
+    first, second, _ = equifuse.explain(model, torch.randn(6, 4)).programs
+    assert first.program is second.program
+    model = Sequential(*[o3.Linear("3x0e", "3x0e") for _ in range(8)]).append(o3.Linear("1x1o", "1x1o"))
+    with pytest.raises(ValueError, match="to hold 1x1o, but got 3x0e"):
+        model(torch.randn(2, 3))
+
+
+@pytest.mark.parametrize("reader", [nn.ReLU(), nn.ELU(), nn.LayerNorm(3), nn.Linear(3, 3), nn.Sequential(nn.Dropout())])
+def test_pytorchs_layers_may_only_follow_invariants(reader):
+    vectors, x = o3.Linear("1x1o", "1x1o"), torch.randn(2, 3)
+    message = r"but got .*1o.* use nn\.Sequential"
+    with pytest.raises(equifuse.SymmetryError, match=message):
+        Sequential(vectors, nn.Identity(), reader)
+    with pytest.raises(equifuse.SymmetryError, match=message):
+        Sequential(vectors).append(reader)(x)
+    members = o3.Linear("3x0e", "3x0e"), reader.eval()
+    assert_close(Sequential(*members)(x), nn.Sequential(*members)(x))

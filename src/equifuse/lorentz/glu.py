@@ -52,7 +52,8 @@ class EquivariantGLU(Block):
         self.gate = mlp(invariants, check_count("hidden", hidden), gates, nn.SiLU())
         freeze_empty(self)
 
-    def trace(self, x: Multivectors, s: Scalars | None) -> Pair:
+    def trace(self, multivectors: Multivectors, scalars: Scalars | None) -> Pair:
+        x, s = multivectors, scalars
         invariants = grade_invariants(x, self.primitives.subgroup)
         if s:
             invariants = Scalars.concat([invariants, s])
