@@ -7,10 +7,19 @@ import torch
 from equifuse.pipeline import MultivectorSpec
 from equifuse.pipeline.specs import global_irreps
 
-EXAMPLES = sorted((Path(__file__).parents[2] / "examples" / "recipes").glob("*.yaml"))
+FILES = sorted((Path(__file__).parents[2] / "examples" / "recipes").glob("*.yaml"))
+GRAPH_EXAMPLES = {path.stem: path for path in FILES if "edge_index" in path.read_text(encoding="utf-8")}
+EXAMPLES = [path for path in FILES if path.stem not in GRAPH_EXAMPLES]
 LAYOUT = "3x0e+2x1o"
 IRREPS = {"domain": "node", "irreps": LAYOUT}
 MULTIVECTORS = {"domain": "particle", "mv_channels": 2, "s_channels": 3}
+GRAPH = {
+    "species": {"domain": "node", "representation": "species", "width": 2},
+    "edges": {"domain": "edge", "representation": "edge_index"},
+    "vectors": {"domain": "edge", "irreps": "1o"},
+    "reverse": {"domain": "edge", "representation": "reverse"},
+    "batch": {"domain": "node", "representation": "batch"},
+}
 
 CLEAN = """\
 inputs:
@@ -40,6 +49,32 @@ def stage(name, transform, inputs, outputs=None, **options):
 
 def recipe(*stages, outputs=None, **inputs):
     return {"inputs": inputs or {"x": IRREPS}, "stages": list(stages), "outputs": outputs}
+
+
+def every_graph_stage():
+    """Each transform, on nodes and on edges."""
+    hidden, orbitals = "2x0e+2x1o+1x1e+1x2e", ["1s1p", [0]]
+    stages = [
+        stage("x", "embedding", "species", width=2),
+        stage("pair", "embedding", "species edges", width=3),
+        stage("harmonics", "spherical_harmonics", "vectors", lmax=1),
+        stage("radial", "radial_basis", "vectors", cutoff=5, count=3),
+        stage("ends", "gather", "x edges pair"),
+        stage("product", "factored_product", "ends harmonics", irreps_out="4x0e+2x1o"),
+        stage("gated", "gate", "product"),
+        stage("scaled", "radial_scale", "gated radial", hidden=3, hidden_layers=1),
+        stage("sum", "aggregate", "scaled edges species", divisor=2),
+        stage("own", "species_linear", "sum species"),
+        stage("normed", "graph_norm", "own batch"),
+        stage("sources", "gather", "normed edges scaled", end="source"),
+        stage("turned", "so2_convolution", "sources vectors radial", irreps_out=hidden),
+        stage("by_pair", "species_linear", "turned species edges"),
+        stage("e", "graph_norm", "by_pair batch edges"),
+        stage("last", "aggregate", "e edges x"),
+        stage("onsite", "orbital_head", "last species", orbitals=orbitals),
+        stage("offsite", "orbital_head", "e species edges reverse", orbitals=orbitals),
+    ]
+    return recipe(*stages, **GRAPH)
 
 
 def sample(spec, rows=5):

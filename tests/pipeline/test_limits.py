@@ -12,7 +12,7 @@ from torch import nn
 from equifuse.o3.e3mlp import NONLINEARITIES, VARIANTS
 from equifuse.pipeline import FeatureSpec, MultivectorSpec, RecipeError, limits, load
 from equifuse.pipeline.transforms.factory import BUILT_IN
-from tests.pipeline.recipes import CLEAN, MULTIVECTORS, recipe, stage
+from tests.pipeline.recipes import CLEAN, GRAPH, MULTIVECTORS, every_graph_stage, recipe, stage
 
 
 def chain(count, transform, spec, **options):
@@ -23,6 +23,14 @@ def chain(count, transform, spec, **options):
 ALL_IRREPS = "+".join(f"{degree}{parity}" for degree in range(13) for parity in "eo")
 LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for i in range(12))
 DOUBLING = [stage(f"s{i + 1}", "concat", f"s{i} s{i}") for i in range(60)]
+
+
+def on_graph(transform, inputs, species=2, x="0e", **options):
+    specs = GRAPH | {"species": GRAPH["species"] | {"width": species}, "x": {"domain": "edge", "irreps": x}}
+    return json.dumps(recipe(stage("a", transform, inputs, **options), **specs))
+
+
+HEAD = "orbital_head", "x species edges reverse"
 
 PAST = {
     "size": (CLEAN + "#" * 300_000, limits.SIZE),
@@ -51,6 +59,16 @@ PAST = {
     "parameters": (chain(1, "irrep_linear", "100000x0e"), limits.PARAMETERS),
     "parameters in all": (chain(256, "irrep_linear", "640x0e"), limits.PARAMETERS),
     "hidden": (chain(1, "equivariant_glu", "0e", hidden=10**40), limits.PARAMETERS),
+    "species": (on_graph("embedding", "species", 129), limits.SPECIES),
+    "pairs": (on_graph("species_linear", "x species edges", 128, "100x0e"), limits.PARAMETERS),
+    "embedding": (on_graph("embedding", "species", width=10**9), limits.PARAMETERS),
+    "harmonics": (on_graph("spherical_harmonics", "vectors", lmax=10**5), limits.DEGREE),
+    "basis": (on_graph("radial_basis", "vectors", cutoff=1, count=10**9), limits.PATHS),
+    "radial layers": (on_graph("radial_scale", "x x", hidden_layers=10**5), limits.LAYERS),
+    "factored paths": (on_graph("factored_product", "x x", x="+".join(["0e"] * 256)), limits.PATHS),
+    "rotations": (on_graph("so2_convolution", "x vectors", x="+".join(["12e"] * 256)), limits.PATHS),
+    "orbitals": (on_graph(*HEAD, orbitals=["999i" * 16, [10**9]]), limits.ORBITALS),
+    "masks": (on_graph(*HEAD, 128, "0x0e", orbitals=["64s"] * 128), limits.COMPONENTS),
     "ratio": (chain(1, "geo_mlp", MULTIVECTORS, mlp_ratio=10**6), limits.PARAMETERS),
 }
 
@@ -110,13 +128,23 @@ def test_real_sizes_are_within_the_limits(write):
         (plan.size * 10).check()
 
 
+ON_GRAPHS = {entry["transform"] for entry in every_graph_stage()["stages"]}
+
+
+def test_counted_parameters_of_graph_stages_are_those_built():
+    pipeline = load(document := every_graph_stage())
+    for entry in document["stages"]:
+        plan = BUILT_IN[entry["transform"]].plan(entry["options"], [pipeline.specs[slot] for slot in entry["inputs"]])
+        assert plan.size.parameters == sum(x.numel() for x in pipeline.transforms[entry["id"]].parameters()), entry
+
+
 def test_every_limit_is_in_the_manual():
     manual = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text(encoding="utf-8")
     for limit in vars(limits).values():
         assert not isinstance(limit, limits.Limit) or f"| {limit.most:,} | {limit.unit} |" in manual
 
 
-@pytest.mark.parametrize("name", [name for name in BUILT_IN if name not in ("add", "concat")])
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if name not in ("add", "concat", *ON_GRAPHS)])
 def test_counted_parameters_are_those_built(name):
     rng, factory = random.Random(name), BUILT_IN[name]
 

@@ -35,7 +35,7 @@ def on_graph(case, module, backend, nodes, edge_index):
     for i, (shape, layout) in enumerate(zip(case.shapes, module.layouts.values(), strict=True)):
         rows = nodes if layout.rows == "nodes" else edge_index.shape[1]
         if isinstance(shape, Integers):
-            inputs.append(edge_index if shape.ends else integers(i, shape.count - 1, (rows,)))
+            inputs.append(edge_index if shape.ends else integers(i, (shape.count or rows + 1) - 1, (rows,)))
         else:
             inputs.append(normal(i, (rows, *shape)))
     return leaves([x.to(backend.device) for x in inputs])
@@ -74,6 +74,8 @@ def test_no_nodes_give_zero_gradients(case, backend):
 @every_graph_case
 def test_the_order_of_edges_changes_only_rounding(case, backend):
     module, edge_index = build(case, backend), integers(0, 20, (2, 200))
+    if module.layouts["x"].rows == "edges":
+        pytest.skip("Its results are in the order of the edges.")
     inputs = on_graph(case, module, backend, 20, edge_index)
     for order in (edge_index[0].argsort(), edge_index[1].argsort(), edge_index[1].argsort(descending=True)):
         pairs = zip(inputs, module.layouts.values(), strict=True)
@@ -98,9 +100,12 @@ def test_a_wrong_index_is_named(case, backend):
     inputs = on_graph(case, module, backend, 9, integers(0, 9, (2, 31)))
     module(*inputs)
     for i, name in indices(case, module):
-        index, count = inputs[i], case.shapes[i].count or 9
-        attempts = [(index.double(), TypeError), (index.bool(), TypeError), (index[..., 1:], ValueError)]
-        for place, wrong in itertools.product((0, -1), (-1, count, 2**32, -(2**63))):
+        index, count = inputs[i], case.shapes[i].count or (9 if case.shapes[i].ends else 31)
+        too_large = () if name == "batch" else (count, 2**32)  # A batch itself says how many graphs there are.
+        attempts = [(index.double(), TypeError), (index.bool(), TypeError)]
+        if [layout.rows for layout in module.layouts.values()].count(module.layouts[name].rows) > 1:
+            attempts.append((index[..., 1:], ValueError))
+        for place, wrong in itertools.product((0, -1), (-1, *too_large, -(2**63))):
             attempts.append((index.clone(), IndexError))
             attempts[-1][0].view(-1)[place] = wrong
         for other, error in attempts:
@@ -133,10 +138,12 @@ def test_a_poisoned_node_reaches_only_the_nodes_that_read_it(case, backend):
     module, edge_index = build(case, backend), integers(0, 20, (2, 30))
     x, *others = on_graph(case, module, backend, 20, edge_index)
     node = edge_index[0, :1]
-    readers = edge_index[1, edge_index[0] == node] if "edge_index" in module.layouts else node
+    poisoned = oracle(case, module)(x.cpu().index_fill(0, node, math.nan), *(y.cpu() for y in others))
+    readers = poisoned.isnan().flatten(1).any(1).nonzero()[:, 0]
+    assert 0 < len(readers) < len(poisoned)
     clean, dirty = (module(y, *others).cpu() for y in (x, x.index_fill(0, node.to(x.device), math.nan)))
     assert torch.equal(dirty.index_fill(0, readers, 0), clean.index_fill(0, readers, 0))
-    assert dirty[readers].isnan().any(1).all()
+    assert dirty[readers].isnan().flatten(1).any(1).all()
 
 
 @every_graph_case

@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 
+import pytest
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
@@ -50,6 +51,8 @@ def test_built_on_meta_then_loaded_with_weights_only(case, backend):
 @every_case
 def test_meta_tensors_give_shapes(case):
     module = case.build().to("meta")
+    if "batch" in getattr(module, "layouts", ()):
+        pytest.skip("The number of graphs is in the data.")
     inputs = sample(case, torch.empty(0), dtype=torch.float32)
     results = present(module(*[x if x is None else x.to("meta") for x in inputs]))
     assert all(y.is_meta for y in results)

@@ -24,4 +24,7 @@ def catalogue() -> list[dict[str, Any]]:
 
 def _options(factory: BuiltIn) -> list[dict[str, Any]]:
     fields = factory.options.model_fields
-    return [{"name": name, "type": field.description, "default": field.default} for name, field in fields.items()]
+    return [
+        {"name": name, "type": field.description, "default": "required" if field.is_required() else field.default}
+        for name, field in fields.items()
+    ]

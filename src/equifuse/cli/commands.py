@@ -87,7 +87,8 @@ def check(
 def bench(
     recipe: Recipe,
     rows: Annotated[
-        list[int] | None, typer.Option(min=1, help="Rows of each input. Repeat it for several.  [default: 64, 4096]")
+        list[int] | None,
+        typer.Option(min=1, help="Rows of each input, or a graph's edges. Repeatable.  [default: 64, 4096]"),
     ] = None,
     dtype: Dtype = Dtype.float32,
     device: Annotated[str, typer.Option(help="A PyTorch device, such as cpu or cuda:0.")] = "cpu",

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from equifuse.cli.samples import random_indices
 from equifuse.cli.waste import find_waste
 from equifuse.pipeline.loader import load_with_lines
 from equifuse.pipeline.module import Pipeline, Slots, gather, store
-from equifuse.pipeline.specs import MultivectorSpec, Spec, describe, layouts_of
+from equifuse.pipeline.specs import MultivectorSpec, Spec, describe, is_index, layouts_of
 from equifuse.pipeline.wiring import Stage, Wiring
 from equifuse.runtime.choice import backend
 from equifuse.testing import equivariance_error
@@ -22,6 +23,8 @@ from equifuse.tracing.tape import Run
 from equifuse.tracing.tracer import record
 
 Report = dict[str, Any]
+
+_ROWS = 8  # Of every input, so a graph has as many edges as nodes.
 
 
 def check(path: Path, inputs: Any, tolerance: float) -> Report:
@@ -107,14 +110,17 @@ def _measure(pipeline: Pipeline, position: int, tolerance: float) -> tuple[float
             return None, ("not-measured", f"Its equivariance is not measured: {slot!r} holds {describe(specs[slot])}.")
     if not reads:
         return None, ("not-measured", "Its equivariance is not measured: it has no input.")
+    moving = [slot for slot in reads if not is_index(specs[slot])]
+    if not moving:  # No rotation changes an index.
+        return None, None
     inputs, outputs = (
-        [kind for slot in slots for kind in _kinds(specs[slot]) or ()] for slots in (reads, stage.outputs)
+        [kind for slot in slots for kind in _kinds(specs[slot]) or ()] for slots in (moving, stage.outputs)
     )
     subgroup = any(getattr(specs[slot], "subgroup", False) for slot in (*reads, *stage.outputs))
     alone = _Alone(stage, reads, pipeline)
     try:
         error = max(
-            equivariance_error(alone.train(mode), inputs, outputs, subgroup=subgroup, perturb=True)
+            equivariance_error(alone.train(mode), inputs, outputs, subgroup=subgroup, perturb=True, rows=_ROWS)
             for mode in (True, False)
         )
     except Exception as failure:  # A plugin may raise anything.
@@ -136,16 +142,17 @@ def _kinds(spec: Spec) -> list[Any] | None:
 
 
 class _Alone(nn.Module):
-    """One stage as a function of flat tensors, with the checks that a pipeline makes."""
+    """One stage as a function of flat tensors, on a fixed graph if it needs one, with the checks of a pipeline."""
 
     def __init__(self, stage: Stage, reads: tuple[str, ...], whole: Pipeline) -> None:
         super().__init__()
         specs = {slot: whole.specs[slot] for slot in (*reads, *stage.outputs)}
         self.pipeline = Pipeline(Wiring(reads, [stage], {}, specs), {stage.id: whole.transforms[stage.id]})
+        self.indices = random_indices(specs, _ROWS, _ROWS)
 
     def forward(self, *inputs: Any) -> tuple[Any, ...]:
         wiring = self.pipeline.wiring
-        slots: Slots = {}
-        store(wiring, slots, wiring.inputs, inputs)
+        slots: Slots = {slot: (index,) for slot, index in self.indices.items()}
+        store(wiring, slots, [slot for slot in wiring.inputs if slot not in slots], inputs)
         self.pipeline.call_stage(wiring.stages[0], slots)
         return gather(slots, wiring.stages[0].outputs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from typing import Any
 
@@ -10,20 +11,31 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from torch.utils.benchmark import Timer
 
+from equifuse.cli.samples import random_indices
 from equifuse.explanation import explain
 from equifuse.pipeline.module import Pipeline
 from equifuse.pipeline.specs import describe
 
+_EDGES_PER_NODE = 32
+
 
 def bench(pipeline: Pipeline, rows: int, dtype: torch.dtype, device: torch.device, mode: str, seconds: float) -> Any:
-    """The median time of one step on random inputs, which all have this many rows.
+    """The median time of one step on random inputs, which all have this many rows. In a graph those are the edges.
 
     ``forward`` takes no gradients, and ``training`` those of the inputs and parameters. ``forces`` takes those of the
     inputs with ``create_graph=True``, then the parameters' gradient of their square.
     """
     pipeline = pipeline.to(device, dtype).train(mode != "forward")
-    inputs = {slot: _sample(pipeline, slot, rows, dtype, device) for slot in pipeline.wiring.required}
+    specs = {slot: pipeline.specs[slot] for slot in pipeline.wiring.required}
+    nodes = math.ceil(rows / _EDGES_PER_NODE) if pipeline.wiring.has_index(specs) else rows
+    indices = {slot: index.to(device) for slot, index in random_indices(specs, nodes, rows).items()}
+    inputs = {
+        slot: _sample(pipeline, slot, nodes if spec.domain == "node" else rows, dtype, device)
+        for slot, spec in specs.items()
+        if slot not in indices
+    }
     leaves = [x.requires_grad_(mode != "forward") for x in _tensors(inputs)]
+    inputs |= indices
     weights = [x for x in pipeline.parameters() if x.requires_grad]
     seeds: dict[int, Tensor] = {}
 

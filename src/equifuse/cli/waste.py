@@ -11,6 +11,7 @@ from equifuse.pipeline.module import Pipeline, Slots, gather, store, trace_stage
 from equifuse.pipeline.specs import width_of
 from equifuse.pipeline.wiring import Stage, Wiring
 from equifuse.program.ops import Read
+from equifuse.tracing.features import Scalars
 from equifuse.tracing.rules import Equation
 from equifuse.tracing.tape import Run
 from equifuse.tracing.tracer import record
@@ -70,7 +71,7 @@ def _parts(features: Sequence[Any]) -> Iterator[tuple[str, Any]]:
             yield from zip(map(str, x.irreps), x.blocks, strict=True)
         elif isinstance(x, lorentz.Multivectors):
             yield from ((f"grade {k}", value) for k, value in enumerate(x.grades))
-        elif x is not None:
+        elif isinstance(x, Scalars):
             yield "the scalars", x.value
 
 
@@ -103,7 +104,7 @@ def _unread_inputs(wiring: Wiring, read: set[Read]) -> Iterator[Waste]:
         unread = []
         for layout in wiring.layouts.get(slot, ()):
             names = map(str, layout.irreps) if isinstance(layout, o3.Layout) else [str(layout)]
-            blocks = zip(names, layout.argument.read(position), strict=True)
+            blocks = zip(names, layout.argument.read(position), strict=not layout.argument.is_index)
             unread += [name for name, x in blocks if x.copies and x.op not in read]
             position += 1
         if slot not in wiring.required:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import nn
@@ -11,7 +12,7 @@ from equifuse.block import Block, freeze_empty
 from equifuse.o3.features import Features, Layout
 from equifuse.o3.irreps import EVEN, IrrepsLike, as_irreps
 from equifuse.program.functions import rsqrt
-from equifuse.program.value import dot, sum_copies
+from equifuse.program.value import Value, dot, sum_copies
 from equifuse.tracing.features import Scalars
 from equifuse.tracing.tracer import parameter
 
@@ -37,11 +38,15 @@ class RMSNorm(Block):
         nn.init.zeros_(self.bias)
 
     def trace(self, x: Features) -> Features:
+        return self.rescaled(x, self.mean_squares(x))
+
+    def mean_squares(self, x: Features) -> list[Value]:
+        """One number for each term."""
+        return [sum_copies(dot(term, term)) * (1 / max(term.copies * term.dim, 1)) for term in x.blocks]
+
+    def rescaled(self, x: Features, squares: Sequence[Value]) -> Features:
         gains = Scalars.of(parameter(self, "weight", (x.irreps.num_irreps,))).split([mul for mul, _ in x.irreps])
-        factors = [
-            gain * Scalars(rsqrt(sum_copies(dot(term, term)) * (1 / max(term.copies * term.dim, 1)) + self.eps))
-            for gain, term in zip(gains, x.blocks, strict=True)
-        ]
+        factors = [gain * Scalars(rsqrt(square + self.eps)) for gain, square in zip(gains, squares, strict=True)]
         return x.scale_copies(Scalars.concat(factors)).add_bias(parameter(self, "bias", (x.irreps.count(EVEN),)))
 
     def extra_repr(self) -> str:

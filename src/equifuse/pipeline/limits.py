@@ -28,6 +28,8 @@ PORTS = Limit(64, "inputs or outputs of a stage")
 DEGREE = Limit(12, "for the degree l")
 TERMS = Limit(256, "terms in a layout")
 WIDTH = Limit(100_000, "components in a layout")
+SPECIES = Limit(128, "species")
+ORBITALS = Limit(64, "orbitals along a block")
 
 LAYERS = Limit(2_000, "linear maps and other layers in all stages")
 PATHS = Limit(100_000, "paths between terms in all layers")

@@ -10,14 +10,17 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from equifuse import o3
+from equifuse.o3.irreps import EVEN
 from equifuse.pipeline.errors import unknown
 from equifuse.pipeline.specs import Spec
 from equifuse.pipeline.wiring import Part, Stage, Wiring
 from equifuse.runtime import checks
 from equifuse.runtime.call import call, derived, known_tape
 from equifuse.runtime.play import play
-from equifuse.tracing.features import Features
+from equifuse.tracing.features import Features, Layout, ScalarLayout
 from equifuse.tracing.guard import MEMO, Guard, memo_of
+from equifuse.tracing.indices import stored
 from equifuse.tracing.rules import Equation, Traceable, equation_of, is_fusable
 from equifuse.tracing.tracer import trace
 
@@ -25,12 +28,13 @@ Slots = dict[str, tuple[Any, ...]]  # The tensors of each slot, or its symbolic 
 
 
 class Step(NamedTuple):
-    """Stages that are one program if ``fused``, and else a single stage that is called."""
+    """Stages that are traced as one if ``fused``, and else a single stage that is called."""
 
     part: Part
     fused: bool
     reads: tuple[str, ...] = ()
     writes: tuple[str, ...] = ()
+    linked: bool = False  # Whether its inputs' rows cannot be broadcast: it has one input, or an index.
 
 
 class PipelineStages(Traceable, nn.ModuleDict):
@@ -50,6 +54,8 @@ class PipelineStages(Traceable, nn.ModuleDict):
             store(wiring, slots, wiring.reads(part), inputs)
             for i in part:
                 trace_stage(wiring, wiring.stages[i], self[wiring.stages[i].id], slots)
+                for slot in filter(wiring.is_shared_on_edges, wiring.stages[i].outputs):
+                    slots[slot] = tuple(None if x is None else stored(x) for x in slots[slot])
             results = gather(slots, wiring.writes(part))
             return results[0] if wiring.lone and part == wiring.whole else results
 
@@ -93,9 +99,9 @@ class Pipeline(nn.Module):
                 return {wiring.lone: results} if wiring.lone else {name: results[i] for name, i in wiring.picks}
         steps = derived(_steps, self) or [Step((i,), False) for i in wiring.whole]
         slots = _bind(wiring, inputs, named)
-        for part, fused, reads, writes in steps:
+        for part, fused, reads, writes, linked in steps:
             # One program would broadcast its inputs against each other, which no single stage may have asked for.
-            if fused and (len(reads) == 1 or _have_equal_rows(wiring, slots, reads)):
+            if fused and (linked or _have_equal_rows(wiring, slots, reads)):
                 if writes:
                     results = call(stages, gather(slots, reads), part)
                     store(wiring, slots, writes, results if isinstance(results, tuple) else (results,))
@@ -140,11 +146,16 @@ def trace_stage(wiring: Wiring, stage: Stage, module: nn.Module, slots: Slots) -
 
 def can_trace(wiring: Wiring, stage: Stage, module: nn.Module) -> bool:
     """Whether a stage is a block that reads the kinds of features that its slots hold."""
-    equation = equation_of(module) if wiring.is_pointwise(stage) and is_fusable(module) else None
+    equation = equation_of(module) if wiring.has_known_rows(stage) and is_fusable(module) else None
     if equation is None or not equation.layouts:
         return False
     given = [layout for slot in stage.inputs for layout in wiring.layouts[slot]]
-    return all(type(a) is type(b) for a, b in zip(given, equation.layouts.values(), strict=False))
+    return all(map(_is_read_as, given, equation.layouts.values()))
+
+
+def _is_read_as(given: Layout, declared: Layout) -> bool:
+    is_invariant = isinstance(given, o3.Layout) and all(ir == EVEN for _, ir in given.irreps)
+    return type(given) is type(declared) or (is_invariant and isinstance(declared, ScalarLayout))
 
 
 def gather(slots: Slots, names: Sequence[str]) -> tuple[Any, ...]:
@@ -179,7 +190,9 @@ def _steps(pipeline: Pipeline) -> tuple[Step, ...]:
     for fused, group in groupby(wiring.whole, traced.__getitem__):
         run = tuple(group)
         parts = wiring.connected(run) if fused else [(i,) for i in run]
-        found += [Step(part, fused, wiring.reads(part), wiring.writes(part)) for part in parts]
+        for part in parts:
+            reads = wiring.reads(part)
+            found.append(Step(part, fused, reads, wiring.writes(part), len(reads) == 1 or wiring.has_index(reads)))
     # The attributes of other modules, which may change at every call, decide nothing here.
     blocks = [module for module in modules if isinstance(module, Traceable)]
     others = [module for module in modules if not isinstance(module, Traceable)]

@@ -9,7 +9,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, create_model
 
-from equifuse.o3 import Irreps
+from equifuse.o3 import Irreps, Orbitals
+from equifuse.o3.orbitals.basis import degrees_of
 from equifuse.pipeline import limits
 from equifuse.pipeline.errors import OptionError, brief, unknown
 from equifuse.pipeline.specs import check_irreps, parse_irreps
@@ -47,11 +48,27 @@ def _pre_norm(x: Any) -> Any:
     return x
 
 
+def _shells(x: Any) -> Orbitals:
+    if not isinstance(x, list) or not all(isinstance(own, str | list) for own in x):
+        raise ValueError(f"Expected each species' shells, as in [2s2p1d, 1s] or [[0, 1], [0]], but got {brief(x)}.")
+    limits.SPECIES.check(len(x))
+    for own in x:
+        limits.ORBITALS.check(len(own))
+        if isinstance(own, list) and any(type(degree) is not int for degree in own):
+            raise ValueError(f"A list of shells holds degrees, such as [0, 0, 1], but got {brief(own)}.")
+        limits.ORBITALS.check(len(degrees_of(own)))
+    orbitals = Orbitals(x)
+    limits.ORBITALS.check(orbitals.dim)
+    limits.DEGREE.check(2 * max(orbitals.shells))
+    return orbitals
+
+
 # A description is what `equifuse transforms` shows as the type.
 Layout = Annotated[str, BeforeValidator(_layout), Field(description="layout")]
 Flag = Annotated[bool, Field(description="true or false")]
 Flags = Annotated[Any, AfterValidator(_flags), Field(description="true, false or one per term")]
 PreNorm = Annotated[Any, AfterValidator(_pre_norm), Field(description="true, false or copy")]
+Shells = Annotated[Any, AfterValidator(_shells), Field(description="shells of each species")]
 Channels = Annotated[int, Field(ge=0, description="integer from 0"), AfterValidator(_channels)]
 Count = Annotated[int, Field(ge=1, description="integer from 1")]
 Number = Annotated[float, Field(allow_inf_nan=False, description="number"), BeforeValidator(_number)]

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 from equifuse import lorentz, o3
 from equifuse.o3 import Irreps
+from equifuse.o3.orbitals import MatrixLayout
 from equifuse.pipeline import limits
 from equifuse.pipeline.errors import brief
 from equifuse.tracing.features import Layout, ScalarLayout
+from equifuse.tracing.indices import Batch, EdgeIndex, Index, Species
 from equifuse.tracing.options import check_count, check_flag
 
 # A FeatureSpec, a MultivectorSpec, or a host's own dataclass with the fields of a FeatureSpec.
@@ -19,6 +22,14 @@ Spec = Any
 
 _TERM = re.compile(r"(?:[0-9]{1,18}\s*x\s*)?[0-9]{1,18}[eoy]")
 _FLAT = ("irreps", "scalar")  # The representations whose columns are in e3nn's order.
+_ROWS: dict[tuple[str, str | None], str] = {("node", None): "nodes", ("edge", None): "edges"}
+# The representations that hold integers, each with its domain and its layout.
+_INDICES: dict[str, tuple[str, Callable[[Spec], Layout]]] = {
+    "species": ("node", lambda spec: Species(spec.width)),
+    "batch": ("node", lambda spec: Batch()),
+    "edge_index": ("edge", lambda spec: EdgeIndex()),
+    "reverse": ("edge", lambda spec: Index(rows="edges", into="edges")),
+}
 
 
 @dataclass(frozen=True)
@@ -45,8 +56,8 @@ class FeatureSpec:
 
     @property
     def dim(self) -> int | None:
-        """The numbers in one row: the dimension of ``irreps``, or without them ``width``."""
-        return self.width if self.irreps is None else parse_irreps(self.irreps).dim
+        """The numbers in one row: from ``irreps``, or without them ``width``."""
+        return self.width if self.irreps is None else width_of(self)
 
 
 @dataclass(frozen=True)
@@ -107,19 +118,38 @@ def rows_of(spec: Spec) -> tuple[str, str | None]:
     return spec.domain, spec.support
 
 
-def layouts_of(spec: Spec) -> tuple[Layout, ...] | None:
-    """The layout of each tensor of a slot, or ``None`` if only a plugin knows what the slot holds."""
+def layouts_of(spec: Spec, on_graph: bool = False) -> tuple[Layout, ...] | None:
+    """The layout of each tensor of a slot, or ``None`` if only a plugin knows what the slot holds.
+
+    In a recipe ``on_graph``, each layout also says which rows it is on.
+    """
+    layouts: tuple[Layout, ...]
     if isinstance(spec, MultivectorSpec):
         scalars = ScalarLayout(spec.s_channels, optional=not spec.s_channels)
-        return lorentz.Layout(spec.mv_channels, subgroup=spec.subgroup), scalars
-    return (o3.Layout(spec.irreps),) if has_global_irreps(spec) else None
+        layouts = lorentz.Layout(spec.mv_channels, subgroup=spec.subgroup), scalars
+    elif is_index(spec):
+        return (_INDICES[spec.representation][1](spec),)
+    elif spec.representation == "blocks" and spec.irreps is not None:
+        layouts = (MatrixLayout(parse_irreps(spec.irreps)),)
+    elif has_global_irreps(spec):
+        layouts = (o3.Layout(spec.irreps),)
+    else:
+        return None
+    rows = _ROWS.get(rows_of(spec), str(rows_of(spec)))
+    return tuple(replace(layout, rows=rows) for layout in layouts) if on_graph else layouts
+
+
+def is_index(spec: Spec) -> bool:
+    return getattr(spec, "representation", None) in _INDICES
 
 
 def width_of(spec: Spec) -> int:
     """The numbers in one row."""
     if isinstance(spec, MultivectorSpec):
         return 16 * spec.mv_channels + spec.s_channels
-    return (spec.width or 0) if spec.irreps is None else parse_irreps(spec.irreps).dim
+    if spec.irreps is None:
+        return spec.width or 0
+    return parse_irreps(spec.irreps).dim ** (2 if spec.representation == "blocks" else 1)
 
 
 def check_irreps(irreps: Irreps) -> Irreps:
@@ -132,8 +162,21 @@ def check_irreps(irreps: Irreps) -> Irreps:
 def check_spec(spec: Spec) -> None:
     if isinstance(spec, MultivectorSpec):
         limits.WIDTH.check(width_of(spec))
+    elif is_index(spec):
+        _check_index(spec)
     elif spec.irreps is not None:
         check_irreps(parse_irreps(spec.irreps))
+        limits.WIDTH.check(width_of(spec))
+
+
+def _check_index(spec: Spec) -> None:
+    name, domain = spec.representation, _INDICES[spec.representation][0]
+    if rows_of(spec) != (domain, None) or spec.irreps is not None:
+        raise ValueError(f"The representation {name} holds integers on the domain {domain}, with no irreps or support.")
+    if name == "species":
+        if not spec.width:
+            raise ValueError("The representation species needs a width: the number of species.")
+        limits.SPECIES.check(spec.width)
 
 
 def describe(spec: Spec) -> str:
@@ -142,6 +185,10 @@ def describe(spec: Spec) -> str:
         return f"{spec.mv_channels} multivectors + {spec.s_channels} scalars{group}"
     if has_global_irreps(spec):
         return spec.irreps or "an empty layout"
+    if is_index(spec):
+        return f"{spec.width} species" if spec.representation == "species" else spec.representation
+    if layouts := layouts_of(spec):
+        return str(layouts[0])
     content = "no irreps" if spec.irreps is None else spec.irreps
     return f"{content} (representation {spec.representation}, frame {spec.frame})"
 

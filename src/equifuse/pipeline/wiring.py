@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from equifuse.pipeline.specs import MultivectorSpec, Spec, layouts_of, rows_of
+from equifuse.pipeline.specs import MultivectorSpec, Spec, is_index, layouts_of, rows_of
 from equifuse.tracing.features import Layout
 from equifuse.tracing.tape import Expected
 
@@ -30,10 +30,12 @@ class Wiring:
         self.inputs, self.stages, self.outputs, self.specs = tuple(inputs), tuple(stages), dict(outputs), dict(specs)
         self.whole: Part = tuple(range(len(self.stages)))
         self.counts = {slot: 2 if isinstance(spec, MultivectorSpec) else 1 for slot, spec in specs.items()}
-        self.layouts = {slot: layouts for slot, spec in specs.items() if (layouts := layouts_of(spec))}
+        on_graph = any(map(is_index, specs.values()))
+        self.layouts = {slot: layouts for slot, spec in specs.items() if (layouts := layouts_of(spec, on_graph))}
         self.expected = {
             slot: tuple(Expected(name, x.argument.shape, True, str(x)) for name, x in self.named([slot]).items())
             for slot in self.layouts
+            if not is_index(specs[slot])
         }
         used = {*self.reads(self.whole), *outputs.values()}
         self.required = tuple(slot for slot in self.inputs if slot in used)
@@ -74,11 +76,20 @@ class Wiring:
             for title, layout in zip(titles[self.counts[slot]], self.layouts[slot], strict=True)
         }
 
-    def is_pointwise(self, stage: Stage) -> bool:
-        """Whether all slots of a stage have known layouts and the same rows."""
+    def has_index(self, slots: Iterable[str]) -> bool:
+        return any(is_index(self.specs[slot]) for slot in slots)
+
+    def is_shared_on_edges(self, slot: str) -> bool:
+        """Whether several stages read this slot on a graph's edges, where each would otherwise compute it anew."""
+        readers = sum(slot in stage.inputs for stage in self.stages) + (slot in self.outputs.values())
+        return readers > 1 and self.layouts[slot][0].rows == "edges"
+
+    def has_known_rows(self, stage: Stage) -> bool:
+        """Whether all slots of a stage have known layouts, and either the same rows or an index that links them."""
         slots = stage.inputs + stage.outputs
         known = all(slot in self.layouts for slot in slots)
-        return bool(stage.inputs) and known and len({rows_of(self.specs[slot]) for slot in slots}) == 1
+        linked = self.has_index(stage.inputs) or len({rows_of(self.specs[slot]) for slot in slots}) == 1
+        return bool(stage.inputs) and known and linked
 
     def connected(self, part: Part) -> list[Part]:
         """The groups of these stages that share slots. Different groups may have different numbers of rows."""

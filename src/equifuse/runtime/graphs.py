@@ -34,6 +34,13 @@ def check(tape: Tape, inputs: list[Any]) -> None:
             raise ValueError(f"{tape.owner} expects {count} {rows} in {name}, as in {other}, but got {x.shape[axis]}.")
 
 
+def widen(inputs: list[Any]) -> None:
+    """Under autocast, halves become float32 at once. Else a sum that meets no weights would be stored as a half."""
+    for i, x in enumerate(inputs):
+        if isinstance(x, Tensor) and x.dtype in (torch.float16, torch.bfloat16) and modes.is_autocast(x.device.type):
+            inputs[i] = x.float()
+
+
 def blame(tape: Tape, inputs: Sequence[Any]) -> None:
     """After a step has failed, name the index that is out of range, if one is. Back ends know no names."""
     entries: list[tuple[Expected, Tensor]] = [(e, x) for e, x in zip(tape.inputs, inputs, strict=False) if e]

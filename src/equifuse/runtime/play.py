@@ -29,6 +29,7 @@ def play(module: nn.Module, tape: Tape, inputs: Sequence[Any], copies: bool = Fa
     slots, computed = list(inputs), {}  # type: ignore[var-annotated]
     if tape.is_graph:
         graphs.check(tape, slots)
+        graphs.widen(slots)
     elif len(tape.steps) > 1:  # A lone program's inputs are broadcast only once they prove to need it.
         checks.broadcast_rows(tape.owner, tape.inputs, slots)
     try:

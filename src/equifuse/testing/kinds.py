@@ -44,12 +44,14 @@ class Kind:
 
     @property
     def is_lorentz(self) -> bool:
-        return self.per_row and len(self.shape) == 2
+        return self.per_row and len(self.shape) == 2 and self.irreps is None
 
     def transformed(self, x: Tensor, element: Element) -> Tensor:
         if self.index is not None:
             return x
         x = x.double()
+        if self.irreps is not None and len(self.shape) == 2:  # A block of a matrix.
+            return element.on_irreps(element.on_irreps(x, self.irreps).mT, self.irreps).mT
         if self.irreps is not None:
             return element.on_irreps(x, self.irreps, self.ir_mul)
         if self.vector_axis is not None:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
-from itertools import combinations_with_replacement
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations_with_replacement, pairwise, product
 from typing import Any
 
 from equifuse.o3.e3mlp.steps import products_of
 from equifuse.o3.irreps import EVEN, ODD, Irrep, Irreps, distinct
+from equifuse.o3.so2.convolution import matrix_shapes
 from equifuse.pipeline import limits
 
 Options = Mapping[str, Any]
@@ -55,8 +56,8 @@ def linear(source: Irreps, target: Irreps, biases: bool | list[bool] = False) ->
 def glu(source: Irreps, target: Irreps, options: Options) -> Size:
     size = linear(source, target) + _dense(source.num_irreps, options["hidden"], target.num_irreps)
     if options.get("bilinear"):
-        products, product = _self_product(source, target, options["bilinear_width"])
-        size += product + linear(products, target)
+        products, coupling = _self_product(source, target, options["bilinear_width"])
+        size += coupling + linear(products, target)
     return size
 
 
@@ -71,6 +72,45 @@ def e3mlp(source: Irreps, hidden: Irreps, target: Irreps, options: Options) -> S
     for a, b, times in ((source, hidden, min(blocks, 1)), (hidden, hidden, blocks - 1)):
         size += block(a, b) * times if times > 0 else Size()
     return size + block(target, target) if options["activate_last"] else size
+
+
+def componentwise(irreps: Irreps) -> Size:
+    """For a layer that has an expression of its own for every component."""
+    return Size(0, 1, irreps.dim, irreps.dim)
+
+
+def factored_product(first: Irreps, second: Irreps, target: Irreps) -> Size:
+    sides = [_counts(irreps.remove_zero_multiplicities()) for irreps in (first, second, target)]
+    (u, terms1), (v, terms2), (w, terms3) = sides
+    size = termwise(target)
+    for a, b in product(u, v):
+        for c in filter(w.__contains__, a * b):
+            pairs = terms1[a] * terms2[b]
+            size += Size((u[a] * terms2[b] + v[b] * terms1[a]) * w[c], 0, pairs * terms3[c], pairs * w[c] * c.dim)
+    return size
+
+
+def so2_convolution(source: Irreps, target: Irreps, radial: int, mmax: int | None) -> Size:
+    """Each entry of a term's rotation counts as a path."""
+    weights = sum((u + radial) * w for u, w in matrix_shapes(source, target, mmax, True).values())
+    return Size(weights, 1, sum(ir.dim**2 for _, ir in source + target), source.dim + target.dim)
+
+
+def radial_scale(irreps: Irreps, widths: Sequence[int]) -> Size:
+    dense = [Size(u * w, 1, 1, w) for u, w in pairwise([*widths, irreps.num_irreps])]
+    return sum(dense, termwise(irreps))
+
+
+def species_linear(source: Irreps, target: Irreps, kinds: int) -> Size:
+    size = linear(source, target)
+    return replace(size, parameters=size.parameters * kinds)
+
+
+def orbital_head(source: Irreps, target: Irreps, species: int, onsite: bool) -> Size:
+    """Its mask has a number for each copy and kind, which count as components."""
+    kinds = species if onsite else species**2
+    assembly = Size(onsite * kinds * target.count(EVEN), 1, target.dim, kinds * target.num_irreps)
+    return species_linear(source, target, kinds) + assembly
 
 
 def equi_linear(source: Channels, target: Channels, subgroup: bool, bias: bool = True) -> Size:
@@ -136,10 +176,10 @@ def _block(variant: str, source: Irreps, target: Irreps, options: Options) -> Si
         if variant != "bilinear":
             return size + _block(variant[3:], target, target, options)
         is_full = options["product"] == "full"
-        products, product = (
+        products, coupling = (
             _full_product(target) if is_full else _self_product(target, target, options["bilinear_width"])
         )
-        return size + product + linear(products, target)
+        return size + coupling + linear(products, target)
     if variant == "gate":
         gates = Irreps([(copies - even - target.count(ODD), EVEN)])
         return linear(source, target + gates, options["biases"]) + termwise(target)
