@@ -18,6 +18,7 @@ SHORT_SUITE := tests/backends tests/hosts/test_e3nn.py tests/migrations tests/pi
 	tests/tracing --backends torch,cpu --ignore-glob '*triton*' --ignore-glob '*emulator*' --sample 12 --seed $(SEED)
 
 .PHONY: demo test test-exhaustive test-hosts test-install test-versions test-arm lint bench environments
+.PHONY: demo-dynamics test-lammps bench-dynamics bench-lammps
 
 demo: .venv/demo.ready
 	$(BIN)/python examples/hamiltonian.py
@@ -32,6 +33,7 @@ test-exhaustive: .venv/dev.ready
 test-hosts: .venv-hosts/ready .venv-e3nn04/ready
 	.venv-hosts/bin/python $(PYTEST) tests/hosts/test_models.py tests/hosts/test_trainers.py -k "not mace"
 	.venv-e3nn04/bin/python $(PYTEST) tests/hosts tests/o3
+	for env in $(^D); do $$env/bin/pytest -q tests/dynamics/test_calculator.py || exit; done
 
 test-install: .venv/dev.ready
 	.ci/install $(BIN)/python
@@ -55,6 +57,19 @@ lint: .venv/dev.ready
 bench: .venv/dev.ready
 	$(BIN)/python -m benchmarks headline
 
+demo-dynamics: .venv-hosts/ready
+	.venv-hosts/bin/python examples/melt.py
+
+test-lammps: .venv-lammps/ready
+	.venv-lammps/bin/pytest -q tests/dynamics/test_lammps.py
+
+bench-dynamics: .venv-symmetrix/ready .venv-hosts/ready
+	for name in symmetrix hessian resources; do .venv-symmetrix/bin/python -m benchmarks.dynamics $$name || exit; done
+	for name in sevennet drift; do .venv-hosts/bin/python -m benchmarks.dynamics $$name || exit; done
+
+bench-lammps: .venv-lammps/ready
+	.venv-lammps/bin/python -m benchmarks.dynamics lammps --threads 1
+
 environments: .venv/dev.ready .venv-hosts/ready .venv-e3nn04/ready .venv-oldest/ready .venv-newest/ready
 
 .venv/demo.ready: pyproject.toml requirements/demo.txt
@@ -71,9 +86,16 @@ environments: .venv/dev.ready .venv-hosts/ready .venv-e3nn04/ready .venv-oldest/
 # Other people's models, which pin their own e3nn.
 .venv-hosts/ready: requirements/hosts.txt pyproject.toml
 .venv-e3nn04/ready: requirements/e3nn-0.4.txt pyproject.toml
-.venv-hosts/ready .venv-e3nn04/ready:
+.venv-symmetrix/ready: requirements/symmetrix.txt pyproject.toml
+.venv-hosts/ready .venv-e3nn04/ready .venv-symmetrix/ready:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q -e . pytest pytest-xdist $(shell grep '^torch' requirements/demo.txt) -r $(filter %.txt,$^)
+	touch $@
+
+# conda-forge's LAMMPS, with its own Python and MPI. It needs micromamba.
+.venv-lammps/ready: requirements/e3nn-0.4.txt pyproject.toml
+	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge 'lammps=2025.07.22=cpu_py311*openmpi*' pip
+	$(@D)/bin/pip install -q -e . pytest $(shell grep '^torch' requirements/demo.txt) -r $<
 	touch $@
 
 # Every dependency at the minimum that pyproject.toml states. PyPI's torch is a CUDA build of several GB.

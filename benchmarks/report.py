@@ -73,7 +73,7 @@ def times(ratio: float) -> str:
 
 
 def command() -> str:
-    return shlex.join(["python", "-m", "benchmarks", *sys.argv[1:]])
+    return shlex.join(["python", "-m", sys.modules["__main__"].__package__ or "benchmarks", *sys.argv[1:]])
 
 
 def hardware(device: torch.device) -> str:

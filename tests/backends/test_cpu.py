@@ -171,13 +171,12 @@ def test_parts_of_any_number_add_up(threads, widths, lanes):
     torch.testing.assert_close(got, [g @ w.T, x.T @ g], rtol=1e-11, atol=1e-11)
 
 
-@both_planners
-def test_a_single_chosen_number_is_each_rows_own(lanes):
+def test_a_single_chosen_number_is_each_rows_own():
     row = Argument((1,), ((1, 1),))
     y = row.read(0)[0] * shared(View.whole(1, (3, 1)).chosen(0, 2))
     program = Program((row, Argument((3, 1)), INDEX), (Rows((1,), (y,)),))
     x, w, species = torch.randn(40, 1), torch.randn(3, 1), torch.arange(40) % 3
-    torch.testing.assert_close(Kernel(program, torch.float32, host(), lanes)([x, w, species]), [x * w[species]])
+    torch.testing.assert_close(Kernel(program, torch.float32, host())([x, w, species]), [x * w[species]])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

@@ -138,6 +138,22 @@ def transforms(plugin: Plugins = None, as_json: Json = False) -> None:
 
 
 @app.command()
+def lammps(
+    model: Annotated[Path, typer.Argument(help="A MACE, SevenNet, NequIP or Allegro file.", show_default=False)],
+    output: Annotated[Path, typer.Argument(help="The .pkl file to write.", show_default=False)],
+    dtype: Annotated[str, typer.Option(metavar="float32|float64")] = "float32",
+    head: Annotated[str | None, typer.Option(help="The head or modality, if there are several.")] = None,
+    tolerance: Annotated[float | None, typer.Option(help="The radial tables' relative error; 0 for none.")] = None,
+) -> None:
+    """Prepare a force field for LAMMPS, and print the lines that load it."""
+    with _mistakes(as_json=False):
+        from equifuse.lammps import prepare
+
+        script = prepare(model, output, dtype, head, tolerance)
+    print(script)
+
+
+@app.command()
 def cache(
     clear: Annotated[bool, typer.Option("--clear", help="Delete the cached kernels.")] = False, as_json: Json = False
 ) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,6 +63,9 @@ class RowWeights(Features):
     @property
     def values(self) -> tuple[Value, ...]:
         return self.blocks
+
+    def map_blocks(self, function: Callable[[Value], Value]) -> RowWeights:
+        return RowWeights(tuple(map(function, self.blocks)))
 
 
 def part_of(x: Value, span: slice) -> Value:

@@ -66,7 +66,7 @@ def _nonlinear_residual(block: Any, x: Features, graph: Graph) -> Result:
     size = _neighbour_density(block, graph) * parameter(block, "beta", ()) + parameter(block, "alpha", ())
     message = trace(block.linear_1, _convolved(block, up, graph)) / size + trace(block.linear_res, up)
     gate = plain(block, "equivariant_nonlin", "mace.modules.GatedEquivariantBlock")
-    return trace(block.linear_2, _gated(gate, message)), trace(block.skip_tp, x)
+    return trace(block.linear_2, through_gate(gate, message)), trace(block.skip_tp, x)
 
 
 INTERACTIONS: dict[str, Callable[[Any, Features, Graph], Result]] = {
@@ -125,7 +125,7 @@ def _by_species(block: Any, x: Features, graph: Graph) -> Features:
     return species_linear(plain(block, "skip_tp", _PRODUCT), x, graph.species)
 
 
-def _gated(gate: Any, x: Features) -> Features:
+def through_gate(gate: Any, x: Features) -> Features:
     """A ``GatedEquivariantBlock``. Its offsets must be those of scalars, then gates, then the rest."""
     parts, gated = (gate.irreps_scalars, gate.irreps_gates, gate.irreps_gated), gate.irreps_gated
     starts = accumulate((term.dim for term in gated), initial=parts[0].dim + parts[1].dim)

@@ -1,0 +1,30 @@
+"""``python -m benchmarks.dynamics``"""
+
+import argparse
+import os
+import warnings
+from importlib import import_module
+
+RUNS = {
+    "symmetrix": "steps",
+    "sevennet": "steps",
+    "drift": "steps",
+    "hessian": "hessian",
+    "resources": "resources",
+    "lammps": "ranks",
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.dynamics")
+    parser.add_argument("name", choices=RUNS)
+    parser.add_argument("--threads", type=int, default=2)
+    options = parser.parse_args()
+    os.environ["OMP_NUM_THREADS"] = str(options.threads)  # Before PyTorch and Symmetrix are imported.
+    warnings.simplefilter("ignore")
+
+    import torch
+
+    from benchmarks import report
+
+    page = report.Report(f"dynamics-{options.name}", report.DOCS, report.BUILD, torch.device("cpu"))
+    getattr(import_module(f"benchmarks.dynamics.{RUNS[options.name]}"), options.name)(page)

@@ -1,0 +1,1 @@
+"""Other libraries' force fields, frozen into one tape each. ``equifuse.ase`` and ``equifuse.lammps`` run them."""
