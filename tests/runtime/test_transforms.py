@@ -9,6 +9,8 @@ from torch.testing import assert_close
 import equifuse
 from equifuse import EdgeIndex, ScalarLayout, Scalars, Species, parameter
 from equifuse.backends import torch as operators
+from equifuse.runtime import execute
+from tests.tracing.test_graphs import Attention, graph
 
 
 class Energy(equifuse.Block):
@@ -80,6 +82,22 @@ def test_a_gradient_for_each_graph_and_tangents_of_weights(models):
         return each, func.jvp(lambda w: loss(w, *(x[0] for x in batch)), (weights,), (weights,))
 
     assert_close(*map(results, models))
+
+
+def test_many_small_members_with_their_own_weights_are_one_call(monkeypatch):
+    block, calls, run = Attention().double(), [], execute.run
+    monkeypatch.setattr(execute, "run", lambda *call: calls.append(call) or run(*call))
+    weights = {name: w + torch.randn(9, *w.shape, dtype=w.dtype) / 4 for name, w in block.named_parameters()}
+    inputs = graph()
+
+    def loss(weights):
+        return func.functional_call(block, weights, inputs).sin().sum()
+
+    got = func.vmap(func.grad(loss))(weights)
+    assert len(calls) == 2 * len(equifuse.explain(block, *inputs).programs)
+    for member in (0, 8):
+        own = {name: w[member].detach().requires_grad_() for name, w in weights.items()}
+        assert_close([g[member] for g in got.values()], list(torch.autograd.grad(loss(own), list(own.values()))))
 
 
 def test_a_pullback_outlives_its_transform(models):

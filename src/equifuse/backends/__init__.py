@@ -21,6 +21,8 @@ class Backend(Protocol):
 
     #: If so, it needs plain tensors, and derivatives are programs. Otherwise PyTorch sees and differentiates its work.
     GENERATES_CODE: bool
+    #: Whether its kernels follow indices themselves. Otherwise each row gets a copy of what its index names.
+    READS_INDICES: bool
     #: The dtypes that it takes. The others reach it as float32.
     DTYPES: tuple[dtype, ...]
 

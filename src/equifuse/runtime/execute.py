@@ -7,7 +7,6 @@ recorded ones through the registered operator that ``torch.compile`` and ``make_
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -39,14 +38,14 @@ def execute(binding: Binding, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return _Transformable.apply(binding, *tensors)
 
 
-def run(key: Key, backend: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+def run(backend: str, key: Key, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """Bind and execute, on the back end where a computation began if that is possible."""
     return execute(_bound(key, backend, tensors), tensors)
 
 
 def run_named(name: str, backend: str, tensors: Sequence[Tensor]) -> list[Tensor]:
     """What Dynamo puts in its graph. The next stage of the compiler records the operators that this runs."""
-    return list(run(registry.find(name), backend, tensors))
+    return list(run(backend, registry.find(name), tensors))
 
 
 def _bound(key: Key, backend: str, tensors: Sequence[Tensor]) -> Binding:
@@ -107,8 +106,8 @@ class _Transformable(_Fused):
     @staticmethod
     def vmap(info: Any, axes: Sequence[int | None], binding: Binding, *tensors: Tensor) -> tuple[Any, int]:
         moved = [x if axis is None else x.movedim(axis, 0) for x, axis in zip(tensors, axes[1:], strict=True)]
-        each = partial(run, binding.key, binding.backend)
-        return tuple(run_batch(binding.key.program, each, moved, [axis is not None for axis in axes[1:]])), 0
+        batched = [axis is not None for axis in axes[1:]]
+        return tuple(run_batch(run, binding.backend, binding.key, moved, batched)), 0
 
 
 # Past the Python half of `apply`, which only serves `torch.func`.
@@ -143,7 +142,7 @@ def _run_hidden_batch(key: Key, backend: str, tensors: Sequence[Tensor]) -> Sequ
         batched = list(map(modes.has_hidden_axis, tensors))
         shown = [modes.without_hidden_axis(x) if flag else x for x, flag in zip(tensors, batched, strict=True)]
         if not any(map(modes.has_hidden_axis, shown)):
-            outputs = run_batch(key.program, partial(run, key, backend), shown, batched)
+            outputs = run_batch(run, backend, key, shown, batched)
             return list(map(modes.with_hidden_axis, outputs))
     return launch(key, choice.FALLBACK, tensors)
 

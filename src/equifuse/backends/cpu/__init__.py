@@ -21,6 +21,7 @@ from equifuse.backends.groups import Groups
 from equifuse.program.program import Program
 
 GENERATES_CODE = True
+READS_INDICES = True
 DTYPES = (torch.float32, torch.float64)
 
 

@@ -20,6 +20,7 @@ from equifuse.backends.torch.plan import plan
 from equifuse.program.program import Program
 
 GENERATES_CODE = False
+READS_INDICES = False
 DTYPES = (torch.float32, torch.float64)
 
 _schedule = lru_cache(maxsize=1024)(plan)

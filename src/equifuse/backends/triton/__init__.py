@@ -38,6 +38,7 @@ _ARITHMETIC = {
 }
 
 GENERATES_CODE = True
+READS_INDICES = False
 DTYPES = tuple(_ARITHMETIC)
 
 _INTERPRETER = threading.Lock()
