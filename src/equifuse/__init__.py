@@ -10,6 +10,7 @@ from equifuse import migrations
 
 if TYPE_CHECKING:
     from equifuse.block import Block
+    from equifuse.deployment import ExportError, export
     from equifuse.explanation import explain
     from equifuse.hosts.convert import accelerate, restore
     from equifuse.runtime.choice import backend
@@ -24,6 +25,7 @@ __all__ = [
     "Batch",
     "Block",
     "EdgeIndex",
+    "ExportError",
     "Index",
     "ScalarLayout",
     "Scalars",
@@ -33,6 +35,7 @@ __all__ = [
     "accelerate",
     "backend",
     "explain",
+    "export",
     "parameter",
     "restore",
     "stored",
@@ -43,6 +46,7 @@ _HOMES = {
     "Batch": "tracing.indices",
     "Block": "block",
     "EdgeIndex": "tracing.indices",
+    "ExportError": "deployment",
     "Index": "tracing.indices",
     "ScalarLayout": "tracing.features",
     "Scalars": "tracing.features",
@@ -52,6 +56,7 @@ _HOMES = {
     "accelerate": "hosts.convert",
     "backend": "runtime.choice",
     "explain": "explanation",
+    "export": "deployment",
     "parameter": "tracing.tracer",
     "restore": "hosts.convert",
     "stored": "tracing.indices",

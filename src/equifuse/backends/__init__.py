@@ -16,7 +16,8 @@ Kernel = Callable[[Sequence["Tensor"]], Sequence["Tensor"]]
 class Backend(Protocol):
     """What the package of a back end defines.
 
-    It may add ``attention_for(groups, scale, dtype)``, a kernel or ``None``. Otherwise PyTorch's attention runs.
+    It may add ``attention_for(groups, scale, dtype)`` and ``launch_for(script, dtype)``, which may give ``None``.
+    Without them, PyTorch's attention runs, and Python plays each step of a tape.
     """
 
     #: If so, it needs plain tensors, and derivatives are programs. Otherwise PyTorch sees and differentiates its work.

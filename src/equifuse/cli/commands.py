@@ -54,7 +54,7 @@ def root(
         bool, typer.Option("--version", callback=_version, is_eager=True, help="Show it and exit.")
     ] = False,
 ) -> None:
-    """Check and time recipes of fused equivariant layers, and accelerate the trainers of force fields."""
+    """Check, time and export recipes of fused equivariant layers, and accelerate the trainers of force fields."""
 
 
 @app.command()
@@ -122,6 +122,36 @@ def bench(
             "results": [timing.bench(pipeline, n, kind, place, mode.value, seconds) for n in rows or (64, 4096)],
         }
     _show(report, tables.bench, as_json)
+
+
+@app.command()
+def export(
+    recipe: Recipe,
+    weights: Annotated[Path, typer.Argument(help="The pipeline's state dict, from torch.save.", show_default=False)],
+    path: Annotated[Path, typer.Argument(help="Where to write, without a suffix.", show_default=False)],
+    target: Annotated[str | None, typer.Option(help="sse2, avx2, avx512, neon or native.  [default: avx2]")] = None,
+    double: Annotated[bool, typer.Option("--double", help="Compute in float64.")] = False,
+    gradient: Annotated[
+        list[str] | None, typer.Option(metavar="INPUT", help="Also give the gradient of the first output's sum.")
+    ] = None,
+    inputs: Inputs = None,
+    plugin: Plugins = None,
+    as_json: Json = False,
+) -> None:
+    """Write a recipe with its weights as an object file and a C header."""
+    from equifuse.cli import tables
+
+    with _mistakes(as_json):
+        import torch
+
+        from equifuse import deployment
+        from equifuse.pipeline import load
+
+        _import_plugins(plugin)
+        pipeline = load(recipe, _input_specs(inputs)).to(torch.float64 if double else torch.float32).eval()
+        pipeline.load_state_dict(torch.load(weights, map_location="cpu", weights_only=True))
+        files = deployment.export(pipeline, path, target=target, gradients=gradient or ())
+    _show({"ok": True, "object": str(files.object), "header": str(files.header)}, tables.export, as_json)
 
 
 @app.command()

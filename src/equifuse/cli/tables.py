@@ -75,6 +75,10 @@ def transforms(report: Report) -> None:
     _line("Where a layout or a number of channels is null, it follows from the input.")
 
 
+def export(report: Report) -> None:
+    _line(f"Wrote {report['object']} and {report['header']}.")
+
+
 def cache(report: Report) -> None:
     if "removed" in report:
         _line(f"Removed {_count(report['removed'])} kernels.")

@@ -15,6 +15,7 @@ from equifuse.program.registry import Key
 from equifuse.runtime import checks, choice, graphs
 from equifuse.runtime.binding import Binding, bind, refusal
 from equifuse.runtime.execute import execute, run_named
+from equifuse.runtime.launch import launched
 from equifuse.tracing.tape import Call, Expected, Parameter, Piece, Run, Tape
 
 Computed = dict[Any, Any]  # The properties and parametrizations that this call has evaluated.
@@ -32,6 +33,9 @@ def play(module: nn.Module, tape: Tape, inputs: Sequence[Any], copies: bool = Fa
         graphs.widen(slots)
     elif len(tape.steps) > 1:  # A lone program's inputs are broadcast only once they prove to need it.
         checks.broadcast_rows(tape.owner, tape.inputs, slots)
+    is_launchable = len(tape.steps) > 2 and not is_dynamo_compiling() and not LISTENERS
+    if is_launchable and (results := launched(module, tape, slots)) is not None:
+        return tuple(results) if isinstance(tape.result, tuple) else results[0]
     try:
         for step in tape.steps:
             if isinstance(step, Run):

@@ -16,8 +16,10 @@ import torch
 from equifuse.backends import Kernel
 from equifuse.backends.cpu import kernel
 from equifuse.backends.cpu.attention import MOST_KEYS, attend
+from equifuse.backends.cpu.launch import Launch
 from equifuse.backends.cpu.target import host
 from equifuse.backends.groups import Groups
+from equifuse.backends.script import Script
 from equifuse.program.program import Program
 
 GENERATES_CODE = True
@@ -36,6 +38,10 @@ def kernel_for(program: Program, dtype: torch.dtype) -> Kernel:
 
 def attention_for(groups: Groups, scale: float, dtype: torch.dtype) -> Callable[..., list[torch.Tensor]] | None:
     return partial(attend, groups, scale) if dtype in DTYPES and groups.most_keys <= MOST_KEYS else None
+
+
+def launch_for(script: Script, dtype: torch.dtype) -> Launch | None:
+    return Launch(script, dtype) if dtype in DTYPES else None
 
 
 def kernel_count(program: Program, dtype: torch.dtype) -> int:

@@ -75,8 +75,22 @@ def build(code: Code, tile: Tile, name: str) -> bytes:
     source = ir.Module()
     source.triple = tile.target.triple
     code.define(source, name, tile)
-    machine, context = _machine(tile.target), llvm.create_context()
-    with llvm.parse_assembly(str(source), context) as module:
+    return _compiled(str(source), _machine(tile.target))
+
+
+def object_file(source: str, target: Target, function: str) -> bytes:
+    """For a linker, from LLVM text. Only this function can be seen from outside."""
+    with _LOCK:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmparser()  # For the instructions that ask what the processor has.
+        return _compiled(source, _new_machine(target, reloc="pic", codemodel="small", jit=False), function)
+
+
+def _compiled(source: str, machine: Any, only: str | None = None) -> bytes:
+    with llvm.parse_assembly(source, llvm.create_context()) as module:
+        for function in module.functions if only else ():
+            if not function.is_declaration and function.name != only:
+                function.linkage = "internal"
         passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()
         passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(1)))
@@ -90,10 +104,11 @@ def _generator() -> str:
     return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(sources)))).hexdigest() + str(llvm.llvm_version_info)
 
 
-def _new_machine(target: Target) -> Any:
+def _new_machine(target: Target, jit: bool = True, **options: str) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(target.triple).create_target_machine(target.cpu, target.features, opt=2, jit=True)
+    family = llvm.Target.from_triple(target.triple)
+    return family.create_target_machine(target.cpu, target.features, opt=2, jit=jit, **options)
 
 
 _machine = cache(_new_machine)

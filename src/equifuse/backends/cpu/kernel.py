@@ -23,14 +23,14 @@ from equifuse.backends.cpu.tables import ALIGNMENT, Tables, tables_for
 from equifuse.backends.cpu.target import Target, Tile
 from equifuse.program.program import Program
 
-_WORK_PER_THREAD = 12_000  # Vector operations that take about as long as starting a thread on them.
-_TILES_TO_PACK = 6  # With fewer tiles for each thread, repacking the weights does not pay.
+WORK_PER_THREAD = 12_000  # Vector operations that take about as long as starting a thread on them.
+TILES_TO_PACK = 6  # With fewer tiles for each thread, repacking the weights does not pay.
 _LAUNCHES = 64  # Row counts remembered. Another one costs a few microseconds.
 _WORKSPACE, _TENSORS = int(Frame.WORKSPACE), int(Frame.TENSORS)  # Quicker to read.
 _SUM_BYTES = 32 << 20  # All threads' private sums may take this much, or as much as the call's tensors.
 
 
-class _Linked:
+class Linked:
     """Tables in memory, with the addresses of their routines."""
 
     def __init__(self, tables: Tables, loaded: Sequence[jit.Loaded]) -> None:
@@ -79,7 +79,7 @@ class Kernel:
         self.first, self.counters = program.first_row_argument, tuple(program.counters.values())
         (self.driver,) = jit.load([Driver()], self.tile)
         self.enter = ctypes.CFUNCTYPE(ctypes.c_int64)(self.driver.address)  # Bytes pass as a pointer, unconverted.
-        self.linked: dict[Lanes, list[_Linked]] = {}
+        self.linked: dict[Lanes, list[Linked]] = {}
         self.launch = lru_cache(_LAUNCHES)(self._launch)
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -121,12 +121,12 @@ class Kernel:
         in_place, packed = self._linked(lanes)
         extras = Extras(program, in_place.tables.summed)
         tiles = -(-rows // in_place.tables.tile_rows)
-        parts = min(threads, tiles, int(rows * self.costs.per_row[lanes]) // _WORK_PER_THREAD) or 1
+        parts = min(threads, tiles, int(rows * self.costs.per_row[lanes]) // WORK_PER_THREAD) or 1
         # Each part has its own sums. Past a point, adding those up costs more than more threads save.
         room = max(sum(map(math.prod, shapes)) * itemsize, _SUM_BYTES)
         private = sum(math.prod(shapes[output]) * itemsize for output in extras.buffers(shapes, parts))
         parts = min(parts, max(room // max(private + in_place.tables.total_bytes, 1), 4))
-        linked = packed if tiles >= _TILES_TO_PACK * parts else in_place
+        linked = packed if tiles >= TILES_TO_PACK * parts else in_place
         words, size = extras.layout(shapes, rows, parts, itemsize, parts * linked.tables.scratch_bytes)
 
         frame, counts, results = [linked.address, rows, parts, 0], [], []
@@ -139,12 +139,12 @@ class Kernel:
         frame += words
         return _Launch(counts, results, frame, struct.Struct(f"{len(frame)}q").pack, size)
 
-    def _linked(self, lanes: Lanes) -> list[_Linked]:
+    def _linked(self, lanes: Lanes) -> list[Linked]:
         """Both ways to read the weights at once, so that a later row count need not wait for the compiler."""
         if lanes not in self.linked:
             both = tables_for(self.program, self.tile, lanes)
             loaded = jit.load(both[0].routines, self.tile)
-            self.linked.setdefault(lanes, [_Linked(tables, loaded) for tables in both])
+            self.linked.setdefault(lanes, [Linked(tables, loaded) for tables in both])
         return self.linked[lanes]
 
 

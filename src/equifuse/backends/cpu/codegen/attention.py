@@ -68,14 +68,14 @@ class Attention(Code):
 
     def define(self, module: Any, name: str, tile: Tile) -> None:
         run_parts = self._run_parts(Function(module, f"{name}_parts", "iip", tile))
-        f = Function(module, name, "p", tile)
+        f = Function(module, name, "p", tile, returns=True)
         (frame,) = f.args
         parts = frame[Frame.PARTS]
         with f.when(parts.compare("==", 1)):
             Pointer(f, run_parts.value).invoke(f.integer(0), parts, frame)
         with f.when(parts.compare(">", 1)):
             frame[Frame.PARALLEL_FOR].pointer().invoke(f.integer(0), parts, f.integer(1), run_parts, frame)
-        f.finish()
+        f.finish(f.integer(0))
 
     def _run_parts(self, f: Function) -> Pointer:
         begin, end, frame = f.args

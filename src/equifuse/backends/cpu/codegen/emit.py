@@ -183,9 +183,16 @@ class Pointer(Register):
 
     def invoke(self, *args: Register) -> None:
         """Call the function at this address."""
+        self._call(VOID, args)
+
+    def result(self, *args: Register) -> Int:
+        """The same for a function that returns an integer."""
+        return Int(self.f, self._call(I64, args))
+
+    def _call(self, result: Any, args: Sequence[Register]) -> Any:
         values = [arg.value for arg in args]
-        kind = ir.PointerType(ir.FunctionType(VOID, [value.type for value in values]))
-        self.f.builder.call(self.f.builder.inttoptr(self.address().value, kind), values)
+        kind = ir.PointerType(ir.FunctionType(result, [value.type for value in values]))
+        return self.f.builder.call(self.f.builder.inttoptr(self.address().value, kind), values)
 
 
 class Variable(Generic[T]):

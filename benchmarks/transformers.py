@@ -1,0 +1,160 @@
+"""Whole Lorentz transformers: jets end to end, one small jet from Python and from C, and the conditional network."""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import ctypes
+import shlex
+import subprocess
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import lgatr
+import torch
+from torch import Tensor, nn
+
+import equifuse
+from benchmarks import floor, modes, report
+from benchmarks.timing import compare, interleave
+
+BLOCKS = 12
+HEADS, MLP = {"num_heads": 8, "attn_ratio": 2}, {"mlp_ratio": 2}
+DESCRIPTION = (
+    f"In float32. The networks have {BLOCKS} blocks and 8 heads. L-GATr has 16 multivector and 32 scalar channels, "
+    "with MLP and attention ratio 2; the slim one has 32 vector and 96 scalar channels. Ours are lgatr's after "
+    "`accelerate`. The floor is the programs' and the attentions' multiply-adds at one core's measured peak. For "
+    "batches against lgatr compiled, see [the hosts](hosts.md)."
+)
+
+Row = tuple[str, dict[str, float], str]  # The case; the seconds of ours and then of each peer; the target.
+
+
+def _models(kind: str) -> tuple[nn.Module, nn.Module]:
+    """Ours and the stock one."""
+    torch.manual_seed(0)
+    if kind == "L-GATr":
+        stock = lgatr.LGATr(BLOCKS, 1, 1, 16, 8, 1, 32, HEADS, MLP)
+    elif kind == "slim":
+        stock = lgatr.LGATrSlim(BLOCKS, 1, 1, 32, 8, 1, 96, num_heads=8)
+    else:
+        stock = lgatr.ConditionalLGATr(BLOCKS, 1, 1, 1, 16, 8, 8, 1, 32, HEADS, HEADS, MLP)
+    equifuse.accelerate(ours := copy.deepcopy(stock))
+    return ours, stock
+
+
+def _particles(kind: str, *rows: int) -> list[Tensor]:
+    return [torch.randn(*rows, 1, 4 if kind == "slim" else 16), torch.randn(*rows, 8)]
+
+
+def _seconds(entrants: dict[str, Callable[[], Any]]) -> dict[str, float]:
+    compare(entrants)
+    return {name: timing.seconds for name, timing in interleave(entrants).items()}
+
+
+def _training(model: nn.Module, run: Callable[[], Tensor]) -> Callable[[], Any]:
+    weights = [x for x in modes.parameters(model) if x.requires_grad]
+    return lambda: (y := run(), torch.autograd.grad(y.square().sum(), weights, materialize_grads=True))
+
+
+def concatenated(kind: str) -> Iterator[Row]:
+    ours, _ = _models(kind)
+    sizes = torch.randint(10, 81, (32,))
+    real = torch.arange(int(sizes.max())) < sizes[:, None]
+    padded, batch = _particles(kind, *real.shape), torch.repeat_interleave(sizes)
+    joined, mask = [x[real][None] for x in padded], batch[:, None] == batch
+    for name, options in {"a `batch` vector": {"batch": batch}, "a block-diagonal mask": {"attn_mask": mask}}.items():
+        entrants = {
+            "ours": _training(ours, lambda options=options: ours(*joined, **options)[1][0]),
+            "ours, padded": _training(ours, lambda: ours(*padded, attn_mask=real[:, None, None])[1][real]),
+        }
+        yield f"{kind}, 32 jets of 10 to 80 particles under {name}, training", _seconds(entrants), "1×"
+
+
+def one_jet(kind: str) -> Iterator[Row]:
+    models = dict(zip(("ours", "eager lgatr"), _models(kind), strict=True))
+    torch.set_num_threads(1)
+    for particles in (8, 32):
+        inputs = _particles(kind, 1, particles)
+        entrants = {name: modes.step("forward", model.eval(), inputs, ()) for name, model in models.items()}
+        yield f"{kind}, one jet of {particles} from Python, one thread", _seconds(entrants), "30×" * (kind == "L-GATr")
+
+
+def from_c(kind: str) -> Iterator[Row]:
+    import onnxruntime
+
+    (ours, stock), inputs = _models(kind), _particles(kind, 1, particles := 32)
+    torch.set_num_threads(1)
+    files = equifuse.export(ours.eval(), report.BUILD / "tagger", target="native")
+    subprocess.run(["cc", "-shared", files.object, "-lm", "-o", library := files.object.with_suffix(".so")], check=True)
+    results, offsets = [torch.empty_like(inputs[0]), torch.empty(1, particles, 1)], torch.tensor([0, particles])
+    words = map(ctypes.c_int64, [particles, 1, *(x.data_ptr() for x in (*inputs, offsets, *results))])
+    run = partial(ctypes.CDLL(library).tagger_run, *words)
+
+    stock.eval()(*inputs)  # Fills lgatr's caches with real tensors.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.onnx.export(
+            stock, tuple(inputs), graph := report.BUILD / "tagger.onnx", input_names=["x", "s"], dynamo=False
+        )
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session, feed = onnxruntime.InferenceSession(graph, options), {"x": inputs[0].numpy(), "s": inputs[1].numpy()}
+    entrants = {
+        "ours": lambda: (run(), results),
+        "onnxruntime on stock lgatr": lambda: list(map(torch.from_numpy, session.run(None, feed))),
+    }
+    seconds = _seconds(entrants)
+
+    config = stock.blocks[0].attention.qkv_module.config
+    width = config.num_heads * (16 * config.hidden_mv_channels + config.hidden_s_channels)
+    work = sum(call.multiply_adds for call in equifuse.explain(ours, *inputs).programs) + BLOCKS * 2 * particles * width
+    case, least = f"{kind}, one jet of {particles} from C", particles * work / floor.peak("cpu", torch.float32, 1)
+    yield case, seconds, ""
+    yield case, {"ours": seconds["ours"], "the floor": least}, "0.5×"
+
+
+def conditional(kind: str) -> Iterator[Row]:
+    (x, s), (y, t) = _particles(kind, 32, 30), _particles(kind, 32, 30)
+    models = zip(("ours", "eager lgatr"), _models(kind), strict=True)
+    entrants = {name: _training(model, lambda model=model: model(x, y, s, t)[1]) for name, model in models}
+    yield "Conditional L-GATr, 32 jets of 30 on conditions of 30, training", _seconds(entrants), "10×"
+
+
+CASES = {
+    "concatenated": partial(concatenated, "L-GATr"),
+    "concatenated-slim": partial(concatenated, "slim"),
+    "one-jet": partial(one_jet, "L-GATr"),
+    "one-jet-slim": partial(one_jet, "slim"),
+    "c": partial(from_c, "L-GATr"),
+    "conditional": partial(conditional, "conditional"),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.transformers", description=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; only a run of all writes the page")
+    parser.add_argument("--threads", type=int, default=2)
+    options, rows = parser.parse_args(), []
+    if unknown := [name for name in options.cases if name not in CASES]:
+        parser.error(f"Unknown case {unknown[0]!r}. The choices are {', '.join(CASES)}.")
+    for name in options.cases or CASES:
+        torch.set_num_threads(options.threads)
+        for case, seconds, target in CASES[name]():
+            (_, ours), (peer, theirs) = seconds.items()
+            row = {"Case": case, "Ours": report.duration(ours), "Against": f"{report.duration(theirs)} ({peer})"}
+            rows.append(row | {"Speed-up": f"**{report.times(theirs / ours)}**", "Target": target})
+            print(*rows[-1].values(), sep=" | ", flush=True)
+    if not options.cases:
+        torch.set_num_threads(options.threads)
+        command = shlex.join([*parser.prog.split(), *sys.argv[1:]])
+        origin = f"Measured by `{command}` on {report.machine(torch.device('cpu'))}."
+        page = "\n\n".join(["# Lorentz transformers", origin, DESCRIPTION, report.table(rows)])
+        (report.DOCS / "transformers.md").write_text(page + "\n", encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

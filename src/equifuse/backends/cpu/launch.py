@@ -1,0 +1,87 @@
+"""A script ready to run from Python, for calls too small to share among threads."""
+
+from __future__ import annotations
+
+import ctypes
+from array import array
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+import torch
+
+from equifuse.backends.cpu import jit
+from equifuse.backends.cpu.assembly import Assembly
+from equifuse.backends.cpu.codegen.driver import Code
+from equifuse.backends.cpu.codegen.launcher import Launcher, Status
+from equifuse.backends.cpu.kernel import WORK_PER_THREAD, Linked
+from equifuse.backends.cpu.planning.costs import Costs
+from equifuse.backends.cpu.tables import Tables
+from equifuse.backends.cpu.target import Tile, host
+from equifuse.backends.script import Script
+from equifuse.program.program import Program
+
+_MOST_ROWS = 256  # With more, Python's share is small, and single kernels reuse their outputs' memory.
+
+
+class _Table:
+    """An assembly in memory, with the addresses of its code and plans."""
+
+    def __init__(self, assembly: Assembly) -> None:
+        codes = list({Launcher(), *(word for word in assembly.words if isinstance(word, Code))})
+        self.loaded = dict(zip(codes, jit.load(codes, assembly.tile), strict=True))
+        plans = {id(word): word for word in assembly.words if isinstance(word, Tables)}
+        self.linked = {name: Linked(plan, jit.load(plan.routines, assembly.tile)) for name, plan in plans.items()}
+        self.words = np.array([self._resolved(word) for word in assembly.words], np.int64)
+        self.address, self.spare = self.words.ctypes.data, bytes(8 * (assembly.registers - assembly.first_buffer))
+        self.enter = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(self.loaded[Launcher()].address)
+
+    def _resolved(self, word: int | Code | Tables) -> int:
+        if isinstance(word, Code):
+            return self.loaded[word].address
+        return self.linked[id(word)].address if isinstance(word, Tables) else word
+
+
+class Launch:
+    """It trusts the addresses that it is given to hold dense arrays of these counts."""
+
+    def __init__(self, script: Script, dtype: torch.dtype) -> None:
+        self.script, self.tile, self.kinds = script, Tile(host(), dtype.itemsize), script.kinds
+        self.costs: dict[tuple[Program, str], Costs] = {}
+        for program, arguments, *_ in script.steps:
+            if isinstance(program, Program):
+                kind = str(script.arrays[arguments[program.first_row_argument]].rows)
+                self.costs.setdefault((program, kind), Costs(program, self.tile))
+        self.tables: dict[tuple[object, ...], _Table] = {}
+        self.table_for = lru_cache(_MOST_ROWS)(self._table_for)
+
+    def suits(self, counts: tuple[int, ...]) -> bool:
+        return self.table_for(counts, torch.get_num_threads() == 1) is not None
+
+    def __call__(self, counts: tuple[int, ...], addresses: Sequence[int]) -> None:
+        table = self.table_for(counts, True)
+        assert table is not None
+        registers = array("q", [0, *counts, *addresses])
+        registers.frombytes(table.spare)
+        if table.enter(table.address, registers.buffer_info()[0]) != Status.OK:
+            raise MemoryError("There is no memory for the values between the steps of a call.")
+
+    def _table_for(self, counts: tuple[int, ...], is_alone: bool) -> _Table | None:
+        """Only the plans that these counts choose are built."""
+        if not 0 < min(counts) <= max(counts) <= _MOST_ROWS:
+            return None
+        rows, chosen = dict(zip(self.kinds, counts, strict=True)), []
+        for (_, kind), costs in self.costs.items():
+            chosen.append(lanes := costs.cheaper(rows[kind]))
+            if not is_alone and rows[kind] > self.tile.rows and rows[kind] * costs.per_row[lanes] > 2 * WORK_PER_THREAD:
+                return None
+        if (key := tuple(chosen)) not in self.tables:
+            ranges = {kind: self._like(kind, count) for kind, count in rows.items()}
+            self.tables[key] = _Table(Assembly(self.script, self.tile, ranges))
+        return self.tables[key]
+
+    def _like(self, kind: str, count: int) -> range:
+        """The counts for which every program on these rows takes the same planner as for this one."""
+        costs = [each for (_, own), each in self.costs.items() if own == kind]
+        alike = [n for n in range(1, _MOST_ROWS + 1) if all(c.cheaper(n) is c.cheaper(count) for c in costs)]
+        return range(alike[0], alike[-1] + 1)

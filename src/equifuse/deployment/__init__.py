@@ -1,0 +1,69 @@
+"""Writes a model's inference as an object file and a C header, which need neither Python nor libtorch."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from equifuse.backends.cpu import levels, objects
+from equifuse.deployment.header import header
+from equifuse.deployment.interface import Interface
+from equifuse.deployment.models import traced
+from equifuse.runtime.scripts import NoScriptError
+
+
+class ExportError(ValueError):
+    """A model has a part that cannot run without Python. The message names it."""
+
+
+class Exported(NamedTuple):
+    object: Path
+    header: Path
+
+
+def export(
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    example_inputs: Any = None,
+    *,
+    target: str | None = None,
+    gradients: Sequence[str] = (),
+) -> Exported:
+    """Write ``<path>.o``, with the model's present weights, and ``<path>.h``, which declares ``<name>_run``.
+
+    Args:
+        model: a block, an ``equifuse.Sequential`` of blocks, a recipe's pipeline, or an accelerated module.
+        path: without a suffix. Its last part is the ``name``, so it must be fit for C.
+        example_inputs: a tuple of the model's inputs, or its only input. Needed only if the model takes any number
+            of channels, or to say which optional inputs are given. Its numbers of rows do not matter.
+        target: ``"sse2"``, ``"avx2"``, ``"avx512"``, ``"neon"`` or ``"native"``. On x86-64 the default is AVX2.
+        gradients: names of inputs. The function also gives the gradient of the first output's sum in each of them.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"export expects a torch.nn.Module, but got {type(model).__name__}.")
+    path, level = Path(path), levels.level_name(target)
+    if not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name := path.name):
+        raise ValueError(
+            f"The last part of the path names a C function, so it must be a letter followed by letters, digits or "
+            f"underscores, with no suffix, but got {name!r}."
+        )
+    try:
+        with torch.no_grad():
+            interface = Interface(
+                traced(model, example_inputs), [gradients] if isinstance(gradients, str) else gradients
+            )
+    except NoScriptError as error:
+        raise ExportError(f"{type(model).__name__} cannot be exported, since {error}.") from None
+    function = f"{name}_run"
+    code = objects.build(interface.script, interface.weights, function, levels.LEVELS[level], interface.dtype.itemsize)
+    files = Exported(path.with_suffix(".o"), path.with_suffix(".h"))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    files.object.write_bytes(code)
+    files.header.write_text(header(interface, name, type(model).__name__, level), encoding="ascii")
+    return files

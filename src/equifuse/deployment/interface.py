@@ -1,0 +1,95 @@
+"""What the exported function takes and gives, and the weights that it holds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from equifuse.backends.script import Array, Step
+from equifuse.deployment.models import Traced
+from equifuse.runtime import checks, scripts
+from equifuse.runtime.scripts import Input, Jets, Numbers, Scripted
+from equifuse.tracing.tape import Expected, Parameter
+
+_MOST_WEIGHT_BYTES = 1 << 30  # A program's code and constants must lie within 2 GiB of each other.
+JETS = "jets"
+
+
+class Argument(NamedTuple):
+    role: str  # "in", "out", "gradient" or "offsets".
+    name: str
+    array: int
+    meaning: str
+
+
+class Interface:
+    """``script.outside`` lists the arrays of ``arguments``, and then those of ``weights``."""
+
+    def __init__(self, traced: Traced, gradients: Sequence[str]) -> None:
+        scripted = Scripted(traced.tape)
+        self.script, self.traced = scripted.script, traced
+        floats = [x.dtype for x in (*traced.root.parameters(), *traced.root.buffers()) if x.is_floating_point()]
+        self.dtype = torch.float64 if floats[:1] == [torch.float64] else torch.float32
+        given = scripted.given.items()
+        inputs = sorted((source, array) for source, array in given if isinstance(source, Input))
+        arguments = [self._input(source, array) for source, array in inputs]
+        arguments += self._offsets([(source, array) for source, array in given if isinstance(source, Jets)])
+        outputs = [
+            Argument("out", name, array, str(layout))
+            for (name, layout), array in zip(traced.results, scripted.results, strict=True)
+            if array is not None
+        ]
+        arguments += outputs + self._gradients(list(dict.fromkeys(gradients)), arguments, outputs)
+        self.arguments = [x for x in arguments if self.script.arrays[x.array].row_bytes(1)]
+
+        tensors = {array: self._weight(source) for source, array in given if isinstance(source, Parameter | Numbers)}
+        if (size := sum(x.numel() for x in tensors.values()) * self.dtype.itemsize) > _MOST_WEIGHT_BYTES:
+            raise scripts.NoScriptError(
+                f"its weights take {size >> 20} MiB, and the limit is {_MOST_WEIGHT_BYTES >> 20}"
+            )
+        self.weights = {array: x.to("cpu", self.dtype).numpy(force=True).tobytes() for array, x in tensors.items()}
+        self.script.outside += [*(x.array for x in self.arguments), *self.weights]
+
+    def _input(self, source: Input, array: int) -> Argument:
+        expected = self.traced.tape.inputs[source.slot]
+        assert expected is not None
+        if source.end is None:
+            return Argument("in", expected.name, array, expected.meaning)
+        end = ("source", "target")[source.end]
+        return Argument("in", f"{expected.name} {end}", array, f"each edge's {end} node")
+
+    def _offsets(self, scopes: list[tuple[Jets, int]]) -> list[Argument]:
+        """Each attention's groups follow from one array of offsets for each kind of rows."""
+        script, offsets = self.script, {}
+        for (slot, *kinds), groups in scopes:
+            script.arrays[groups] = script.arrays[groups]._replace(rows=None if slot is None else JETS)
+            if slot is None:
+                script.steps.insert(0, Step("whole", (), (groups,), tuple(kinds)))
+                continue
+            for kind in kinds:
+                if kind not in offsets:
+                    offsets[kind] = script.add(Array(JETS, (), is_index=True, extra_rows=1))
+            script.steps.insert(0, Step("groups", tuple(offsets[kind] for kind in kinds), (groups,), tuple(kinds)))
+        return [Argument("offsets", kind, array, "0, then where each jet stops") for kind, array in offsets.items()]
+
+    def _gradients(self, names: list[str], inputs: list[Argument], outputs: list[Argument]) -> list[Argument]:
+        arrays = {x.name: x.array for x in inputs if not self.script.arrays[x.array].is_index}
+        if unknown := [name for name in names if name not in arrays]:
+            raise ValueError(f"There is no input {unknown[0]!r} to differentiate. The choices are {', '.join(arrays)}.")
+        if not names:
+            return []
+        found = scripts.gradients(self.script, outputs[0].array, [arrays[name] for name in names])
+        meaning = "the gradient of the first output's sum"
+        return [Argument("gradient", name, array, meaning) for name, array in zip(names, found, strict=True)]
+
+    def _weight(self, source: Parameter | Numbers) -> Tensor:
+        if isinstance(source, Numbers):
+            return torch.tensor(source.values, dtype=self.dtype)
+        x = getattr(self.traced.root.get_submodule(".".join(source.path)), source.name)
+        if not isinstance(x, Tensor) or x.shape != source.shape:
+            expected = Expected(".".join((*source.path, source.name)), source.shape, False, "")
+            raise checks.misfit(self.traced.tape.owner, expected, x)
+        return x

@@ -1,0 +1,142 @@
+"""Turns a tape into a script, for a back end that runs it in one launch."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from equifuse.backends.script import Array, Script, Step
+from equifuse.program import registry
+from equifuse.program import value as v
+from equifuse.program.program import Argument, Program, Rows
+from equifuse.tracing.tape import Apply, Call, Parameter, Run, Tape
+
+
+class NoScriptError(ValueError):
+    """A step of the tape needs Python. The message names it."""
+
+
+class Input(NamedTuple):
+    """An input of the call, or one end of an edge index."""
+
+    slot: int
+    end: int | None = None
+
+
+class Numbers(NamedTuple):
+    values: tuple[float, ...]
+
+
+class Jets(NamedTuple):
+    """The groups of the scope in this slot, between these two kinds of rows."""
+
+    scope: int | None
+    queries: str
+    keys: str
+
+
+Source = Input | Parameter | Numbers | Jets
+
+
+class Scripted:
+    """``given`` says what the caller must put in each of its arrays, and ``results`` which of them it gets back."""
+
+    def __init__(self, tape: Tape) -> None:
+        self.tape, self.script = tape, Script()
+        self.given: dict[Any, int] = {}
+        self.slots: list[int | None] = []
+        for slot, expected in enumerate(tape.inputs):
+            if expected is None or expected.is_opaque or expected.ends:
+                self.slots.append(None)
+            else:
+                array = Array(expected.rows if expected.per_row else None, expected.shape, expected.into is not None)
+                self.slots.append(self._given(Input(slot), array))
+        for step in tape.steps:
+            if isinstance(step, Call):
+                raise NoScriptError(f"its part {'.'.join(step.path)} is hooked or has no equation")
+            if isinstance(step, Run):
+                self.slots += self.script.run(
+                    registry.find(step.program).program, tuple(map(self._array, step.sources))
+                )
+            else:
+                self.slots.append(self._applied(step))
+        slots = tape.result if isinstance(tape.result, tuple) else (tape.result,)
+        self.results = [None if slot is None else self._array(slot) for slot in slots]
+
+    def _given(self, source: Source, array: Array) -> int:
+        if source not in self.given:
+            self.given[source] = self.script.add(array)
+        return self.given[source]
+
+    def _array(self, source: int | Parameter) -> int:
+        array = self.slots[source] if isinstance(source, int) else self._given(source, Array(None, source.shape))
+        assert array is not None
+        return array
+
+    def _rows(self, source: Any) -> str:
+        return str(self.script.arrays[self._array(source)].rows)
+
+    def _applied(self, step: Apply) -> int:
+        script, sources, settings = self.script, step.sources, step.settings
+        match step.function, sources:
+            case "column", (int(slot),) if expected := self.tape.inputs[slot]:
+                return self._given(Input(slot, *settings), Array(expected.rows, (), True))
+            case "blank", (_, counted):
+                return script.add(Array("graphs" if settings[0] else self._rows(counted), (0,)))
+            case "numbers", _:
+                return self._given(Numbers(settings), Array(None, (len(settings),)))
+            case "lookup" | "pair", (_, index):
+                result = Array(self._rows(index), (), True)
+                return script.apply(step.function, tuple(map(self._array, sources)), result, settings)
+            case "largest", (x, index, counter):
+                shape = script.arrays[self._array(x)].shape
+                return script.apply(
+                    "largest", (self._array(x), self._array(index)), Array(self._rows(counter), shape), shape
+                )
+            case "attention", (q, k, values, *scope):
+                jets = Jets(next(iter(scope), None), self._rows(q), self._rows(k))  # type: ignore[arg-type]
+                groups = self._given(jets, Array(f"groups of {jets}", (4,), True))
+                arrays = *map(self._array, (q, k, values)), groups
+                return script.apply("attention", arrays, script.arrays[arrays[0]])
+            case "dropout", _:
+                raise NoScriptError("it has a dropout in training mode")
+        raise NoScriptError(f"its step {step.function!r} runs only in PyTorch")
+
+
+def gradients(script: Script, output: int, inputs: Sequence[int]) -> list[int]:
+    """Add the steps that give the gradients of the sum of an output. Returns their arrays."""
+    steps, active = list(script.steps), set(inputs)
+    for step in steps:
+        if step.work != "largest" and not active.isdisjoint(step.arguments):
+            active.update(step.results)
+    cotangents: dict[int, list[int]] = defaultdict(list)
+    cotangents[output].append(_sum(script, output, [], 1.0))
+    for step in reversed(steps):
+        if any(y in active and y in cotangents for y in step.results):
+            _pull_back(script, step, active, cotangents)
+    return [_sum(script, x, cotangents[x]) for x in inputs]
+
+
+def _pull_back(script: Script, step: Step, active: set[int], cotangents: dict[int, list[int]]) -> None:
+    if not isinstance(step.work, Program):
+        raise NoScriptError(f"the gradient of its {step.work} runs only in PyTorch")
+    wanted, given = tuple(x in active for x in step.arguments), tuple(y in cotangents for y in step.results)
+    if (derived := registry.backward(registry.register(step.work), wanted, given)) is None:
+        return
+    offered = [*step.arguments, *(_sum(script, y, cotangents[y]) for y in step.results if y in cotangents)]
+    results = script.run(derived.key.program, tuple(offered[i] for i in derived.taken))
+    for position, gradient in zip(derived.results, results, strict=True):
+        cotangents[step.arguments[position]].append(gradient)
+
+
+def _sum(script: Script, like: int, terms: Sequence[int], constant: float = 0.0) -> int:
+    """An array shaped like another: the terms' sum, or without any, a constant."""
+    if len(terms) == 1:
+        return terms[0]
+    array = script.arrays[like]
+    size = Argument(array.shape).size
+    argument = Argument(array.shape, ((size, 1),))
+    total = v.add(v.fill(constant, size), *(argument.read(i)[0] for i in range(len(terms))))
+    arguments = tuple(terms) or (like,)
+    return script.run(Program((argument,) * len(arguments), (Rows(array.shape, (total,)),)), arguments)[0]
