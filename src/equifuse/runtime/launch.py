@@ -1,4 +1,4 @@
-"""A small call that needs no gradient plays its whole tape in one native launch, and so pays for Python once."""
+"""A small call on the CPU that needs no gradient plays its whole tape in one native launch. Python is paid once."""
 
 from __future__ import annotations
 
@@ -12,13 +12,12 @@ from torch import Tensor, nn
 
 from equifuse import modes
 from equifuse.runtime import choice
-from equifuse.runtime.binding import describe
 from equifuse.runtime.scope import Scope
 from equifuse.runtime.scripts import Input, Jets, NoScriptError, Scripted
 from equifuse.tracing.guard import memo_of
 from equifuse.tracing.tape import Parameter, Tape
 
-_requires_grad = attrgetter("requires_grad")
+_requires_grad, _shape, _kind = attrgetter("requires_grad"), attrgetter("shape"), attrgetter("dtype", "is_cpu")
 _TAPES = 8  # Of one module, whose launches are kept.
 
 
@@ -62,7 +61,6 @@ class _Launch:
         script.outside += [given[x] for x in (*inputs, *weights, *jets)] + [
             y for y in scripted.results if y is not None
         ]
-        self.checked: list[Any] = []
         self.launches: dict[tuple[str, torch.dtype], Any] = {}
 
     def run(self, inputs: Sequence[Any]) -> list[Tensor | None] | None:
@@ -79,7 +77,9 @@ class _Launch:
             return None
         rows = {kind: math.prod(axes) for kind, axes in leading.items()}
         rows |= {kind: len(each.bounds) for kind, each in zip(self.counters, groups, strict=True)}
-        if not launch.suits(counts := tuple(rows[kind] for kind in self.kinds)) or not self._fit(weights, given[0]):
+        if not launch.suits(counts := tuple(rows[kind] for kind in self.kinds)) or not self._fit(
+            weights, given[0].dtype
+        ):
             return None
         tensors = [x.resolve_neg().contiguous() for x in given] + weights
         addresses = list(map(Tensor.data_ptr, tensors))
@@ -92,8 +92,8 @@ class _Launch:
 
     def _launch(self, given: Sequence[Tensor]) -> Any:
         """The back end's, if it has one for these inputs."""
-        dtype, device = given[0].dtype, given[0].device
-        if any(x.dtype is not dtype or x.device != device for x in given):
+        dtype = given[0].dtype
+        if any(_kind(x) != (dtype, True) for x in given):
             return None
         if (key := (choice.choose(given)[0], dtype)) not in self.launches:
             launch_for = getattr(choice.load(key[0]), "launch_for", None)
@@ -111,18 +111,14 @@ class _Launch:
             found.append(scope.groups(queries[:-1], queries[-1], keys[-1]))
         return None if None in found else found
 
-    def _fit(self, weights: Sequence[Any], like: Tensor) -> bool:
-        """Whether the weights are dense and as the programs take them. Those like the last call's pass at once."""
+    def _fit(self, weights: Sequence[Any], dtype: torch.dtype) -> bool:
+        """Whether the weights are dense and as the programs take them. There are hundreds, so no loop is Python's."""
         try:
-            described = [like.dtype, *map(describe, weights)]
-        except RuntimeError:  # A nested tensor has no shape.
+            is_dense = all(map(Tensor.is_contiguous, weights)) and not any(map(Tensor.is_neg, weights))
+            has_shapes = list(map(_shape, weights)) == self.shapes
+        except RuntimeError:  # A sparse or nested tensor.
             return False
-        if described != self.checked:
-            for x, shape in zip(weights, self.shapes, strict=True):
-                if (x.shape, x.dtype, x.device, x.layout) != (shape, like.dtype, like.device, torch.strided):
-                    return False
-            self.checked = described
-        return all(map(Tensor.is_contiguous, weights)) and not any(map(Tensor.is_neg, weights))
+        return is_dense and has_shapes and {(dtype, True)}.issuperset(map(_kind, weights))
 
 
 def _holder(module: Any, source: Parameter) -> dict[str, Any]:

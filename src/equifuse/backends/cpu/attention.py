@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import struct
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -10,7 +11,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from equifuse.backends.cpu import jit
+from equifuse.backends.cpu import jit, outputs
 from equifuse.backends.cpu.codegen.attention import Attention
 from equifuse.backends.cpu.codegen.records import encode
 from equifuse.backends.cpu.kernel import parallel_for
@@ -28,9 +29,9 @@ def attend(groups: Groups, scale: float, tensors: Sequence[Tensor]) -> list[Tens
     heads, width = q.shape[-2:]
     code = Attention(heads, width, shared_keys=k.shape[-2] != heads, backward=len(tensors) == 4)
     tile, _, enter = _entry(code, q.itemsize)
-    results = [torch.empty_like(q)]
+    results = [_empty(q, q.shape)]
     if code.backward:
-        results += [k.new_zeros(*k.shape[:-2], heads, width) for _ in range(2)]
+        results += [_empty(k, (*k.shape[:-2], heads, width)).zero_() for _ in range(2)]
     parts = min(torch.get_num_threads(), groups.pairs * heads * width // WORK_PER_THREAD) or 1
     scratch_bytes = code.scratch_bytes(groups.most_keys, tile)
     workspace = q.new_empty(parts * scratch_bytes, dtype=torch.uint8)
@@ -40,6 +41,11 @@ def attend(groups: Groups, scale: float, tensors: Sequence[Tensor]) -> list[Tens
     if code.backward and code.shared_keys:
         results[1:] = [x.sum(-2, keepdim=True) for x in results[1:]]
     return results
+
+
+def _empty(like: Tensor, shape: tuple[int, ...]) -> Tensor:
+    is_large = outputs.is_reused(math.prod(shape) * like.itemsize)
+    return outputs.empty(shape, like.dtype) if is_large else like.new_empty(shape)
 
 
 @lru_cache(64)
