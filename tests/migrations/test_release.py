@@ -22,6 +22,8 @@ def load(name, what, **options):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_pickle_and_a_state_dict(name):
+    if name.startswith("e3nn"):
+        pytest.importorskip("e3nn", "0.6", "An older e3nn cannot open the code that a newer one stored.")
     inputs, expected = load(name, "data")
     built = MODELS[name][0]().eval()
     built.load_state_dict(load(name, "state"))

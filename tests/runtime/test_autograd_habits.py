@@ -39,9 +39,10 @@ def test_a_checkpoint_hides_no_write_to_an_input(backend):
 
 def test_only_what_a_derivative_can_need_is_saved():
     layer, x = o3.Linear(IRREPS, IRREPS, biases=True), torch.randn(5, 10)
-    assert [y.data_ptr() for y in layer(x).grad_fn.saved_tensors] == [x.data_ptr()]
+    y = layer(x)
+    assert [saved.data_ptr() for saved in y.grad_fn.saved_tensors if saved is not None] == [x.data_ptr()]
     y = layer.requires_grad_(False)(x.requires_grad_())
-    assert [y.data_ptr() for y in y.grad_fn.saved_tensors] == [layer.weight.data_ptr()]
+    assert [saved.data_ptr() for saved in y.grad_fn.saved_tensors if saved is not None] == [layer.weight.data_ptr()]
 
 
 def test_what_feeds_only_an_unused_output_gets_no_gradient(backend):

@@ -40,6 +40,7 @@ def test_different_blocks_in_one_inductor_graph():
     assert counter.frame_count == 1
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 11), reason="Its compiler cannot hand on an Irreps.")
 def test_different_functional_forms_in_one_graph():
     irreps = o3.Irreps("1x0e+1x2e")
 

@@ -95,3 +95,11 @@ def test_a_saved_tensor_that_was_replaced_is_refused(spoil):
     layer.weight.data = spoil(layer.weight.data)
     with pytest.raises(ValueError, match="replaced since"):
         y.sum().backward()
+
+
+def test_the_row_counts_that_a_program_remembers_are_bounded():
+    layer = o3.Linear("4x0e", "2x0e")
+    key = registry.register(equifuse.explain(layer, torch.ones(4)).programs[0].program)
+    for rows in range(600):
+        assert layer(torch.ones(rows, 4)).shape == (rows, 2)
+    assert 0 < len(key.bindings) < 300

@@ -100,7 +100,8 @@ def kernels(backend):
 def test_only_inputs_and_parameters_are_saved(case, kernels):
     module, inputs = build(case, kernels), sample(case, kernels)
     y = present(module(*inputs))[0]
-    saved = [x for x in y.grad_fn.saved_tensors if x.is_leaf or x.ndim > 1]  # Not weights computed from parameters.
+    # Not the weights that are computed from parameters.
+    saved = [x for x in present(y.grad_fn.saved_tensors) if x.is_leaf or x.ndim > 1]
     assert {x.data_ptr() for x in saved} <= {x.data_ptr() for x in present([inputs, module.state_dict()])}
 
 

@@ -23,7 +23,7 @@ class Key(str):
 
     program: Program
     derivatives: dict[tuple[Flags | None, Flags], Derivative | None]
-    saved: dict[Flags, tuple[int, ...]]
+    saved: dict[Flags, Flags]
     kernels: dict[Any, Any]  # From here on, the runtime's.
     bindings: dict[Any, Any]
     latest: tuple[Any, Any] = None, None
@@ -70,17 +70,16 @@ def backward(key: Key, wanted: Flags, given: Flags) -> Derivative | None:
     As in PyTorch, an argument that feeds only other outputs gets none. One that feeds no output at all gets zeros,
     since data-parallel training waits for every parameter. ``None`` if no gradient is left.
     """
-    if (wanted, given) not in key.derivatives:
+    if (derived := key.derivatives.get((wanted, given))) is None and (wanted, given) not in key.derivatives:
         program = key.program
         idle = program.used - Program(program.arguments, tuple(compress(program.outputs, given))).used
         reached = tuple(flag and i not in idle for i, flag in enumerate(wanted))
-        derived = None
         if any(reached) and any(given):
             whole = derive.backward(program, _positions(reached), _positions(given))
             name = f"{key}/{_spelled(reached)}:{_spelled(given)}"
             derived = _trimmed(name, whole, sum(given), _positions(reached))
         key.derivatives[wanted, given] = derived
-    return key.derivatives[wanted, given]
+    return derived
 
 
 def forward(key: Key, given: Flags) -> Derivative:
@@ -95,18 +94,18 @@ def forward(key: Key, given: Flags) -> Derivative:
     return derived
 
 
-def saved(key: Key, wanted: Flags) -> tuple[int, ...]:
-    """The arguments that a backward pass may take, if it wants some of these gradients."""
-    if (positions := key.saved.get(wanted)) is None:
+def saved(key: Key, wanted: Flags) -> Flags:
+    """Which arguments a backward pass may take, if it wants some of these gradients."""
+    if (flags := key.saved.get(wanted)) is None:
         program = key.program
         fullest = backward(key, wanted, (True,) * len(program.outputs))
-        taken = {i for i in fullest.taken if i < len(wanted)} if fullest else set()
+        taken = set(fullest.taken) if fullest else set()
         # With fewer cotangents, these may be all that counts the rows.
         taken |= {*program.indices, *program.counters.values()}
         if any(isinstance(output, Total) for output in program.outputs):
             taken.add(program.first_row_argument)
-        positions = key.saved[wanted] = tuple(sorted(taken))
-    return positions
+        flags = key.saved[wanted] = tuple(i in taken for i in range(len(wanted)))
+    return flags
 
 
 def _key(name: str, program: Program) -> Key:

@@ -19,7 +19,7 @@ from equifuse.runtime import choice
 
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
-_REMEMBERED = 64  # Bindings of one program. Each row count has its own, and checking again takes microseconds.
+_REMEMBERED = 256  # Bindings of one program. Each row count has its own, and checking again takes microseconds.
 
 #: What the checks read of a dense tensor. A sparse one that passes for it has no address to give to a kernel.
 describe = attrgetter("__class__", "shape", "dtype", "device")

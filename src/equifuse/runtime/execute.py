@@ -77,11 +77,7 @@ class _Fused(torch.autograd.Function):
         wanted = _awaited(key.program, ctx.next_functions)
         gradients: list[Tensor | None] = [None] * len(wanted)
         if derivative := registry.backward(key, wanted, tuple([g is not None for g in cotangents])):
-            arguments = ctx.saved_tensors
-            if len(arguments) < len(wanted):
-                saved = dict(zip(ctx.positions, arguments, strict=True))
-                arguments = list(map(saved.get, range(len(wanted))))
-            for i, gradient in enumerate(_differentiate(ctx.binding, derivative, arguments, cotangents)):
+            for i, gradient in enumerate(_differentiate(ctx.binding, derivative, ctx.saved_tensors, cotangents)):
                 gradients[derivative.results[i]] = gradient
         return None, *gradients
 
@@ -116,8 +112,8 @@ _apply_directly = super(torch.autograd.Function, _Fused).apply
 
 def _save(ctx: Any, binding: Binding, tensors: Sequence[Tensor]) -> None:
     ctx.binding = binding
-    ctx.positions = positions = registry.saved(binding.key, ctx.needs_input_grad[1:])
-    ctx.save_for_backward(*(tensors if len(positions) == len(tensors) else [tensors[i] for i in positions]))
+    kept = registry.saved(binding.key, ctx.needs_input_grad[1:])
+    ctx.save_for_backward(*([x if kept[i] else None for i, x in enumerate(tensors)] if False in kept else tensors))
     ctx.set_materialize_grads(False)
 
 

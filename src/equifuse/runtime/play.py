@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import compress, count
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from equifuse.runtime.execute import execute, run_named
 from equifuse.runtime.launch import launched
 from equifuse.tracing.tape import Call, Expected, Parameter, Piece, Run, Tape
 
-Computed = dict[Any, Any]  # The properties and parametrizations that this call has evaluated.
+Computed = dict[Any, Any]  # What this call has evaluated: properties, parametrizations and copies of inputs.
 
 #: Each is told of every program that runs eagerly: its module's name, its binding and its dtype.
 LISTENERS: list[Callable[[str, Binding, torch.dtype], None]] = []
@@ -76,7 +77,7 @@ def _run(
     for listener in LISTENERS:
         listener(tape.owner, binding, tensors[0].dtype)
     if torch.is_grad_enabled() and (copies or modes.hooks_saved_tensors()):
-        _copy_saved_inputs(tape, key, sources, tensors)
+        _copy_saved_inputs(tape, key, sources, tensors, computed)
     return execute(binding, tensors)
 
 
@@ -127,14 +128,16 @@ def _conformed(tape: Tape, step: Run, slots: list[Any], tensors: list[Any]) -> l
     return checks.unify(tape.owner, [_name(tape, source) for source in step.sources], tensors, _indices(step.program))
 
 
-def _copy_saved_inputs(tape: Tape, key: Key, sources: Sequence[int | Parameter], tensors: list[Tensor]) -> None:
+def _copy_saved_inputs(tape: Tape, key: Key, sources: Sequence[Any], tensors: list[Tensor], computed: Computed) -> None:
     """Leaves that want a gradient are left as they are, since PyTorch refuses to write to them."""
     wanted = tuple([x.requires_grad for x in tensors])
-    for position in registry.saved(key, wanted) if True in wanted else ():
+    for position in compress(count(), registry.saved(key, wanted) if True in wanted else ()):
         source, argument, x = sources[position], key.program.arguments[position], tensors[position]
         is_input = isinstance(source, int) and source < len(tape.inputs)
         if is_input and argument.blocks and not (wanted[position] and x.is_leaf):
-            tensors[position] = x.clone()
+            if source not in computed:
+                computed[source] = x.clone()
+            tensors[position] = computed[source]
 
 
 def _call_child(module: Any, tape: Tape, step: Call, slots: list[Any], computed: Computed) -> list[Tensor | None]:

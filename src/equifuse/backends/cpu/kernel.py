@@ -9,7 +9,7 @@ import struct
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 
 import numpy as np
 import torch
@@ -25,7 +25,7 @@ from equifuse.program.program import Program
 
 WORK_PER_THREAD = 12_000  # Vector operations that take about as long as starting a thread on them.
 TILES_TO_PACK = 6  # With fewer tiles for each thread, repacking the weights does not pay.
-_LAUNCHES = 64  # Row counts remembered. Another one costs a few microseconds.
+_LAUNCHES = 256  # Row counts remembered. Another one costs ten microseconds.
 _WORKSPACE, _TENSORS = int(Frame.WORKSPACE), int(Frame.TENSORS)  # Quicker to read.
 _SUM_BYTES = 32 << 20  # All threads' private sums may take this much, or as much as the call's tensors.
 
@@ -80,6 +80,7 @@ class Kernel:
         (self.driver,) = jit.load([Driver()], self.tile)
         self.enter = ctypes.CFUNCTYPE(ctypes.c_int64)(self.driver.address)  # Bytes pass as a pointer, unconverted.
         self.linked: dict[Lanes, list[Linked]] = {}
+        self.extras = cache(partial(Extras, program))
         self.launch = lru_cache(_LAUNCHES)(self._launch)
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -105,7 +106,7 @@ class Kernel:
         frame[_WORKSPACE] = _workspace.address
         if refusal := self.enter(launch.pack(*frame)):
             index = tensors[refusal - 1]
-            bound = Extras(self.program, ()).bounds([x.shape for x in tensors])[refusal - 1]
+            bound = self.extras(()).bounds([x.shape for x in tensors])[refusal - 1]
             raise IndexError(f"An index must lie in [0, {bound}), but runs from {index.min()} to {index.max()}.")
         return results
 
@@ -119,7 +120,7 @@ class Kernel:
         rows = math.prod(program.leading(shape))
         lanes = self.lanes or self.costs.cheaper(rows)
         in_place, packed = self._linked(lanes)
-        extras = Extras(program, in_place.tables.summed)
+        extras = self.extras(in_place.tables.summed)
         tiles = -(-rows // in_place.tables.tile_rows)
         parts = min(threads, tiles, int(rows * self.costs.per_row[lanes]) // WORK_PER_THREAD) or 1
         # Each part has its own sums. Past a point, adding those up costs more than more threads save.
