@@ -39,7 +39,7 @@ test-install: .venv/dev.ready
 	.ci/install $(BIN)/python
 
 test-versions: .venv-oldest/ready .venv-newest/ready
-	.venv-oldest/bin/python $(PYTEST) tests/pipeline/test_cli.py
+	.venv-oldest/bin/python $(PYTEST) tests/pipeline/test_cli.py tests/dynamics/test_neighbours.py tests/dynamics/test_splines.py
 	.venv-oldest/bin/python $(PYTEST) $(SHORT_SUITE)
 	.venv-newest/bin/python $(PYTEST) $(SHORT_SUITE)
 
@@ -98,10 +98,11 @@ environments: .venv/dev.ready .venv-hosts/ready .venv-e3nn04/ready .venv-oldest/
 	$(@D)/bin/pip install -q -e . pytest $(shell grep '^torch' requirements/demo.txt) -r $<
 	touch $@
 
-# Every dependency at the minimum that pyproject.toml states. PyPI's torch is a CUDA build of several GB.
+# Every dependency, optional ones included, at the minimum that pyproject.toml states. Its torch takes several GB.
 .venv-oldest/ready: requirements/versions.txt pyproject.toml
 	$(OLDEST_PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q --no-compile -e . -r $< $$(sed -n '/^dependencies/,/^]/s/.*"\(.*\)>=\(.*\)".*/\1==\2/p' pyproject.toml)
+	$(@D)/bin/pip install -q --no-compile -e . -r $< \
+		$$(sed -n '/^dependencies/,/^.project.scripts/p' pyproject.toml | grep -o '[a-z0-9.-]*>=[0-9.]*' | tr '>' =)
 	touch $@
 
 .venv-newest/ready: requirements/versions.txt pyproject.toml
