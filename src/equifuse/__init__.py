@@ -15,8 +15,9 @@ if TYPE_CHECKING:
     from equifuse.hosts.convert import accelerate, restore
     from equifuse.runtime.choice import backend
     from equifuse.sequential import Sequential
-    from equifuse.tracing.features import ScalarLayout, Scalars, SymmetryError
+    from equifuse.tracing.features import SymmetryError
     from equifuse.tracing.indices import Batch, EdgeIndex, Index, Species, stored
+    from equifuse.tracing.scalars import ScalarLayout, Scalars
     from equifuse.tracing.tracer import parameter, trace
 
 __version__ = "0.1.0"
@@ -48,8 +49,8 @@ _HOMES = {
     "EdgeIndex": "tracing.indices",
     "ExportError": "deployment",
     "Index": "tracing.indices",
-    "ScalarLayout": "tracing.features",
-    "Scalars": "tracing.features",
+    "ScalarLayout": "tracing.scalars",
+    "Scalars": "tracing.scalars",
     "Sequential": "sequential",
     "Species": "tracing.indices",
     "SymmetryError": "tracing.features",

@@ -12,7 +12,7 @@ from typing import Any
 MOVED = {
     "equifuse.runtime.activations": {"Elementwise": "equifuse.tracing.activations:Elementwise"},
     "equifuse.runtime.features": {
-        "ScalarLayout": "equifuse.tracing.features:ScalarLayout",
+        "ScalarLayout": "equifuse.tracing.scalars:ScalarLayout",
         "SharedLayout": "equifuse.tracing.features:SharedLayout",
     },
     "equifuse.runtime.guard": {"Memo": "equifuse.tracing.guard:Memo"},

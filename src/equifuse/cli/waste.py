@@ -11,8 +11,8 @@ from equifuse.pipeline.module import Pipeline, Slots, gather, store, trace_stage
 from equifuse.pipeline.specs import width_of
 from equifuse.pipeline.wiring import Stage, Wiring
 from equifuse.program.ops import Read
-from equifuse.tracing.features import Scalars
 from equifuse.tracing.rules import Equation
+from equifuse.tracing.scalars import Scalars
 from equifuse.tracing.tape import Run
 from equifuse.tracing.tracer import record
 

@@ -14,8 +14,8 @@ from equifuse.dynamics.tables import Group
 from equifuse.hosts.allegro import contracted
 from equifuse.o3.features import Features
 from equifuse.program.value import Value
-from equifuse.tracing.features import Scalars
 from equifuse.tracing.indices import stored
+from equifuse.tracing.scalars import Scalars
 
 _EMBEDS = ["radial_chemical_embed", "scalar_embed_mlp"]
 

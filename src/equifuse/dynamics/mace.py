@@ -25,8 +25,8 @@ from equifuse.hosts import is_a
 from equifuse.hosts.mace.interactions import through_gate
 from equifuse.hosts.mace.products import contraction
 from equifuse.o3.features import Features
-from equifuse.tracing.features import Scalars
 from equifuse.tracing.indices import stored
+from equifuse.tracing.scalars import Scalars
 from equifuse.tracing.tracer import trace
 
 _PLAIN = [f"mace.modules.RealAgnostic{kind}InteractionBlock" for kind in ("", "Density")]

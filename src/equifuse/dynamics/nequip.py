@@ -25,7 +25,7 @@ from equifuse.dynamics.potential import (
 from equifuse.dynamics.tables import ONE_NUMBER, Group, Radial
 from equifuse.hosts import is_a, known
 from equifuse.hosts.nequip import layers_of
-from equifuse.tracing.features import Scalars
+from equifuse.tracing.scalars import Scalars
 
 
 class Dense(nn.Module):

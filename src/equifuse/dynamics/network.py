@@ -13,8 +13,9 @@ from equifuse.dynamics.splines import ORDER
 from equifuse.o3.weights import RowWeightLayout, RowWeights, spans
 from equifuse.program import value as v
 from equifuse.program.value import Value
-from equifuse.tracing.features import Layout, ScalarLayout, Scalars
+from equifuse.tracing.features import Layout
 from equifuse.tracing.indices import Index, Species, stored
+from equifuse.tracing.scalars import ScalarLayout, Scalars
 from equifuse.tracing.tracer import parameter, trace
 
 

@@ -17,7 +17,7 @@ from equifuse.o3.harmonics import spherical_harmonics
 from equifuse.o3.irreps import as_irreps
 from equifuse.o3.weights import RowWeights
 from equifuse.program.value import Value
-from equifuse.tracing.features import Scalars
+from equifuse.tracing.scalars import Scalars
 from equifuse.tracing.tracer import trace
 
 

@@ -23,7 +23,7 @@ from equifuse.dynamics.potential import (
 )
 from equifuse.dynamics.tables import Radial
 from equifuse.hosts import is_a
-from equifuse.tracing.features import Scalars
+from equifuse.tracing.scalars import Scalars
 from equifuse.tracing.tracer import trace
 
 _ONCE = {

@@ -25,9 +25,9 @@ from equifuse.program import value as v
 from equifuse.program.program import Argument
 from equifuse.program.value import Value
 from equifuse.tracing import features as tracing
-from equifuse.tracing.features import ScalarLayout, Scalars
 from equifuse.tracing.indices import EdgeIndex, Edges, Index, Pointer, Species, stored
 from equifuse.tracing.rules import hook_tables
+from equifuse.tracing.scalars import ScalarLayout, Scalars
 from equifuse.tracing.tracer import parameter, trace
 
 _CONTRACTER, _WEIGHTER = "allegro.nn.Contracter", "allegro.nn.MakeWeightedChannels"

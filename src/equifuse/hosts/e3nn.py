@@ -26,9 +26,9 @@ from equifuse.o3.weights import Weights
 from equifuse.program.activations import Activation
 from equifuse.program.functions import root_floor
 from equifuse.program.value import mix
-from equifuse.tracing.features import ScalarLayout, Scalars
 from equifuse.tracing.guard import memo_of
 from equifuse.tracing.rules import Equation
+from equifuse.tracing.scalars import ScalarLayout, Scalars
 from equifuse.tracing.tracer import parameter, trace
 
 

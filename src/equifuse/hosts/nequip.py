@@ -15,8 +15,8 @@ from equifuse.o3.radial import bessel, polynomial_cutoff, radial_network
 from equifuse.o3.weights import RowWeightLayout
 from equifuse.program.activations import SHIFTED_SOFTPLUS
 from equifuse.program.value import mix
-from equifuse.tracing.features import ScalarLayout, Scalars
 from equifuse.tracing.indices import EdgeIndex, Edges, Index, Pointer
+from equifuse.tracing.scalars import ScalarLayout, Scalars
 from equifuse.tracing.tracer import parameter, trace
 
 NORM = "nequip.nn.AvgNumNeighborsNorm"

@@ -12,8 +12,8 @@ from equifuse.hosts import Adapter, Equation, adapts, attempt, is_a, plain, spec
 from equifuse.o3.features import Features, Layout
 from equifuse.o3.radial import bessel, polynomial, radial_network, xplor
 from equifuse.o3.species import species_linear
-from equifuse.tracing.features import ScalarLayout, Scalars
 from equifuse.tracing.indices import EdgeIndex, Edges, Species
+from equifuse.tracing.scalars import ScalarLayout, Scalars
 from equifuse.tracing.tracer import parameter, trace
 
 _POLYNOMIAL, _XPLOR = "sevenn.nn.PolynomialCutoff", "sevenn.nn.XPLORCutoff"

@@ -18,9 +18,9 @@ from equifuse.lorentz.linear import EquiLinear
 from equifuse.lorentz.norm import EquiLayerNorm
 from equifuse.lorentz.pair import Pair, pair_layouts, trace_pair
 from equifuse.program import value as v
-from equifuse.tracing.features import ScalarLayout, Scalars
 from equifuse.tracing.opaque import Opaque
 from equifuse.tracing.options import check_flag
+from equifuse.tracing.scalars import ScalarLayout, Scalars
 from equifuse.tracing.tracer import parameter, trace
 
 # The equations hold for any module with the children and the options of the class that they name.

@@ -10,8 +10,8 @@ from equifuse.lorentz.features import Multivectors
 from equifuse.lorentz.linear import EquiLinear
 from equifuse.lorentz.norm import EquiLayerNorm
 from equifuse.lorentz.pair import Pair, trace_pair
-from equifuse.tracing.features import Scalars
 from equifuse.tracing.options import check_count
+from equifuse.tracing.scalars import Scalars
 
 
 def bilinear(

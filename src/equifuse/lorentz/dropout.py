@@ -5,8 +5,8 @@ from __future__ import annotations
 from equifuse.block import Block
 from equifuse.lorentz.features import Multivectors
 from equifuse.lorentz.pair import Pair, pair_layouts
-from equifuse.tracing.features import Scalars
 from equifuse.tracing.options import check_probability
+from equifuse.tracing.scalars import Scalars
 from equifuse.tracing.tracer import dropout_mask
 
 

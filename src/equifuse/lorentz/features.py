@@ -14,8 +14,9 @@ from equifuse.program.program import Argument
 from equifuse.program.value import Value
 from equifuse.program.view import View
 from equifuse.tracing import features
-from equifuse.tracing.features import Features, Scalars, SymmetryError, refuse_tensor
+from equifuse.tracing.features import Features, SymmetryError, refuse_tensor
 from equifuse.tracing.options import check_count, check_flag
+from equifuse.tracing.scalars import Scalars
 
 Factor = Scalars | View | float
 

@@ -12,8 +12,8 @@ from equifuse.lorentz.features import Multivectors, interleave
 from equifuse.lorentz.linear import EquiLinear
 from equifuse.lorentz.pair import Pair, trace_pair
 from equifuse.tracing.dense import mlp
-from equifuse.tracing.features import ScalarLayout, Scalars
 from equifuse.tracing.options import check_count
+from equifuse.tracing.scalars import ScalarLayout, Scalars
 from equifuse.tracing.tracer import trace
 
 

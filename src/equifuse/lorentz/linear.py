@@ -13,8 +13,8 @@ from equifuse.block import Block, freeze_empty
 from equifuse.lorentz.config import PrimitivesConfig
 from equifuse.lorentz.features import Multivectors, interleave
 from equifuse.lorentz.pair import Pair, pair_layouts
-from equifuse.tracing.features import ScalarLayout, Scalars
 from equifuse.tracing.options import check_choice, check_count, check_flag
+from equifuse.tracing.scalars import ScalarLayout, Scalars
 from equifuse.tracing.tracer import parameter, trace
 
 

@@ -16,8 +16,8 @@ from equifuse.lorentz.features import Multivectors
 from equifuse.lorentz.linear import EquiLinear
 from equifuse.lorentz.nonlinearity import ScalarGatedNonlinearity, named_activation
 from equifuse.lorentz.pair import Pair, pair_layouts, trace_pair
-from equifuse.tracing.features import Scalars
 from equifuse.tracing.options import check_count
+from equifuse.tracing.scalars import Scalars
 from equifuse.tracing.tracer import watch
 
 

@@ -17,8 +17,8 @@ from equifuse.lorentz.linear import EquiLinear
 from equifuse.lorentz.mlp import GeoMLP
 from equifuse.lorentz.norm import EquiLayerNorm
 from equifuse.lorentz.pair import Pair, pair_layouts, pair_like
-from equifuse.tracing.features import Scalars
 from equifuse.tracing.options import check_count
+from equifuse.tracing.scalars import Scalars
 from equifuse.tracing.tracer import trace
 
 Channels = tuple[int, int]  # Of multivectors and of scalars.

@@ -6,8 +6,8 @@ from equifuse.block import Block
 from equifuse.lorentz.features import Multivectors
 from equifuse.lorentz.pair import Pair, pair_layouts
 from equifuse.program.activations import ACTIVATIONS, Activation
-from equifuse.tracing.features import Scalars
 from equifuse.tracing.options import check_choice
+from equifuse.tracing.scalars import Scalars
 
 NAMES = {"relu": "relu", "sigmoid": "sigmoid", "tanh": "tanh", "gelu": "gelu_tanh", "silu": "silu"}
 

@@ -15,8 +15,8 @@ from equifuse.lorentz.features import Layout, Multivectors
 from equifuse.lorentz.pair import Pair
 from equifuse.program.functions import rsqrt, where
 from equifuse.program.value import Value
-from equifuse.tracing.features import ScalarLayout, Scalars
 from equifuse.tracing.options import check_count, check_flag
+from equifuse.tracing.scalars import ScalarLayout, Scalars
 from equifuse.tracing.tracer import parameter
 
 _SCALAR_EPSILON = 1e-5  # That of torch.nn.functional.layer_norm.

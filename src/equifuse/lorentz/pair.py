@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 
 from equifuse.lorentz.features import Layout, Multivectors
-from equifuse.tracing.features import ScalarLayout, Scalars
 from equifuse.tracing.rules import equation_of
+from equifuse.tracing.scalars import ScalarLayout, Scalars
 from equifuse.tracing.tracer import Like, trace
 
 Pair = tuple[Multivectors, Scalars | None]

@@ -14,8 +14,9 @@ from equifuse.o3.features import Features, Layout, irrep_after
 from equifuse.o3.irreps import Irreps
 from equifuse.program.activations import Activation
 from equifuse.tracing.activations import ActivationLike, as_module, traced
-from equifuse.tracing.features import ScalarLayout, Scalars, SymmetryError
+from equifuse.tracing.features import SymmetryError
 from equifuse.tracing.rules import is_fusable
+from equifuse.tracing.scalars import ScalarLayout, Scalars
 from equifuse.tracing.tracer import watch
 
 Activations = Sequence[ActivationLike | None]

@@ -15,13 +15,13 @@ from equifuse.o3.weights import spans
 from equifuse.program import value as v
 from equifuse.program.value import Value
 from equifuse.program.view import View
-from equifuse.tracing.features import ScalarLayout, Scalars
-from equifuse.tracing.indices import Kinds, Species
+from equifuse.tracing.indices import RowSpecies, Species
 from equifuse.tracing.options import check_count, check_flag
+from equifuse.tracing.scalars import ScalarLayout, Scalars
 from equifuse.tracing.tracer import parameter
 
 # Each row's species, or its fraction of every species, or None where there is only one.
-Composition = Kinds | Scalars | None
+Composition = RowSpecies | Scalars | None
 
 
 def contract(x: Features, ir: Irrep, polynomials: Sequence[Polynomial], weight: View, species: Composition) -> Features:

@@ -12,9 +12,9 @@ from equifuse.o3.features import Features, Layout
 from equifuse.o3.irreps import Irreps, IrrepsLike, Selection, as_irreps, chooser
 from equifuse.o3.products.layers import TensorProduct
 from equifuse.tracing.dense import dense
-from equifuse.tracing.features import ScalarLayout, Scalars
 from equifuse.tracing.indices import EdgeIndex, Edges, stored
 from equifuse.tracing.options import check_count
+from equifuse.tracing.scalars import ScalarLayout, Scalars
 from equifuse.tracing.tracer import trace
 
 _SILU_GAIN = 1.68  # It gives SiLU a unit mean square on normal inputs.

@@ -18,8 +18,9 @@ from equifuse.program.program import Argument
 from equifuse.program.value import Value
 from equifuse.program.view import View
 from equifuse.tracing import features as tracing
-from equifuse.tracing.features import Scalars, SymmetryError
+from equifuse.tracing.features import SymmetryError
 from equifuse.tracing.options import check_choice, check_count
+from equifuse.tracing.scalars import Scalars
 
 # A copy's size from its squared norm. The smooth one is sqrt(1 + q) - 1, in a form that does not cancel.
 SIZES: dict[str, f.Function] = {"norm": f.root, "smooth": lambda q: q * f.reciprocal(f.sqrt(q + 1) + 1)}

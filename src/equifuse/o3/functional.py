@@ -11,9 +11,9 @@ from equifuse.o3.features import SIZES, Features, Layout
 from equifuse.o3.irreps import Irreps, IrrepsLike, as_irreps
 from equifuse.program.value import fill
 from equifuse.runtime.call import call
-from equifuse.tracing.features import ScalarLayout
 from equifuse.tracing.options import check_choice
 from equifuse.tracing.rules import Equation, Traceable
+from equifuse.tracing.scalars import ScalarLayout
 
 
 def copy_invariants(x: Tensor, irreps: IrrepsLike, invariants: str = "norm") -> Tensor:

@@ -13,8 +13,8 @@ from equifuse.o3.linear import Linear
 from equifuse.o3.products.self_product import SelfProduct
 from equifuse.sequential import Sequential
 from equifuse.tracing.dense import mlp
-from equifuse.tracing.features import ScalarLayout
 from equifuse.tracing.options import check_choice, check_count, check_flag
+from equifuse.tracing.scalars import ScalarLayout
 from equifuse.tracing.tracer import trace
 
 

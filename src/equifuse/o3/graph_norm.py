@@ -6,8 +6,8 @@ from equifuse.o3.features import Features
 from equifuse.o3.irreps import EVEN, IrrepsLike
 from equifuse.o3.rms_norm import RMSNorm
 from equifuse.program.value import sum_copies
-from equifuse.tracing.features import Scalars
 from equifuse.tracing.indices import Batch, Pointer, stored
+from equifuse.tracing.scalars import Scalars
 
 
 class GraphNorm(RMSNorm):

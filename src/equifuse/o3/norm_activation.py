@@ -17,8 +17,8 @@ from equifuse.program.activations import Activation
 from equifuse.program.value import shared
 from equifuse.program.view import View
 from equifuse.tracing.activations import ActivationLike, as_module, traced
-from equifuse.tracing.features import ScalarLayout, Scalars
 from equifuse.tracing.options import check_flag
+from equifuse.tracing.scalars import ScalarLayout, Scalars
 from equifuse.tracing.tracer import parameter, trace
 
 

@@ -12,9 +12,9 @@ from equifuse.block import Block
 from equifuse.program import functions as f
 from equifuse.program import value as v
 from equifuse.program.view import View
-from equifuse.tracing.features import ScalarLayout, Scalars
 from equifuse.tracing.indices import stored
 from equifuse.tracing.options import check_count, check_flag, check_positive
+from equifuse.tracing.scalars import ScalarLayout, Scalars
 from equifuse.tracing.tracer import parameter, trace
 
 Numbers = Scalars | View | float

@@ -13,7 +13,7 @@ from equifuse.o3.features import Features, Layout
 from equifuse.o3.irreps import EVEN, IrrepsLike, as_irreps
 from equifuse.program.functions import rsqrt
 from equifuse.program.value import Value, dot, sum_copies
-from equifuse.tracing.features import Scalars
+from equifuse.tracing.scalars import Scalars
 from equifuse.tracing.tracer import parameter
 
 

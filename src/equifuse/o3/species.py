@@ -13,10 +13,10 @@ from equifuse.o3.products.layers import allowed_paths
 from equifuse.o3.products.paths import Instruction
 from equifuse.o3.weights import Weighted, split_weights
 from equifuse.program import value as v
-from equifuse.tracing.indices import Kinds, Species
+from equifuse.tracing.indices import RowSpecies, Species
 
 
-def species_linear(layer: Any, x: Features, species: Kinds) -> Features:
+def species_linear(layer: Any, x: Features, species: RowSpecies) -> Features:
     """The equation of :class:`SpeciesLinear`, and of a fully connected product whose second input is one-hot."""
     x, paths = x.regroup(layer.irreps_in1), layer.instructions
     is_dense = all(ins.connection_mode == "uvw" and ins.has_weight for ins in paths)
@@ -54,7 +54,7 @@ class SpeciesLinear(Weighted):
         self.register_buffer("output_mask", torch.empty(irreps_out.dim))
         self.reset_parameters()
 
-    def trace(self, x: Features, species: Kinds) -> Features:
+    def trace(self, x: Features, species: RowSpecies) -> Features:
         return species_linear(self, x, species)
 
     def _weighted(self) -> list[int]:

@@ -18,8 +18,9 @@ from equifuse.program.ops import Mix, Product, Shared, Sum
 from equifuse.program.program import Argument
 from equifuse.program.value import Value
 from equifuse.program.view import View
-from equifuse.tracing.features import Features, Layout, Scalars, SharedLayout
+from equifuse.tracing.features import Features, Layout, SharedLayout
 from equifuse.tracing.options import check_flag
+from equifuse.tracing.scalars import Scalars
 from equifuse.tracing.tracer import parameter
 
 Shape = tuple[int, ...]

@@ -18,10 +18,11 @@ from equifuse.pipeline.wiring import Part, Stage, Wiring
 from equifuse.runtime import checks
 from equifuse.runtime.call import call, derived, known_tape
 from equifuse.runtime.play import play
-from equifuse.tracing.features import Features, Layout, ScalarLayout
+from equifuse.tracing.features import Features, Layout
 from equifuse.tracing.guard import MEMO, Guard, memo_of
 from equifuse.tracing.indices import stored
 from equifuse.tracing.rules import Equation, Traceable, equation_of, is_fusable
+from equifuse.tracing.scalars import ScalarLayout
 from equifuse.tracing.tracer import trace
 
 Slots = dict[str, tuple[Any, ...]]  # The tensors of each slot, or its symbolic features.

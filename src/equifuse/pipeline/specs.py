@@ -13,9 +13,10 @@ from equifuse.o3 import Irreps
 from equifuse.o3.orbitals import MatrixLayout
 from equifuse.pipeline import limits
 from equifuse.pipeline.errors import brief
-from equifuse.tracing.features import Layout, ScalarLayout
+from equifuse.tracing.features import Layout
 from equifuse.tracing.indices import Batch, EdgeIndex, Index, Species
 from equifuse.tracing.options import check_count, check_flag
+from equifuse.tracing.scalars import ScalarLayout
 
 # A FeatureSpec, a MultivectorSpec, or a host's own dataclass with the fields of a FeatureSpec.
 Spec = Any

@@ -12,9 +12,9 @@ from torch.nn import functional
 
 from equifuse.program.activations import ACTIVATIONS, Activation
 from equifuse.program.value import Value
-from equifuse.tracing.features import ScalarLayout, Scalars
 from equifuse.tracing.options import check_choice
 from equifuse.tracing.rules import RULES, Equation, is_fusable
+from equifuse.tracing.scalars import ScalarLayout, Scalars
 from equifuse.tracing.torch_rules import activation_of
 from equifuse.tracing.tracer import trace, watch
 

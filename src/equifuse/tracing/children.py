@@ -9,8 +9,9 @@ from typing import Any
 from torch import nn
 
 from equifuse.program.view import View
-from equifuse.tracing.features import Features, Indices, ScalarLayout
+from equifuse.tracing.features import Features, Indices
 from equifuse.tracing.rules import Equation, equation_of, is_fusable, trimmed
+from equifuse.tracing.scalars import ScalarLayout
 from equifuse.tracing.state import Like, Tracer, as_tuple
 from equifuse.tracing.tape import Call, Piece
 

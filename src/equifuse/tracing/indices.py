@@ -11,13 +11,14 @@ from equifuse.program import value as v
 from equifuse.program.program import INDEX, Argument
 from equifuse.program.value import Value
 from equifuse.program.view import View
-from equifuse.tracing.features import Features, Indices, Layout, Scalars, refuse_tensor
+from equifuse.tracing.features import Features, Indices, Layout, refuse_tensor
 from equifuse.tracing.options import check_count
+from equifuse.tracing.scalars import Scalars
 from equifuse.tracing.state import current
 from equifuse.tracing.tape import Apply, Expected
 
 F = TypeVar("F", bound=Features)
-Moved = TypeVar("Moved", bound="Features | Pointer | Kinds")
+Moved = TypeVar("Moved", bound="Features | Pointer | RowSpecies")
 
 
 @dataclass(frozen=True)
@@ -85,8 +86,8 @@ class Species(_Integers):
     def __post_init__(self) -> None:
         object.__setattr__(self, "count", check_count("count", self.count))
 
-    def read(self, position: int) -> Kinds:
-        return Kinds(self._column(position), self)
+    def read(self, position: int) -> RowSpecies:
+        return RowSpecies(self._column(position), self)
 
     def expected(self, name: str) -> Expected:
         return super().expected(name)._replace(into=self.count)
@@ -115,7 +116,7 @@ class Pointer(Indices):
         position = symbols.integers("lookup", (x.position, self.position), rows)
         if isinstance(x, Pointer):
             return Pointer.at(position, rows, x.layout.into)  # type: ignore[return-value]
-        return Kinds(position, replace(x.layout, rows=rows))  # type: ignore[return-value]
+        return RowSpecies(position, replace(x.layout, rows=rows))  # type: ignore[return-value]
 
     def sum(self, x: F) -> F:
         """``y[i] = Σ x[row]`` over the rows whose index is ``i``."""
@@ -151,7 +152,7 @@ class Pointer(Indices):
 
     def _expect(self, step: str, x: Any, rows: str) -> None:
         refuse_tensor(x)
-        if not isinstance(x, Features) and not (step == "gather" and isinstance(x, Pointer | Kinds)):
+        if not isinstance(x, Features) and not (step == "gather" and isinstance(x, Pointer | RowSpecies)):
             raise TypeError(f"{step} takes features, but got {type(x).__name__}.")
         symbols = current().symbols
         given = symbols.rows_of(x.values) if isinstance(x, Features) else x.layout.rows
@@ -175,7 +176,7 @@ class Edges(Indices):
 
 
 @dataclass(frozen=True, eq=False)
-class Kinds(Indices):
+class RowSpecies(Indices):
     """Each row's species."""
 
     layout: Species
@@ -193,13 +194,13 @@ class Kinds(Indices):
             raise ValueError(f"Axis {axis} must count the {self.count} species, but the shape is {weights.shape}.")
         return weights.chosen(axis, self.position)
 
-    def pair(self, other: Kinds) -> Kinds:
+    def pair(self, other: RowSpecies) -> RowSpecies:
         """Each ordered pair as one species, numbered ``self * other.count + other``."""
         rows = self.layout.rows
         if other.layout.rows != rows:
             raise ValueError(f"A pair takes species on the same rows, but got {rows} and {other.layout.rows}.")
         position = current().symbols.integers("pair", (self.position, other.position), rows, self.count, other.count)
-        return Kinds(position, Species(self.count * other.count, rows=rows))
+        return RowSpecies(position, Species(self.count * other.count, rows=rows))
 
 
 def stored(x: F) -> F:

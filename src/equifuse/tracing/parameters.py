@@ -8,7 +8,8 @@ from typing import Any
 
 from equifuse.program.activations import Activation
 from equifuse.program.view import View
-from equifuse.tracing.features import Features, Indices, Scalars
+from equifuse.tracing.features import Features, Indices
+from equifuse.tracing.scalars import Scalars
 
 
 def _as_scalars(operation: Callable[[Any, Any], Any]) -> Callable[[Weight, Any], Any]:

@@ -15,11 +15,12 @@ from torch import Tensor, nn
 
 from equifuse.program.program import Argument
 from equifuse.program.view import View
-from equifuse.tracing.features import Features, Indices, Layout, ScalarLayout
+from equifuse.tracing.features import Features, Indices, Layout
 from equifuse.tracing.opaque import Opaque, OpaqueLayout
 from equifuse.tracing.parameters import Weight
 from equifuse.tracing.refusals import NoValues, frozen_draw
 from equifuse.tracing.rules import Equation, Traceable
+from equifuse.tracing.scalars import ScalarLayout
 from equifuse.tracing.settings import Settings
 from equifuse.tracing.symbols import Returned, Symbols
 from equifuse.tracing.tape import Apply, Call, Parameter, Path

@@ -10,9 +10,10 @@ from torch import nn
 from equifuse.program import functions
 from equifuse.program.activations import ACTIVATIONS, Activation, leaky_relu
 from equifuse.program.value import mix
-from equifuse.tracing.features import Features, Scalars
-from equifuse.tracing.indices import Kinds
+from equifuse.tracing.features import Features
+from equifuse.tracing.indices import RowSpecies
 from equifuse.tracing.rules import RULES, Equation, equation_of, rule
+from equifuse.tracing.scalars import Scalars
 from equifuse.tracing.tracer import dropout_mask, parameter, trace
 
 
@@ -77,8 +78,8 @@ def _layer_norm(module: nn.LayerNorm) -> Equation | None:
 
 
 def _embedding(module: nn.Embedding) -> Equation | None:
-    def through(species: Kinds) -> Scalars:
-        if not isinstance(species, Kinds):
+    def through(species: RowSpecies) -> Scalars:
+        if not isinstance(species, RowSpecies):
             raise TypeError("nn.Embedding reads an input whose layout is equifuse.Species(count).")
         weight = parameter(module, "weight", (module.num_embeddings, module.embedding_dim))
         return Scalars.of(species.choose(weight[: species.count]))

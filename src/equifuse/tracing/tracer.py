@@ -12,9 +12,10 @@ from torch.jit import ScriptModule
 from equifuse.program.view import View
 from equifuse.tracing.children import apply_child
 from equifuse.tracing.cutting import cut
-from equifuse.tracing.features import Layout, ScalarLayout, Scalars
+from equifuse.tracing.features import Layout
 from equifuse.tracing.guard import Guard, memo_of
 from equifuse.tracing.rules import Equation
+from equifuse.tracing.scalars import ScalarLayout, Scalars
 from equifuse.tracing.state import Like, Tracer, as_tuple, current, is_users
 from equifuse.tracing.tape import Apply, Tape
 

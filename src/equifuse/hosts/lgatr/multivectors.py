@@ -22,8 +22,8 @@ from equifuse.lorentz.nonlinearity import scalar_gate
 from equifuse.lorentz.norm import layer_norm
 from equifuse.lorentz.pair import Pair, pair_layouts
 from equifuse.program import value as v
-from equifuse.tracing.features import Scalars
 from equifuse.tracing.rules import Equation
+from equifuse.tracing.scalars import Scalars
 from equifuse.tracing.tracer import parameter
 
 _LINEAR = "lgatr.layers.EquiLinear"

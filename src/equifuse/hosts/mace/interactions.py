@@ -15,8 +15,8 @@ from equifuse.hosts.mace.products import by_channel
 from equifuse.o3.features import Features, Layout
 from equifuse.o3.radial import radial_network
 from equifuse.o3.species import species_linear
-from equifuse.tracing.features import ScalarLayout, Scalars
-from equifuse.tracing.indices import EdgeIndex, Edges, Kinds, Species
+from equifuse.tracing.indices import EdgeIndex, Edges, RowSpecies, Species
+from equifuse.tracing.scalars import ScalarLayout, Scalars
 from equifuse.tracing.tracer import parameter, trace
 
 _PRODUCT = "e3nn.o3.FullyConnectedTensorProduct"
@@ -27,7 +27,7 @@ class Graph(NamedTuple):
     """What every interaction of a model reads. ``species`` is there if ``node_attrs`` is one-hot."""
 
     node_attrs: Scalars
-    species: Kinds | None
+    species: RowSpecies | None
     harmonics: Features
     radial: Scalars
     cutoff: Scalars | None

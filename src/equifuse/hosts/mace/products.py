@@ -18,8 +18,8 @@ from equifuse.o3.features import Features, Layout
 from equifuse.o3.irreps import Irreps
 from equifuse.o3.polynomials import Polynomial, spanning
 from equifuse.tracing import features as tracing
-from equifuse.tracing.features import ScalarLayout, Scalars
-from equifuse.tracing.indices import Kinds, Species
+from equifuse.tracing.indices import RowSpecies, Species
+from equifuse.tracing.scalars import ScalarLayout, Scalars
 from equifuse.tracing.tracer import parameter, trace
 
 _CONTRACTION = "mace.modules.SymmetricContraction"
@@ -108,7 +108,7 @@ class SymmetricContraction(Adapter):
         return super().forward(x, y) if result is None else result
 
     def equation(self) -> Equation:
-        def equation(x: Features, fractions: Scalars | None, index: Kinds | None) -> Features:
+        def equation(x: Features, fractions: Scalars | None, index: RowSpecies | None) -> Features:
             return contraction(self, replace(x, ir_mul=False), index or fractions)
 
         return Equation(equation, _layouts(self))
@@ -136,7 +136,9 @@ class EquivariantProductBasisBlock(Adapter):
             raise ValueError("it is set up for cuEquivariance")
         module = plain(self, "symmetric_contractions", _CONTRACTION)
 
-        def equation(x: Features, fractions: Scalars | None, index: Kinds | None, skip: Features | None) -> Features:
+        def equation(
+            x: Features, fractions: Scalars | None, index: RowSpecies | None, skip: Features | None
+        ) -> Features:
             return product_basis(self, replace(x, ir_mul=False), skip, index or fractions)
 
         return Equation(equation, _layouts(module) | {"sc": Layout(module.irreps_out, optional=True)})

@@ -13,8 +13,8 @@ from equifuse.hosts import Adapter, Equation, adapts, attempt, is_a, plain
 from equifuse.hosts.buffers import read, required, unchanged
 from equifuse.hosts.mace.examples import example_graph
 from equifuse.o3.radial import bessel, constants, gaussian, polynomial_cutoff, power
-from equifuse.tracing.features import ScalarLayout, Scalars
 from equifuse.tracing.indices import EdgeIndex, Edges
+from equifuse.tracing.scalars import ScalarLayout, Scalars
 from equifuse.tracing.tracer import parameter
 
 _BESSEL, _GAUSSIAN = "mace.modules.BesselBasis", "mace.modules.GaussianBasis"

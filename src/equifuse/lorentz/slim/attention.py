@@ -13,9 +13,9 @@ from equifuse.lorentz.pair import trace_like
 from equifuse.lorentz.slim.features import Channels, Metric, Pair, Vectors, pair_layouts, pair_like
 from equifuse.lorentz.slim.layers import SlimDropout, SlimLinear, SlimRMSNorm, checked_channels, trace_exactly
 from equifuse.program import value as v
-from equifuse.tracing.features import Scalars
 from equifuse.tracing.opaque import Opaque
 from equifuse.tracing.options import check_count
+from equifuse.tracing.scalars import Scalars
 from equifuse.tracing.tracer import trace
 
 

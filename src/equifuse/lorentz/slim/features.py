@@ -10,7 +10,8 @@ from equifuse.lorentz.algebra import METRIC
 from equifuse.program import value as v
 from equifuse.program.program import Argument
 from equifuse.program.value import Value
-from equifuse.tracing.features import Features, Layout, ScalarLayout, Scalars
+from equifuse.tracing.features import Features, Layout
+from equifuse.tracing.scalars import ScalarLayout, Scalars
 
 Metric = Sequence[Value | float]  # Its diagonal.
 

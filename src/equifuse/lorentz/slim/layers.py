@@ -20,8 +20,8 @@ from equifuse.lorentz.slim.features import Channels, Metric, Pair, Vectors, pair
 from equifuse.program import value as v
 from equifuse.program.activations import Activation
 from equifuse.program.functions import rsqrt
-from equifuse.tracing.features import ScalarLayout, Scalars
 from equifuse.tracing.options import check_choice, check_count, check_flag, check_probability
+from equifuse.tracing.scalars import ScalarLayout, Scalars
 from equifuse.tracing.tracer import dropout_mask, parameter, trace, watch
 
 _FACTORS = {"default": 1.0, "small": 0.1}

@@ -15,7 +15,7 @@ from equifuse.o3.products.layers import FullyConnectedTensorProduct
 from equifuse.program import functions
 from equifuse.tracing.activations import NAMED
 from equifuse.tracing.dense import mlp
-from equifuse.tracing.features import ScalarLayout, Scalars
+from equifuse.tracing.scalars import ScalarLayout, Scalars
 from equifuse.tracing.tracer import parameter, trace
 
 

@@ -14,9 +14,10 @@ from equifuse.o3.orbitals.basis import Orbitals
 from equifuse.o3.orbitals.matrix import Matrix
 from equifuse.o3.species import SpeciesLinear
 from equifuse.program import value as v
-from equifuse.tracing.features import Scalars, SymmetryError
-from equifuse.tracing.indices import EdgeIndex, Edges, Index, Kinds, Pointer, Species, stored
+from equifuse.tracing.features import SymmetryError
+from equifuse.tracing.indices import EdgeIndex, Edges, Index, Pointer, RowSpecies, Species, stored
 from equifuse.tracing.options import check_flag
+from equifuse.tracing.scalars import Scalars
 from equifuse.tracing.tracer import parameter, trace
 
 
@@ -66,19 +67,21 @@ class OrbitalHead(Block):
         first, second = has[:, list(rows)], has[:, list(columns)]
         self.mask.copy_(first * second if self.onsite else (first[:, None] * second).flatten(0, 1))
 
-    def trace(self, x: Features, species: Kinds, edges: Edges | None = None, reverse: Pointer | None = None) -> Matrix:
+    def trace(
+        self, x: Features, species: RowSpecies, edges: Edges | None = None, reverse: Pointer | None = None
+    ) -> Matrix:
         if edges is None or reverse is None:
             half = self._half(x, species)
             return half.plus_transposed(half)
         half = stored(self._half(x, edges.source.gather(species).pair(edges.target.gather(species))))
         return half.plus_transposed(reverse.gather(half))
 
-    def _half(self, x: Features, kinds: Kinds) -> Matrix:
+    def _half(self, x: Features, species: RowSpecies) -> Matrix:
         orbitals, irreps = self.orbitals, self.orbitals.irreps
-        mask = kinds.choose(parameter(self, "mask", (self.kinds, irreps.num_irreps)))
-        y = trace(self.linear, x, kinds, like=Layout(irreps, rows=kinds.layout.rows))
+        mask = species.choose(parameter(self, "mask", (self.kinds, irreps.num_irreps)))
+        y = trace(self.linear, x, species, like=Layout(irreps, rows=species.layout.rows))
         if self.onsite:
-            y = y.add_bias(kinds.choose(parameter(self, "bias", (self.kinds, irreps.count(EVEN)))))
+            y = y.add_bias(species.choose(parameter(self, "bias", (self.kinds, irreps.count(EVEN)))))
         y *= Scalars.of(mask)
         copies = [v.take(block, [u]) for block in y.blocks for u in range(block.copies)]
         shares = enumerate(map(orbitals.entries, orbitals.couplings))

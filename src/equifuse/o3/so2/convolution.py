@@ -11,8 +11,8 @@ from equifuse.o3.irreps import Irreps, IrrepsLike, as_irreps
 from equifuse.o3.so2.frame import Frame, FrameFeatures, Order, orders_of
 from equifuse.o3.weights import split_weights
 from equifuse.program import value as v
-from equifuse.tracing.features import ScalarLayout, Scalars
 from equifuse.tracing.options import check_count, check_flag
+from equifuse.tracing.scalars import ScalarLayout, Scalars
 from equifuse.tracing.tracer import parameter
 
 

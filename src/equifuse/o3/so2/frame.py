@@ -14,7 +14,8 @@ from equifuse.program import value as v
 from equifuse.program.value import Value
 from equifuse.program.view import View
 from equifuse.tracing import features as tracing
-from equifuse.tracing.features import Scalars, SymmetryError
+from equifuse.tracing.features import SymmetryError
+from equifuse.tracing.scalars import Scalars
 
 
 class Order(NamedTuple):

@@ -15,8 +15,8 @@ from equifuse.o3.e3mlp.steps import GateInto
 from equifuse.o3.irreps import distinct
 from equifuse.program.value import concat
 from equifuse.tracing import features as tracing
-from equifuse.tracing.features import ScalarLayout, Scalars
-from equifuse.tracing.indices import EdgeIndex, Edges, Kinds, Species
+from equifuse.tracing.indices import EdgeIndex, Edges, RowSpecies, Species
+from equifuse.tracing.scalars import ScalarLayout, Scalars
 from equifuse.tracing.tracer import parameter, trace
 
 
@@ -40,7 +40,7 @@ class Embedding(Block):
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight)
 
-    def trace(self, species: Kinds) -> Scalars:
+    def trace(self, species: RowSpecies) -> Scalars:
         return Scalars.of(species.choose(parameter(self, "weight", (species.count, self.irreps_out.dim))))
 
 
@@ -88,7 +88,7 @@ class OnEdges(Block):
     def trace(self, *inputs: Any) -> Any:
         *features, index, edges = inputs
         index_of_edge = edges.source.gather(index)
-        if isinstance(index, Kinds):
+        if isinstance(index, RowSpecies):
             index_of_edge = index_of_edge.pair(edges.target.gather(index))
         return trace(self.layer, *features, index_of_edge)
 
