@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[2]
 ENGINES = ["ddp", "ddp, checkpointed", "fsdp", "fsdp, checkpointed", "fsdp, accelerated last"]
 
 # Programs in a forward pass, and the tolerance. lgatr rounds the constants of its linear maps to float32.
-MODELS = {"o3": (2, 1e-12), "lorentz": (2, 1e-12), "e3nn": (3, 1e-12), "lgatr": (2, 1e-6)}
+MODELS = {"o3": (2, 1e-12), "lorentz": (2, 1e-12), "unused output": (1, 1e-12), "e3nn": (3, 1e-12), "lgatr": (2, 1e-6)}
 
 
 def on_loopback():
@@ -43,7 +43,7 @@ def test_gradients_equal_one_processes(results, model, engine):
     for result in (each[f"{model}, {engine}"] for each in results):
         assert result["error"] < tolerance
         assert result["backends"] == ["cpu"] * programs
-        assert result["empty parameters"] or model in ("o3", "e3nn")
+        assert result["empty parameters"] or model in ("o3", "e3nn", "unused output")
 
 
 def train(*options):

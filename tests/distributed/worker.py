@@ -37,6 +37,11 @@ class Stack(nn.Module):
         return sum(y.square().sum() for y in tree_leaves(result) if y is not None) / len(inputs[0])
 
 
+class OnlyScalars(nn.Module):
+    def forward(self, multivectors, scalars):
+        return scalars
+
+
 def models():
     group, irreps = lorentz.PrimitivesConfig(), "3x0e+2x1o"
     gate = e3nn_nn.Gate("2x0e", [torch.tanh], "2x0e", [torch.sigmoid], "2x1o")
@@ -48,6 +53,7 @@ def models():
             Stack(lorentz.EquiLayerNorm(2, 0, elementwise_affine=True), lorentz.EquivariantGLU(2, 2, group)),
             (2, 16),
         ),
+        "unused output": (Stack(lorentz.EquiLinear(2, 2, group, 0, 3), OnlyScalars()), (2, 16)),
         "e3nn": (Stack(e3nn_o3.Linear(irreps, gate.irreps_in), gate, e3nn_o3.TensorSquare("2x0e+2x1o", "2e")), (9,)),
         "lgatr": (Stack(block), (3, 2, 16)),
     }
@@ -67,10 +73,9 @@ def distribute(model, engine):
 
 
 def gradients(model):
-    whole = [
-        x.grad.full_tensor() if hasattr(x.grad, "full_tensor") else x.grad for x in model.parameters() if x.numel()
-    ]
-    return torch.cat([g.flatten() for g in whole])
+    """With zeros for those that are absent."""
+    shards = [torch.zeros_like(x) if x.grad is None else x.grad for x in model.parameters() if x.numel()]
+    return torch.cat([(g.full_tensor() if hasattr(g, "full_tensor") else g).flatten() for g in shards])
 
 
 def main(folder, rank, *engines):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
@@ -51,12 +51,11 @@ def backend(name: str | None) -> Iterator[None]:
         thread.forced = previous
 
 
-@contextmanager
-def for_graph() -> Iterator[None]:
-    """Around tracing for ``torch.compile``, whose graph may later be given other tensors than the module's."""
+def for_graph(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call what traces for ``torch.compile``, whose graph may later be given other tensors than the module's."""
     previous, thread.for_graph = thread.for_graph, True
     try:
-        yield
+        return function(*arguments)
     finally:
         thread.for_graph = previous
 

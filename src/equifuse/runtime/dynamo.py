@@ -47,13 +47,12 @@ def _evaluate(context: ComptimeContext) -> None:
 
     def evaluate(module: nn.Module) -> Any:
         try:
-            with choice.for_graph():
-                return function(module, *arguments)
+            return choice.for_graph(function, module, *arguments)
         except Exception:  # The eager call raises it again, with its own type and message.
             return None
 
-    result = _pinned(evaluate(variable.value))
-    tx.symbolic_locals["result"] = SourcelessBuilder.create(tx, result)
+    result = evaluate(variable.value)  # The guard keeps this very object, which is the quickest to compare.
+    tx.symbolic_locals["result"] = SourcelessBuilder.create(tx, _pinned(result))
     if result is not None and not tx.symbolic_locals["guarded"].as_python_constant():
         return
 
