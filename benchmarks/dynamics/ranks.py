@@ -56,7 +56,7 @@ def run(folder: Path, script: str, atoms: Atoms, elements: list[str], ranks: int
 
 
 def lammps(report: Report) -> None:
-    from equifuse.lammps import prepare
+    from equifuse.dynamics.pair_style import prepare
 
     atoms, seconds = crystal(5), {}
     script = manual_script().replace("timestep 0.001", "timestep 0.0002") + f"run 2\nrun {_STEPS}\n"

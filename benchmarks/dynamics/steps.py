@@ -5,7 +5,7 @@ from __future__ import annotations
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -72,28 +72,30 @@ def _extracted(model: Path, atoms: Atoms) -> str:
     return str(output)
 
 
-def symmetrix(report: Report) -> None:
+def beside_symmetrix(name: str, dtype: str, repeats: Sequence[int] = (1, 2, 3, 5)) -> Iterator[dict[str, str]]:
     from symmetrix import Symmetrix
 
-    rows = []
-    for name, dtype in (("medium", "float32"), ("medium", "float64"), ("density", "float32")):
-        build, model = (crystal if name == "medium" else models.alloy), models.saved(name)
-        theirs = Symmetrix(_extracted(model, build(1)), dtype=dtype, execution_profile="speed")
-        exact = Calculator(model, "float64").get_forces(build(2))
-        their_error = _error(theirs.get_forces(build(2)), exact)
-        ours, tolerance = Calculator(model), 1e-4
-        while dtype == "float64":  # The coarsest table that is at least as exact as theirs.
-            ours, tolerance = Calculator(model, dtype, tolerance=tolerance), tolerance / 3
-            if _error(ours.get_forces(build(2)), exact) <= their_error:
-                break
-        errors = f"{_error(ours.get_forces(build(2)), exact):.0e}, {their_error:.0e}"
-        for repeat in (1, 2, 3, 5):
-            atoms = build(repeat)
-            seconds = race(atoms, {"equifuse": ours, "Symmetrix-XL": theirs})
-            row = {"Model": name, "Dtype": dtype, "Atoms": f"{len(atoms):,}"}
-            row |= {name: duration(step / len(atoms)) for name, step in seconds.items()}
-            rows.append(row | {"Speed-up": times(seconds["Symmetrix-XL"] / seconds["equifuse"]), "Errors": errors})
-            print(rows[-1], flush=True)
+    build, model = (crystal if name == "medium" else models.alloy), models.saved(name)
+    theirs = Symmetrix(_extracted(model, build(1)), dtype=dtype, execution_profile="speed")
+    exact = Calculator(model, "float64").get_forces(build(2))
+    their_error = _error(theirs.get_forces(build(2)), exact)
+    ours, tolerance = Calculator(model), 1e-4
+    while dtype == "float64":  # The coarsest table that is at least as exact as theirs.
+        ours, tolerance = Calculator(model, dtype, tolerance=tolerance), tolerance / 3
+        if _error(ours.get_forces(build(2)), exact) <= their_error:
+            break
+    errors = f"{_error(ours.get_forces(build(2)), exact):.0e}, {their_error:.0e}"
+    for repeat in repeats:
+        atoms = build(repeat)
+        seconds = race(atoms, {"equifuse": ours, "Symmetrix-XL": theirs})
+        row = {"Model": name, "Dtype": dtype, "Atoms": f"{len(atoms):,}"}
+        row |= {name: duration(step / len(atoms)) for name, step in seconds.items()}
+        yield (row | {"Speed-up": times(seconds["Symmetrix-XL"] / seconds["equifuse"]), "Errors": errors})
+
+
+def symmetrix(report: Report) -> None:
+    cases = ("medium", "float32"), ("medium", "float64"), ("density", "float32")
+    rows = [row for case in cases for row in beside_symmetrix(*case)]
     legend = f"""\
 Times are per atom, beside Symmetrix-XL {metadata.version("symmetrix-xl")} with its `speed` profile. *medium* is
 MACE medium with fresh weights on rattled MgO. *density* adds the density blocks, the Agnesi transform and ZBL, on

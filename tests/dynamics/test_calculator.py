@@ -1,7 +1,11 @@
 """Against the hosts' own calculators. Each model runs in the environment that has its host."""
 
 import copy
+import json
+import subprocess
+import sysconfig
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,6 +22,7 @@ from benchmarks.hosts import models
 from equifuse.ase import Calculator, UnsupportedModelError
 from tests.dynamics import hosts
 from tests.dynamics.hosts import cases, needs, results
+from tests.hosts.test_trainers import NEQUIP, write_data
 
 EVERY = cases(*hosts.BUILDERS)
 ONE_EACH = cases("mace-density", "nequip-species")
@@ -219,3 +224,21 @@ def test_energy_is_conserved_to_second_order_in_the_time_step(published):
         dynamics = VelocityVerlet(atoms, step * units.fs)
         spreads.append(np.ptp([atoms.get_total_energy() for _ in dynamics.irun(round(80 / step))]))
     assert spreads[0] / spreads[1] == pytest.approx(4, rel=0.1)
+
+
+@needs("nequip")
+def test_nequips_checkpoints_and_packages_open(tmp_path):
+    from nequip.integrations.ase import NequIPCalculator
+
+    write_data(tmp_path / "data.xyz")
+    (folder := tmp_path / "run").mkdir()
+    (folder / "config.yaml").write_text(json.dumps(NEQUIP))
+    programs = Path(sysconfig.get_path("scripts"))
+    subprocess.run([programs / "nequip-train", "-cp", folder, "hydra.run.dir=log"], cwd=folder, check=True)
+    (checkpoint,), package = folder.glob("checkpoints/*.ckpt"), folder / "model.nequip.zip"
+    subprocess.run([programs / "nequip-package", "build", checkpoint, package], cwd=folder, check=True)
+    with models.default_dtype(torch.float64), equifuse.backend("torch"):
+        expected = NequIPCalculator._from_saved_model(package, chemical_species_to_atom_type_map=True)
+        for path in (checkpoint, package):
+            found = Calculator(path, "float64").get_forces(models.crystal(1))
+            np.testing.assert_allclose(found, expected.get_forces(models.crystal(1)), atol=1e-13)

@@ -20,7 +20,10 @@ from tests.dynamics import hosts
 pytestmark = hosts.needs("lammps")
 
 ELEMENTS = ["Mg", "O", "Ca"]
+# Fresh weights hold no crystal together, so the atoms are carried along: across the cell and from rank to rank.
 REPORT = """
+unfix integrate
+fix carry all move linear 70 20 -30
 compute each all pe/atom
 compute virial all pressure NULL virial
 thermo_style custom step pe c_virial[*]

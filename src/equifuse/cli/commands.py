@@ -177,7 +177,7 @@ def lammps(
 ) -> None:
     """Prepare a force field for LAMMPS, and print the lines that load it."""
     with _mistakes(as_json=False):
-        from equifuse.lammps import prepare
+        from equifuse.dynamics.pair_style import prepare
 
         script = prepare(model, output, dtype, head, tolerance)
     print(script)

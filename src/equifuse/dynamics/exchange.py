@@ -53,7 +53,8 @@ class Exchange(nn.Module):
         self.world.Alltoallv([rows.contiguous().numpy(), sent * width], [result.numpy(), received * width])
         return result
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, senders: Tensor) -> Tensor:
+        """Only a child that takes an index may return other rows than it got."""
         return _Fetch.apply(x, self)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -38,9 +39,11 @@ class _Network(Block):
 
     def trace(self, vectors: Any, species: Any, senders: Any, receivers: Any, ghosts: Any, *inputs: Any) -> Scalars:
         def at_senders(x: o3.Features) -> o3.Features:
-            if self.exchange is not None:
-                x = trace(self.exchange, x, like=o3.Layout(x.irreps, rows="ghosts"))
-            return senders.gather(x)
+            if self.exchange is None:
+                return senders.gather(x)
+            like = o3.Layout(x.irreps, ir_mul=True, rows="ghosts")
+            shared = trace(self.exchange, replace(x, ir_mul=True), senders, like=like)
+            return senders.gather(replace(shared, ir_mul=False))
 
         harmonics = stored(self.potential.harmonics(vectors))
         return self.potential.energies(Graph(species, receivers, at_senders, harmonics, self.radial(vectors, *inputs)))
