@@ -30,8 +30,8 @@ test: .venv/dev.ready
 test-exhaustive: .venv/dev.ready
 	$(BIN)/python $(PYTEST) --exhaustive -m exhaustive --sample $(SAMPLE) --seed $(SEED)
 
-test-hosts: .venv-hosts/ready .venv-e3nn04/ready
-	.venv-hosts/bin/python $(PYTEST) tests/hosts/test_models.py tests/hosts/test_trainers.py -k "not mace"
+test-hosts: .venv-hosts/ready .venv-e3nn04/ready | .venv-hosts/deeptb.ready
+	.venv-hosts/bin/python $(PYTEST) tests/hosts/test_models.py tests/hosts/test_trainers.py tests/hosts/test_deeptb.py -k "not mace"
 	.venv-e3nn04/bin/python $(PYTEST) tests/hosts tests/o3
 	for env in $(^D); do $$env/bin/pytest -q tests/dynamics/test_calculator.py || exit; done
 
@@ -90,6 +90,10 @@ environments: .venv/dev.ready .venv-hosts/ready .venv-e3nn04/ready .venv-oldest/
 .venv-hosts/ready .venv-e3nn04/ready .venv-symmetrix/ready:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q -e . pytest pytest-xdist $(shell grep '^torch' requirements/demo.txt) -r $(filter %.txt,$^)
+	touch $@
+
+.venv-hosts/deeptb.ready: .venv-hosts/ready requirements/deeptb.txt
+	$(@D)/bin/pip install -q --no-deps -r requirements/deeptb.txt
 	touch $@
 
 # conda-forge's LAMMPS, with its own Python and MPI. It needs micromamba.

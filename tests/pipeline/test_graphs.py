@@ -35,6 +35,11 @@ def shaken(pipeline):
     return pipeline
 
 
+@pytest.mark.parametrize(
+    "backend",
+    ["torch", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("cpu", "triton"))],
+    indirect=True,
+)
 def test_every_stage_equals_e3nn_with_its_gradients(backend):
     pipeline, inputs = shaken(load(every_graph_stage())), molecules()
     peer = OnE3nn(pipeline)
