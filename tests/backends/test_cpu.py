@@ -46,7 +46,7 @@ def using_threads(count):
 
 def check_with_guards(seed, lanes, monkeypatch, target=None, steps=10, indices=False):
     monkeypatch.setattr("equifuse.backends.cpu.outputs.IDLE_LIMIT", 0)  # Every output then comes from `new_empty`.
-    monkeypatch.setattr(kernel, "_WORK_PER_THREAD", 1)
+    monkeypatch.setattr(kernel, "WORK_PER_THREAD", 1)
     if lanes is Lanes.ROWS:  # There, all rows share their weights.
         monkeypatch.setattr(random_programs._GraphWriter, "parameter", random_programs._Writer.parameter)
     rng, dtype = random.Random(seed), (torch.float32, torch.float64)[seed % 2]
@@ -135,7 +135,7 @@ def message_program(width):
 @pytest.mark.parametrize("threads", [1, 2, 7])
 @pytest.mark.parametrize("receivers", ["anywhere", "one", "the last", "few", "a hub"])
 def test_sums_for_any_spread_of_receivers(receivers, threads, width, lanes, monkeypatch):
-    monkeypatch.setattr(kernel, "_WORK_PER_THREAD", 1)
+    monkeypatch.setattr(kernel, "WORK_PER_THREAD", 1)
     torch.manual_seed(0)
     x, senders, anywhere = torch.randn(90, width).double(), torch.randint(90, (999,)), torch.randint(200, (999,))
     targets = {
