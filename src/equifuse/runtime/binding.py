@@ -53,7 +53,7 @@ def bind(key: Key, tensors: Sequence[Any], begun_on: str | None = None) -> Bindi
     if misfit(key.program, tensors) is not None:
         return None
     backend, reason = choice.choose(tensors, begun_on)
-    if description is None or modes.is_traced(tensors):
+    if description is None or modes.is_traced(tensors) or modes.is_exporting():
         return Binding(key, backend, reason, partial(launch, key, backend), False)
     binding = Binding(key, backend, reason, _kernel(key, backend, tensors[0].dtype), choice.generates_code(backend))
     if len(key.bindings) >= _REMEMBERED:

@@ -175,8 +175,7 @@ def _awaited(program: Program, edges: Sequence[tuple[Any, int]]) -> tuple[bool, 
 
 
 def _operator(name: str, backend: str, tensors: Sequence[Tensor]) -> list[Tensor]:
-    key = registry.find(name)
-    return list(_bound(key, backend, tensors).kernel(tensors))
+    return list(_bound(registry.find(name), backend, tensors).kernel(tensors))
 
 
 def _differentiable_operator(keys: Any, name: str, backend: str, tensors: Sequence[Tensor]) -> list[Tensor]:
