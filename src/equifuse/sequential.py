@@ -34,7 +34,7 @@ class Sequential(Traceable, nn.Sequential):
 
     def __init__(self, *members: Any) -> None:
         super().__init__(*members)
-        if not is_dynamo_compiling():
+        if not is_dynamo_compiling() and len(_spans(self)) == 1:  # Several are checked as they are found.
             _check_neighbours(self)
 
     @property
@@ -125,11 +125,18 @@ def _pieces(sequence: Sequential, start: int, stop: int, is_block: bool) -> list
 def _check_neighbours(sequence: Sequential) -> None:
     """Trace each run of blocks from its first member of known width, and on into the members that follow it."""
     members, runs = list(sequence), list(_runs(sequence))
-    for (start, stop, is_block), (_, end, _) in zip(runs, [*runs[1:], (0, len(members), False)], strict=False):
-        closed = (i for i in range(start, stop) if all(None not in x.shape for x in _layouts(members[i]).values()))
-        if is_block and (first := next(closed, end)) < end - 1 and (run := sequence.equation(first, stop)):
+    for number, (start, stop, is_block) in enumerate(runs):
+        if not is_block:
+            continue
+        end = runs[number + 1][1] if number + 1 < len(runs) else stop
+        first = next((i for i in range(start, stop) if _has_known_width(members[i])), end)
+        if end - first > 1 and (run := sequence.equation(first, stop)):
             equation = Equation(partial(_with_readers, run, members[stop:end]))
             result_layouts(sequence, equation, (run.layouts or {}).values())
+
+
+def _has_known_width(block: nn.Module) -> bool:
+    return all(None not in layout.shape for layout in _layouts(block).values())
 
 
 def _with_readers(run: Equation, readers: Sequence[nn.Module], *inputs: Any) -> Any:
