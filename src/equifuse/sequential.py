@@ -123,7 +123,7 @@ def _pieces(sequence: Sequential, start: int, stop: int, is_block: bool) -> list
 
 
 def _check_neighbours(sequence: Sequential) -> None:
-    """Trace each run of blocks from its first member of known width, and on into the members that follow it."""
+    """Trace each run of blocks from its first member of known width, and the members on both sides of it."""
     members, runs = list(sequence), list(_runs(sequence))
     for number, (start, stop, is_block) in enumerate(runs):
         if not is_block:
@@ -133,6 +133,10 @@ def _check_neighbours(sequence: Sequential) -> None:
         if end - first > 1 and (run := sequence.equation(first, stop)):
             equation = Equation(partial(_with_readers, run, members[stop:end]))
             result_layouts(sequence, equation, (run.layouts or {}).values())
+        if is_block and first == start > 0 and type(writer := members[start - 1]).__module__.startswith("torch.nn."):
+            # What such a layer may not read, it may not write either.
+            equation = Equation(partial(_with_readers, Equation(lambda x: x), [writer]))
+            result_layouts(sequence, equation, list(_layouts(members[start]).values())[:1])
 
 
 def _has_known_width(block: nn.Module) -> bool:

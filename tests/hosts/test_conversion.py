@@ -5,6 +5,7 @@ import dataclasses
 import inspect
 import io
 import pickle
+from types import SimpleNamespace
 
 import e3nn.util.jit
 import pytest
@@ -202,6 +203,43 @@ def test_a_difference_on_the_example_restores_and_raises(wrong, message):
         equifuse.accelerate(model, example_kwargs={"x": x})
     assert type(model) is Large
     assert equifuse.accelerate(model, x, tolerance=1e3).fused
+
+
+class Configured(torch.nn.Module):
+    gain = 1.0
+
+    def __init__(self, scale):
+        super().__init__()
+        self.product, self.config = o3.FullyConnectedTensorProduct("2e", "2e", "2e"), SimpleNamespace(inner=scale)
+
+    def forward(self, x):
+        return self.product(x, x) * self.gain * self.config.inner(self)
+
+
+@hosts.adapts(f"{__name__}.Configured")
+class ConfiguredAdapter(hosts.Adapter):
+    def forward(self, x):
+        return hosts.run(self, super().forward, x)
+
+    def equation(self):
+        def equation(x):
+            return equifuse.trace(self.product, x, x) * self.gain * self.config.inner(self)
+
+        return hosts.Equation(equation, {"x": equifuse.o3.Layout("2e")})
+
+
+def test_a_users_adapter_sees_changed_settings_and_bakes_no_weight(monkeypatch):
+    settings, x = SimpleNamespace(scale=1.0), torch.randn(4, 5)
+    model = Configured(lambda _: settings.scale)
+    y = model(x)
+    assert equifuse.accelerate(model).fused[0].kind == "Configured"
+    torch.testing.assert_close(model(x), y)
+    settings.scale = 2.0
+    torch.testing.assert_close(model(x), 2 * y)
+    monkeypatch.setattr(Configured, "gain", 3.0)
+    torch.testing.assert_close(model(x), 6 * y)
+    (skipped,) = equifuse.accelerate(Configured(lambda m: m.product.weight.item())).skipped
+    assert "reads the value of product.weight" in skipped.reason
 
 
 def test_a_bad_example_changes_nothing(net):

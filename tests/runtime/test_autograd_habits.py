@@ -52,6 +52,20 @@ def test_what_feeds_only_an_unused_output_gets_no_gradient(backend):
     assert used == {"mvs2s", "s2s"}
 
 
+def test_what_is_read_without_gradient_gets_none(backend):
+    class Distilled(equifuse.Block):
+        def trace(self, x):
+            with torch.no_grad():
+                target = equifuse.trace(self.teacher, x)
+            return equifuse.trace(self.student, x) - target
+
+    block = Distilled(x=ScalarLayout(3))
+    block.teacher, block.student = torch.nn.Linear(3, 3), torch.nn.Linear(3, 3)
+    block(torch.randn(4, 3)).sum().backward()
+    assert [weight.grad for weight in block.teacher.parameters()] == [None, None]  # Zeros would let weight decay act.
+    assert_close(block.student.bias.grad, torch.full((3,), 4.0))
+
+
 def test_a_computed_weight_is_evaluated_once_a_call():
     class Twice(equifuse.Block):
         def __init__(self):

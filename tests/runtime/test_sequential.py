@@ -100,12 +100,14 @@ def test_a_long_run_is_cut_into_pieces_that_share_one_program():
 
 
 @pytest.mark.parametrize("reader", [nn.ReLU(), nn.ELU(), nn.LayerNorm(3), nn.Linear(3, 3), nn.Sequential(nn.Dropout())])
-def test_pytorchs_layers_may_only_follow_invariants(reader):
+def test_pytorchs_layers_may_only_meet_invariants(reader):
     vectors, x = o3.Linear("1x1o", "1x1o"), torch.randn(2, 3)
     message = r"but got .*1o.* use nn\.Sequential"
     with pytest.raises(equifuse.SymmetryError, match=message):
         Sequential(vectors, nn.Identity(), reader)
     with pytest.raises(equifuse.SymmetryError, match=message):
         Sequential(vectors).append(reader)(x)
-    members = o3.Linear("3x0e", "3x0e"), reader.eval()
+    with pytest.raises(equifuse.SymmetryError, match=message):
+        Sequential(reader, vectors)
+    members = reader.eval(), o3.Linear("3x0e", "3x0e"), reader
     assert_close(Sequential(*members)(x), nn.Sequential(*members)(x))

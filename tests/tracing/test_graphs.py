@@ -199,6 +199,7 @@ def test_one_compiled_graph_serves_all_sizes(backend):
         (2, lambda x: x[:, 1:], ValueError, "20 edges in edges, as in vectors, but got 19"),
         (2, lambda x: x * 0 - 1, IndexError, "edges to number 7 nodes from 0, but it holds -1"),
         (2, lambda x: x * 0 + 7, IndexError, "edges to number 7 nodes from 0, but it holds 7"),
+        (1, lambda x: x.float(), TypeError, r"vectors and \S+ to have one dtype, but got torch.float32"),
         (1, lambda x: x[None], ValueError, r"vectors of shape \(edges, 3\), but got \(1, 20, 3\)"),
         (0, lambda x: x * 0 + 4, IndexError, "species to number 4 species from 0, but it holds 4"),
         (3, lambda x: x[:1], ValueError, "7 nodes in batch, as in species, but got 1"),
@@ -233,3 +234,22 @@ def test_nodes_must_be_counted():
     layouts = {"e": ScalarLayout(2, rows="edges"), "edges": EdgeIndex()}
     with pytest.raises(ValueError, match="sums into nodes, but no input says how many"):
         programs(block_of(lambda self, e, edges: edges.target.sum(e), **layouts))
+
+
+def test_a_wrong_dtype_is_named_where_it_meets_a_stored_value():
+    layouts = {"x": ScalarLayout(2), "e": ScalarLayout(2, rows="edges"), "edges": EdgeIndex()}
+    block = block_of(lambda self, x, e, edges: edges.target.sum(e) * x, **layouts)
+    with pytest.raises(TypeError, match="expects e and x to have one dtype"):
+        block(torch.ones(3, 2), torch.ones(5, 2).double(), torch.randint(3, (2, 5)))
+
+
+def test_a_constant_result_keeps_its_rows_or_is_refused():
+    def equation(self, x, e, edges):
+        return edges.target.sum(e * 0.0), trace(self.unreachable, e), edges.source.gather(x * 0.0), x
+
+    layouts = {"x": ScalarLayout(2), "e": o3.Layout("1o", rows="edges"), "edges": EdgeIndex()}
+    block, inputs = block_of(equation, **layouts), (torch.ones(4, 2), torch.ones(7, 3), torch.randint(4, (2, 7)))
+    block.unreachable = o3.Linear("1o", "2e")
+    assert_close(block(*inputs), (torch.zeros(4, 3), torch.zeros(7, 5), torch.zeros(7, 2), inputs[0]))
+    with pytest.raises(ValueError, match="could be on nodes or on edges"):
+        block_of(lambda self, x, e, edges: e * 0.0, **layouts)(*inputs)

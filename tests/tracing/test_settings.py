@@ -165,6 +165,19 @@ def test_a_childs_buffer_is_never_baked_in():
         module(torch.randn(4, 3))
 
 
+def test_what_is_asked_of_a_tensor_is_watched():
+    module = block(lambda m, x: x * torch.finfo(m.dense.weight.dtype).eps * len(m.table), dense=nn.Linear(1, 1))
+    for dtype, length in [(torch.float64, 1), (torch.float32, 1), (torch.float32, 2)]:
+        module.table = torch.zeros(length)
+        assert module.to(dtype)(torch.ones(1, 3, dtype=dtype))[0, 0] == torch.finfo(dtype).eps * length
+
+
+def test_a_tensor_may_give_way_to_another_setting():
+    module = block(lambda m, x: x * (parameter(m, "gain") if isinstance(m.gain, torch.Tensor) else m.gain))
+    for module.gain in (torch.tensor(2.0), 3.0, torch.tensor(4.0)):
+        assert module(torch.ones(1, 3))[0, 0] == module.gain
+
+
 def test_a_scheduled_dropout_rate_builds_no_program():
     model, x = equifuse.Sequential(o3.Dropout("3x0e", 0.1)), torch.randn(40, 3)
     model(x)

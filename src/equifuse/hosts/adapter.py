@@ -24,6 +24,7 @@ from equifuse.program.activations import SHIFTED_SOFTPLUS, Activation
 from equifuse.tracing.activations import identify
 from equifuse.tracing.guard import MEMO, Guard, memo_of
 from equifuse.tracing.rules import RULES, Equation, hook_tables
+from equifuse.tracing.state import current
 from equifuse.tracing.tracer import assume, watch
 
 _ADAPTERS: dict[str, type[Adapter]] = {}
@@ -154,7 +155,8 @@ def _as_child(module: Any) -> Equation | None:
 def _watching(module: Any, equation: Equation) -> Equation:
     def trace(*inputs: Any) -> Any:
         watch(*tree(module))
-        assume(*assumptions(module))
+        with current().within(None):  # These read values, which a user's own equation may not.
+            assume(*assumptions(module))
         token = _COVERED.set(True)
         try:
             return equation.trace(*inputs)

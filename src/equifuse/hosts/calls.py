@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from equifuse import modes
-from equifuse.hosts.adapter import ChildError, as_reason, guard_of, trusted_equation
+from equifuse.hosts.adapter import ChildError, as_reason, guard_of, tree, trusted_equation
 from equifuse.runtime import checks, choice, graphs
 from equifuse.runtime.binding import FLOATS
 from equifuse.runtime.call import Shapes, derived, known_tape
 from equifuse.runtime.play import play
-from equifuse.tracing.guard import memo_of
+from equifuse.tracing.guard import Guard, memo_of
 from equifuse.tracing.opaque import OpaqueInput
+from equifuse.tracing.state import is_users
 from equifuse.tracing.tape import Call, Parameter, Run, Tape
 from equifuse.tracing.tracer import record
 
@@ -64,11 +65,11 @@ def plan(module: Any, shapes: Shapes) -> Plan:
     if known := memo.recall(shapes, module):
         return known
     try:
-        tape = _record(module, shapes)
+        guard, tape = _record(module, shapes)
         new = Plan(tape, tuple(_tensors(module, tape)))
     except Exception as error:
-        new = Plan(obstacle=as_reason(error))
-    memo.remember(shapes, guard_of(module), new)
+        guard, new = guard_of(module), Plan(obstacle=as_reason(error))
+    memo.remember(shapes, guard, new)
     return new
 
 
@@ -112,16 +113,17 @@ def _tape_in(module: Any, shapes: Shapes, dtype: torch.dtype, device: torch.devi
     return tape
 
 
-def _record(module: Any, shapes: Shapes) -> Tape:
+def _record(module: Any, shapes: Shapes) -> tuple[Guard, Tape]:
     equation = trusted_equation(module)
     given = zip((equation.layouts or {}).items(), shapes, strict=True)
     layouts = {name: checks.closed_layout(type(module).__name__, name, x, shape) for (name, x), shape in given}
-    _, tape = record(module, equation, layouts)
+    guard, tape = record(module, equation, layouts)
     # The host's own code calls such a child with the very arguments that a hook or a subclass expects.
     for step in tape.steps:
         if isinstance(step, Call):
             raise ChildError(name := ".".join(step.path), module.get_submodule(name))
-    return tape
+    # The trace's own guard repeats each child's tests, but only it knows what a user's equation has read.
+    return guard if any(map(is_users, tree(module))) else guard_of(module), tape
 
 
 def _tensors(module: nn.Module, tape: Tape) -> Iterator[tuple[dict[str, Any], str, tuple[int, ...]]]:

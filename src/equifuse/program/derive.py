@@ -62,6 +62,15 @@ def forward(program: Program, given: Sequence[int]) -> Program:
     return backward(backward(program, given, range(count)), range(first, first + count), range(len(given)))
 
 
+def reached(program: Program, given: Sequence[int]) -> set[int | None]:
+    """The arguments that the cotangents of the outputs ``given`` lead back to."""
+    live = {x for i in given for x in program.outputs[i].values}
+    for x in reversed(program.values):
+        if x in live and x.op != Map("detach"):
+            live.update(x.args)
+    return set(map(source, live))
+
+
 def _seeds(output: Rows | Total, position: int) -> list[tuple[Value, Value]]:
     """The cotangents of an output's values, when its own cotangent is the argument at ``position``."""
     if isinstance(output, Rows):

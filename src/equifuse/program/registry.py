@@ -67,12 +67,12 @@ def find(name: str) -> Key:
 def backward(key: Key, wanted: Flags, given: Flags) -> Derivative | None:
     """The gradients of the arguments ``wanted``, from the cotangents of the outputs ``given``.
 
-    As in PyTorch, an argument that feeds only other outputs gets none. One that feeds no output at all gets zeros,
-    since data-parallel training waits for every parameter. ``None`` if no gradient is left.
+    As in PyTorch, an argument that feeds only other outputs, or is always detached, gets none. One that feeds no output
+    at all gets zeros, since data-parallel training waits for every parameter. ``None`` if no gradient is left.
     """
     if (derived := key.derivatives.get((wanted, given))) is None and (wanted, given) not in key.derivatives:
         program = key.program
-        idle = program.used - Program(program.arguments, tuple(compress(program.outputs, given))).used
+        idle = program.used - derive.reached(program, _positions(given))
         reached = tuple(flag and i not in idle for i, flag in enumerate(wanted))
         if any(reached) and any(given):
             whole = derive.backward(program, _positions(reached), _positions(given))

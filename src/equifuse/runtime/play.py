@@ -17,7 +17,7 @@ from equifuse.runtime import checks, choice, graphs
 from equifuse.runtime.binding import Binding, bind, refusal
 from equifuse.runtime.execute import execute, run_named
 from equifuse.runtime.launch import launched
-from equifuse.tracing.tape import Call, Expected, Parameter, Piece, Run, Tape
+from equifuse.tracing.tape import Call, Expected, Parameter, Piece, Run, Tape, name_of
 
 Computed = dict[Any, Any]  # What this call has evaluated: properties, parametrizations and copies of inputs.
 
@@ -115,7 +115,7 @@ def _checked(tape: Tape, sources: Sequence[int | Parameter], tensors: list[Any])
     """The same tensors, unless a parameter has been replaced by one of another shape."""
     for source, x in zip(sources, tensors, strict=True):
         if not isinstance(source, int) and not (isinstance(x, Tensor) and x.shape == source.shape):
-            raise checks.misfit(tape.owner, Expected(_name(tape, source), source.shape, False, ""), x)
+            raise checks.misfit(tape.owner, Expected(name_of(source, tape.names), source.shape, False, ""), x)
     return tensors
 
 
@@ -125,7 +125,9 @@ def _conformed(tape: Tape, step: Run, slots: list[Any], tensors: list[Any]) -> l
         checks.broadcast_rows(tape.owner, tape.inputs, slots)
     pairs = zip(step.sources, _checked(tape, step.sources, tensors), strict=True)
     tensors = [slots[source] if isinstance(source, int) else x for source, x in pairs]
-    return checks.unify(tape.owner, [_name(tape, source) for source in step.sources], tensors, _indices(step.program))
+    return checks.unify(
+        tape.owner, [name_of(source, tape.names) for source in step.sources], tensors, _indices(step.program)
+    )
 
 
 def _copy_saved_inputs(tape: Tape, key: Key, sources: Sequence[Any], tensors: list[Tensor], computed: Computed) -> None:
@@ -164,15 +166,6 @@ def _argument(module: nn.Module, tape: Tape, source: int | Piece | None, slots: 
         return None if source is None else slots[source]
     (whole,) = _checked(tape, [source.whole], _gather(module, [source.whole], slots, computed))
     return whole.flatten().clone().as_strided(source.shape, source.strides, source.offset)
-
-
-def _name(tape: Tape, source: int | Parameter) -> str:
-    if not isinstance(source, int):
-        return ".".join((*source.path, source.name))
-    expected = tape.inputs[source] if source < len(tape.inputs) else None
-    if expected is None:
-        return "its other values" if tape.is_graph else "the result of a submodule"
-    return expected.name
 
 
 @modes.constant_when_compiled

@@ -67,6 +67,9 @@ def _through(tracer: Tracer, module: nn.Module, equation: Equation, inputs: tupl
     tracer.note_rows(inputs)
     result = tracer.run(module, equation, _accepted(tracer, module, equation, inputs))
     results = tuple(y.returned_to(inputs) if isinstance(y, Features) else y for y in as_tuple(result))
+    if any(map(tracer.rows_of, inputs)):
+        for own, y in zip(as_tuple(result), results, strict=True):
+            tracer.place(y, tracer.rows_of(own) or tracer.latest_rows)
     tracer.note_rows(results)
     return results if isinstance(result, tuple) else results[0]
 

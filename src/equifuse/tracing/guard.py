@@ -19,13 +19,13 @@ MEMO = "_equifuse_memo"
 _ENTRIES = 8
 
 
-class _Anything:
-    """Stands in for what every call fetches anew."""
+class _AnyTensor:
+    """Stands in for what every call fetches anew, and for the memo."""
 
     __hash__ = object.__hash__
 
     def __eq__(self, other: object) -> bool:
-        return True
+        return type(other) is Memo or isinstance(other, Tensor)
 
 
 MODULE_STATE = vars(nn.Module()).keys()
@@ -38,7 +38,7 @@ def _snapshot(attributes: dict[Any, Any]) -> dict[Any, Any]:
 def _frozen(x: Any) -> Any:
     """Something that equals ``x`` until ``x`` is replaced, or is changed in place."""
     if isinstance(x, Tensor | Memo):
-        return _Anything()
+        return _AnyTensor()
     if type(x) is list:
         return list(map(_frozen, x))
     if type(x) is dict:

@@ -213,5 +213,7 @@ def stored(x: F) -> F:
 
 
 def _mapped(x: F, function: Callable[[Value], Value], rows: str) -> F:
-    current().latest_rows = rows
-    return x.map_blocks(function)
+    tracer, y = current(), x.map_blocks(function)
+    tracer.latest_rows = rows
+    tracer.place(y, rows)
+    return y

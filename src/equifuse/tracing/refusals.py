@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,24 +12,27 @@ from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
 _READS = {"item", "tolist", "numpy", "equal", "allclose", "__array__", "__bool__", "__float__", "__index__", "__int__"}
+_FACTS = (int, torch.dtype, torch.device, torch.Size)
 
 
 class NoValues(TorchFunctionMode):
     """Refuses to draw, or to turn a module's tensors or any computed from them into Python numbers.
 
     It does so only while the module's own equation ``is_running``. A layer under it may read what it watches itself.
+    What else the equation asks of a tensor, such as its dtype, is added to the tests in ``assumed``.
     """
 
-    def __init__(self, module: nn.Module, is_running: Callable[[], bool]) -> None:
+    def __init__(self, module: nn.Module, is_running: Callable[[], bool], assumed: list[Callable[[], bool]]) -> None:
         super().__init__()
-        self.module, self.is_running = module, is_running
-        self.tensors = {
-            id(x): (f"{path}.{name}".lstrip("."), x)
-            for path, part in module.named_modules()
-            for table in (part._parameters, part._buffers, vars(part))
-            for name, x in table.items()
-            if isinstance(x, Tensor)
-        }
+        self.module, self.is_running, self.assumed = module, is_running, assumed
+        self.tensors: dict[int, tuple[str, Tensor]] = {}
+        self.getters: dict[int, Callable[[], Any]] = {}
+        for path, part in module.named_modules():
+            for table in (part._parameters, part._buffers, vars(part)):
+                for name, x in table.items():
+                    if isinstance(x, Tensor):
+                        self.tensors[id(x)] = f"{path}.{name}".lstrip("."), x
+                        self.getters[id(x)] = partial(_entry, table, name)
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not self.is_running():
@@ -45,9 +48,19 @@ class NoValues(TorchFunctionMode):
                 "number."
             )
         result = func(*args, **(kwargs or {}))
+        if isinstance(result, _FACTS) and args and (get := self.getters.get(id(args[0]))):
+            self.assumed.append(partial(_still_gives, result, func, get, args[1:], kwargs or {}))
         if names:
             self.tensors.update({id(y): (names[0], y) for y in _leaves(result) if isinstance(y, Tensor)})
         return result
+
+
+def _entry(table: Any, name: str) -> Any:
+    return table[name] if name in table else None  # noqa: SIM401  (TorchScript's tables have no `get`)
+
+
+def _still_gives(result: Any, function: Callable[..., Any], get: Callable[[], Any], args: Any, kwargs: Any) -> bool:
+    return isinstance(x := get(), Tensor) and function(x, *args, **kwargs) == result
 
 
 def frozen_draw(module: nn.Module) -> TypeError:

@@ -50,9 +50,9 @@ class Settings:
         self.readers: list[Callable[[], object]] = []
         self.generators: list[object] = []
 
-    def search(self, module: nn.Module) -> None:
-        """Add what this block's ``trace`` can reach."""
-        self.names.add("trace")
+    def search(self, module: nn.Module, method: str) -> None:
+        """Add what this method of the module can reach."""
+        self.names.add(method)
         self.packages.update(_package(base.__module__) for base in type(module).__mro__)
         pending: list[object] = [module]
         while pending:
@@ -63,8 +63,8 @@ class Settings:
                 pending += self._inside(x)
             if self.size > _MOST:
                 raise TypeError(
-                    f"{type(module).__name__}.trace can reach more than {_MOST:,} Python values, too many to watch for "
-                    "changes. Copy the settings that it needs into attributes of the block."
+                    f"{type(module).__name__}.{method} can reach more than {_MOST:,} Python values, too many to watch "
+                    "for changes. Copy the settings that it needs into attributes of the block."
                 )
             if not pending:  # New code may have named more attributes of what was found before.
                 values = [scope.table[name] for scope in self.scopes for name in self._named(scope)]

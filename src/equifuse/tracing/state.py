@@ -36,7 +36,8 @@ class Tracer:
         self.symbols = Symbols(type(root).__name__)
         self.given: list[int] = []  # The inputs and parameters, each of which gets a gradient even if it is unread.
         self.is_graph = False
-        self.latest_rows = "nodes"  # For what reads no rows: a constant result, or a random draw.
+        self.latest_rows = "nodes"  # For what reads no rows: a constant, or a random draw.
+        self.placed: dict[int, tuple[Features, str]] = {}  # The rows of some features, even if those are constant.
         self.traced: list[nn.Module] = [root]
         self.called: list[nn.Module] = []
         self.assumed: list[Callable[[], bool]] = []
@@ -56,9 +57,9 @@ class Tracer:
         with self.within(module):
             if not is_users(module):
                 return equation.trace(*inputs)
-            self.settings.search(module)
+            self.settings.search(module, _method_name(module))
             states = self.settings.random_states()
-            with NoValues(module, lambda: self.running is module):
+            with NoValues(module, lambda: self.running is module, self.assumed):
                 result = equation.trace(*inputs)
         if self.settings.random_states()[: len(states)] != states:
             raise frozen_draw(module)
@@ -84,6 +85,9 @@ class Tracer:
             if layout and not argument.is_index and not isinstance(layout, OpaqueLayout):
                 self.given.append(slot)
         inputs = tuple(layout and layout.read(slot) for slot, layout in enumerate(layouts))
+        for layout, x in zip(layouts, inputs, strict=True):
+            if layout:
+                self.place(x, layout.rows)
         indices = [position for position in range(len(layouts), len(symbols)) if symbols[position].argument.is_index]
         for position in (*self.given, *indices):
             if (rows := symbols[position].rows) is not None:
@@ -116,7 +120,24 @@ class Tracer:
     def rows_of(self, x: Any) -> str | None:
         if isinstance(x, Indices) and not isinstance(x, Opaque):
             return x.layout.rows
-        return self.symbols.rows_of(x.values) if self.is_graph and isinstance(x, Features) else None
+        if not self.is_graph or not isinstance(x, Features):
+            return None
+        return self.symbols.rows_of(x.values) or self.placed.get(id(x), (x, None))[1]
+
+    def place(self, x: Any, rows: str) -> None:
+        if isinstance(x, Features):
+            self.placed[id(x)] = x, rows
+
+    def result(self, y: Any) -> int:
+        """The symbol of one of the call's results."""
+        is_ambiguous = isinstance(y, Features) and y.layout.argument.size and len(self.symbols.counters) > 1
+        if is_ambiguous and self.rows_of(y) is None and is_users(self.root):
+            raise ValueError(
+                f"A result of {self.symbols.owner} ({y.layout}) depends on no input, so it could be on "
+                f"{' or on '.join(self.symbols.counters)}. Keep a factor that may be 0 in a buffer, and read it with "
+                "equifuse.parameter."
+            )
+        return self.tensor(y)
 
     def note_rows(self, features: Sequence[Any]) -> None:
         kinds = [self.rows_of(x) for x in features]
@@ -132,7 +153,8 @@ class Tracer:
         """The symbol of a tensor that holds these features and nothing else. ``rows`` places a constant."""
         if not isinstance(x, Features):
             raise TypeError(f"The equation of {self.symbols.owner} must pass on features, but gave {type(x).__name__}.")
-        return self.symbols.tensor(x.layout.argument, x.values, self.rows_of(x) or rows or self.latest_rows)
+        rows = (self.is_graph and self.symbols.rows_of(x.values)) or rows or self.rows_of(x) or self.latest_rows
+        return self.symbols.tensor(x.layout.argument, x.values, rows)
 
     def effect(self, step: Apply | Call, needs: Iterable[int], layouts: Sequence[Layout | None]) -> tuple[Any, ...]:
         """The results of a step that must happen, and after every such step before it."""
@@ -183,9 +205,14 @@ def current() -> Tracer:
 
 
 def is_users(module: nn.Module) -> bool:
-    """Whether a block's equation was written outside this library, whose own say what they read with ``watch``."""
-    method = getattr(type(module), "trace", None) if isinstance(module, Traceable) else None
+    """Whether a module's equation was written outside this library, whose own say what they read with ``watch``."""
+    method = getattr(type(module), _method_name(module), None)
     return method is not None and not getattr(method, "__module__", "").startswith("equifuse.")
+
+
+def _method_name(module: nn.Module) -> str:
+    """Where a block, or else an adapter, writes its equation."""
+    return "trace" if isinstance(module, Traceable) else "equation"
 
 
 def as_tuple(x: Any) -> tuple[Any, ...]:

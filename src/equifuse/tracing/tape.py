@@ -6,6 +6,7 @@ block is a single ``Run``.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from equifuse.program.registry import Key
@@ -30,6 +31,10 @@ class Parameter(NamedTuple):
     path: Path
     name: str
     shape: tuple[int, ...]
+
+
+def name_of(source: int | Parameter, names: Sequence[str]) -> str:
+    return names[source] if isinstance(source, int) else ".".join((*source.path, source.name))
 
 
 class Piece(NamedTuple):
@@ -72,4 +77,5 @@ class Tape(NamedTuple):
     inputs: tuple[Expected | None, ...]
     steps: tuple[Run | Call | Apply, ...]
     result: Any  # A slot, None, or a tuple of those.
-    is_graph: bool = False  # Whether it has an index, or several kinds of rows.
+    is_graph: bool  # Whether it has an index, or several kinds of rows.
+    names: tuple[str, ...]  # For each slot, what its user knows as the source of its dtype and device.

@@ -17,7 +17,7 @@ from equifuse.tracing.guard import Guard, memo_of
 from equifuse.tracing.rules import Equation
 from equifuse.tracing.scalars import ScalarLayout, Scalars
 from equifuse.tracing.state import Like, Tracer, as_tuple, current, is_users
-from equifuse.tracing.tape import Apply, Tape
+from equifuse.tracing.tape import Apply, Call, Run, Tape, name_of
 
 
 def trace(module: nn.Module, *inputs: Any, like: Like | None = None) -> Any:
@@ -64,7 +64,7 @@ def record(root: nn.Module, equation: Equation, layouts: dict[str, Layout | None
     """Trace a call whose inputs have these layouts, or are absent."""
     tracer = Tracer(root)
     result = tracer.apply(equation, layouts.values())
-    written = [None if y is None else tracer.tensor(y) for y in as_tuple(result)]
+    written = [None if y is None else tracer.result(y) for y in as_tuple(result)]
     memo = memo_of(root)
     history = memo.history if memo else None  # Most modules are traced once, and need none.
     steps = cut(tracer.symbols, tracer.given, [position for position in written if position is not None], history)
@@ -75,6 +75,7 @@ def record(root: nn.Module, equation: Equation, layouts: dict[str, Layout | None
         tuple(steps),
         slots if isinstance(result, tuple) else slots[0],
         tracer.is_graph,
+        _slot_names(layouts, steps),
     )
     read = [part for module in tracer.traced if is_users(module) for part in _parts(module, tracer.called)]
     if tracer.settings.found:
@@ -86,6 +87,17 @@ def result_layouts(root: nn.Module, equation: Equation, layouts: Iterable[Layout
     """The layouts of the results of a call, without running it."""
     tracer = Tracer(root)
     return tracer.layouts(tracer.apply(equation, layouts))
+
+
+def _slot_names(inputs: Iterable[str], steps: Iterable[Run | Call | Apply]) -> tuple[str, ...]:
+    names = list(inputs)
+    for step in steps:
+        if isinstance(step, Call):
+            names += [f"the result of {'.'.join(step.path)}"] * len(step.results)
+        else:
+            count = len(step.program.program.outputs) if isinstance(step, Run) else 1
+            names += [name_of(step.sources[0], names)] * count
+    return tuple(names)
 
 
 def _parts(module: nn.Module, called: Sequence[nn.Module]) -> Iterator[nn.Module]:
