@@ -24,7 +24,7 @@ def fresh_compiler():
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
-        self.stack = equifuse.Sequential(Gated(), Gated(), nn.Linear(4, 5), o3.Linear("2x0e+1x1o", "1x0e+5x1o"))
+        self.stack = equifuse.Sequential(Gated(), Gated(), nn.Linear(4, 5), o3.Linear("5x0e", "16x0e"))
         self.linear = lorentz.EquiLinear(1, 2, lorentz.PrimitivesConfig(), 0, 3)
 
     def forward(self, x):

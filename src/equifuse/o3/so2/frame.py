@@ -172,7 +172,7 @@ class FrameFeatures(tracing.Features):
             if numbers is None or len(numbers) not in (1, sum(sizes)):
                 raise SymmetryError(f"A scale is one invariant number per copy, so {self} takes {sum(sizes)} or 1.")
             parts = [numbers.value] * len(sizes) if len(numbers) == 1 else v.split(numbers.value, sizes)
-        return FrameFeatures(self.frame, {m: x * s for (m, x), s in zip(self.blocks.items(), parts, strict=True)})
+        return FrameFeatures(self.frame, {m: x * parts[i] for i, (m, x) in enumerate(self.blocks.items())})
 
     def __add__(self, other: FrameFeatures) -> FrameFeatures:
         """An order that one side lacks counts as 0."""
