@@ -245,3 +245,23 @@ def test_nequips_optimiser_finds_its_slices():
     ]
     assert any(slices[0])
     assert slices[0] == slices[1]
+
+
+@needs("allegro")
+def test_the_benchmark_renews_only_its_own_section(tmp_path):
+    from benchmarks.hosts import force_fields
+
+    (page := tmp_path / "page.md").write_text("# Title\n\n## Another host\n\nIts table.\n")
+    cell = "speed --models allegro --modes forces --dtypes float32 --repeat 1 --rounds 1"
+    force_fields.main([*cell.split(), "--threads", str(torch.get_num_threads()), "--page", str(page)])
+    assert "## Another host\n\nIts table.\n\n## Allegro: 8 atoms" in page.read_text(encoding="utf-8")
+
+
+@needs("mace")
+def test_a_committee_of_maces_is_accelerated_through_its_calculator():
+    from mace.calculators import MACECalculator
+
+    committee = [fields.mace(torch.float64, **MACE | {"correlation": order}).model for order in (1, 2)]
+    report = equifuse.accelerate(MACECalculator(models=committee, device="cpu"), models.crystal(1), tolerance=1e-9)
+    assert {"models.0.interactions.1", "models.1.products.0"} <= {entry.name for entry in report.fused}
+    assert ("mace", "MACECalculator") in {(share.library, share.kind) for share in report.times}

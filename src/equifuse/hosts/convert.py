@@ -54,7 +54,7 @@ def accelerate(
         if example_inputs is None and example_kwargs is None:
             report = Report(name, convert(module), idle_device(module))
         else:
-            report = _tried(name, Trial(module, example_inputs, example_kwargs or {}), tolerance)
+            report = _tried(model, Trial(module, example_inputs, example_kwargs or {}), tolerance)
     except MismatchError as error:
         restore(module)
         raise MismatchError(
@@ -72,13 +72,14 @@ def accelerate(
     return report
 
 
-def _tried(name: str, trial: Trial, tolerance: float | None) -> Report:
+def _tried(whole: Any, trial: Trial, tolerance: float | None) -> Report:
     restore(model := trial.model)
     with torch.compiler.set_stance("force_eager"):
         expected, before = trial.run(), seconds(trial)
         entries = convert(model)
         agreement = compare(expected, trial.run(), tolerance, _LEAST_FORCE * isinstance(model, _Calculation))
-        return Report(name, entries, idle_device(model), agreement, profile(trial, entries), (before, seconds(trial)))
+        shares = profile(trial, entries, whole)
+        return Report(type(whole).__name__, entries, idle_device(model), agreement, shares, (before, seconds(trial)))
 
 
 def restore(model: Any) -> None:

@@ -63,14 +63,17 @@ def seconds(trial: Trial) -> float:
     return sum(clock.seconds.values())
 
 
-def profile(trial: Trial, entries: Sequence[Entry]) -> tuple[Share, ...]:
-    """The time of one call by class. Only modules outside the fused ones are hooked, since a hook ends fusion."""
+def profile(trial: Trial, entries: Sequence[Entry], whole: Any) -> tuple[Share, ...]:
+    """The time of one call by class. Only modules outside the fused ones are hooked, since a hook ends fusion.
+
+    What no child takes is booked to ``whole``: the model, or its calculator.
+    """
     model = trial.model
     roots = {model.get_submodule(entry.name) for entry in entries if entry.fused}
     inside = {module for root in roots for module in root.modules() if module is not root}
 
     def owner(module: nn.Module) -> tuple[str, bool, str]:
-        library, kind = title(module)
+        library, kind = title(whole if module is model else module)
         return kind, module in roots, library
 
     def timed_attention(*inputs: Any) -> Any:
