@@ -40,6 +40,10 @@ def _needed(name: str) -> Any:
     return (lambda *_: True) if found is None else found
 
 
+def _empty_on_cpu(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+
+
 _has_transforms = _needed("torch._C:_are_functorch_transforms_active")
 _transforms = _needed("torch._C._functorch:get_interpreter_stack")
 _has_dispatch_mode = _needed("torch.utils._python_dispatch:is_in_torch_dispatch_mode")
@@ -62,6 +66,8 @@ is_wrapped = _needed("torch._C._functorch:is_functorch_wrapped_tensor")
 is_symbolic_zero = _private("torch:Tensor._is_zerotensor", lambda _: False)
 #: Whether the running backward pass needs this node of the graph. Raises for a leaf that ``autograd.grad`` returns.
 will_execute = _private("torch._C:_will_engine_execute_node", lambda _: True)
+#: An uninitialised CPU tensor of this shape, strides and dtype, in a third of the time that the dispatcher takes.
+empty_on_cpu = _private("torch._C._dynamo.guards:_empty_strided_cpu", _empty_on_cpu)
 #: Tells a tracer a fact about a number that it cannot see.
 promise = _private("torch:_check", lambda _: None)
 

@@ -21,7 +21,7 @@ from equifuse.program.program import INDEX, Argument, Program, Rows
 from equifuse.program.value import shared
 from equifuse.program.view import View
 from tests.backends import random_programs
-from tests.backends.guarded import GuardedOutputs, guarded_empty
+from tests.backends.guarded import guarded_empty
 from tests.backends.random_programs import assert_matches, dense_program, derivatives, random_program, random_tensors
 
 
@@ -45,7 +45,7 @@ def using_threads(count):
 
 
 def check_with_guards(seed, lanes, monkeypatch, target=None, steps=10, indices=False):
-    monkeypatch.setattr("equifuse.backends.cpu.outputs.IDLE_LIMIT", 0)  # Every output then comes from `new_empty`.
+    monkeypatch.setattr("equifuse.backends.cpu.outputs.IDLE_LIMIT", 0)  # Every output then comes from PyTorch.
     monkeypatch.setattr(kernel, "WORK_PER_THREAD", 1)
     if lanes is Lanes.ROWS:  # There, all rows share their weights.
         monkeypatch.setattr(random_programs._GraphWriter, "parameter", random_programs._Writer.parameter)
@@ -58,10 +58,12 @@ def check_with_guards(seed, lanes, monkeypatch, target=None, steps=10, indices=F
             with using_threads(rng.choice((1, 2, 3))):
                 first = compiled(tensors)
                 scratch = guarded_empty((kernel._workspace.size // 4,), torch.float32, at_end)
-                with monkeypatch.context() as patch, GuardedOutputs(at_end) as outputs:
+                outputs = Mock(side_effect=lambda shape, _, dtype, end=at_end: guarded_empty(shape, dtype, end))
+                with monkeypatch.context() as patch:
+                    patch.setattr("equifuse.modes.empty_on_cpu", outputs)
                     patch.setattr(kernel._workspace, "address", scratch.data_ptr())
                     got = compiled(tensors)
-            assert outputs.count == len(got)
+            assert outputs.call_count == len(got)
             assert all(map(torch.equal, first, got))
             assert_matches(got, program, tensors)
             kernel._workspace.size = 0  # The next call then has exactly the scratch memory that it asks for.

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from equifuse import modes
 from equifuse.backends.cpu import jit, outputs
 from equifuse.backends.cpu.codegen.driver import Driver, Frame, Header
 from equifuse.backends.cpu.planning.costs import Costs, Lanes
@@ -59,7 +60,7 @@ class _Launch:
     """All that follows from the numbers of rows and threads."""
 
     rows: list[int]  # Of each argument.
-    outputs: list[tuple[tuple[int, ...], bool]]  # The shape of each, and whether it reuses memory.
+    outputs: list[tuple[tuple[int, ...], tuple[int, ...], bool]]  # The shape, the strides, and if it reuses memory.
     frame: list[int]  # With no address yet of a tensor or of the workspace.
     pack: Callable[..., bytes]
     workspace_bytes: int
@@ -96,8 +97,8 @@ class Kernel:
                 raise ValueError(f"A tensor of shape {tuple(x.shape)} has no memory. Was its storage freed?")
             place += 2
         results = []
-        for sizes, is_large in launch.outputs:
-            y = outputs.empty(sizes, self.dtype) if is_large else tensors[0].new_empty(size=sizes)
+        for sizes, strides, is_large in launch.outputs:
+            y = outputs.empty(sizes, self.dtype) if is_large else modes.empty_on_cpu(sizes, strides, self.dtype)
             results.append(y)
             frame[place] = y.data_ptr()
             place += 2
@@ -135,7 +136,9 @@ class Kernel:
             counts.append(math.prod(expected[: len(expected) - len(x.shape)]))
             frame += (0, x.size * (torch.int64.itemsize if x.is_index else itemsize))
         for y, expected in zip(program.results, shapes[len(counts) :], strict=True):
-            results.append((expected, y.per_row and outputs.is_reused(math.prod(expected) * itemsize)))
+            sizes = tuple(map(int, expected))
+            strides = tuple(math.prod(filter(None, sizes[axis + 1 :])) for axis in range(len(sizes)))
+            results.append((sizes, strides, y.per_row and outputs.is_reused(math.prod(sizes) * itemsize)))
             frame += (0, y.size * itemsize)
         frame += words
         return _Launch(counts, results, frame, struct.Struct(f"{len(frame)}q").pack, size)
