@@ -12,6 +12,7 @@ import pythia8mc as pythia8
 
 JETS_PER_CLASS = 6000
 CONSTITUENTS = 32
+CONSTITUENT_PT_MIN = 5.0  # GeV
 RADIUS = 0.8
 PT_MIN, PT_MAX = 550.0, 650.0  # GeV
 ETA_MAX = 2.0
@@ -70,9 +71,9 @@ def main() -> None:
     momenta = np.stack([jet for is_top in (False, True) for jet in islice(jets(is_top), JETS_PER_CLASS)])
     is_top = np.repeat([False, True], JETS_PER_CLASS)
     order = np.random.default_rng(SEED).permutation(len(momenta))
-    np.savez_compressed(
-        Path(__file__).with_name("jets.npz"), momenta=momenta[order].astype(np.float16), is_top=is_top[order]
-    )
+    momenta = momenta[order].astype(np.float16)
+    momenta[np.linalg.norm(momenta[..., :2].astype(float), axis=-1) <= CONSTITUENT_PT_MIN] = 0
+    np.savez_compressed(Path(__file__).with_name("jets.npz"), momenta=momenta, is_top=is_top[order])
 
 
 if __name__ == "__main__":
