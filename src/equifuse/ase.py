@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,10 +14,12 @@ from ase.calculators import calculator
 from ase.stress import full_3x3_to_voigt_6_stress
 from torch import Tensor
 
+from equifuse.deployment import Exported, ExportError, export
 from equifuse.dynamics.field import ForceField
-from equifuse.dynamics.loading import Model
+from equifuse.dynamics.loading import Model, calling_host
 from equifuse.dynamics.neighbours import Neighbours, Pairs
 from equifuse.dynamics.potential import UnsupportedModelError
+from equifuse.dynamics.standalone import Standalone
 
 __all__ = ["Calculator", "UnsupportedModelError"]
 
@@ -73,6 +76,18 @@ class Calculator(calculator.Calculator):
     def get_hessian(self, atoms: Atoms | None = None) -> np.ndarray:
         """The exact ``∂²E / ∂x ∂x`` in eV/Å², of shape ``(3 n, 3 n)``. Row ``3 i + a`` is atom ``i``, axis ``a``."""
         return self.field.hessian(*self._graph(self.atoms if atoms is None else atoms))
+
+    def export(self, path: str | os.PathLike[str], atoms: Atoms, *, target: str | None = None) -> Exported:
+        """As :func:`equifuse.export`, for the elements of these atoms. See the page on deployment."""
+        field = self.field
+        field.prepare(field.species_of(atoms.numbers))
+        if not len(atoms) or field.tables is None or field.tables.pieces is None:
+            raise ExportError(
+                "Only radial tables can be exported, and there are none. Give some atoms, of fewer elements, or build "
+                "the calculator with a larger tolerance."
+            )
+        with calling_host():
+            return export(Standalone(field.potential, field.tables), path, target=target, gradients=["vectors"])
 
     @torch.inference_mode(False)
     def _graph(self, atoms: Any) -> tuple[Tensor, Pairs]:

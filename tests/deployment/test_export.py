@@ -1,9 +1,6 @@
 """Exported models, linked by the C compiler, give what Python gives."""
 
-import ctypes
 import json
-import re
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,9 +14,9 @@ import equifuse
 from equifuse import lorentz, o3, pipeline, trace
 from equifuse.backends.cpu import levels
 from equifuse.cli import app
+from tests.deployment.linking import BAD_ARGUMENT, BAD_INDEX, OK, WRONG_PROCESSOR, Linked
 from tests.lorentz.compare import moved
 
-OK, BAD_INDEX, NO_MEMORY, BAD_ARGUMENT, WRONG_PROCESSOR = range(5)
 RECIPE = """
 inputs:
   "x */ int evil; /* ??/": {domain: node, irreps: 3x0e+2x1o}
@@ -29,23 +26,6 @@ stages:
   - {id: b, transform: irrep_dropout, inputs: [X_int_evil], outputs: ["é\\\\"], options: {p: 0.5}}
 outputs: [int, "é\\\\"]
 """
-
-
-class Linked:
-    """Calls the function by the names in its header, which is also compiled as strict C."""
-
-    def __init__(self, files):
-        source, library = files.header.with_suffix(".c"), files.header.with_suffix(".so")
-        source.write_text(f'#include "{files.header.name}"\n' * 2)
-        strict = ["-std=c99", "-pedantic", "-Wall", "-Werror", "-shared", "-fPIC"]
-        subprocess.run(["cc", *strict, source, files.object, "-lm", "-o", library], check=True)
-        self.function = ctypes.CDLL(library)[f"{files.object.stem}_run"]
-        self.names = re.findall(r"^    (?:const )?(?:int64_t|float|double) \*?(\w+)", files.header.read_text(), re.M)
-
-    def __call__(self, **named):
-        assert named.keys() == set(self.names)
-        words = [x.data_ptr() if torch.is_tensor(x) else x or 0 for x in map(named.get, self.names)]
-        return self.function(*map(ctypes.c_int64, words))
 
 
 def linked(model, path, *example, **options):

@@ -20,6 +20,8 @@ import equifuse
 from benchmarks.dynamics.models import alloy, sevennet_0
 from benchmarks.hosts import models
 from equifuse.ase import Calculator, UnsupportedModelError
+from equifuse.dynamics.neighbours import Neighbours
+from tests.deployment.linking import BAD_INDEX, OK, Linked
 from tests.dynamics import hosts
 from tests.dynamics.hosts import cases, needs, results
 from tests.hosts.test_trainers import NEQUIP, write_data
@@ -242,3 +244,24 @@ def test_nequips_checkpoints_and_packages_open(tmp_path):
         for path in (checkpoint, package):
             found = Calculator(path, "float64").get_forces(models.crystal(1))
             np.testing.assert_allclose(found, expected.get_forces(models.crystal(1)), atol=1e-13)
+
+
+@pytest.mark.parametrize("name", ONE_EACH)
+def test_exported_energies_and_forces(name, tmp_path):
+    calculator, atoms = ours(name), models.crystal(1)
+    expected = results(hosts.stock(name), atoms)
+    run = Linked(calculator.export(tmp_path / "field", atoms, target="native"))
+    pairs = Neighbours(calculator.field.cutoff + 0.5, 0.0)(atoms.positions, atoms.cell.array, atoms.pbc)
+    vectors, numbers = pairs.vectors.float(), torch.tensor(atoms.numbers)
+    energies, gradient = torch.empty(2, len(atoms)), torch.empty_like(vectors)
+    named = {"n_edges": len(vectors), "n_nodes": len(atoms), "in_vectors": vectors, "in_atomic_numbers": numbers}
+    named |= {"in_senders": pairs.senders.contiguous(), "in_receivers": pairs.receivers.contiguous()}
+    named |= {"out_0": energies[0], "out_1": energies[1], "gradient_vectors": gradient}
+    assert run(**named) == OK
+    size = 1e-4 * (1 + np.abs(expected["forces"]).max())
+    np.testing.assert_allclose(energies.double().sum(), expected["energy"], 1e-7, size)
+    np.testing.assert_allclose(-pairs.on_atoms(gradient, len(atoms)), expected["forces"], 0, size)
+    assert run(**named | {"in_atomic_numbers": torch.full_like(numbers, 79)}) == BAD_INDEX
+    assert run(**named | {"in_vectors": vectors / 100}) == BAD_INDEX
+    with pytest.raises(equifuse.ExportError, match="Only radial tables"):
+        ours(name, "float64").export(tmp_path / "exact", atoms)

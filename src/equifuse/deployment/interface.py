@@ -46,11 +46,11 @@ class Interface:
         self.arguments = [x for x in arguments if self.script.arrays[x.array].row_bytes(1)]
 
         tensors = {array: self._weight(source) for source, array in given if isinstance(source, Parameter | Numbers)}
-        if (size := sum(x.numel() for x in tensors.values()) * self.dtype.itemsize) > _MOST_WEIGHT_BYTES:
+        if (size := sum(x.nbytes for x in tensors.values())) > _MOST_WEIGHT_BYTES:
             raise scripts.NoScriptError(
                 f"its weights take {size >> 20} MiB, and the limit is {_MOST_WEIGHT_BYTES >> 20}"
             )
-        self.weights = {array: x.to("cpu", self.dtype).numpy(force=True).tobytes() for array, x in tensors.items()}
+        self.weights = {array: x.numpy(force=True).tobytes() for array, x in tensors.items()}
         self.script.outside += [*(x.array for x in self.arguments), *self.weights]
 
     def _input(self, source: Input, array: int) -> Argument:
@@ -87,9 +87,9 @@ class Interface:
 
     def _weight(self, source: Parameter | Numbers) -> Tensor:
         if isinstance(source, Numbers):
-            return torch.tensor(source.values, dtype=self.dtype)
+            return torch.tensor(source.values, dtype=torch.int64 if source.is_index else self.dtype)
         x = getattr(self.traced.root.get_submodule(".".join(source.path)), source.name)
         if not isinstance(x, Tensor) or x.shape != source.shape:
             expected = Expected(".".join((*source.path, source.name)), source.shape, False, "")
             raise checks.misfit(self.traced.tape.owner, expected, x)
-        return x
+        return x.to(self.dtype)

@@ -50,7 +50,8 @@ def _equation(model: nn.Module) -> Equation:
         if equation_of(member) is None:
             raise NoScriptError(f"its part {name} ({type(member).__name__}) has no equation")
     raise NoScriptError(
-        "its own forward is plain Python. Write it as a Block or an equifuse.Sequential of blocks, or accelerate it"
+        "its own forward is plain Python. Export a Block, an equifuse.Sequential of blocks, a recipe, or a module that "
+        "accelerate has fused whole"
     )
 
 

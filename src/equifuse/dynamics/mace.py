@@ -22,6 +22,7 @@ from equifuse.dynamics.potential import (
 )
 from equifuse.dynamics.tables import ONE_NUMBER, Radial
 from equifuse.hosts import is_a
+from equifuse.hosts.e3nn import term_activations
 from equifuse.hosts.mace.interactions import through_gate
 from equifuse.hosts.mace.products import contraction
 from equifuse.o3.features import Features
@@ -119,8 +120,15 @@ class _Readout(nn.Module):
     def of(self, x: Features) -> Scalars:
         layer: Any
         for layer in self.inner:
-            x = trace(self.activation, layer.of(x))
+            x = self._activate(layer.of(x))
         return self.last.of(x).scalars()
+
+    def _activate(self, x: Features) -> Features:
+        try:
+            activation = term_activations(self, "activation")
+        except ValueError:  # It is unknown or hooked, so it is called.
+            return trace(self.activation, x)
+        return activation(x)
 
 
 class Mace(Potential):

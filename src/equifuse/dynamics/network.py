@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -84,16 +85,22 @@ class Tabulated(_Network):
 
     def radial(self, vectors: o3.Features, *inputs: Any) -> list[tuple[Value, ...]]:
         piece, row, polynomials, *tables = inputs
-        start, *powers = piece.gather(polynomials).blocks
-        offset = vectors.norms().value - start
-        count = ORDER - 1
-        basis = stored(RowWeights(tuple(_horner(powers[k::count], offset) for k in range(count)))).blocks
-        blocks = []
-        for table in tables:
-            coefficients = row.gather(table).blocks
-            paths = len(coefficients) // ORDER
-            blocks.append(tuple(_spline(basis, *coefficients[path::paths]) for path in range(paths)))
-        return blocks
+        rows = [row.gather(table).blocks for table in tables]
+        return evaluate_splines(vectors.norms().value, piece.gather(polynomials).blocks, rows)
+
+
+def evaluate_splines(
+    length: Value, polynomials: Sequence[Value], tables: Sequence[Sequence[Value]]
+) -> list[tuple[Value, ...]]:
+    """Each group's blocks, from the numbers of an edge's piece and the blocks of its ``ORDER`` rows of each table."""
+    start, *powers = polynomials
+    offset, count = length - start, ORDER - 1
+    basis = stored(RowWeights(tuple(_horner(powers[k::count], offset) for k in range(count)))).blocks
+    blocks = []
+    for coefficients in tables:
+        paths = len(coefficients) // ORDER
+        blocks.append(tuple(_spline(basis, *coefficients[path::paths]) for path in range(paths)))
+    return blocks
 
 
 def _spline(basis: tuple[Value, ...], first: Value, *others: Value) -> Value:

@@ -145,7 +145,7 @@ def _normalized(parent: Any, name: str) -> Activation:
     return rescaled(known(module.f), 1.0 if module._is_id else module.cst)
 
 
-def _term_activations(parent: Any, name: str) -> partial[Features]:
+def term_activations(parent: Any, name: str) -> partial[Features]:
     module = plain(parent, name, "e3nn.nn.Activation")
     if [act for *_, act in getattr(module, "paths", [(act,) for act in module.acts])] != list(module.acts):
         raise ValueError(f"e3nn does not call the activations that {name}.acts lists")
@@ -158,7 +158,7 @@ class Gate(_Unary):
     def equation(self) -> Equation:
         plain(self, "sc.cut", "e3nn.nn.Extract")
         scalars, gates, gated = plain(self, "sc", "e3nn.nn._gate._Sortcut").irreps_outs
-        act_scalars, act_gates = _term_activations(self, "act_scalars"), _term_activations(self, "act_gates")
+        act_scalars, act_gates = term_activations(self, "act_scalars"), term_activations(self, "act_gates")
 
         def equation(x: Features) -> Features:
             y = gate(x, scalars, act_scalars, gates, act_gates, gated, partial(trace, self.mul))

@@ -91,10 +91,17 @@ def _dropout(like: Tensor, rank: int, width: int, probability: float) -> Tensor:
     return nn.functional.dropout(like.new_ones(shape), probability)
 
 
+def _search(keys: Tensor, bounds: tuple[float, ...], values: tuple[int, ...]) -> Tensor:
+    """In each row, the value whose position counts the bounds that are at most its key."""
+    found = torch.bucketize(keys.detach()[:, 0], keys.new_tensor(bounds), right=True)
+    return found.new_tensor(values)[found]
+
+
 STEPS: dict[str, Callable[..., Tensor]] = {
     "column": _column,
     "lookup": lambda table, index: table.index_select(0, index),
     "pair": _pair,
+    "search": _search,
     "blank": _blank,
     "largest": _largest,
     "dropout": _dropout,

@@ -26,6 +26,7 @@ class Input(NamedTuple):
 
 class Numbers(NamedTuple):
     values: tuple[float, ...]
+    is_index: bool = False
 
 
 class Jets(NamedTuple):
@@ -74,6 +75,9 @@ class Scripted:
         assert array is not None
         return array
 
+    def _numbers(self, values: tuple[float, ...], is_index: bool = False) -> int:
+        return self._given(Numbers(values, is_index), Array(None, (len(values),), is_index))
+
     def _rows(self, source: Any) -> str:
         return str(self.script.arrays[self._array(source)].rows)
 
@@ -85,7 +89,11 @@ class Scripted:
             case "blank", (_, counted):
                 return script.add(Array("graphs" if settings[0] else self._rows(counted), (0,)))
             case "numbers", _:
-                return self._given(Numbers(settings), Array(None, (len(settings),)))
+                return self._numbers(settings)
+            case "search", (keys,):
+                tables = self._numbers(settings[0]), self._numbers(settings[1], is_index=True)
+                result = Array(self._rows(keys), (), True)
+                return script.apply("search", (self._array(keys), *tables), result, (len(settings[0]),))
             case "lookup" | "pair", (_, index):
                 result = Array(self._rows(index), (), True)
                 return script.apply(step.function, tuple(map(self._array, sources)), result, settings)
@@ -108,7 +116,7 @@ def gradients(script: Script, output: int, inputs: Sequence[int]) -> list[int]:
     """Add the steps that give the gradients of the sum of an output. Returns their arrays."""
     steps, active = list(script.steps), set(inputs)
     for step in steps:
-        if step.work != "largest" and not active.isdisjoint(step.arguments):
+        if step.work not in ("largest", "search") and not active.isdisjoint(step.arguments):
             active.update(step.results)
     cotangents: dict[int, list[int]] = defaultdict(list)
     cotangents[output].append(_sum(script, output, [], 1.0))

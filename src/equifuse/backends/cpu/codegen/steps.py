@@ -7,6 +7,8 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
+from llvmlite import ir
+
 from equifuse.backends.cpu.codegen.attention import GROUP_WORDS
 from equifuse.backends.cpu.codegen.driver import Code
 from equifuse.backends.cpu.codegen.emit import Flag, Function, Int, Pointer, Variable
@@ -65,6 +67,25 @@ class Pair(_Step):
 
 
 @dataclass(frozen=True)
+class Search(_Step):
+    """``y[row] = values[n]``, where ``n`` of the rising bounds are at most the key. The setting counts the bounds."""
+
+    arrays = 4
+
+    def emit(self, f: Function, arrays: list[tuple[Pointer, Int]], settings: Pointer, refusal: Variable[Int]) -> None:
+        (keys, rows), (bounds, _), (values, _), (y, _) = arrays
+        size, count = f.tile.itemsize, settings[0]
+        digits = f.integer(64) - count.intrinsic("ctlz", Flag(f, ir.IntType(1)(0)))
+        for row in f.range(rows):
+            key, found = (keys + row * size).scalar(), Variable(f.integer(0))
+            for digit in f.range(digits):
+                more = (found.get() + f.integer(1).binary("shl", digits - digit - 1)).intrinsic("smin", count)
+                is_reached = f.builder.fcmp_ordered(">=", key.value, (bounds + (more - 1) * size).scalar().value)
+                found.set(Flag(f, is_reached).select(more, found.get(), more))
+            y[row] = values[found.get()]
+
+
+@dataclass(frozen=True)
 class Largest(_Step):
     """``y[i]`` is the largest ``x[row]`` whose index is ``i``, in each channel. The setting counts the channels."""
 
@@ -112,6 +133,7 @@ class Whole(_Step):
 STEPS: dict[str, Code] = {
     "lookup": Lookup(),
     "pair": Pair(),
+    "search": Search(),
     "largest": Largest(),
     "groups": Groups(),
     "whole": Whole(),
