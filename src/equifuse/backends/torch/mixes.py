@@ -55,8 +55,7 @@ def mixed(group: Sequence[Strip], places: Mapping[Strip, Place], stacked: Stacke
         if matrix is not None:
             weights = _weights(addends, *stacked([other for other in matrices if family(other) == family(matrix)]))
             if weights.dim == 1 < x.dim and in_rows:
-                identity = Constant(tuple(float(i == j) for i in range(x.dim) for j in range(x.dim)), (x.dim, 1, x.dim))
-                part = Node(_mix_in_rows, part, weights.node, identity)
+                part = _mix_in_rows(part, weights, x.dim)
             elif weights.dim == 1 and (smaller := _mix_of_pairs(x, weights.node, copies)):
                 part = smaller
             elif is_whole and total is not None:
@@ -109,6 +108,13 @@ def summed_over_repeats(y: Bundle, sums: Grid) -> Node | None:
     return Node(_mix_per_row, x.with_rows(y.varies), weights.with_rows(y.varies), x.copies, pattern.tiled)
 
 
+def _mix_in_rows(x: Operand, weights: Bundle, dim: int) -> Node:
+    identity = Constant(tuple(float(i == j) for i in range(dim) for j in range(dim)), (dim, 1, dim))
+    columns = rows.viewed_columns(x, True) or Node(rows.columns_of, x, True)
+    product = Node(torch.mm, columns, Node(_kronecker, weights.node, identity))
+    return Node(rows.bundle_in, product, rows.Span(weights.copies, dim, True))
+
+
 def _mix_of_pairs(y: Bundle, weights: Operand, copies: int) -> Node | None:
     """A mix of every copy times each of some numbers. If that is smaller, these meet the weights first: 1.8×."""
     if y.factors is None or y.factors[0].repeats is None or y.factors[1].repeats is None or not y.varies:
@@ -132,10 +138,9 @@ def batch_for(x: Tensor, weights: Tensor) -> Tensor:
     return weights if weights.shape[0] == x.shape[0] else weights.expand(x.shape[0], -1, -1)
 
 
-def _mix_in_rows(x: Tensor, weights: Tensor, identity: Tensor) -> Tensor:
-    (_, u, v), dim = weights.shape, x.shape[0]
-    matrix = (weights.reshape(u, 1, v, 1) * identity).reshape(u * dim, v * dim)
-    return rows.bundle_in(torch.mm(rows.columns_of(x, True), matrix), rows.Span(v, dim, True))
+def _kronecker(weights: Tensor, identity: Tensor) -> Tensor:
+    (_, u, v), dim = weights.shape, identity.shape[0]
+    return (weights.reshape(u, 1, v, 1) * identity).reshape(u * dim, v * dim)
 
 
 def _by_number(weights: Tensor, copies: int, tiled: bool) -> Tensor:

@@ -36,6 +36,13 @@ def per_row(y: Argument, written: Mapping[int, Place]) -> Node:
         for run in [places] if span.interleaved else [list(run) for _, run in groupby(places, lambda p: p.bundle)]:
             spans.append(span._replace(dim=len(run)))
             bundles.append(gather(run).with_rows())
+    # If some lie as rows already and the others are scalars, one concatenation does: 1.1× for a narrow linear map.
+    matrices = [
+        Node(torch.squeeze, x, 0) if span.dim == 1 else rows.viewed_columns(x, span.interleaved)
+        for x, span in zip(bundles, spans, strict=True)
+    ]
+    if all(matrices) and any(span.dim > 1 for span in spans):
+        return Node(rows.concatenated, LEADING, y.shape, *matrices)
     return Node(rows.joined, LEADING, y.shape, tuple(spans), *bundles)
 
 

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from equifuse.backends.torch.graph import Node, Operand
+
 Shape = tuple[int, ...]
 
 # From this many copies for each strip on, a bundle is packed row by row: 1.3× for wide layers.
@@ -59,6 +61,13 @@ def columns_of(x: Tensor, interleaved: bool) -> Tensor:
     return x.squeeze(0) if dim == 1 else x.permute((1, 2, 0) if interleaved else (1, 0, 2)).reshape(-1, dim * copies)
 
 
+def viewed_columns(x: Operand, interleaved: bool) -> Operand | None:
+    """The columns that a bundle came from, if :func:`columns_of` would only find them again."""
+    if isinstance(x, Node) and x.function is bundle_in and x.operands[1].interleaved == interleaved:
+        return x.operands[0]
+    return None
+
+
 def packed(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
@@ -66,6 +75,10 @@ def packed(x: Tensor) -> Tensor:
 def joined(leading: Shape, shape: Shape, spans: Sequence[Span], *bundles: Tensor) -> Tensor:
     """An output, in new memory that nothing saves for the backward pass."""
     matrices = [columns_of(x, span.interleaved) for x, span in zip(bundles, spans, strict=True)]
+    return concatenated(leading, shape, *matrices)
+
+
+def concatenated(leading: Shape, shape: Shape, *matrices: Tensor) -> Tensor:
     return torch.cat(matrices, 1).reshape((*leading, *shape))
 
 
