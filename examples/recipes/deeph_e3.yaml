@@ -1,4 +1,5 @@
 # The shape of DeepH-E3, for two species with 2s2p1d orbitals: three rounds that update the nodes, then the edges.
+# Its skips start from scalars, so `equifuse check` rightly notes terms of them that are always zero.
 inputs:
   species: {domain: node, representation: species, width: 2}
   edges: {domain: edge, representation: edge_index}
