@@ -242,6 +242,30 @@ def test_a_users_adapter_sees_changed_settings_and_bakes_no_weight(monkeypatch):
     assert "reads the value of product.weight" in skipped.reason
 
 
+class Picker(torch.nn.Module):
+    def forward(self, x, index):
+        return x[index]
+
+
+@hosts.adapts(f"{__name__}.Picker")
+class PickerAdapter(hosts.Adapter):
+    ranks = (1, 0)
+
+    def forward(self, x, index):
+        return hosts.run(self, super().forward, x, index)
+
+    def equation(self):
+        layouts = {"x": equifuse.ScalarLayout(3), "index": equifuse.Index(rows="edges", into="nodes")}
+        return hosts.Equation(lambda x, index: index.gather(x), layouts)
+
+
+def test_a_negative_index_is_left_to_the_host():
+    model, x = Picker(), torch.randn(4, 3)
+    assert equifuse.accelerate(model).fused
+    for index in torch.tensor([[-1, 0], [3, 0], [-1, 0]]):
+        assert torch.equal(model(x, index), x[[3, 0]])
+
+
 def test_a_bad_example_changes_nothing(net):
     equifuse.accelerate(net)
     with pytest.raises(TypeError, match="positional"):

@@ -5,9 +5,11 @@ import torch
 from e3nn import o3 as e3
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import equifuse
 from equifuse import Batch, EdgeIndex, Index, ScalarLayout, Scalars, Species, lorentz, o3, parameter, stored, trace
+from equifuse.tracing.features import SharedLayout
 from equifuse.tracing.tape import Run
 from equifuse.tracing.tracer import record
 
@@ -253,3 +255,25 @@ def test_a_constant_result_keeps_its_rows_or_is_refused():
     assert_close(block(*inputs), (torch.zeros(4, 3), torch.zeros(7, 5), torch.zeros(7, 2), inputs[0]))
     with pytest.raises(ValueError, match="could be on nodes or on edges"):
         block_of(lambda self, x, e, edges: e * 0.0, **layouts)(*inputs)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_a_torchscript_trace_counts_the_graphs_anew():
+    block, x = block_of(lambda self, x, batch: batch.sum(x), x=ScalarLayout(2), batch=Batch()), torch.randn(3, 2)
+    traced = torch.jit.trace(block, (x, torch.tensor([0, 0, 1])))
+    assert_close(traced(x, torch.tensor([0, 0, 0])), x.sum(0, keepdim=True))
+    assert_close(traced(x, torch.tensor([0, 1, 2])), x)
+
+
+def test_a_checkpoint_keeps_indices_and_shared_inputs_that_are_written_to():
+    layouts = {"x": ScalarLayout(2), "w": SharedLayout((2,)), "into": Index(rows="edges", into="nodes")}
+    block, x = block_of(lambda self, x, w, into: into.gather(x) * Scalars.of(w), **layouts), torch.randn(3, 2)
+
+    def loss(x):
+        w, into = torch.tensor([2.0, 3.0]), torch.tensor([1, 2, 2])
+        y = block(x, w, into)
+        w.zero_(), into.zero_()
+        return (y * y.new_ones(())).sum()
+
+    checkpoint(loss, x.requires_grad_(), use_reentrant=False).backward()
+    assert_close(x.grad, torch.tensor([[0.0, 0], [2, 3], [4, 6]]))

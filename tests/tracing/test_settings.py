@@ -1,6 +1,7 @@
 """A block computes its equation as it stands now, or refuses."""
 
 import logging
+import operator
 import random
 import weakref
 from collections import OrderedDict, UserDict, defaultdict, deque
@@ -163,6 +164,39 @@ def test_a_childs_buffer_is_never_baked_in():
     module = block(lambda m, x: x * m.norm.running_var[0].item(), norm=nn.BatchNorm1d(3))
     with pytest.raises(TypeError, match=r"reads the value of norm\.running_var"):
         module(torch.randn(4, 3))
+
+
+def test_the_buffer_of_a_module_elsewhere_is_never_baked_in():
+    other = nn.BatchNorm1d(3)
+    with pytest.raises(TypeError, match=r"reads the value of BatchNorm1d\.running_var"):
+        block(lambda m, x: x * other.running_var[0].item())(torch.randn(4, 3))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda m: setattr(m, "steps", m.steps + 1),
+        lambda m: operator.iadd(m.count, 1),
+        lambda m: m.gain.data.clamp_(min=0),
+        lambda m: setattr(m.gain, "data", m.gain.abs()),
+    ],
+)
+def test_a_write_that_would_happen_only_once_is_refused(write):
+    module = block(lambda m, x: [write(m), x][1], steps=0, count=torch.zeros(()), gain=nn.Parameter(torch.ones(3)))
+    with pytest.raises(RuntimeError, match=r"changes (steps|count|gain), but does not run at every call"):
+        module(torch.randn(4, 3))
+
+
+def test_a_subclass_steers_a_layer_of_the_library():
+    schedule, x = SimpleNamespace(rate=0.0), torch.ones(4, 3)
+
+    class Scheduled(o3.Dropout):
+        p = property(lambda _: schedule.rate, lambda *_: None)
+
+    layer = Scheduled("3x0e", 0.5)
+    assert_close(layer(x), x)
+    schedule.rate = 1.0
+    assert_close(layer(x), 0 * x)
 
 
 def test_what_is_asked_of_a_tensor_is_watched():

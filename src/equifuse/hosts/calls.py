@@ -41,6 +41,13 @@ def attempt(module: Any, *inputs: Any) -> Any:
     """For a ``forward`` that unpacks its arguments: the equation's result, or ``None`` if the host's code must run."""
     if module.draws and not module.training:  # The host hands its inputs back, where a program would copy them.
         return None
+    try:
+        return _played(module, inputs)
+    except IndexError:  # The host counts a negative index from the end, or raises its own error.
+        return None
+
+
+def _played(module: Any, inputs: Sequence[Any]) -> Any:
     # A host's layer saves copies of its inputs, so that its users may write `h += layer(h)`.
     if not is_dynamo_compiling() and (tape := _likely_tape(module, inputs)):
         try:

@@ -65,8 +65,10 @@ def _blank(like: Tensor, index: Tensor, is_target: bool) -> Tensor:
     """No numbers, for each row of a tensor or for each row that an index names."""
     count: Any = index.shape[0]
     if is_target:
-        count = nn.functional.pad(index + 1, (0, 1)).max().item()
-        modes.promise(count >= 0)
+        count = nn.functional.pad(index + 1, (0, 1)).max()
+        if not torch.jit.is_tracing():  # Its trace would keep a Python number for ever.
+            count = count.item()
+            modes.promise(count >= 0)
     return torch.empty((count, 0), dtype=like.dtype if like.is_floating_point() else None, device=like.device)
 
 

@@ -131,12 +131,15 @@ def _conformed(tape: Tape, step: Run, slots: list[Any], tensors: list[Any]) -> l
 
 
 def _copy_saved_inputs(tape: Tape, key: Key, sources: Sequence[Any], tensors: list[Tensor], computed: Computed) -> None:
-    """Leaves that want a gradient are left as they are, since PyTorch refuses to write to them."""
+    """Leaves that want a gradient are left as they are, since PyTorch refuses to write to them.
+
+    So are indices and shared inputs, as in a host, unless hooks would hide a write to them from autograd.
+    """
     wanted = tuple([x.requires_grad for x in tensors])
     for position in compress(count(), registry.saved(key, wanted) if True in wanted else ()):
         source, argument, x = sources[position], key.program.arguments[position], tensors[position]
-        is_input = isinstance(source, int) and source < len(tape.inputs)
-        if is_input and argument.blocks and not (wanted[position] and x.is_leaf):
+        is_input = argument.is_index or (isinstance(source, int) and source < len(tape.inputs))
+        if is_input and (argument.blocks or modes.hooks_saved_tensors()) and not (wanted[position] and x.is_leaf):
             if source not in computed:
                 computed[source] = x.clone()
             tensors[position] = computed[source]

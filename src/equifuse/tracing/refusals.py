@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import Any
 
@@ -12,22 +12,31 @@ from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
 _READS = {"item", "tolist", "numpy", "equal", "allclose", "__array__", "__bool__", "__float__", "__index__", "__int__"}
+_WRITES = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"}
 _FACTS = (int, torch.dtype, torch.device, torch.Size)
 
 
 class NoValues(TorchFunctionMode):
-    """Refuses to draw, or to turn a module's tensors or any computed from them into Python numbers.
+    """Refuses to draw, to write to modules' tensors, or to turn those or any computed from them into Python numbers.
 
     It does so only while the module's own equation ``is_running``. A layer under it may read what it watches itself.
     What else the equation asks of a tensor, such as its dtype, is added to the tests in ``assumed``.
     """
 
-    def __init__(self, module: nn.Module, is_running: Callable[[], bool], assumed: list[Callable[[], bool]]) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        reached: Iterable[object],
+        is_running: Callable[[], bool],
+        assumed: list[Callable[[], bool]],
+    ) -> None:
         super().__init__()
         self.module, self.is_running, self.assumed = module, is_running, assumed
         self.tensors: dict[int, tuple[str, Tensor]] = {}
         self.getters: dict[int, Callable[[], Any]] = {}
-        for path, part in module.named_modules():
+        paths = {x: type(x).__name__ for x in reached if isinstance(x, nn.Module)}
+        paths |= {part: path for path, part in module.named_modules()}
+        for part, path in paths.items():
             for table in (part._parameters, part._buffers, vars(part)):
                 for name, x in table.items():
                     if isinstance(x, Tensor):
@@ -47,6 +56,8 @@ class NoValues(TorchFunctionMode):
                 "program and get no gradient. Use equifuse.parameter(module, name), or keep a setting as a Python "
                 "number."
             )
+        if args and id(args[0]) in self.tensors and _writes(function):
+            raise frozen_write(self.module, names[0])
         result = func(*args, **(kwargs or {}))
         if isinstance(result, _FACTS) and args and (get := self.getters.get(id(args[0]))):
             self.assumed.append(partial(_still_gives, result, func, get, args[1:], kwargs or {}))
@@ -68,6 +79,18 @@ def frozen_draw(module: nn.Module) -> TypeError:
         f"{type(module).__name__}.trace draws a random number, which would stay fixed in its program. Use a dropout "
         "layer as a child, or draw in a property and read that with equifuse.parameter(module, name)."
     )
+
+
+def frozen_write(module: nn.Module, name: str) -> RuntimeError:
+    """Not a ``TypeError``, after which Python would try ``+`` in the place of a tensor's ``+=``."""
+    return RuntimeError(
+        f"{type(module).__name__}.trace changes {name}, but does not run at every call. Change it in a forward "
+        "pre-hook, or outside the block."
+    )
+
+
+def _writes(function: str) -> bool:
+    return function in _WRITES or (function.endswith("_") and not function.endswith("__"))
 
 
 @cache

@@ -50,9 +50,9 @@ class Settings:
         self.readers: list[Callable[[], object]] = []
         self.generators: list[object] = []
 
-    def search(self, module: nn.Module, method: str) -> None:
-        """Add what this method of the module can reach."""
-        self.names.add(method)
+    def search(self, module: nn.Module, name: str) -> None:
+        """Add what this method or attribute of the module can reach."""
+        self.names.add(name)
         self.packages.update(_package(base.__module__) for base in type(module).__mro__)
         pending: list[object] = [module]
         while pending:
@@ -63,12 +63,19 @@ class Settings:
                 pending += self._inside(x)
             if self.size > _MOST:
                 raise TypeError(
-                    f"{type(module).__name__}.{method} can reach more than {_MOST:,} Python values, too many to watch "
+                    f"{type(module).__name__}.{name} can reach more than {_MOST:,} Python values, too many to watch "
                     "for changes. Copy the settings that it needs into attributes of the block."
                 )
             if not pending:  # New code may have named more attributes of what was found before.
-                values = [scope.table[name] for scope in self.scopes for name in self._named(scope)]
+                values = [scope.table[key] for scope in self.scopes for key in self._named(scope)]
                 pending = [x for x in values if id(x) not in self.found]
+
+    def search_overrides(self, module: nn.Module) -> None:
+        """Add the class attributes and properties by which a user's subclass may steer one of the library's layers."""
+        tables = [vars(base) for base in type(module).__mro__ if not _is_library(base)]
+        for name, x in (entry for table in tables for entry in table.items()):
+            if not name.startswith("__") and not isinstance(x, FunctionType):
+                self.search(module, name)
 
     def random_states(self) -> list[bytes]:
         return list(map(pickle.dumps, self.generators))

@@ -18,7 +18,7 @@ from equifuse.program.view import View
 from equifuse.tracing.features import Features, Indices, Layout
 from equifuse.tracing.opaque import Opaque, OpaqueLayout
 from equifuse.tracing.parameters import Weight
-from equifuse.tracing.refusals import NoValues, frozen_draw
+from equifuse.tracing.refusals import NoValues, frozen_draw, frozen_write
 from equifuse.tracing.rules import Equation, Traceable
 from equifuse.tracing.scalars import ScalarLayout
 from equifuse.tracing.settings import Settings
@@ -56,11 +56,17 @@ class Tracer:
         """An equation's result. A user's may read nothing that a tape would keep without watching it."""
         with self.within(module):
             if not is_users(module):
+                if isinstance(module, Traceable):
+                    self.settings.search_overrides(module)
                 return equation.trace(*inputs)
             self.settings.search(module, _method_name(module))
             states = self.settings.random_states()
-            with NoValues(module, lambda: self.running is module, self.assumed):
+            numbers = {name: x for name, x in vars(module).items() if type(x) in (int, float)}
+            with NoValues(module, self.settings.found.values(), lambda: self.running is module, self.assumed):
                 result = equation.trace(*inputs)
+        for name, before in numbers.items():
+            if (now := vars(module).get(name)) is not before and now != before:
+                raise frozen_write(module, name)
         if self.settings.random_states()[: len(states)] != states:
             raise frozen_draw(module)
         if result is None:
