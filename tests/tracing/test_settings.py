@@ -12,6 +12,7 @@ from types import ModuleType, SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from e3nn import o3 as e3
 from torch import nn
 from torch.testing import assert_close
 
@@ -197,6 +198,11 @@ def test_a_subclass_steers_a_layer_of_the_library():
     assert_close(layer(x), x)
     schedule.rate = 1.0
     assert_close(layer(x), 0 * x)
+
+
+def test_a_setting_may_be_e3nns_irreps():
+    module, x = block(lambda m, x: x * m.irreps.dim, irreps=e3.Irreps("2x1o")), torch.randn(4, 3)
+    assert_close(module(x), 6 * x)
 
 
 def test_what_is_asked_of_a_tensor_is_watched():

@@ -140,7 +140,9 @@ class Settings:
         if isinstance(x, MutableSequence | MutableSet):
             self.readers.append(partial(list, x))
             return x
-        if isinstance(x, tuple | frozenset):
+        if isinstance(x, tuple):
+            return tuple.__iter__(x)  # A subclass may refuse, as e3nn's `Irrep` does when asked its length.
+        if isinstance(x, frozenset):
             return x
         slots = [name for name in _slots(type(x)) if hasattr(x, name)]
         if slots:
