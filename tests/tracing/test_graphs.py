@@ -277,3 +277,14 @@ def test_a_checkpoint_keeps_indices_and_shared_inputs_that_are_written_to():
 
     checkpoint(loss, x.requires_grad_(), use_reentrant=False).backward()
     assert_close(x.grad, torch.tensor([[0.0, 0], [2, 3], [4, 6]]))
+
+
+def test_what_feeds_only_an_unused_result_gets_no_gradient(backend):
+    def equation(self, x, edges):
+        return tuple(edges.source.gather(trace(layer, x)) for layer in self.layers)
+
+    block = block_of(equation, x=ScalarLayout(2), edges=EdgeIndex())
+    block.layers = nn.ModuleList([nn.Linear(2, 2), nn.Linear(2, 2)])
+    block(torch.randn(3, 2), torch.randint(3, (2, 7)))[0].sum().backward()
+    assert_close(block.layers[0].bias.grad, torch.full((2,), 7.0))
+    assert block.layers[1].bias.grad is None

@@ -26,7 +26,7 @@ def cut(symbols: Symbols, given: Sequence[int], results: Sequence[int], history:
     programs = [stage for stage in stages if isinstance(symbols[stage[0]].origin, Written)]
     if len(programs) > 1:
         _reuse(symbols, programs)
-    steps = Steps(symbols, programs, history)
+    steps = Steps(symbols, programs, _fed_results(symbols, stages, results), history)
     for stage in stages:
         origin = symbols[stage[0]].origin
         if isinstance(origin, Returned):
@@ -97,6 +97,20 @@ def _reuse(symbols: Symbols, programs: Sequence[Stage]) -> None:
                 computed.setdefault(x, (stage, y))
 
 
+def _fed_results(symbols: Symbols, stages: Sequence[Stage], results: Sequence[int]) -> dict[int, set[int]]:
+    """For each symbol, the results that depend on it."""
+    fed = defaultdict(set, {result: {result} for result in results})
+    for position in (position for stage in reversed(stages[1:]) for position in stage):
+        origin = symbols[position].origin
+        own = fed[position]
+        if isinstance(origin, Returned) and isinstance(origin.step, Call):
+            own = own.union(*(fed[position + i] for i in range(len(origin.step.results))))
+        for need in symbols.reads(origin.values) if isinstance(origin, Written) else symbols[position].needs:
+            gathered = symbols[need].origin
+            fed[gathered.source if isinstance(gathered, Gathered) else need] |= own
+    return fed
+
+
 @dataclass(frozen=True)
 class _Place:
     """Where a symbol lies: from column ``start`` of a tensor."""
@@ -109,9 +123,11 @@ class _Place:
 class Steps(list[Run | Call | Apply]):
     """The steps so far, and where they have put each symbol."""
 
-    def __init__(self, symbols: Symbols, programs: Sequence[Stage], history: History | None) -> None:
+    def __init__(
+        self, symbols: Symbols, programs: Sequence[Stage], fed: dict[int, set[int]], history: History | None
+    ) -> None:
         super().__init__()
-        self.symbols, self.history = symbols, history
+        self.symbols, self.fed, self.history = symbols, fed, history
         self.places = {
             position: _Place(symbol.origin, symbol.argument)
             for position, symbol in enumerate(symbols)
@@ -214,11 +230,15 @@ class Steps(list[Run | Call | Apply]):
         return (origin.source, origin.index) if isinstance(origin, Gathered) else (position, None)
 
     def _packed(self, stage: Stage) -> list[list[int]]:
-        """The symbols of each output. Those that are always read together share one, so no gradient is padded."""
+        """The symbols of each output. Those that are always read together share one, so no gradient is padded.
+
+        They must also feed the same results. Else what feeds only an unused one would get zeros in place of ``None``.
+        """
         groups = defaultdict(list)
         for position in stage:
             origin = _written(self.symbols, position)
-            groups[(origin.index, frozenset(self.readers[position])) if origin.loose else position].append(position)
+            use = origin.index, frozenset(self.readers[position]), frozenset(self.fed[position])
+            groups[use if origin.loose else position].append(position)
         return list(groups.values())
 
 
