@@ -8,7 +8,6 @@ import ctypes
 import shlex
 import subprocess
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -94,12 +93,10 @@ def from_c(kind: str) -> Iterator[Row]:
     words = map(ctypes.c_int64, [particles, 1, *(x.data_ptr() for x in (*inputs, offsets, *results))])
     run = partial(ctypes.CDLL(library).tagger_run, *words)
 
-    stock.eval()(*inputs)  # Fills lgatr's caches with real tensors.
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        torch.onnx.export(
-            stock, tuple(inputs), graph := report.BUILD / "tagger.onnx", input_names=["x", "s"], dynamo=False
-        )
+    graph = report.BUILD / f"tagger-{BLOCKS}.onnx"
+    if not graph.exists():  # Exporting takes most of this command's time. The weights are seeded, and are compared.
+        stock.eval()(*inputs)  # Fills lgatr's caches with real tensors.
+        torch.onnx.export(stock, tuple(inputs), graph, input_names=["x", "s"], verbose=False)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session, feed = onnxruntime.InferenceSession(graph, options), {"x": inputs[0].numpy(), "s": inputs[1].numpy()}
