@@ -18,10 +18,12 @@ from equifuse.deployment import Exported, ExportError, export
 from equifuse.dynamics.field import ForceField
 from equifuse.dynamics.loading import Model, calling_host
 from equifuse.dynamics.neighbours import Neighbours, Pairs
-from equifuse.dynamics.potential import UnsupportedModelError
+from equifuse.dynamics.reading import UnsupportedModelError
 from equifuse.dynamics.standalone import Standalone
 
 __all__ = ["Calculator", "UnsupportedModelError"]
+
+_FARTHEST = 1e8  # Å. The neighbour search counts cells in 32 bits.
 
 
 class Calculator(calculator.Calculator):
@@ -94,9 +96,9 @@ class Calculator(calculator.Calculator):
         if atoms is None:
             raise ValueError("This calculator has seen no atoms yet: pass them.")
         positions, cell, periodic = np.ascontiguousarray(atoms.positions), atoms.cell.array, atoms.pbc
-        if not np.isfinite(positions).all():
-            atom = np.flatnonzero(~np.isfinite(positions).all(axis=1))[0]
-            raise ValueError(f"The position of atom {atom} is not finite: {positions[atom]}.")
+        if not (near := np.abs(positions) < _FARTHEST).all():
+            atom = near.all(axis=1).argmin()
+            raise ValueError(f"The position of atom {atom} is not finite, or past {_FARTHEST:g} Å: {positions[atom]}.")
         if not np.isfinite(cell).all():
             raise ValueError(f"The cell is not finite: {cell.tolist()}.")
         if self._numbers is None or not np.array_equal(atoms.numbers, self._numbers):

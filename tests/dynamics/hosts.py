@@ -100,7 +100,7 @@ BY_SPECIES = {
 }
 BUILDERS = {
     "mace": small_mace,
-    "mace-density": lambda: small_mace(**models.DENSITY, num_interactions=3),
+    "mace-density": lambda: small_mace(**models.DENSITY, num_interactions=3, correlation=2),
     "mace-heads": _non_linear_mace,
     "sevenn": lambda: _sevennet(modal=False),
     "sevenn-heads": lambda: _sevennet(modal=True),

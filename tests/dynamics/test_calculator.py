@@ -81,7 +81,7 @@ def history():
     for atoms.pbc in ([True, True, False], False):
         yield atoms
     yield molecule("H2O")
-    yield Atoms("MgO", [[0, 0, 0], [1, 0.9, 1.2]], cell=[2.2, 2.1, 2.4], pbc=True)
+    yield Atoms("MgO", [[0, 0, 0], [1.4, 1.3, 1.6]], cell=[2.9, 2.8, 3.1], pbc=True)
     for distance in (0.3, 0.34, 3.999):
         yield Atoms("OH", [[0, 0, 0], [0, distance, 0]])
 
@@ -127,6 +127,7 @@ def test_the_hessian_is_the_slope_of_the_hosts_forces(name):
     [
         (Atoms("OFe", [[0, 0, 0], [0, 0, 2]]), "lacks the element Fe. It has H, O, Mg, Ca"),
         (Atoms("O2", [[0, 0, 0], [0, np.nan, 2]]), "atom 1 is not finite"),
+        (Atoms("O2", [[0, 0, 0], [0, 1e12, 2]], cell=[3, 3, 3], pbc=True), r"atom 1 .* past 1e\+08"),
         (Atoms("O", cell=[3, 3, np.inf], pbc=True), "cell is not finite"),
         (Atoms("O2", [[0, 0, 1], [0, 0, 1]]), "Atoms 0 and 1 are at the same place"),
     ],
@@ -183,13 +184,23 @@ def test_a_model_is_copied_and_may_come_accelerated_or_from_a_file(tmp_path):
     torch.save(model, tmp_path / "small.model")
     equifuse.accelerate(model)
     with torch.inference_mode():
-        calculators = Calculator(model), Calculator(tmp_path / "small.model")
+        calculators = [Calculator(model), Calculator(tmp_path / "small.model")]
+    calculators.append(copy.deepcopy(calculators[0]))
     assert all(weight.requires_grad for weight in model.readouts.parameters())
     for weight in model.parameters():
         weight.data.zero_()
     for calculator in calculators:
         with torch.inference_mode():
             np.testing.assert_array_equal(results(calculator, alloy(1))["forces"], expected)
+
+
+@needs("mace")
+def test_a_model_that_was_trained_in_float32_runs_in_either_dtype():
+    model, expected = copy.deepcopy(hosts.model("mace")).float(), ours("mace").get_forces(alloy(1))
+    with equifuse.backend("torch"):
+        for dtype in (torch.float32, torch.float64):
+            found = Calculator(model, dtype).get_forces(alloy(1))
+            np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
 
 
 @pytest.fixture(scope="module")

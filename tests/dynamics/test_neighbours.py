@@ -42,7 +42,7 @@ def test_any_history_gives_the_pairs_of_a_fresh_search(seed):
 
 @pytest.mark.parametrize(("cell", "pbc"), [(None, False), ([3, 0, 0], [1, 0, 0]), ([3, 3, 0], [1, 1, 0])])
 def test_axes_that_are_not_periodic_need_no_cell_vector(cell, pbc):
-    assert_as_ase(Neighbours(4.0, 0.5), Atoms("H3", [[0, 0, 0], [0.5, 1, 2], [-2, 1, 1e3]], cell=cell, pbc=pbc))
+    assert_as_ase(Neighbours(4.0, 0.5), Atoms("H3", [[0, 0, 0], [0.5, 1, 2], [-2, 1, 9e7]], cell=cell, pbc=pbc))
 
 
 @pytest.mark.parametrize(

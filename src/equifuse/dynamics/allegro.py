@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from equifuse.dynamics.affine import embedding
 from equifuse.dynamics.nequip import Dense, Framework
-from equifuse.dynamics.potential import Graph, expect, read_harmonics
+from equifuse.dynamics.potential import Graph
+from equifuse.dynamics.reading import expect, read_harmonics
 from equifuse.dynamics.tables import Group
 from equifuse.hosts.allegro import contracted
 from equifuse.o3.features import Features

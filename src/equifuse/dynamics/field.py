@@ -13,7 +13,7 @@ from equifuse.dynamics.affine import BySpecies
 from equifuse.dynamics.loading import Model, calling_host, read
 from equifuse.dynamics.neighbours import Neighbours, Pairs
 from equifuse.dynamics.network import Exact, Tabulated
-from equifuse.dynamics.potential import UnsupportedModelError
+from equifuse.dynamics.reading import UnsupportedModelError
 from equifuse.dynamics.tables import Tables
 from equifuse.hosts.convert import accelerate
 

@@ -17,7 +17,8 @@ from torch import nn
 from equifuse.dynamics.allegro import Allegro
 from equifuse.dynamics.mace import Mace
 from equifuse.dynamics.nequip import NequIP, sequence_of
-from equifuse.dynamics.potential import HeadError, Potential, UnsupportedModelError
+from equifuse.dynamics.potential import Potential
+from equifuse.dynamics.reading import HeadError, UnsupportedModelError
 from equifuse.dynamics.sevennet import SevenNet
 from equifuse.hosts import is_a
 from equifuse.hosts.convert import restore

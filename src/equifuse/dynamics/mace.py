@@ -10,16 +10,8 @@ from torch import Tensor, nn
 
 from equifuse.dynamics.affine import Affine, embedding, linear, one_hot, shared
 from equifuse.dynamics.neighbours import Pairs
-from equifuse.dynamics.potential import (
-    Graph,
-    Potential,
-    UnsupportedModelError,
-    choose,
-    expect,
-    path_sizes,
-    read_harmonics,
-    split_last,
-)
+from equifuse.dynamics.potential import Graph, Potential
+from equifuse.dynamics.reading import UnsupportedModelError, choose, expect, path_sizes, read_harmonics, split_last
 from equifuse.dynamics.tables import ONE_NUMBER, Radial
 from equifuse.hosts import is_a
 from equifuse.hosts.e3nn import term_activations

@@ -12,16 +12,8 @@ from torch import Tensor, nn
 from equifuse.dynamics.affine import Affine, embedding, shared
 from equifuse.dynamics.gated import GatedLayer
 from equifuse.dynamics.neighbours import Pairs
-from equifuse.dynamics.potential import (
-    Graph,
-    Potential,
-    UnsupportedModelError,
-    choose,
-    expect,
-    path_sizes,
-    read_harmonics,
-    split_last,
-)
+from equifuse.dynamics.potential import Graph, Potential
+from equifuse.dynamics.reading import UnsupportedModelError, choose, expect, path_sizes, read_harmonics, split_last
 from equifuse.dynamics.tables import ONE_NUMBER, Group, Radial
 from equifuse.hosts import is_a, known
 from equifuse.hosts.nequip import layers_of

@@ -11,16 +11,8 @@ from torch import Tensor, nn
 from equifuse.dynamics.affine import Affine, embedding, linear, one_hot, shared
 from equifuse.dynamics.gated import GatedLayer
 from equifuse.dynamics.neighbours import Pairs
-from equifuse.dynamics.potential import (
-    Graph,
-    Potential,
-    UnsupportedModelError,
-    choose,
-    expect,
-    path_sizes,
-    read_harmonics,
-    split_last,
-)
+from equifuse.dynamics.potential import Graph, Potential
+from equifuse.dynamics.reading import UnsupportedModelError, choose, expect, path_sizes, read_harmonics, split_last
 from equifuse.dynamics.tables import Radial
 from equifuse.hosts import is_a
 from equifuse.tracing.scalars import Scalars
