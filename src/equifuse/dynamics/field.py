@@ -103,7 +103,7 @@ class ForceField:
             energies = self.tabulated(*inputs, *table)
         else:
             lengths = torch.linalg.vector_norm(vectors.double(), dim=1, keepdim=True)
-            hidden = self.potential.radial.hidden(lengths, species[pairs.senders], species[pairs.receivers])
+            hidden = self.potential.radial(lengths, species[pairs.senders], species[pairs.receivers])
             energies = self.exact(*inputs, *(h.to(self.dtype) for h in hidden))
         return energies[:, 0] + self.potential.offsets[species[:own]]
 

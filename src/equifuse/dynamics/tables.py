@@ -44,9 +44,18 @@ class Radial:
     pairs: Literal["none", "unordered", "ordered"] = "none"
     breaks: Callable[[int, int], Sequence[float]] = lambda sender, receiver: ()
 
+    def __call__(self, lengths: Tensor, senders: Tensor, receivers: Tensor) -> Sequence[Tensor]:
+        """The hidden layers. A host's products of integers and floats, as in MACE's ZBL, take the default dtype."""
+        default = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float64)
+        try:
+            return self.hidden(lengths, senders, receivers)
+        finally:
+            torch.set_default_dtype(default)
+
     def functions(self, senders: Tensor, receivers: Tensor) -> splines.Functions:
         def of(lengths: Tensor) -> tuple[Tensor, ...]:
-            hidden = self.hidden(lengths, senders.expand(len(lengths)), receivers.expand(len(lengths)))
+            hidden = self(lengths, senders.expand(len(lengths)), receivers.expand(len(lengths)))
             return tuple(h @ group.matrix for h, group in zip(hidden, self.groups, strict=True))
 
         return of
