@@ -1,10 +1,12 @@
 """A block computes its equation as it stands now, or refuses."""
 
 import logging
+import multiprocessing
 import operator
 import random
 import weakref
 from collections import OrderedDict, UserDict, defaultdict, deque
+from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from functools import partial
 from types import ModuleType, SimpleNamespace
@@ -52,6 +54,11 @@ class Slotted:
         self.gain = 1.0
 
 
+class Unfinished(UserDict):
+    def __getitem__(self, key):
+        return float(super().__getitem__(key))
+
+
 def module_with_gain():
     module = ModuleType("configuration")
     module.gain = 1.0
@@ -66,6 +73,7 @@ def item(key):
     return (lambda c: float(c[key])), (lambda c, gain: c.__setitem__(key, gain))
 
 
+KEPT = Plain()
 ATTRIBUTE = (lambda c: c.gain), (lambda c, gain: setattr(c, "gain", gain))
 NESTED = (lambda c: c.inner.gain), (lambda c, gain: setattr(c.inner, "gain", gain))
 
@@ -78,6 +86,14 @@ HOLDERS = {
     "OrderedDict": (lambda: OrderedDict(a=1.0), *item("a")),
     "defaultdict": (lambda: defaultdict(lambda: 1.0), *item("a")),
     "UserDict": (lambda: UserDict(a=1.0), *item("a")),
+    "unreadable entry": (lambda: Unfinished(a=1.0, b="???"), *item("a")),
+    "weak reference": (lambda: weakref.ref(KEPT), lambda c: c().gain, lambda c, gain: setattr(c(), "gain", gain)),
+    "context variable": (lambda: ContextVar("gain"), lambda c: c.get(1.0), ContextVar.set),
+    "shared value": (
+        lambda: multiprocessing.Value("d", 1.0),
+        lambda c: c.value,
+        lambda c, gain: setattr(c, "value", gain),
+    ),
     "deque": (lambda: deque([1.0]), *item(0)),
     "array": (lambda: np.ones(3), *item(1)),
     "tensor in a tuple": (lambda: (torch.ones(()),), lambda c: c[0].item(), lambda c, gain: c[0].fill_(gain)),

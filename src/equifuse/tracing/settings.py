@@ -10,9 +10,12 @@ import dis
 import pickle
 import random
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Mapping, MutableSequence, MutableSet
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import lru_cache, partial
+from multiprocessing.sharedctypes import Synchronized
 from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
@@ -31,6 +34,12 @@ _IMPLICIT = {f"__{side}{name}__" for name in _OPERATORS.split() for side in ("",
 _WRAPPED = ("__self__", "__func__", "__wrapped__", "fget", "func", "args", "keywords")
 _OWN = {*MODULE_STATE, MEMO} - {"training"}
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+# How to read the holders of one value that keep it in no attribute.
+_BOXES: dict[type, Callable[[Any], object]] = {
+    weakref.ref: lambda box: box(),
+    ContextVar: lambda box: box.get(None),
+    Synchronized: lambda box: box.value,
+}
 
 
 class _Scope(NamedTuple):
@@ -135,8 +144,11 @@ class Settings:
         if isinstance(x, nn.Module):
             return x._modules.values()
         if isinstance(x, Mapping):
-            self.readers.append(lambda: list(x.items()))
-            return x.values()
+            self.readers.append(partial(_items, x))
+            return [value for _, value in _items(x)]
+        if get := next((get for kind, get in _BOXES.items() if isinstance(x, kind)), None):
+            self.readers.append(partial(get, x))
+            return [get(x)]
         if isinstance(x, MutableSequence | MutableSet):
             self.readers.append(partial(list, x))
             return x
@@ -173,6 +185,17 @@ def _slots(kind: type) -> list[str]:
 
 def _entries(table: Mapping[str, Any], names: Iterable[str]) -> list[Any]:
     return list(map(table.get, names))
+
+
+def _items(table: Mapping[Any, Any]) -> list[tuple[Any, Any]]:
+    """Those that can be read. A configuration may raise for an entry that is still to be filled in."""
+    if isinstance(table, dict):
+        return list(table.items())
+    items = []
+    for key in table:
+        with suppress(Exception):
+            items.append((key, table[key]))
+    return items
 
 
 def _contents(cells: Iterable[Any]) -> list[Any]:
