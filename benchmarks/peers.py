@@ -52,7 +52,7 @@ def _o3_peers(case: Case, weights: dict[str, Tensor], device: torch.device) -> l
     from tests.o3 import references
 
     def build(jit_mode: str = "eager") -> nn.Module:
-        with _e3nn_jit(jit_mode):
+        with e3nn_jit(jit_mode):
             return _loaded(case.build_from(references, Chain), weights)
 
     stock = build()
@@ -122,7 +122,7 @@ def _replaced(module: nn.Module, rules: dict[Any, Any]) -> nn.Module:
 
 
 @contextmanager
-def _e3nn_jit(mode: str) -> Iterator[None]:
+def e3nn_jit(mode: str) -> Iterator[None]:
     import e3nn
 
     previous = e3nn.get_optimization_defaults()["jit_mode"]

@@ -21,6 +21,7 @@ import equifuse
 from benchmarks import report
 from benchmarks.floor import peak
 from benchmarks.hamiltonians import peers
+from benchmarks.peers import e3nn_jit
 from benchmarks.scaling import peak_bytes
 from benchmarks.timing import Entrants, compare, interleave
 from benchmarks.ways import compiled
@@ -84,7 +85,9 @@ def deeph(options: argparse.Namespace) -> Rows:
         "e3nn": training(partial(peer, **graph), peer.weights),
     }
     if options.compile_network:
-        entrants["e3nn, compiled"] = training(partial(torch.compile(peer, dynamic=False), **graph), peer.weights)
+        with e3nn_jit("eager"):  # The compiler cannot see into TorchScript.
+            plain = OnE3nn(pipeline)
+        entrants["e3nn, compiled"] = training(partial(torch.compile(plain, dynamic=False), **graph), plain.weights)
     compare(entrants)
     ours, theirs = (peak_bytes(entrants[name], CPU) / 1e6 for name in ("equifuse", "e3nn"))
     notes = {"e3nn": f"peak memory {ours:.0f} MB beside {theirs:.0f} MB"}

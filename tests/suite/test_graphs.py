@@ -50,7 +50,8 @@ def test_make_fx_with_forces_inside(case, backend):
         energy = sum(y.square().sum() for y in present(torch.func.functional_call(module, weights, inputs)))
         return energy, *torch.autograd.grad(energy, inputs[0], create_graph=True)
 
-    mode = "real" if backend.name == "torch" else "symbolic"
+    counts_graphs = "batch" in getattr(module, "layouts", ())  # Real tensors may not decide a size.
+    mode = "real" if backend.name == "torch" and not counts_graphs else "symbolic"
     graph = make_fx(energy_and_forces, tracing_mode=mode)(weights, *sample(case, backend, (ROWS,)))
     inputs = sample(case, backend, (ROWS if mode == "real" else 7,))
     got = derivatives(module, inputs, call=lambda *x: graph(weights, *x))
