@@ -183,10 +183,8 @@ def test_no_sign_goes_stale(home, flip):
 
 def test_eager_programs_hold_the_signs_and_graphs_follow_them():
     layer, x, y = o3.FullyConnectedTensorProduct("1o", "2e", "2o"), rows("1o"), rows("2e")
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda x: x):
-        expected = layer(x, y)
-    assert len(saved) == 3
+    expected = layer(x, y)
+    assert len(equifuse.explain(layer, x, y).programs[0].program.arguments) == 3  # The inputs and the weight.
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     graphs = [compiled, make_fx(layer)(x, y, None), torch.export.export(layer, (x, y), strict=True).module()]
     for sign in (1, -1):

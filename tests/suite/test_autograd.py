@@ -99,9 +99,11 @@ def kernels(backend):
 @every_pointwise_case
 def test_only_inputs_and_parameters_are_saved(case, kernels):
     module, inputs = build(case, kernels), sample(case, kernels)
-    y = present(module(*inputs))[0]
+    node = present(module(*inputs))[0].grad_fn
+    while not hasattr(node, "saved_tensors"):  # A function may reshape its result.
+        ((node, _),) = node.next_functions
     # Not the weights that are computed from parameters.
-    saved = [x for x in present(y.grad_fn.saved_tensors) if x.is_leaf or x.ndim > 1]
+    saved = [x for x in present(node.saved_tensors) if x.is_leaf or x.ndim > 1]
     assert {x.data_ptr() for x in saved} <= {x.data_ptr() for x in present([inputs, module.state_dict()])}
 
 

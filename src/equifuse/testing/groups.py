@@ -56,7 +56,7 @@ class Element:
 
         points = normal(torch.Generator().manual_seed(degree), 4 * degree + 8, 3)
         before, after = (spherical_harmonics(degree, r, normalize=True) for r in (points, points @ self.rotation.T))
-        return torch.linalg.lstsq(before, after).solution.T
+        return torch.linalg.lstsq(before, after, driver="gels").solution.T  # The default does not repeat exactly.
 
 
 def elements(generator: torch.Generator, subgroup: bool) -> list[Element]:
