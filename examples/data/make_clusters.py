@@ -6,30 +6,24 @@ Needs PySCF (`pip install pyscf`), which the examples themselves do not.
 from pathlib import Path
 
 import numpy as np
+from make_water import random_water
 from pyscf import gto, scf
 from scipy.spatial.distance import cdist
 from scipy.spatial.transform import Rotation
 
 SPLITS = {"train": {1: 100, 2: 900, 3: 1600}, "validation": {2: 50, 3: 100}, "test": {5: 50, 6: 50}}
 CLOSEST = np.array([[2.6, 1.7, 1.7], [1.7, 1.9, 1.9], [1.7, 1.9, 1.9]])  # between the O, H, H of two molecules, in Å
+LENGTHS, ANGLES = (0.92, 1.02), (98, 111)  # within a molecule, in Å and degrees
 SEED = 0
-
-
-def random_water(rng: np.random.Generator) -> np.ndarray:
-    """Positions of O, H, H in ångström, with the oxygen at the origin."""
-    first, second = rng.uniform(0.92, 1.02, size=2)
-    angle = np.radians(rng.uniform(98, 111))
-    flat = np.array([[0, 0, 0], [first, 0, 0], [second * np.cos(angle), second * np.sin(angle), 0]])
-    return Rotation.from_quat(rng.normal(size=4)).apply(flat)
 
 
 def random_cluster(rng: np.random.Generator, size: int) -> np.ndarray:
     """Each molecule lies next to an earlier one. In small clusters some lie further off, as they do in large ones."""
-    molecules = [random_water(rng)]
+    molecules = [random_water(rng, LENGTHS, ANGLES)]
     while len(molecules) < size:
         furthest = 8.0 if size <= 3 and rng.random() < 0.25 else 3.2
         step = Rotation.from_quat(rng.normal(size=4)).apply([rng.uniform(2.6, furthest), 0, 0])
-        new = random_water(rng) + molecules[rng.integers(len(molecules))][0] + step
+        new = random_water(rng, LENGTHS, ANGLES) + molecules[rng.integers(len(molecules))][0] + step
         if all((cdist(new, old) >= CLOSEST).all() for old in molecules):
             molecules.append(new)
     return np.concatenate(molecules)

@@ -12,11 +12,13 @@ from scipy.spatial.transform import Rotation
 GEOMETRIES = 400
 SEED = 0
 
+Range = tuple[float, float]
 
-def random_water(rng: np.random.Generator) -> np.ndarray:
+
+def random_water(rng: np.random.Generator, lengths: Range = (0.85, 1.15), angles: Range = (90, 120)) -> np.ndarray:
     """Positions of O, H, H in ångström, with the oxygen at the origin."""
-    first, second = rng.uniform(0.85, 1.15, size=2)
-    angle = np.radians(rng.uniform(90, 120))
+    first, second = rng.uniform(*lengths, size=2)
+    angle = np.radians(rng.uniform(*angles))
     flat = np.array([[0, 0, 0], [first, 0, 0], [second * np.cos(angle), second * np.sin(angle), 0]])
     return Rotation.from_quat(rng.normal(size=4)).apply(flat)
 

@@ -92,7 +92,7 @@ def dense(options, inputs, mapper):
     return torch.nn.Linear(1, options["width"]), inputs
 
 used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-resource.setrlimit(resource.RLIMIT_AS, (used + 2**26, resource.RLIM_INFINITY))
+resource.setrlimit(resource.RLIMIT_AS, (used + 2**26, resource.getrlimit(resource.RLIMIT_AS)[1]))
 for path in sys.argv[1:]:
     try:
         load(path)
