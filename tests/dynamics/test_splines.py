@@ -52,7 +52,7 @@ def test_each_pair_reads_its_own_table_and_close_pairs_are_exact():
     start, powers = polynomials[piece, :1], polynomials[piece, 1:].view(-1, 6, 5)
     monomials, differences = (x[:, None] - start) ** torch.arange(6), rows[row, 1:] - rows[row, :1]
     found = rows[row, 0] + torch.einsum("nj,njk,nk->n", monomials, powers, differences)
-    expected = torch.sin(x * (1 + species[senders] + 0.3 * species[receivers])) / x
+    expected = torch.sin(x * (1 + species[senders] + 0.3 * species[receivers].double())) / x
     np.testing.assert_allclose(found, expected, atol=1e-7)
     np.testing.assert_allclose(found[x < 0.5], expected[x < 0.5], rtol=1e-14)
 
