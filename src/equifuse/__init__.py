@@ -1,4 +1,4 @@
-"""Fused equivariant point-wise layers for O(3) irreps and Lorentz multivectors.
+"""Fused equivariant layers and networks for O(3) irreps and Lorentz multivectors.
 
 Names are imported on first use, so that the command line starts without loading PyTorch.
 """
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from equifuse.tracing.scalars import ScalarLayout, Scalars
     from equifuse.tracing.tracer import parameter, trace
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Batch",
