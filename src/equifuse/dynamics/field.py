@@ -14,12 +14,13 @@ from equifuse.dynamics.loading import Model, calling_host, read
 from equifuse.dynamics.neighbours import Neighbours, Pairs
 from equifuse.dynamics.network import Exact, Tabulated
 from equifuse.dynamics.reading import UnsupportedModelError
+from equifuse.dynamics.splines import FINEST
 from equifuse.dynamics.tables import Tables
 from equifuse.hosts.convert import accelerate
 
 _DTYPES = {"float32": torch.float32, "float64": torch.float64}
 _FLOAT32_TOLERANCE = 5e-7  # At which a table's error in the forces is below that of rounding.
-_FINEST = 1e-10  # Beyond it, rounding in float64 hides a table's error.
+
 _AGREEMENT = 1e-3  # With the host, of the largest energy. It is to catch another equation, not rounding.
 _MOLECULE = np.array([[0, 0, 0], [0.41, 0.05, 0.1], [0.13, 0.47, -0.08], [-0.1, 0.22, 0.5], [0.6, 0.55, 0.3]])
 
@@ -40,8 +41,8 @@ class ForceField:
         self.dtype = _DTYPES[dtype] if isinstance(dtype, str) else dtype
         if tolerance is None:
             tolerance = _FLOAT32_TOLERANCE if self.dtype is torch.float32 else 0.0
-        if tolerance != 0 and not _FINEST <= tolerance < 1:
-            raise ValueError(f"tolerance must be 0, for no tables, or from {_FINEST} to 1, but got {tolerance}.")
+        if tolerance != 0 and not FINEST <= tolerance < 1:
+            raise ValueError(f"tolerance must be 0, for no tables, or from {FINEST} to 1, but got {tolerance}.")
         with calling_host():
             self.potential = potential = read(model, head)
             self.weights = [module for module in potential.modules() if isinstance(module, BySpecies)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,9 +9,10 @@ from torch import nn
 
 from equifuse import o3
 from equifuse.block import Block
+from equifuse.dynamics.lookup import evaluate_splines
 from equifuse.dynamics.potential import Graph, Potential
 from equifuse.dynamics.splines import ORDER
-from equifuse.o3.weights import RowWeightLayout, RowWeights, spans
+from equifuse.o3.weights import RowWeightLayout, spans
 from equifuse.program import value as v
 from equifuse.program.value import Value
 from equifuse.tracing.features import Layout
@@ -87,28 +87,3 @@ class Tabulated(_Network):
         piece, row, polynomials, *tables = inputs
         rows = [row.gather(table).blocks for table in tables]
         return evaluate_splines(vectors.norms().value, piece.gather(polynomials).blocks, rows)
-
-
-def evaluate_splines(
-    length: Value, polynomials: Sequence[Value], tables: Sequence[Sequence[Value]]
-) -> list[tuple[Value, ...]]:
-    """Each group's blocks, from the numbers of an edge's piece and the blocks of its ``ORDER`` rows of each table."""
-    start, *powers = polynomials
-    offset, count = length - start, ORDER - 1
-    basis = stored(RowWeights(tuple(_horner(powers[k::count], offset) for k in range(count)))).blocks
-    blocks = []
-    for coefficients in tables:
-        paths = len(coefficients) // ORDER
-        blocks.append(tuple(_spline(basis, *coefficients[path::paths]) for path in range(paths)))
-    return blocks
-
-
-def _spline(basis: tuple[Value, ...], first: Value, *others: Value) -> Value:
-    return v.add(first, *(b * (c - first) for b, c in zip(basis, others, strict=True)))
-
-
-def _horner(coefficients: list[Value], x: Value) -> Value:
-    total = coefficients[-1]
-    for coefficient in reversed(coefficients[:-1]):
-        total = total * x + coefficient
-    return total

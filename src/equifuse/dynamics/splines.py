@@ -15,6 +15,7 @@ from torch import Tensor
 #: The coefficients that meet in one piece. At float32's accuracy, quintics need a fifth of the knots of cubics, so
 #: that a wide table stays in the cache and the slope, a difference of neighbouring rows, keeps more digits.
 ORDER = 6
+FINEST = 1e-10  # The least tolerance. Beyond it, rounding in float64 hides a table's error.
 
 _FIRST_KNOTS = 33
 _MOST_KNOTS = 2000
@@ -38,6 +39,11 @@ class Pieces(NamedTuple):
     powers: Tensor
     rows: Tensor
     coefficients: tuple[Tensor, ...]
+
+    @property
+    def polynomials(self) -> Tensor:
+        """Each piece's start, and then its powers."""
+        return torch.cat([self.starts[:, None].to(self.powers.dtype), self.powers.flatten(1)], dim=1)
 
     def to(self, dtype: torch.dtype) -> Pieces:
         return self._replace(powers=self.powers.to(dtype), coefficients=tuple(c.to(dtype) for c in self.coefficients))

@@ -8,20 +8,16 @@ import torch
 
 from equifuse import o3
 from equifuse.block import Block
-from equifuse.dynamics.network import evaluate_splines
+from equifuse.dynamics.lookup import OUTSIDE, chosen_coefficients, chosen_polynomials, evaluate_splines, search
 from equifuse.dynamics.potential import Graph, Potential
 from equifuse.dynamics.splines import ORDER
 from equifuse.dynamics.tables import Tables
-from equifuse.o3.weights import spans
-from equifuse.program import value as v
 from equifuse.program.value import Value
 from equifuse.tracing.indices import Index, RowSpecies, Species, stored
 from equifuse.tracing.scalars import Scalars
-from equifuse.tracing.state import current
 from equifuse.tracing.tracer import parameter
 
 _NUMBERS = 119  # Atomic numbers stay below this.
-_OUTSIDE = -1  # An index that every back end refuses.
 
 
 class Standalone(Block):
@@ -36,7 +32,7 @@ class Standalone(Block):
         super().__init__(vectors=o3.Layout("1o", rows="edges"), atomic_numbers=Species(_NUMBERS), **ends)
         assert tables.pieces is not None
         self.potential, self.cutoff, self.is_by_pair = potential, tables.cutoff, tables.radial.pairs != "none"
-        species = torch.full((_NUMBERS, 1), float(_OUTSIDE))
+        species = torch.full((_NUMBERS, 1), float(OUTSIDE))
         for served in tables.species:
             species[potential.numbers[served]] = served
         buffers = {"species": species, "shifts": tables.shifts.reshape(-1, 1), "offsets": potential.offsets[:, None]}
@@ -49,7 +45,7 @@ class Standalone(Block):
         shifts = tables.shifts.unique().tolist()
         starts, rows = [tables.pieces.starts[0].item(), *tables.bounds.tolist()], tables.pieces.rows.tolist()
         places = list(zip(starts, range(len(starts)), rows, strict=True))
-        places += [(shift + 1.5 * self.cutoff, _OUTSIDE, _OUTSIDE) for shift in shifts]
+        places += [(shift + 1.5 * self.cutoff, OUTSIDE, OUTSIDE) for shift in shifts]
         self.starts, self.pieces, self.rows = zip(*sorted(places), strict=True)
 
     def trace(
@@ -57,33 +53,21 @@ class Standalone(Block):
     ) -> tuple[Scalars, Scalars]:
         count = len(self.potential.numbers)
         listed = Scalars.of(atomic_numbers.choose(parameter(self, "species")))
-        species = _search(listed, range(count), range(count), count)
+        species = search(listed, range(count), range(count), count)
         keys = lengths = vectors.norms().clamp(max=self.cutoff)
         if self.is_by_pair:
             pair = senders.gather(species).pair(receivers.gather(species))
             keys = lengths + pair.choose(parameter(self, "shifts"))
 
         polynomials = parameter(self, "polynomials")
-        piece = _search(keys, self.starts, self.pieces, polynomials.shape[0])
-        numbers = [v.shared(piece.choose(polynomials)[k : k + 1]) for k in range(polynomials.shape[1])]
+        piece = search(keys, self.starts, self.pieces, polynomials.shape[0])
+        numbers = chosen_polynomials(piece, polynomials)
         groups = self.potential.radial.groups
         radial = evaluate_splines(lengths.value, numbers, [self._coefficients(keys, i) for i in range(len(groups))])
         graph = Graph(species, receivers, senders.gather, stored(self.potential.harmonics(vectors)), radial)
         return self.potential.energies(graph), Scalars.of(species.choose(parameter(self, "offsets")))
 
     def _coefficients(self, keys: Scalars, group: int) -> list[Value]:
-        """The blocks of each edge's own row of a table, and of the next ``ORDER - 1``."""
         table = parameter(self, f"table{group}")
-        options = table.shape[0] - ORDER + 1
-        row = _search(keys, self.starts, self.rows, options)
-        columns = spans([(size,) for size in self.potential.radial.groups[group].sizes])
-        return [v.shared(row.choose(table[k : k + options])[span]) for k in range(ORDER) for span in columns]
-
-
-def _search(keys: Scalars, starts: Any, values: Any, count: int) -> RowSpecies:
-    """In each row, the value of the last start that is at most the key."""
-    symbols = current().symbols
-    rows = str(symbols.rows_of(keys.values))
-    written = symbols.once(("keys", keys.value), lambda: symbols.tensor(keys.layout.argument, keys.values, rows))
-    position = symbols.integers("search", (written,), rows, tuple(starts), (_OUTSIDE, *values))
-    return RowSpecies(position, Species(count, rows=rows))
+        row = search(keys, self.starts, self.rows, table.shape[0] - ORDER + 1)
+        return chosen_coefficients(row, table, self.potential.radial.groups[group].sizes)

@@ -135,8 +135,7 @@ class Tables:
 
 def _tensors(pieces: Pieces) -> tuple[Tensor, ...]:
     """Each piece's start and powers, and for each group, rows that overlap: a coefficient and the next ones."""
-    polynomials = torch.cat([pieces.starts[:, None].to(pieces.powers.dtype), pieces.powers.flatten(1)], dim=1)
-    return polynomials, *(c.flatten().unfold(0, ORDER * c.shape[1], c.shape[1]) for c in pieces.coefficients)
+    return pieces.polynomials, *(c.flatten().unfold(0, ORDER * c.shape[1], c.shape[1]) for c in pieces.coefficients)
 
 
 def _bytes(pieces: Any) -> int:

@@ -93,10 +93,14 @@ def _dropout(like: Tensor, rank: int, width: int, probability: float) -> Tensor:
     return nn.functional.dropout(like.new_ones(shape), probability)
 
 
-def _search(keys: Tensor, bounds: tuple[float, ...], values: tuple[int, ...]) -> Tensor:
-    """In each row, the value whose position counts the bounds that are at most its key."""
-    found = torch.bucketize(keys.detach()[:, 0], keys.new_tensor(bounds), right=True)
-    return found.new_tensor(values)[found]
+def _search(keys: Tensor, bounds: tuple[float, ...], values: tuple[int, ...], refusal: str) -> Tensor:
+    """In each row, the value whose position counts the bounds that are at most its key. Negative ones are refused."""
+    keys = keys.detach()[..., 0]
+    found = torch.bucketize(keys.contiguous(), keys.new_tensor(bounds), right=True)
+    found = found.new_tensor(values)[found]
+    if refusal and modes.is_plain([found]) and not found.is_meta and len(wrong := keys[found < 0]):
+        raise ValueError(f"{refusal}, but got {wrong[0]:g}.")
+    return found
 
 
 STEPS: dict[str, Callable[..., Tensor]] = {
