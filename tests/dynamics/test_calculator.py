@@ -257,7 +257,7 @@ def test_nequips_checkpoints_and_packages_open(tmp_path):
             np.testing.assert_allclose(found, expected.get_forces(models.crystal(1)), atol=1e-13)
 
 
-@pytest.mark.parametrize("name", ONE_EACH)
+@pytest.mark.parametrize("name", ONE_EACH + cases("sevenn", "allegro"))
 def test_exported_energies_and_forces(name, tmp_path):
     calculator, atoms = ours(name), models.crystal(1)
     expected = results(hosts.stock(name), atoms)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
@@ -243,8 +243,11 @@ class _Node(Protocol):
     def args(self: Node) -> Sequence[Node]: ...
 
 
-def in_order(roots: Iterable[Node]) -> list[Node]:
-    """The nodes of a graph, depth first, each after its ``args``. Deep stacks would overflow a recursion."""
+def in_order(roots: Iterable[Node], enters: Callable[[Node], bool] | None = None) -> list[Node]:
+    """The nodes of a graph, depth first, each after its ``args``. Deep stacks would overflow a recursion.
+
+    The operands of a node that it never ``enters`` are left out.
+    """
     order: list[Node] = []
     seen: set[Node] = set()
     pending = [(root, False) for root in reversed(list(roots))]
@@ -255,5 +258,6 @@ def in_order(roots: Iterable[Node]) -> list[Node]:
         elif current not in seen:
             seen.add(current)
             pending.append((current, True))
-            pending += [(arg, False) for arg in reversed(current.args)]
+            if enters is None or enters(current):
+                pending += [(arg, False) for arg in reversed(current.args)]
     return order

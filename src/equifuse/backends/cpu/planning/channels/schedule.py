@@ -114,21 +114,9 @@ class _Scheduler:
         return results
 
     def _node(self, task: Task) -> _Node:
-        reads: list[Strip] = []
-        computes: list[Strip] = []
-        seen: set[Strip] = set()
-        pending = [(x, False) for x in reversed(operands(task))]
-        while pending:
-            x, expanded = pending.pop()
-            if expanded:
-                computes.append(x)
-            elif x not in seen:
-                seen.add(x)
-                if self.tasks.is_inline(x):
-                    pending += [(x, True), *((arg, False) for arg in reversed(x.args))]
-                else:
-                    reads.append(x)
-        return _Node(task, reads, computes)
+        is_inline = self.tasks.is_inline
+        strips = in_order(operands(task), enters=is_inline)
+        return _Node(task, [x for x in strips if not is_inline(x)], [x for x in strips if is_inline(x)])
 
     def _run(self, node: _Node) -> Iterator[_Node]:
         """Runs a task, with others in the same loop. It yields each task that must, or should, run at that point."""
