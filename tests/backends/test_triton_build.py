@@ -62,5 +62,7 @@ def test_launches_in_the_emulator(request, tmp_path):
 
 @pytest.mark.exhaustive
 def test_results_in_the_emulator(request, tmp_path):
-    chosen = "every_tile or whole_range or half_precision or padding_rows or long_sums or geometric_product"
+    # NVIDIA's own sine and cosine use local memory, which is not emulated. The interpreter tests them.
+    functions = "whole_range and not [sin- and not [cos-"
+    chosen = f"every_tile or ({functions}) or half_precision or padding_rows or long_sums or geometric_product"
     emulate(request, tmp_path, "tests/backends/test_triton.py", "-k", f"{chosen} or order[3] or rows[8]")

@@ -12,6 +12,7 @@ import torch
 from benchmarks.dynamics import models
 from benchmarks.hosts import mace
 from benchmarks.hosts.models import default_dtype
+from equifuse.dynamics.loading import copied
 
 NUMBERS, SYMBOLS = [1, 8, 12, 20], ["H", "O", "Mg", "Ca"]
 SMALL = {"r_max": 4.0, "hidden_irreps": "8x0e+8x1o", "max_ell": 2, "radial_MLP": [16, 16], "avg_num_neighbors": 20.0}
@@ -135,7 +136,7 @@ def stock(name, dtype="float64"):
     with default_dtype(torch.float64):
         if name.startswith(("nequip", "allegro")):  # They keep some tensors in float64 either way.
             return stock_calculator(name, BUILDERS[name](model_dtype=dtype, weights=model(name)), dtype)
-        return stock_calculator(name, copy.deepcopy(model(name)).to(getattr(torch, dtype)), dtype)
+        return stock_calculator(name, copied(model(name)).to(getattr(torch, dtype)), dtype)
 
 
 def stock_calculator(name, model, dtype):

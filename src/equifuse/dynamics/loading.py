@@ -33,9 +33,15 @@ def calling_host() -> Iterator[None]:
         yield
 
 
+def copied(model: nn.Module) -> nn.Module:
+    """e3nn's modules may hold TorchScript functions, which cannot be copied, and need not be."""
+    attributes = (x for module in model.modules() for x in vars(module).values())
+    return copy.deepcopy(model, {id(x): x for x in attributes if isinstance(x, torch.jit.ScriptFunction)})
+
+
 def read(model: Model, head: str | None) -> Potential:
     if isinstance(model, nn.Module):
-        model = copy.deepcopy(model)
+        model = copied(model)
     elif isinstance(model, str | os.PathLike):
         model = _load(Path(model))
     else:
