@@ -71,7 +71,8 @@ class Neighbours:
         if not repeats[periodic].prod() <= _MOST_IMAGES:
             raise ValueError(f"The cell {cell.tolist()} is flat, or far too small for a cutoff of {self.cutoff} Å.")
         search = vesin.NeighborList(cutoff=self.cutoff + self.skin, full_list=True, n_threads=torch.get_num_threads())
-        receivers, senders, images, lengths = search.compute(positions, cell, periodic, "ijSd")
+        compact = _without_gaps(positions, cell[~periodic], 2 * search.cutoff)
+        receivers, senders, images, lengths = search.compute(compact, cell, periodic, "ijSd")
         # A receiver's pairs in order of length read neighbouring rows of a radial table.
         order = np.argsort(receivers * (2 * search.cutoff) + lengths)
         self._senders, self._receivers = (x[order].astype(np.int64) for x in (senders, receivers))
@@ -79,3 +80,13 @@ class Neighbours:
         self._positions, self._cell, self._periodic = positions.copy(), cell.copy(), periodic.copy()
         self._shifted_by = np.zeros((3, 3))
         self.searches += 1
+
+
+def _without_gaps(positions: np.ndarray, directions: np.ndarray, widest: float) -> np.ndarray:
+    """The same neighbours, with no wider gap along these unit vectors. One atom far away would crash vesin 0.6."""
+    positions = positions.copy()
+    for direction in directions:
+        order = np.argsort(heights := positions @ direction)
+        excess = np.cumsum((np.diff(heights[order]) - widest).clip(min=0))
+        positions[order[1:]] -= excess[:, None] * direction
+    return positions
