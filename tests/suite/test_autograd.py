@@ -99,7 +99,8 @@ def kernels(backend):
 @every_pointwise_case
 def test_only_inputs_and_parameters_are_saved(case, kernels):
     module, inputs = build(case, kernels), sample(case, kernels)
-    node = present(module(*inputs))[0].grad_fn
+    y = present(module(*inputs))[0]
+    node = y.grad_fn
     while not hasattr(node, "saved_tensors"):  # A function may reshape its result.
         ((node, _),) = node.next_functions
     # Not the weights that are computed from parameters.
