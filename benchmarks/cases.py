@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -18,11 +19,31 @@ LAYOUTS = {
     "huge": "512x0e+512x1o+512x2e",
     "toy": "2x0e+1x1o",
 }
-CHANNELS = {"tagging": (16, 32), "amplitude": (32, 32), "huge": (128, 128), "toy": (1, 2)}  # Multivector and scalar.
+CHANNELS = {"tagging": (16, 32), "amplitude": (32, 32), "huge": (128, 128), "toy": (1, 2)}  # (Multi)vector and scalar.
 NAMED_SIZES = ("reference", "wide", "deep", "tagging", "amplitude")
 VARIANTS = ("basic", "normact", "gate", "gatemagnitudes", "film", "resnormact", "resgatemagnitudes", "bilinear", "glu")
 
-Shapes = tuple[tuple[int, ...] | None, ...]
+_NEIGHBOURS = 30
+_GRAPH_ROWS = 50
+
+
+class Drawn(NamedTuple):
+    """An input that is not one normal sample for each row."""
+
+    kind: str  # "species", "batch", "edges" or "nodes".
+    size: int = 1  # The number of species, or the width of a node.
+
+    def sample(self, rows: int, **placement: Any) -> torch.Tensor:
+        nodes, device = -(-rows // _NEIGHBOURS), placement.get("device")
+        if self.kind == "nodes":
+            return torch.randn(nodes, self.size, **placement)
+        if self.kind == "batch":
+            return torch.arange(rows, device=device) // _GRAPH_ROWS
+        bound, shape = (nodes, (2, rows)) if self.kind == "edges" else (self.size, (rows,))
+        return torch.randint(bound, shape, device=device)
+
+
+Shapes = tuple[tuple[int, ...] | Drawn | None, ...]
 
 
 class UnknownCaseError(ValueError):
@@ -51,6 +72,15 @@ class Case:
     def is_random(self) -> bool:
         return "Dropout" in self.layer
 
+    @property
+    def has_index(self) -> bool:
+        return any(isinstance(shape, Drawn) for shape in self.shapes)
+
+    @property
+    def width(self) -> int:
+        """The numbers in a row of all inputs."""
+        return sum(shape.size if isinstance(shape, Drawn) else math.prod(shape) for shape in self.shapes if shape)
+
     def stacked(self, depth: int) -> Case:
         return replace(self, depth=depth if self.stackable else 1)
 
@@ -69,19 +99,26 @@ class Case:
         return container(*layers) if self.depth else layers[0]
 
     def inputs(self, rows: int, **placement: Any) -> list[torch.Tensor | None]:
-        return [shape and torch.randn(rows, *shape, **placement) for shape in self.shapes]  # type: ignore[misc]
+        def sample(shape: Any) -> torch.Tensor:
+            return (
+                shape.sample(rows, **placement) if isinstance(shape, Drawn) else torch.randn(rows, *shape, **placement)
+            )
+
+        return [None if shape is None else sample(shape) for shape in self.shapes]
 
 
 def o3_cases(layout: str, size: str | None = None) -> dict[str, Case]:
-    """Every O(3) layer, on one layout."""
+    """The O(3) layers, on one layout. The SO(2) convolution and the symmetric contraction race in whole models."""
     irreps = equifuse.o3.Irreps(layout)
     harmonics = equifuse.o3.Irreps("1x0e+1x1o+1x2e")
 
     def case(kind: str, layer: str, *inputs: Any, flags: Any = None, **options: Any) -> Case:
-        shapes = tuple((x if isinstance(x, int) else x.dim,) for x in inputs or (irreps,))
+        shapes = tuple(x if isinstance(x, Drawn) else (getattr(x, "dim", x),) for x in inputs or (irreps,))
         return Case(kind, size or layout, "o3", layer, options, shapes, **flags or {})
 
     block, open_ended = {"is_block": True}, {"stackable": False}
+    square: dict[str, Any] = {"irreps_in": layout, "irreps_out": layout}
+    degrees = list(range(max(irreps.lmax, 1) + 1))
     scalars = "+".join(str(term) for term in irreps if term.ir.is_scalar())
     gated = equifuse.o3.Irreps([term for term in irreps if not term.ir.is_scalar()])
     # As in a NequIP convolution: each copy meets the harmonics of an edge, with a weight for each row and path.
@@ -93,7 +130,7 @@ def o3_cases(layout: str, size: str | None = None) -> dict[str, Case]:
         if ir in irreps
     ]
     cases = [
-        case("linear", "Linear", irreps_in=layout, irreps_out=layout),
+        case("linear", "Linear", **square),
         case("glu", "EquivariantGLU", flags=block, irreps_in=layout),
         case("glu-bilinear", "EquivariantGLU", flags=block, irreps_in=layout, bilinear=True),
         case("feedforward", "GLUFeedForward", flags=block, irreps=layout),
@@ -136,6 +173,33 @@ def o3_cases(layout: str, size: str | None = None) -> dict[str, Case]:
             irreps_in2="4x0e",
             irreps_out=layout,
         ),
+        case("harmonics", "SphericalHarmonics", 3, flags=open_ended, irreps_out=degrees, normalize=True),
+        case("gaussians", "GaussianBasis", 1, flags=open_ended, count=max(irreps[0].mul, 2), cutoff=3.0),
+        case("graph-norm", "GraphNorm", irreps, Drawn("batch"), flags=open_ended, irreps=layout),
+        case("species-linear", "SpeciesLinear", irreps, Drawn("species", 7), flags=open_ended, **square, species=7),
+        case(
+            "factored-product",
+            "FactoredTensorProduct",
+            irreps,
+            harmonics,
+            flags=open_ended,
+            irreps_in1=layout,
+            irreps_in2=str(harmonics),
+            irreps_out=layout,
+        ),
+        case(
+            "convolution",
+            "Convolution",
+            Drawn("nodes", irreps.dim),
+            harmonics,
+            8,
+            Drawn("edges"),
+            flags=block | open_ended,
+            irreps_in=layout,
+            irreps_edge=str(harmonics),
+            keep=layout,
+            radial=[8, 64],
+        ),
     ]
     return {case.kind: case for case in cases}
 
@@ -145,7 +209,7 @@ def lorentz_cases(channels: tuple[int, int], size: str | None = None) -> dict[st
     mv, s = channels
 
     def case(kind: str, layer: str, is_block: bool = False, **options: Any) -> Case:
-        shapes = ((mv, 16), (s,) if s else None)
+        shapes = ((4, mv), (s,)) if layer.startswith("Slim") else ((mv, 16), (s,) if s else None)
         return Case(kind, size or f"{mv}mv+{s}s", "lorentz", layer, options, shapes, is_block)
 
     square: dict[str, Any] = {"in_mv_channels": mv, "out_mv_channels": mv, "in_s_channels": s, "out_s_channels": s}
@@ -158,6 +222,9 @@ def lorentz_cases(channels: tuple[int, int], size: str | None = None) -> dict[st
         case("layernorm", "EquiLayerNorm"),
         case("scalar-gate", "ScalarGatedNonlinearity"),
         case("grade-dropout", "GradeDropout", p=0.1),
+        case("slim-linear", "SlimLinear", in_v_channels=mv, out_v_channels=mv, in_s_channels=s, out_s_channels=s),
+        case("slim-norm", "SlimRMSNorm", v_channels=mv, s_channels=s),
+        case("slim-mlp", "SlimMLP", True, v_channels=mv, s_channels=s),
     ]
     return {case.kind: case for case in cases}
 

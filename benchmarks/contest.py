@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -99,12 +100,14 @@ class Result:
 
 def measure(cell: Cell, settings: Settings) -> Result:
     """Race one cell, and print a line about it. A failure is recorded, so that a long run goes on."""
-    result, start = Result(cell), time.perf_counter()
+    result, start, threads = Result(cell), time.perf_counter(), torch.get_num_threads()
     try:
+        torch.set_num_threads(1 if cell.way == "exported" else threads)
         with settings.applied(cell.dtype):
             _race(result, settings)
     except Exception as error:
         result.error = _summary(error)
+    torch.set_num_threads(threads)
     outcome = f"FAILED: {result.error}" if result.error else "results agree"
     if result.timings and not result.error:
         outcome = ", ".join(f"{key}: {value.replace('*', '')}" for key, value in list(result.row().items())[3:])
@@ -131,28 +134,22 @@ def _race(result: Result, settings: Settings) -> None:
     ours = ways.enter(cell.way, cell.case, plain, rivals).to(device)
     inputs = cell.case.inputs(cell.rows, device=device)
     cotangents = modes.random_cotangents(plain.to(device), inputs)
-    steps = {OURS: modes.step(cell.mode, ours, inputs, cotangents)}
-    expected = _checked(cell, ours, steps[OURS])
+    order = next(peer.order for peer in rivals if peer.order is not None) if cell.way == "ir_mul" else None
+    steps = {OURS: modes.step(cell.mode, ours, _moved(inputs, order), _moved(cotangents, order))}
+    expected = _checked(cell, ours, steps[OURS], order)
 
     for peer in rivals:
         module = peer.build().to(device)
-        moved = [
-            [x if peer.order is None else x[:, peer.order] for x in tensors]  # type: ignore[index]
-            for tensors in (inputs, cotangents)
-        ]
         entrants = {peer.name: module}
         if with_compiler and peer.compiles:
             entrants[f"{peer.name}, compiled"] = ways.compiled(module)
         for name, entrant in entrants.items():
-            step = modes.step(cell.mode, entrant, *moved)  # type: ignore[arg-type]
+            step = modes.step(cell.mode, entrant, _moved(inputs, peer.order), _moved(cotangents, peer.order))
             try:
-                got = _checked(cell, entrant, step)
+                got = _checked(cell, entrant, step, peer.order)
             except Exception as error:
                 result.absent[name] = _summary(error)
                 continue
-            if peer.order is not None:  # Such a peer has one input and one output.
-                per_row = 1 if cell.mode == "forward" else 2
-                got[:per_row] = [y[:, peer.order.argsort()] for y in got[:per_row]]
             compare({OURS: partial(list, expected), name: partial(list, got)})
             steps[name] = step
 
@@ -161,14 +158,20 @@ def _race(result: Result, settings: Settings) -> None:
         result.floor = floor(plain, inputs, cell.mode)
 
 
-def _checked(cell: Cell, module: nn.Module, step: modes.Step) -> list[Tensor]:
+def _moved(tensors: Sequence[Any], order: Tensor | None) -> list[Any]:
+    return [x if order is None else x[:, order] for x in tensors]
+
+
+def _checked(cell: Cell, module: nn.Module, step: modes.Step, order: Tensor | None) -> list[Tensor]:
     """The results to compare. Libraries draw their masks differently, so dropout is off for that, and on for timing."""
-    if not cell.case.is_random:
-        return [y.detach() for y in step()]
-    step()
-    module.eval()
+    if cell.case.is_random:
+        step()
+        module.eval()
     results = [y.detach() for y in step()]
     module.train()
+    if order is not None:  # Such an entrant has one input and one output.
+        per_row = 1 if cell.mode == "forward" else 2
+        results[:per_row] = _moved(results[:per_row], order.argsort())
     return results
 
 

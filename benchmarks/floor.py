@@ -37,10 +37,9 @@ class Floor:
 
 def floor(module: nn.Module, inputs: Sequence[Tensor | None], mode: str) -> Floor:
     """Counts the programs that the mode runs, so a backward pass includes what it recomputes."""
-    like = inputs[0]
-    assert like is not None
+    like = max((x for x in inputs if x is not None and x.is_floating_point()), key=len)
     programs = _programs(module, inputs, mode)
-    numbers = sum(len(like) * program.traffic + _shared_numbers(program) for program in programs)
+    numbers = sum(len(like) * _row_numbers(program) + _shared_numbers(program) for program in programs)
     source = like.new_ones(numbers // 2)
     target = torch.empty_like(source)
     copy = interleave({"copy": lambda: target.copy_(source)}, seconds=0)["copy"]
@@ -50,10 +49,11 @@ def floor(module: nn.Module, inputs: Sequence[Tensor | None], mode: str) -> Floo
 
 def _programs(module: nn.Module, inputs: Sequence[Tensor | None], mode: str) -> list[Program]:
     with listening() as calls, torch.no_grad(), equifuse.backend("torch"):
-        module(*[x if x is None else x[:1] for x in inputs])
+        module(*[x if x is None else x[:1] if x.is_floating_point() else 0 * x[..., :1] for x in inputs])
     programs = [call.program for call in calls]
     for program in programs[:]:
-        everything, results = range(len(program.arguments)), range(len(program.outputs))
+        everything = [i for i, x in enumerate(program.arguments) if not x.is_index]
+        results = range(len(program.outputs))
         rows = [i for i in everything if program.arguments[i].per_row]
         if mode == "training":
             programs.append(backward(program, everything, results))
@@ -61,6 +61,12 @@ def _programs(module: nn.Module, inputs: Sequence[Tensor | None], mode: str) -> 
             slopes = backward(program, rows, results)
             programs += [slopes, backward(slopes, [i for i in everything if i not in rows] or rows, range(len(rows)))]
     return programs
+
+
+def _row_numbers(program: Program) -> int:
+    """What is reached through an index may stay in the caches."""
+    tensors = [*(program.arguments[i] for i in program.used), *program.results]
+    return sum(x.size for x in tensors if x.per_row and x.index is None)
 
 
 def _shared_numbers(program: Program) -> int:

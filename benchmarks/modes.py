@@ -28,8 +28,9 @@ def step(mode: str, module: nn.Module, inputs: Sequence[Tensor | None], cotangen
     *forward* has no gradients. *training* has those of the inputs and all parameters. *forces* takes the inputs'
     gradient with ``create_graph=True``, then the parameters' gradient of its square.
     """
-    arguments = [x if x is None else x.detach().requires_grad_(mode != "forward") for x in inputs]
-    leaves, weights = outputs(tuple(arguments)), parameters(module)
+    arguments = [x if x is None else x.detach() for x in inputs]
+    leaves = [x.requires_grad_(mode != "forward") for x in outputs(tuple(arguments)) if x.is_floating_point()]
+    weights = parameters(module)
 
     def forward() -> Sequence[Tensor]:
         with torch.no_grad():

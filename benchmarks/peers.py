@@ -19,6 +19,7 @@ from benchmarks import channel_last
 from benchmarks.cases import Case
 
 OWN_LAYOUT = ", own layout"
+CHANNEL_LAST = ("linear", "glu", "feedforward")  # The kinds with a peer in its own layout.
 
 
 @dataclass(frozen=True)
@@ -49,11 +50,13 @@ def peers(case: Case, weights: dict[str, Tensor], device: torch.device) -> list[
 def _o3_peers(case: Case, weights: dict[str, Tensor], device: torch.device) -> list[Peer]:
     import e3nn
 
-    from tests.o3 import references
+    from tests.o3 import graph_references, hamiltonian_references, references
+
+    library = next(home for home in (references, graph_references, hamiltonian_references) if hasattr(home, case.layer))
 
     def build(jit_mode: str = "eager") -> nn.Module:
         with e3nn_jit(jit_mode):
-            return _loaded(case.build_from(references, Chain), weights)
+            return _loaded(case.build_from(library, Chain), weights)
 
     stock = build()
     kinds = {type(module) for module in stock.modules()}
@@ -69,7 +72,7 @@ def _o3_peers(case: Case, weights: dict[str, Tensor], device: torch.device) -> l
     if any(issubclass(kind, e3nn.util.codegen.CodeGenMixin) for kind in kinds):
         found.append(Peer("e3nn, TorchScript", partial(build, "script"), compiles=False))
     order = None
-    if case.kind in ("linear", "glu", "feedforward"):
+    if case.kind in CHANNEL_LAST:
         order = channel_last.order(references.Irreps(next(iter(case.options.values())))).to(device)
     if references.Linear in kinds:
         found.append(Peer("channel-last", partial(converted, channel_last.Linear, False)))

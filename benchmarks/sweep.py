@@ -23,7 +23,15 @@ DTYPES = {"float32": torch.float32, "float64": torch.float64}
 
 # Peers hold up to a hundred tensors the size of their input in a forces step, so larger inputs exhaust 16 GB.
 _MOST_INPUT_BYTES = 150e6
-_DENSE_PRODUCTS = ("glu-bilinear", "e3mlp-bilinear", "skip-product")  # Their peers hold ten times as many.
+# The peers of these hold ten times as many.
+_DENSE_PRODUCTS = (
+    "glu-bilinear",
+    "e3mlp-bilinear",
+    "skip-product",
+    "species-linear",
+    "factored-product",
+    "convolution",
+)
 _WORST = 25
 
 
@@ -68,7 +76,7 @@ def _case(kind: str, size: str, rng: random.Random) -> Case | None:
     if kind in lorentz_cases(CHANNELS["toy"]):
         if size != "random":
             return lorentz_cases(CHANNELS[size], size)[kind] if size in CHANNELS else None
-        has_scalars = kind in ("geomlp", "geometric-bilinear") or rng.random() < 0.7  # lgatr needs them for these two.
+        has_scalars = kind.startswith(("geo", "slim")) or rng.random() < 0.7  # lgatr needs them for these.
         return lorentz_cases((rng.randint(1, 48), rng.randint(1, 70) * has_scalars))[kind]
     if size != "random":
         return o3_cases(LAYOUTS[size], size)[kind] if size in LAYOUTS else None
@@ -79,8 +87,10 @@ def _case(kind: str, size: str, rng: random.Random) -> Case | None:
 
 
 def _is_supported(cell: Cell) -> bool:
-    width = sum(torch.Size(shape).numel() for shape in cell.case.shapes if shape)
+    width = cell.case.width
     if cell.mode == "forces" and (cell.way == "compiled" or cell.case.is_random):  # Dropout has no second derivative.
+        return False
+    if cell.way == "exported" and (cell.mode != "forward" or cell.dtype != torch.float32):
         return False
     if cell.case.kind in _DENSE_PRODUCTS:
         width *= 10
@@ -104,7 +114,9 @@ def run(space: Space, seed: int, budget: float, count: int | None, settings: Set
         f"Seed {seed} drew {len(results)} cases, and {len(ranked)} of them were timed beside a peer. Of those, "
         f"{sum((result.ratio or 0) < 1 for result in ranked)} were slower than their fastest peer. Inputs above "
         f"{_MOST_INPUT_BYTES / 1e6:.0f} MB (a tenth of that for dense tensor products) are not drawn, since the "
-        "peers run out of memory." + " Compiled peers were left out of this run." * settings.eager_only,
+        "peers run out of memory. Exported code runs on one thread, and so do its peers."
+        + " Compiled peers were left out of this run."
+        * settings.eager_only,
         table(_summary(ranked)),
         table([_row(result) for result in ranked[:_WORST]]),
         section("Peers that could not run", absent),

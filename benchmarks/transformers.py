@@ -6,7 +6,6 @@ import argparse
 import copy
 import ctypes
 import shlex
-import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -17,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 import equifuse
-from benchmarks import floor, modes, report
+from benchmarks import floor, modes, report, ways
 from benchmarks.timing import compare, interleave
 
 BLOCKS = 12
@@ -87,14 +86,13 @@ def from_c(kind: str) -> Iterator[Row]:
 
     (ours, stock), inputs = _models(kind), _particles(kind, 1, particles := 32)
     torch.set_num_threads(1)
-    files = equifuse.export(ours.eval(), report.BUILD / "tagger", target="native")
-    subprocess.run(["cc", "-shared", files.object, "-lm", "-o", library := files.object.with_suffix(".so")], check=True)
     results, offsets = [torch.empty_like(inputs[0]), torch.empty(1, particles, 1)], torch.tensor([0, particles])
     words = map(ctypes.c_int64, [particles, 1, *(x.data_ptr() for x in (*inputs, offsets, *results))])
-    run = partial(ctypes.CDLL(library).tagger_run, *words)
+    run = partial(ways.c_function(ours.eval()), *words)
 
     graph = report.BUILD / f"tagger-{BLOCKS}.onnx"
     if not graph.exists():  # Exporting takes most of this command's time. The weights are seeded, and are compared.
+        graph.parent.mkdir(parents=True, exist_ok=True)
         stock.eval()(*inputs)  # Fills lgatr's caches with real tensors.
         torch.onnx.export(stock, tuple(inputs), graph, input_names=["x", "s"], verbose=False)
     options = onnxruntime.SessionOptions()

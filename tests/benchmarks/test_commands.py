@@ -74,12 +74,27 @@ def test_sweep(bench, way):
     assert page.count(f"| {way} |") == 2
 
 
+@pytest.mark.parametrize(
+    "selection",
+    [
+        "--cases glu --ways ir_mul --modes training",
+        "--cases slim-mlp --ways exported",
+        "--cases convolution --ways module --modes forces",
+    ],
+)
+def test_sweep_through_other_layouts_and_indices(bench, selection):
+    records, _ = bench(f"sweep {selection} --sizes toy --rows 40 --count 1 --seed 5 --eager-only --seconds 0")
+    (result,) = records["results"]
+    assert len(result["timings"]) > 1
+    assert not result["absent"]
+
+
 def test_a_seed_fixes_the_sample_and_the_sample_covers_the_space():
-    first, again, other = (list(islice(sweep.draw(sweep.Space(), seed), n)) for seed, n in ((1, 52), (1, 3), (2, 3)))
+    first, again, other = (list(islice(sweep.draw(sweep.Space(), seed), n)) for seed, n in ((1, 70), (1, 3), (2, 3)))
     assert first[:3] == again != other
     assert {cell.way for cell in first} == set(ways.WAYS)
     assert {cell.rows for cell in first} == set(sweep.ROWS)
-    assert len({cell.case.kind for cell in first}) == 26
+    assert len({cell.case.kind for cell in first}) == 35
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from /proc")
