@@ -1,5 +1,6 @@
 """The steps of an equation, against the same steps on tensors."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -101,6 +102,8 @@ def test_an_embedding_reads_species(options, backend):
         (lambda m, x: x @ parameter(m, "w"), "Linear"),
         (lambda m, x: x.scalars().sum(0), r"batch\.sum"),
         (lambda m, x: parameter(m, "w") * parameter(m, "w"), "property"),
+        (lambda m, x: x * np.float32(2), r"float\(x\)"),
+        (lambda m, x: np.int64(2) * x.scalars(), r"float\(x\)"),
     ],
 )
 def test_an_attempt_that_cannot_work_names_the_remedy(equation, remedy):

@@ -14,7 +14,7 @@ from equifuse.program.program import Argument
 from equifuse.program.value import Value
 from equifuse.program.view import View
 from equifuse.tracing import features
-from equifuse.tracing.features import Features, SymmetryError, refuse_tensor
+from equifuse.tracing.features import Features, SymmetryError, refuse_array
 from equifuse.tracing.options import check_count, check_flag
 from equifuse.tracing.scalars import Scalars
 
@@ -135,7 +135,7 @@ class Multivectors(Features):
 
         ``W`` has shape ``(out, in, 10)``; or ``(out, in, 5)``, with no second term; or ``(out, in)`` for all grades.
         """
-        refuse_tensor(weight)
+        refuse_array(weight)
         if weight.shape[1:] not in ((len(self),), (len(self), 5), (len(self), 10)):
             raise SymmetryError(
                 f"A linear map weighs whole grades, so for {self.layout} its weight has shape (out, {len(self)}), "
@@ -266,7 +266,7 @@ def _grade(grade: int) -> int:
 
 
 def _describe(x: Any) -> str:
-    refuse_tensor(x)
+    refuse_array(x)
     if isinstance(x, tuple):
         return "a tuple (a Lorentz layer returns the pair of multivectors and scalars)"
     if isinstance(x, Features):

@@ -318,6 +318,7 @@ def _invariant(x: object) -> Scalars:
             return scalars
         raise SymmetryError(f"Copies are scaled and shifted by invariants only, but got {x.layout}. Use couple or dot.")
     if not isinstance(x, View):
+        tracing.refuse_array(x)
         raise TypeError(f"Expected invariants, a number or equifuse.parameter(...), but got {type(x).__name__}.")
     return Scalars.of(x)
 

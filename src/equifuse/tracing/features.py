@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -196,6 +197,11 @@ class SharedLayout(Layout):
         return "weights that all rows share"
 
 
-def refuse_tensor(operand: object) -> None:
+def refuse_array(operand: object) -> None:
     if isinstance(operand, Tensor):
         raise TypeError('Inside trace, a weight is read as equifuse.parameter(self, "name"), but got a tensor.')
+    if isinstance(operand, np.generic | np.ndarray) and not isinstance(operand, float):
+        raise TypeError(
+            f"Inside trace, a constant is a Python number, but got NumPy's {type(operand).__name__}. Use float(x), or "
+            "keep an array in a buffer and read it with equifuse.parameter."
+        )

@@ -11,7 +11,7 @@ from equifuse.program import value as v
 from equifuse.program.program import INDEX, Argument
 from equifuse.program.value import Value
 from equifuse.program.view import View
-from equifuse.tracing.features import Features, Indices, Layout, refuse_tensor
+from equifuse.tracing.features import Features, Indices, Layout, refuse_array
 from equifuse.tracing.options import check_count
 from equifuse.tracing.scalars import Scalars
 from equifuse.tracing.state import current
@@ -151,7 +151,7 @@ class Pointer(Indices):
         return symbols.counters[into]
 
     def _expect(self, step: str, x: Any, rows: str) -> None:
-        refuse_tensor(x)
+        refuse_array(x)
         if not isinstance(x, Features) and not (step == "gather" and isinstance(x, Pointer | RowSpecies)):
             raise TypeError(f"{step} takes features, but got {type(x).__name__}.")
         symbols = current().symbols
@@ -187,7 +187,7 @@ class RowSpecies(Indices):
 
     def choose(self, weights: View, axis: int = 0) -> View:
         """A parameter without this axis, along which each row takes the part of its species."""
-        refuse_tensor(weights)
+        refuse_array(weights)
         if not isinstance(weights, View):
             raise TypeError(f"choose takes an equifuse.parameter(...), but got {type(weights).__name__}.")
         if not -len(weights.shape) <= axis < len(weights.shape) or weights.shape[axis] != self.count:

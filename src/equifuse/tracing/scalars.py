@@ -15,7 +15,7 @@ from equifuse.program.activations import Activation, activation
 from equifuse.program.program import Argument
 from equifuse.program.value import Value
 from equifuse.program.view import View
-from equifuse.tracing.features import Features, Layout, refuse_tensor
+from equifuse.tracing.features import Features, Layout, refuse_array
 
 
 @dataclass(frozen=True)
@@ -56,13 +56,13 @@ def _check_channels(dim: int) -> None:
 
 
 def _operand(x: Scalars | View | float) -> Value | float:
-    refuse_tensor(x)
+    refuse_array(x)
     return x if isinstance(x, int | float) else Scalars.of(x).value
 
 
 def _arithmetic(operation: Callable[[Value, Any], Value]) -> Callable[[Scalars, Scalars | View | float], Scalars]:
     def method(self: Scalars, other: Scalars | View | float) -> Scalars:
-        refuse_tensor(other)
+        refuse_array(other)
         if not isinstance(other, Scalars | View | int | float):
             return NotImplemented
         return Scalars(operation(self.value, _operand(other)))
@@ -163,7 +163,7 @@ class Scalars(Features):
         return ScalarLayout(widths[-1]) if widths and isinstance(widths[-1], int) else self.layout
 
     def __matmul__(self, matrix: View) -> Scalars:
-        refuse_tensor(matrix)
+        refuse_array(matrix)
         if not isinstance(matrix, View):
             raise TypeError("@ takes a parameter on one side. For two sets of features, use (a * b).sum() or a.dot(b).")
         return Scalars(v.mix(matrix[:, None] if len(matrix.shape) == 1 else matrix, self.value))
