@@ -193,6 +193,21 @@ def test_a_few_rows_through_large_matrices(widths, dtype):
         assert_matches(compiled[1]([x, w, g]), program, [x, w, g])
 
 
+@pytest.mark.parametrize("widths", [(1100, 700), (515, 1301)])
+@pytest.mark.parametrize("rows", [1, 17, 90])
+def test_threads_divide_the_large_matrices_of_one_tile(widths, rows):
+    for program in (dense_program(*widths), backward(dense_program(*widths), [0, 1], [0])):
+        compiled, results = Kernel(program, torch.float64, host(), Lanes.CHANNELS), []
+        tensors = random_tensors(program, (rows,), rows)
+        for threads in (1, 2, 5):
+            with using_threads(threads):
+                results.append(compiled(tensors))
+        x, w, *g = tensors
+        torch.testing.assert_close(results[0], [g[0] @ w.T, x.T @ g[0]] if g else [x @ w], rtol=1e-11, atol=1e-11)
+        torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
+        assert compiled.launch(5, x.shape).frame[Frame.DIVIDES]
+
+
 @pytest.mark.parametrize("widths", [(1, 40), (40, 1), (3, 5), (8, 8), (9, 33)])
 def test_narrow_weight_gradients_ignore_what_an_earlier_call_left(widths):
     program = backward(dense_program(*widths), [1], [0])

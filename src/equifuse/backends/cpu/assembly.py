@@ -22,7 +22,7 @@ from equifuse.program.program import Program
 
 MOST_ROWS = 2**31 - 1  # Of one kind. No size in bytes can then overflow.
 _ANY = range(MOST_ROWS + 1)
-_SETTLED = 1024  # From this many rows on, a kernel keeps to one plan.
+_SETTLED = 4096  # From this many rows on, a kernel keeps to one plan.
 
 Symbol = Code | Tables  # Stands for its address.
 
@@ -79,7 +79,8 @@ class Assembly:
         for served, tables in self.choices[program, counts]:
             self.sizes[0] = max(self.sizes[0], Word(tables.scratch_bytes))
             extras = self._extras(Extras(program, tables.summed), arrays, rows)
-            self._call(Driver(), [tables, rows, Word(1), self._start(0), *tensors, *extras], rows.register, served)
+            frame: list[Word | Tables] = [tables, rows, Word(1), Word(0), self._start(0), *tensors, *extras]
+            self._call(Driver(), frame, rows.register, served)
 
     def _choices(self, program: Program, counts: range) -> Iterator[tuple[range, Tables]]:
         costs = Costs(program, self.tile)

@@ -17,15 +17,14 @@ from torch import Tensor
 
 from equifuse import modes
 from equifuse.backends.cpu import jit, outputs
-from equifuse.backends.cpu.codegen.driver import Driver, Frame, Header
+from equifuse.backends.cpu.codegen.driver import WORK_PER_THREAD, Driver, Frame, Header
 from equifuse.backends.cpu.planning.costs import Costs, Lanes
 from equifuse.backends.cpu.planning.indices import Extras
 from equifuse.backends.cpu.tables import ALIGNMENT, Tables, tables_for
 from equifuse.backends.cpu.target import Target, Tile
 from equifuse.program.program import Program
 
-WORK_PER_THREAD = 12_000  # Vector operations that take about as long as starting a thread on them.
-TILES_TO_PACK = 6  # With fewer tiles for each thread, repacking the weights does not pay.
+TILES_TO_PACK = 24  # With fewer tiles for each thread, repacking the weights does not pay.
 _LAUNCHES = 256  # Row counts remembered. Another one costs ten microseconds.
 _WORKSPACE, _TENSORS = int(Frame.WORKSPACE), int(Frame.TENSORS)  # Quicker to read.
 _SUM_BYTES = 32 << 20  # All threads' private sums may take this much, or as much as the call's tensors.
@@ -131,14 +130,14 @@ class Kernel:
         linked = packed if tiles >= TILES_TO_PACK * parts else in_place
         words, size = extras.layout(shapes, rows, parts, itemsize, parts * linked.tables.scratch_bytes)
 
-        frame, counts, results = [linked.address, rows, parts, 0], [], []
+        frame, counts, results = [linked.address, rows, parts, int(parts == 1 < threads), 0], [], []
         for x, expected in zip(program.arguments, shapes, strict=False):
             counts.append(math.prod(expected[: len(expected) - len(x.shape)]))
             frame += (0, x.size * (torch.int64.itemsize if x.is_index else itemsize))
         for y, expected in zip(program.results, shapes[len(counts) :], strict=True):
             sizes = tuple(map(int, expected))
             strides = tuple(math.prod(filter(None, sizes[axis + 1 :])) for axis in range(len(sizes)))
-            results.append((sizes, strides, y.per_row and outputs.is_reused(math.prod(sizes) * itemsize)))
+            results.append((sizes, strides, outputs.is_reused(math.prod(sizes) * itemsize)))
             frame += (0, y.size * itemsize)
         frame += words
         return _Launch(counts, results, frame, struct.Struct(f"{len(frame)}q").pack, size)

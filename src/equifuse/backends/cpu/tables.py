@@ -50,7 +50,7 @@ def tables_for(program: Program, tile: Tile, lanes: Lanes) -> list[Tables]:
     def build() -> bytes:
         planner = (RowPlanner if lanes is Lanes.ROWS else ChannelPlanner)(program, lower(program), tile)
         plans = [planner.plan(packs) for packs in (False, True)]
-        routines = list(plans[0].routines | plans[1].routines)
+        routines = list(dict.fromkeys(plans[0].routines + plans[1].routines))
         return pickle.dumps([_tables(plan, routines) for plan in plans])
 
     # The cache vouches for a pickle as it does for machine code.

@@ -8,7 +8,7 @@ record can hold, so layers, and their derivatives, share most of their code.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, ClassVar, NamedTuple
 
@@ -17,6 +17,8 @@ from equifuse.backends.cpu.codegen.records import read
 from equifuse.backends.cpu.target import Tile
 
 SCRATCH = -1  # Where a record names a tensor, this names the thread's own scratch memory.
+WORK_PER_THREAD = 12_000  # Vector operations that take about as long as starting a thread on them.
+_ROUTINE = "pppiip"  # The record, and the fields of a context from its scratch memory to its part.
 
 
 class Prefetch(NamedTuple):
@@ -40,8 +42,9 @@ class Frame(IntEnum):
     PLAN = 0
     ROWS = 1
     PARTS = 2
-    WORKSPACE = 3
-    TENSORS = 4
+    DIVIDES = 3  # 1 if the only part may hand pieces of its large steps to other threads.
+    WORKSPACE = 4
+    TENSORS = 5
 
 
 class Header(IntEnum):
@@ -85,6 +88,7 @@ class Context:
     row: Int
     valid: Int
     part: Pointer
+    pieces: Any = None  # The first and the end of those that a divisible routine is to run.
 
     @property
     def vectors(self) -> Int:
@@ -142,10 +146,12 @@ class Routine(Code):
     takes: ClassVar[type]  # The named tuple of its record.
 
     def define(self, module: Any, name: str, tile: Tile) -> None:
-        f = Function(module, name, "pppiip", tile)
-        record, *rest = f.args
-        self.emit(f, Context(read(record, self.takes), read(record + -8 * len(Prefetch()), Prefetch), *rest))
+        f = Function(module, name, _ROUTINE, tile)
+        self.emit(f, self.context(*f.args))
         f.finish()
+
+    def context(self, record: Pointer, *rest: Any) -> Context:
+        return Context(read(record, self.takes), read(record + -8 * len(Prefetch()), Prefetch), *rest)
 
     @abstractmethod
     def emit(self, f: Function, c: Context) -> None: ...
@@ -153,6 +159,34 @@ class Routine(Code):
     def prefetches(self, record: Any, tile: Tile) -> int:
         """How many it issues on a full tile: about one in four cycles."""
         return 0
+
+
+class Divisible(Routine):
+    """A routine of independent *pieces*. Its results do not depend on which threads run them."""
+
+    def define(self, module: Any, name: str, tile: Tile) -> None:
+        f = Function(module, f"{name}_pieces", "iip", tile)
+        begin, end, closure = f.args
+        given = [closure[i].pointer() if letter == "p" else closure[i] for i, letter in enumerate(_ROUTINE)]
+        self.emit(f, replace(self.context(*given), pieces=(begin, end)))
+        run_pieces = f.finish()
+
+        f = Function(module, name, _ROUTINE, tile)
+        c, closure, zero = self.context(*f.args), f.words(len(_ROUTINE)), f.integer(0)
+        for i, argument in enumerate(f.args):
+            closure[i] = argument.address() if isinstance(argument, Pointer) else argument
+        count, work = self.pieces(c)
+        divided = c.frame[Frame.DIVIDES] * count * work
+        with f.when(divided.compare("<", 2 * WORK_PER_THREAD)):
+            Pointer(f, run_pieces.value).invoke(zero, count, closure)
+        with f.when(divided.compare(">=", 2 * WORK_PER_THREAD)):
+            parallel_for = c.frame[Frame.PLAN].pointer()[Header.PARALLEL_FOR].pointer()
+            parallel_for.invoke(zero, count, f.integer(WORK_PER_THREAD) // work + 1, run_pieces, closure)
+        f.finish()
+
+    @abstractmethod
+    def pieces(self, c: Context) -> tuple[Int, Int]:
+        """Their number, and about how many vector operations one takes."""
 
 
 @dataclass(frozen=True)

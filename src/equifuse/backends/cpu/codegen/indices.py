@@ -16,11 +16,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from equifuse.backends.cpu.codegen.driver import Context, Frame, Part, Routine
+from equifuse.backends.cpu.codegen.driver import Context, Divisible, Frame, Part, Routine
 from equifuse.backends.cpu.codegen.emit import Function, Int, Pointer, Variable
 
 NONE = -1
 BUFFER_ALIGNMENT = 64
+_PAGE = 4096
 
 
 class WithExtra(NamedTuple):
@@ -133,18 +134,22 @@ class Own(Routine):
 
 
 @dataclass(frozen=True)
-class StartSum(Routine):
+class StartSum(Divisible):
     """Zeroes what this part adds to."""
 
     takes = WithExtra
 
+    def pieces(self, c: Context) -> tuple[Int, Int]:
+        return _number(c, c.record.extra) // _PAGE + 1, c.row.f.integer(_PAGE // 8)  # It waits for memory.
+
     def emit(self, f: Function, c: Context) -> None:
         tensor, extra = c.record.tensor, c.record.extra
-        with f.when(_offset(c, extra).compare("==", NONE)):
+        with f.when(_offset(c, extra).compare("==", NONE)):  # There are several parts, so the step is not divided.
             first, end, stride = c.part[Part.FIRST_OWNED], c.part[Part.END_OWNED], c.row_stride(tensor)
             (c.tensor(tensor) + first * stride).clear((end - first) * stride)
         with f.when(_offset(c, extra).compare("!=", NONE)):
-            _buffer(c, tensor, extra, c.part[Part.NUMBER]).clear(_number(c, extra))
+            begin, end = ((page * _PAGE).intrinsic("smin", _number(c, extra)) for page in c.pieces)
+            (_buffer(c, tensor, extra, c.part[Part.NUMBER]) + begin).clear(end - begin)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from equifuse.backends.cpu.codegen.driver import Context, Routine
+from equifuse.backends.cpu.codegen.driver import Context, Divisible
 from equifuse.backends.cpu.codegen.emit import Function, Int, Pointer, Real, Variable
 from equifuse.backends.cpu.codegen.records import Place
 from equifuse.backends.cpu.codegen.shuffles import fold
@@ -43,6 +43,11 @@ class Accumulating(NamedTuple):
     terms: list[RowProduct]
 
 
+def _work(c: Context, weights: int) -> Int:
+    """For this many weights. Fetching them takes about as long as their products with a block of rows."""
+    return (c.valid + HEIGHT) * -(-weights // c.valid.f.tile.lanes)
+
+
 class _Block:
     """``height × width`` sums in registers."""
 
@@ -70,7 +75,7 @@ class _Block:
 
 
 @dataclass(frozen=True)
-class MixPanels(Routine):
+class MixPanels(Divisible):
     """``y[row, v] = c Σ_u x[row, u] w[u, v]``, for panels of ``width`` adjacent columns of ``w``."""
 
     takes = Mixing
@@ -78,10 +83,13 @@ class MixPanels(Routine):
     width: int
     add: bool
 
+    def pieces(self, c: Context) -> tuple[Int, Int]:
+        return c.record.panels, c.record.depth * _work(c, self.width)
+
     def emit(self, f: Function, c: Context) -> None:
         rest = c.valid - c.valid // HEIGHT * HEIGHT
         singles = rest.compare("<=", 2).select(rest, 0, rest)  # Three cost as much as a block with spare rows.
-        for panel in f.range(c.record.panels):
+        for panel in f.range(c.pieces[1], start=c.pieces[0]):
             for row in f.range(c.valid - singles, step=HEIGHT):
                 self._block(f, c, panel, row, HEIGHT)
             for row in f.range(c.valid, start=c.valid - singles):
@@ -105,7 +113,7 @@ class MixPanels(Routine):
 
 
 @dataclass(frozen=True)
-class MixDots(Routine):
+class MixDots(Divisible):
     """The same, where ``w`` and ``x`` are dense in ``u``.
 
     A panel is at most a vector wide, and ``tail`` is what the depth leaves of a last vector.
@@ -117,11 +125,14 @@ class MixDots(Routine):
     add: bool
     tail: int
 
+    def pieces(self, c: Context) -> tuple[Int, Int]:
+        return c.record.panels, c.record.depth * _work(c, self.width)
+
     def emit(self, f: Function, c: Context) -> None:
         # Several rows share each load of the weights, in blocks with as many sums as a vector has lanes.
         height = max(f.tile.lanes // 4, 1) if self.width == f.tile.lanes else 1
         together = c.valid // height * height
-        for panel in f.range(c.record.panels):
+        for panel in f.range(c.pieces[1], start=c.pieces[0]):
             for row in f.range(together, step=height):
                 for column in f.range(self.width, step=self.width // height):
                     self._block(f, c, panel, row, column, height, self.width // height)
@@ -153,7 +164,7 @@ class MixDots(Routine):
 
 
 @dataclass(frozen=True)
-class OuterPanels(Routine):
+class OuterPanels(Divisible):
     """``g[u, v] += Σ_terms c Σ_rows a[row, u] b[row, v]``, in blocks of ``height × width``."""
 
     takes = Accumulating
@@ -161,10 +172,13 @@ class OuterPanels(Routine):
     height: int
     width: int
 
+    def pieces(self, c: Context) -> tuple[Int, Int]:
+        return c.record.blocks, c.record.panels * c.record.terms.count * _work(c, self.height * self.width)
+
     def emit(self, f: Function, c: Context) -> None:
         size, g = self.width * f.tile.itemsize, c.record.g
-        for column in f.range(c.record.panels * size, step=size):
-            for first in f.range(c.record.blocks * self.height, step=self.height):
+        for first in f.range(c.pieces[1] * self.height, start=c.pieces[0] * self.height, step=self.height):
+            for column in f.range(c.record.panels * size, step=size):
                 block = _Block(f, self.height, self.width)
                 for term in c.record.terms:
                     a_table, b_table, b = term.a.table, term.b.table, term.b.offset + column

@@ -40,6 +40,11 @@ class Costs:
         return Lanes.CHANNELS if _MARGIN * self.per_row[Lanes.CHANNELS] < by_rows else Lanes.ROWS
 
     @cached_property
+    def has_large_weights(self) -> bool:
+        matrices = {matrix for matrix, _ in self._products()}
+        return sum(matrix.size for matrix in matrices) * self.tile.itemsize > CACHED_WEIGHTS
+
+    @cached_property
     def _has_large_matrix(self) -> bool:
         return self._is_dense and any(matrix.size >= 16 * self.tile.lanes**2 for matrix, _ in self._products())
 
@@ -57,10 +62,9 @@ class Costs:
         by_channels = sum(count * (1 / lanes if copies == 1 else self._vectors(copies)) for count, copies in operations)
         by_channels += sum(map(self._moves, program.values))
         by_channels += sum(self._transfer(x) for y in program.outputs if not isinstance(y, Total) for x in y.values)
-        weights = sum(matrix.size for matrix in {matrix for matrix, _ in self._products()}) * self.tile.itemsize
         for matrix, dim in self._products():
             by_rows += (
-                (_STREAMING if weights > CACHED_WEIGHTS and self._is_dense else 1)
+                (_STREAMING if self.has_large_weights and self._is_dense else 1)
                 * dim
                 * (matrix.size + 2 * sum(matrix.shape))
                 / lanes

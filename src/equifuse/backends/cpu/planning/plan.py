@@ -54,8 +54,9 @@ class Plan:
         }
 
     @property
-    def routines(self) -> set[Routine]:
-        return {step.routine for table in self.tables.values() for step in table}
+    def routines(self) -> list[Routine]:
+        """In the order of the steps, so that every process lays out the code alike."""
+        return [step.routine for table in self.tables.values() for step in table]
 
     def line(self, strip: Strip, copy: int = 0) -> int:
         """Where a copy of a live strip lies in the scratch memory, with rows in the lanes."""

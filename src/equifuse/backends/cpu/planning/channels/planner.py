@@ -67,7 +67,7 @@ class ChannelPlanner:
         return self.tasks.is_inline(strip) and strip not in self.computed
 
     def plan(self, packs: bool) -> Plan:
-        plan = Plan(self.tile, self._tile_rows(packs), grain=HEIGHT)
+        plan = Plan(self.tile, self._tile_rows(), grain=HEIGHT)
         places = Places(plan, Locator(plan, self.program, self.summed), set(self.tasks.zeroing))
         products = Products(places, packs)
         for work, acquired, released in zip(self.work, self.acquired, self.released, strict=True):
@@ -88,7 +88,7 @@ class ChannelPlanner:
                 plan.scratch.release(strip)
         return plan
 
-    def _tile_rows(self, packs: bool) -> int:
+    def _tile_rows(self) -> int:
         live = most = 1
         for acquired, released in zip(self.acquired, self.released, strict=True):
             live += sum(strip.copies for strip in acquired)
@@ -96,7 +96,7 @@ class ChannelPlanner:
             live -= sum(strip.copies for strip in released)
         # Each tile reads all weights once, so large ones need tall tiles even if those leave the cache.
         weights = sum(matrix.size for matrix in {work.matrix for work in self.work if isinstance(work, Multiply)})
-        if packs and weights * self.tile.itemsize > CACHED_WEIGHTS:
+        if weights * self.tile.itemsize > CACHED_WEIGHTS:
             return HEIGHT * _TALL
         blocks = max(_TILE_BYTES, 4 * weights * self.tile.itemsize) // (most * self.tile.itemsize * HEIGHT)
         return HEIGHT * min(max(blocks, 1), _SHORT)
