@@ -70,6 +70,8 @@ will_execute = _private("torch._C:_will_engine_execute_node", lambda _: True)
 empty_on_cpu = _private("torch._C._dynamo.guards:_empty_strided_cpu", _empty_on_cpu)
 #: Tells a tracer a fact about a number that it cannot see.
 promise = _private("torch:_check", lambda _: None)
+#: Has a recorded graph raise this message when it runs, unless the tensor is true.
+assert_when_run = _private("torch:_assert_async", lambda *_: None)
 
 
 def constant_when_compiled(function: F) -> F:

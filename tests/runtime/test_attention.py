@@ -122,3 +122,20 @@ def test_no_particles(rows):
 def test_bad_scopes_are_named(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         attention(*tensors((91,), (91,)), Scope(**options))
+
+
+WRAPPERS = {
+    "vjp": lambda f: lambda q, offsets: torch.func.vjp(lambda q: f(q, offsets + 0), q)[0],
+    "jvp": lambda f: lambda q, offsets: torch.func.jvp(lambda q: f(q, offsets), (q,), (q,))[0],
+    "vmap": lambda f: lambda q, offsets: torch.vmap(f)(q[None], offsets[None])[0],
+    "compile": lambda f: torch.compile(f, backend="aot_eager", fullgraph=True),
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_offsets_work_and_are_checked_under_transforms(wrapper):
+    q, k, v = (x.detach() for x in tensors((91,), (91,)))
+    run = WRAPPERS[wrapper](lambda q, offsets: attention(q, k, v, Scope(offsets=offsets)))
+    torch.testing.assert_close(run(q, OFFSETS), oracle(q, k, v, BLOCKS))
+    with pytest.raises((ValueError, RuntimeError), match="rise from 0"):
+        run(q, OFFSETS.clamp(max=90))

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from equifuse import modes
 from equifuse.backends import groups
 from equifuse.backends.groups import Groups
 from equifuse.tracing.opaque import OpaqueInput
@@ -65,7 +66,8 @@ class Scope(OpaqueInput):
     def _find_groups(self, leading: tuple[int, ...], queries: int, keys: int) -> Groups | None:
         repeats = math.prod(leading)
         if self.offsets:
-            return groups.from_offsets(repeats, *self._checked_offsets(queries, keys))
+            self._check_offsets(queries, keys)
+            return groups.from_offsets(repeats, *(x.numpy(force=True).astype(np.int64) for x in self.offsets))
         if jets := self._jets(queries, keys):
             own, other = (x.numpy(force=True) for x in jets)
             if (own[1:] < own[:-1]).any() or (other[1:] < other[:-1]).any():
@@ -80,8 +82,7 @@ class Scope(OpaqueInput):
     def _jets(self, queries: int, keys: int) -> list[Tensor]:
         """The jet of each query, and of each key."""
         if self.offsets:
-            if not torch.compiler.is_compiling():
-                self._checked_offsets(queries, keys)
+            self._check_offsets(queries, keys)
             rows = [torch.arange(length, device=self.offsets[0].device) for length in (queries, keys)]
             return [(i[:, None] >= x).sum(1) for i, x in zip(rows, self.offsets, strict=True)]
         if self.batch and (self.batch[0].shape[0], self.batch[1].shape[0]) != (queries, keys):
@@ -89,15 +90,19 @@ class Scope(OpaqueInput):
             raise ValueError(f"Attention expects batch to cover {queries} queries and {keys} keys, but got {got}.")
         return list(self.batch)
 
-    def _checked_offsets(self, queries: int, keys: int) -> list[np.ndarray]:
-        arrays = [x.numpy(force=True).astype(np.int64) for x in self.offsets]
-        for x, length in zip(arrays, (queries, keys), strict=True):
-            if not len(x) or x[0] != 0 or x[-1] != length or (x[1:] < x[:-1]).any():
-                raise ValueError(f"Attention expects offsets that rise from 0 to {length} particles, but got {x}.")
-        if len(arrays[0]) != len(arrays[1]):
-            got = " and ".join(str(len(x) - 1) for x in arrays)
+    def _check_offsets(self, queries: int, keys: int) -> None:
+        if self.offsets[0].shape != self.offsets[1].shape:
+            got = " and ".join(str(len(x) - 1) for x in self.offsets)
             raise ValueError(f"Attention expects offsets of as many jets for queries as for keys, but got {got}.")
-        return arrays
+        for x, length in zip(self.offsets, (queries, keys), strict=True):
+            if not x.shape[0]:
+                raise ValueError(f"Attention expects offsets that rise from 0 to {length} particles, but got none.")
+            y: Any = x.numpy(force=True) if modes.is_plain([x]) else x  # NumPy is quicker on a few numbers.
+            rises = (y[0] == 0) & (y[-1] == length) & (y[1:] >= y[:-1]).all()
+            if modes.is_traced([x]):
+                modes.assert_when_run(rises, "Attention expects offsets that rise from 0 to the number of particles.")
+            elif not (rises if y is not x else torch.func.debug_unwrap(rises).all()):
+                raise ValueError(f"Attention expects offsets that rise from 0 to {length} particles, but got {y}.")
 
 
 class ForeignScope(OpaqueInput):
