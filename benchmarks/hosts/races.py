@@ -78,7 +78,7 @@ def _sized(name: str, target: float) -> Model:
 
 
 MODELS = {
-    "tagging": _sized("tagging", 4),
+    "tagging": _sized("tagging", 8),
     "amplitude": _sized("amplitude", 3),
     "slim": Model(
         "L-GATr-slim",
@@ -86,6 +86,7 @@ MODELS = {
         "lgatr",
         f"{models.BLOCKS} blocks, 32 vector and 96 scalar channels, 8 heads; 128 events of 50 particles.",
         _slim,
+        3,
     ),
 }
 

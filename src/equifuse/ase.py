@@ -86,7 +86,7 @@ class Calculator(calculator.Calculator):
         if not len(atoms) or field.tables is None or field.tables.pieces is None:
             raise ExportError(
                 "Only radial tables can be exported, and there are none. Give some atoms, of fewer elements, or build "
-                "the calculator with a larger tolerance."
+                "the calculator with a larger tolerance: in float64 the default is 0, for no tables."
             )
         with calling_host():
             return export(Standalone(field.potential, field.tables), path, target=target, gradients=["vectors"])

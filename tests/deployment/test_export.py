@@ -154,8 +154,11 @@ def test_a_recipe_from_the_command_line_keeps_its_names_as_text(tmp_path):
     results = list(map(blank, expected))
     assert run(**dict(zip(run.names, [5, 8, x, edges, *results], strict=True))) == OK
     assert_close(results, expected)
-    torch.save({}, weights)
-    assert "Missing key" in json.loads(CliRunner().invoke(app, command).stdout)["errors"][0]["message"]
+    state = model.state_dict()
+    for saved, cause in [({"model": state}, "lacks"), (state | {"epoch": 1}, "has epoch"), (model, "a whole model")]:
+        torch.save(saved, weights)
+        message = json.loads(CliRunner().invoke(app, command).stdout)["errors"][0]["message"]
+        assert all(part in message for part in ("weights.pt", cause, "state_dict()"))
 
 
 def hooked():
@@ -176,6 +179,7 @@ def replaced():
         (hooked, {}, "its part value is hooked"),
         (replaced, {}, r"its part blocks\.0\.mlp\.layers\.1\.linear_s .* has no equation"),
         (lambda: equifuse.Sequential(o3.Linear("2x0e", "2x0e"), nn.Flatten()), {}, r"its part 1 \(Flatten\)"),
+        (lambda: nn.Sequential(o3.Linear("2x0e", "2x0e")), {}, "such as its part 0"),
         (lambda: o3.Dropout("2x0e", 0.5), {}, "dropout in training mode"),
         (lorentz.EquiLayerNorm, {}, "any number of channels in multivectors"),
         (lambda: o3.Linear("2x0e", "2x0e"), {"example_inputs": torch.ones(3)}, r"expects features of shape \(..., 2\)"),

@@ -85,6 +85,11 @@ def test_jets_end_to_end_with_or_without_fusion(pair):
     assert_close(derivatives(ours, inputs, 0, offsets=torch.tensor([0, 2, 5])), expected[:2], TOLERANCE)
 
 
+def test_an_example_with_offsets_names_the_remedy():
+    with pytest.raises(TypeError, match="pass attn_mask"):
+        equifuse.accelerate(slim(), tuple(particles(4)), example_kwargs={"offsets": torch.tensor([0, 2, 5])})
+
+
 def test_lgatrs_own_attention_back_ends_are_used(pair):
     assert_same(*pair, particles(), 2, tolerance=TOLERANCE, backend="native", scale=0.3)
     with pytest.raises(ValueError, match="Unknown attention backend"):

@@ -134,7 +134,7 @@ def test_mistakes_are_named():
     model, (x, s) = build("slim")
     with pytest.raises(ValueError, match="axis of particles"):
         model(x[0, 0], s[0, 0])
-    with pytest.raises(TypeError, match="mask"):
+    with pytest.raises(TypeError, match=r"no keyword 'mask'.*attn_mask"):
         model(x, s, mask=None)
     with pytest.raises(ValueError, match="reinsert_mv_channels must list some of the input's 2 channels"):
         lorentz.LGATr(1, 2, 1, 2, 3, 2, 4, HEADS, MLP, reinsert_mv_channels=(2,))

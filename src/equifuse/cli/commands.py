@@ -149,7 +149,7 @@ def export(
 
         _import_plugins(plugin)
         pipeline = load(recipe, _input_specs(inputs)).to(torch.float64 if double else torch.float32).eval()
-        pipeline.load_state_dict(torch.load(weights, map_location="cpu", weights_only=True))
+        _load_weights(pipeline, weights)
         files = deployment.export(pipeline, path, target=target, gradients=gradient or ())
     _show({"ok": True, "object": str(files.object), "header": str(files.header)}, tables.export, as_json)
 
@@ -265,6 +265,24 @@ def _input_specs(text: str | None) -> Any:
         return None if text is None else read_inputs(document.parse(text.encode()))
     except RecipeError as error:
         raise ValueError(f"--inputs: {error.cause}") from None
+
+
+def _load_weights(pipeline: Any, path: Path) -> None:
+    import pickle
+
+    import torch
+
+    remedy = "Write it with torch.save(pipeline.state_dict(), ...)."
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True)
+    except (EOFError, pickle.UnpicklingError, RuntimeError):
+        raise ValueError(f"{path} is damaged, or holds more than tensors, such as a whole model. {remedy}") from None
+    if not isinstance(state, dict):
+        raise ValueError(f"{path} holds a {type(state).__name__}, not a state dict. {remedy}")
+    missing, unexpected = pipeline.load_state_dict(state, strict=False)
+    if missing or unexpected:
+        problem = f"lacks {missing[0]}" if missing else f"has {unexpected[0]}, which the recipe lacks"
+        raise ValueError(f"{path} does not fit the recipe: it {problem}. {remedy}")
 
 
 def _device(name: str) -> Any:

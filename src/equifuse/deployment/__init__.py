@@ -46,7 +46,8 @@ def export(
         gradients: names of inputs. The function also gives the gradient of the first output's sum in each of them.
     """
     if not isinstance(model, nn.Module):
-        raise TypeError(f"export expects a torch.nn.Module, but got {type(model).__name__}.")
+        hint = " Use calculator.export(path, atoms)." if hasattr(model, "calculate") else ""
+        raise TypeError(f"export expects a torch.nn.Module, but got {type(model).__name__}.{hint}")
     path, level = Path(path), levels.level_name(target)
     if not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name := path.name):
         raise ValueError(

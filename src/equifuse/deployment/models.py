@@ -49,9 +49,10 @@ def _equation(model: nn.Module) -> Equation:
     for name, member in model.named_children() if isinstance(model, nn.Sequential) else ():
         if equation_of(member) is None:
             raise NoScriptError(f"its part {name} ({type(member).__name__}) has no equation")
+    whole = [name for name, part in model.named_children() if (found := equation_of(part)) and found.layouts]
     raise NoScriptError(
         "its own forward is plain Python. Export a Block, an equifuse.Sequential of blocks, a recipe, or a module that "
-        "accelerate has fused whole"
+        "accelerate has fused whole" + (f", such as its part {whole[0]}" if whole else "")
     )
 
 

@@ -75,7 +75,15 @@ def accelerate(
 def _tried(whole: Any, trial: Trial, tolerance: float | None) -> Report:
     restore(model := trial.model)
     with torch.compiler.set_stance("force_eager"):
-        expected, before = trial.run(), seconds(trial)
+        try:
+            expected, before = trial.run(), seconds(trial)
+        except TypeError as error:
+            if "'offsets'" not in str(error) and "'batch'" not in str(error):
+                raise
+            raise TypeError(
+                f"{error}. The example first runs on the host's own code, so it can use nothing that accelerate adds: "
+                "for jets end to end, pass attn_mask and not offsets or batch."
+            ) from error
         entries = convert(model)
         agreement = compare(expected, trial.run(), tolerance, _LEAST_FORCE * isinstance(model, _Calculation))
         shares = profile(trial, entries, whole)

@@ -93,6 +93,9 @@ class Attending(Block):
 
     def forward(self, /, *inputs: Any, **named: Any) -> Any:
         options = {name: named.pop(name) for name in Scope.OPTIONS if name in named}
+        if unknown := [name for name in named if name not in self.layouts]:
+            known = ", ".join([*self.layouts, *Scope.OPTIONS])
+            raise TypeError(f"{type(self).__name__} takes no keyword {unknown[0]!r}. It takes {known}.")
         given = list(in_order(type(self).__name__, self.layouts, inputs, named))
         first = len(given) - (len(SCOPES) if "crossattn_kwargs" in self.layouts else len(SCOPE))
         if options and given[first] is not None:
