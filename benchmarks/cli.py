@@ -6,6 +6,7 @@ import argparse
 import os
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,14 @@ def main(argv: Sequence[str]) -> int:
 def _headline(args: argparse.Namespace, settings: Settings, report: Report) -> bool:
     # Compiling all the GPU peers one after another would take a quarter of an hour.
     jobs = args.jobs or (min(6, (os.cpu_count() or 2) // 2) if args.device == "cuda" and not args.eager_only else 1)
-    return headline.run(headline.cells(args.device, args.cases, args.rows, args.modes), settings, report, jobs)
+    cells = [
+        replace(cell, dtype=sweep.DTYPES[dtype], way=way)
+        for cell in headline.cells(args.device, args.cases, args.rows, args.modes)
+        for dtype in args.dtypes or ["float32"]
+        for way in args.ways or ["module"]
+        if ways.supports(way, cell.case)
+    ]
+    return headline.run(cells, settings, report, jobs)
 
 
 def _startup(args: argparse.Namespace, settings: Settings, report: Report) -> bool:
@@ -98,6 +106,8 @@ def _parser() -> argparse.ArgumentParser:
         if module in (headline, sweep):
             add("--rows", **many, type=_positive)
             add("--modes", **many, choices=MODES)
+            add("--ways", **many, choices=ways.WAYS)
+            add("--dtypes", **many, choices=list(sweep.DTYPES))
             add("--eager-only", action="store_true", help="leave out the peers under torch.compile")
         else:
             add("--rows", type=_positive)
@@ -109,8 +119,6 @@ def _parser() -> argparse.ArgumentParser:
     on["startup"]("--sizes", **many, choices=sizes)
     on["scaling"]("--parts", **many, choices=scaling.PARTS)
     on["sweep"]("--sizes", **many, choices=[*sizes, "random"])
-    on["sweep"]("--ways", **many, choices=ways.WAYS)
-    on["sweep"]("--dtypes", **many, choices=list(sweep.DTYPES))
     on["sweep"]("--seed", type=int, help="default: a fresh one")
     on["sweep"]("--budget", type=float, default=600, help="start no case after this many seconds (default: 600)")
     on["sweep"]("--count", type=_positive, help="stop after this many cases")

@@ -35,6 +35,11 @@ class Cell:
         return f"{self.case.name}, {self.rows:,} rows, {self.mode}, {self.precision}, {self.way}"
 
     @property
+    def details(self) -> str:
+        """What sets it apart from a module in float32."""
+        return "".join(f", {x}" for x in (self.precision, self.way) if x not in ("float32", "module"))
+
+    @property
     def precision(self) -> str:
         return str(self.dtype).removeprefix("torch.")
 
@@ -87,7 +92,7 @@ class Result:
         fastest = self.fastest()
         bound = "arithmetic" if self.floor.arithmetic > self.floor.copy else "copy"
         return {
-            "Case": f"`{self.cell.case.name}`",
+            "Case": f"`{self.cell.case.name}`{self.cell.details}",
             "Rows": f"{self.cell.rows:,}",
             "Mode": self.cell.mode,
             OURS: duration(self.ours),

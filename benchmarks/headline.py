@@ -75,7 +75,7 @@ def run(chosen: Sequence[Cell], settings: Settings, report: Report, jobs: int) -
         rate = 2e-9 * peak(settings.device.type, torch.float32, torch.get_num_threads())
         report.publish(
             "Headline speed",
-            f"{METHOD} All is in float32, where the peak was {rate:,.0f} GFLOP/s."
+            f"{METHOD} Unless a case says otherwise it is in float32, where the peak was {rate:,.0f} GFLOP/s."
             + " Compiled peers were left out of this run." * settings.eager_only,
             table([result.row() for result in timed]),
             _plot(timed, report) if find_spec("matplotlib") else "",
@@ -113,7 +113,7 @@ def _plot(results: Sequence[Result], report: Report) -> str:
             axes.bar_label(drawn, [times(ratio) for ratio in shown.values()], padding=2, fontsize=8)
     axes.scatter([limit for *_, limit in bars], places, marker="|", color="black", label="at the floor")
     axes.axvline(1, color="grey", linewidth=0.8)
-    axes.set_yticks(places, [f"{cell.case.name}, {cell.rows:,} rows" for cell, *_ in bars], fontsize=8)
+    axes.set_yticks(places, [f"{cell.case.name}{cell.details}, {cell.rows:,} rows" for cell, *_ in bars], fontsize=8)
     axes.set(xscale="log", ylim=(len(bars), -1))
     axes.set(xlabel="Speed-up over the fastest peer", title=hardware(report.device))
     axes.xaxis.set_major_formatter("{x:g}×")

@@ -118,7 +118,7 @@ def run(space: Space, seed: int, budget: float, count: int | None, settings: Set
         + " Compiled peers were left out of this run."
         * settings.eager_only,
         table(_summary(ranked)),
-        table([_row(result) for result in ranked[:_WORST]]),
+        table([result.row() for result in ranked[:_WORST]]),
         section("Peers that could not run", absent),
         section("Failures", failed),
     )
@@ -142,8 +142,3 @@ def _summary(ranked: Sequence[Result]) -> list[dict[str, str]]:
         }
         for (kind, rows), ratios in sorted(groups.items())
     ]
-
-
-def _row(result: Result) -> dict[str, str]:
-    row = result.row()
-    return {"Case": row.pop("Case"), "Way in": result.cell.way, "Type": result.cell.precision, **row}

@@ -71,7 +71,7 @@ def test_sweep(bench, way):
     records, page = bench(f"{line} --eager-only --seconds 0")
     assert {result["cell"]["case"]["kind"] for result in records["results"]} == {"linear", "equilinear"}
     assert "Seed 5" in page
-    assert page.count(f"| {way} |") == 2
+    assert page.count(f", {way} |") == 2
 
 
 @pytest.mark.parametrize(
