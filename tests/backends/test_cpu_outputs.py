@@ -54,6 +54,8 @@ def test_idle_memory_is_bounded(monkeypatch):
     held = [empty(4 * MB) for _ in range(10)]
     held.clear()
     assert 15 * MB < idle_bytes() <= 20 * MB
+    empty(30 * MB)  # It cannot be kept, and must not drive the others out.
+    assert 15 * MB < idle_bytes() <= 20 * MB
 
 
 def test_large_outputs_are_ordinary_to_autograd():

@@ -24,7 +24,7 @@ _idle: dict[int, np.ndarray] = {}
 
 def is_reused(size: int) -> bool:
     """Whether an output of this many bytes should come from :func:`empty`."""
-    return _SMALLEST <= size < IDLE_LIMIT
+    return size >= _SMALLEST and IDLE_LIMIT > 0
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -54,6 +54,8 @@ def _take(size: int) -> np.ndarray:
 
 
 def _give_back(block: np.ndarray) -> None:
+    if block.size > IDLE_LIMIT:  # It only gained its huge pages.
+        return
     _idle[id(block)] = block
     blocks = _idle.copy()
     excess = sum(other.size for other in blocks.values()) - IDLE_LIMIT
