@@ -51,6 +51,7 @@ def _programs(module: nn.Module, inputs: Sequence[Tensor | None], mode: str) -> 
     with listening() as calls, torch.no_grad(), equifuse.backend("torch"):
         module(*[x if x is None else x[:1] if x.is_floating_point() else 0 * x[..., :1] for x in inputs])
     programs = [call.program for call in calls]
+    programs = [program for program in programs if program.counters] or programs  # The others may have fewer rows.
     for program in programs[:]:
         everything = [i for i, x in enumerate(program.arguments) if not x.is_index]
         results = range(len(program.outputs))

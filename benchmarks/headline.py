@@ -74,7 +74,7 @@ def run(chosen: Sequence[Cell], settings: Settings, report: Report, jobs: int) -
     if timed := [result for result in results if result.floor]:
         rate = 2e-9 * peak(settings.device.type, torch.float32, torch.get_num_threads())
         report.publish(
-            "Headline speed",
+            "Layouts and precisions" if any(cell.details for cell in chosen) else "Headline speed",
             f"{METHOD} Unless a case says otherwise it is in float32, where the peak was {rate:,.0f} GFLOP/s."
             + " Compiled peers were left out of this run." * settings.eager_only,
             table([result.row() for result in timed]),

@@ -50,7 +50,7 @@ def _particles(kind: str, *rows: int) -> list[Tensor]:
 
 def _seconds(entrants: dict[str, Callable[[], Any]]) -> dict[str, float]:
     compare(entrants)
-    return {name: timing.seconds for name, timing in interleave(entrants).items()}
+    return {name: timing.seconds for name, timing in interleave(entrants, seconds=5).items()}
 
 
 def _training(model: nn.Module, run: Callable[[], Tensor]) -> Callable[[], Any]:
