@@ -64,7 +64,9 @@ def _first_steps(name: str, rows: str, device: str, threads: str) -> dict[str, f
     case = named(name)
     module = case.build().to(device)
     seconds = {"construction": time.perf_counter() - start}
-    inputs = [x if x is None else x.requires_grad_(x.is_floating_point()) for x in case.inputs(int(rows), device=device)]
+    inputs = [
+        x if x is None else x.requires_grad_(x.is_floating_point()) for x in case.inputs(int(rows), device=device)
+    ]
     for label in ("first", "second"):
         start = time.perf_counter()
         torch.stack([y.square().mean() for y in modes.outputs(module(*inputs))]).sum().backward()
