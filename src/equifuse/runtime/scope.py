@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -66,8 +66,9 @@ class Scope(OpaqueInput):
     def _find_groups(self, leading: tuple[int, ...], queries: int, keys: int) -> Groups | None:
         repeats = math.prod(leading)
         if self.offsets:
-            self._check_offsets(queries, keys)
-            return groups.from_offsets(repeats, *(x.numpy(force=True).astype(np.int64) for x in self.offsets))
+            arrays = [x.numpy(force=True).astype(np.int64) for x in self.offsets]
+            _check_offsets(arrays, queries, keys)
+            return groups.from_offsets(repeats, *arrays)
         if jets := self._jets(queries, keys):
             own, other = (x.numpy(force=True) for x in jets)
             if (own[1:] < own[:-1]).any() or (other[1:] < other[:-1]).any():
@@ -82,27 +83,13 @@ class Scope(OpaqueInput):
     def _jets(self, queries: int, keys: int) -> list[Tensor]:
         """The jet of each query, and of each key."""
         if self.offsets:
-            self._check_offsets(queries, keys)
+            _check_offsets(self.offsets, queries, keys)
             rows = [torch.arange(length, device=self.offsets[0].device) for length in (queries, keys)]
             return [(i[:, None] >= x).sum(1) for i, x in zip(rows, self.offsets, strict=True)]
         if self.batch and (self.batch[0].shape[0], self.batch[1].shape[0]) != (queries, keys):
             got = " and ".join(str(len(x)) for x in self.batch)
             raise ValueError(f"Attention expects batch to cover {queries} queries and {keys} keys, but got {got}.")
         return list(self.batch)
-
-    def _check_offsets(self, queries: int, keys: int) -> None:
-        if self.offsets[0].shape != self.offsets[1].shape:
-            got = " and ".join(str(len(x) - 1) for x in self.offsets)
-            raise ValueError(f"Attention expects offsets of as many jets for queries as for keys, but got {got}.")
-        for x, length in zip(self.offsets, (queries, keys), strict=True):
-            if not x.shape[0]:
-                raise ValueError(f"Attention expects offsets that rise from 0 to {length} particles, but got none.")
-            y: Any = x.numpy(force=True) if modes.is_plain([x]) else x  # NumPy is quicker on a few numbers.
-            rises = (y[0] == 0) & (y[-1] == length) & (y[1:] >= y[:-1]).all()
-            if modes.is_traced([x]):
-                modes.assert_when_run(rises, "Attention expects offsets that rise from 0 to the number of particles.")
-            elif not (rises if y is not x else torch.func.debug_unwrap(rises).all()):
-                raise ValueError(f"Attention expects offsets that rise from 0 to {length} particles, but got {y}.")
 
 
 class ForeignScope(OpaqueInput):
@@ -127,6 +114,24 @@ def _pair(name: str, given: Both | None) -> tuple[Tensor, ...]:
             f"and keys, but got {given!r}."
         )
     return pair
+
+
+def _check_offsets(offsets: Sequence[Any], queries: int, keys: int) -> None:
+    """Of two arrays, or of two tensors, which may be transformed or traced."""
+    if offsets[0].shape != offsets[1].shape:
+        got = " and ".join(str(len(x) - 1) for x in offsets)
+        raise ValueError(f"Attention expects offsets of as many jets for queries as for keys, but got {got}.")
+    for x, length in zip(offsets, (queries, keys), strict=True):
+        if not x.shape[0]:
+            raise ValueError(f"Attention expects offsets that rise from 0 to {length} particles, but got none.")
+        rises = (x[0] == 0) & (x[-1] == length) & (x[1:] >= x[:-1]).all()
+        if isinstance(x, Tensor):
+            if modes.is_traced([x]):
+                modes.assert_when_run(rises, "Attention expects offsets that rise from 0 to the number of particles.")
+                continue
+            rises = torch.func.debug_unwrap(rises).all()
+        if not rises:
+            raise ValueError(f"Attention expects offsets that rise from 0 to {length} particles, but got {x}.")
 
 
 def _booleans(mask: Tensor, shape: tuple[int, ...]) -> np.ndarray | None:
