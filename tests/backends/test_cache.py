@@ -3,6 +3,7 @@
 import errno
 import gc
 import os
+import re
 import signal
 import stat
 import subprocess
@@ -13,9 +14,10 @@ from pathlib import Path
 import pytest
 
 from equifuse.backends import cache
-from equifuse.backends.cpu import jit
+from equifuse.backends.cpu import jit, sources
 from equifuse.backends.cpu.codegen.moves import Clear
 from equifuse.backends.cpu.codegen.sweeps import Zip
+from equifuse.backends.cpu.tables import tables_for
 from equifuse.backends.cpu.target import Tile, host
 
 
@@ -107,7 +109,7 @@ def test_processors_and_versions_do_not_share_entries(folder, monkeypatch):
     tile = Tile(host(), 4)
     for number, other in enumerate([tile, replace(tile, target=replace(host(), features=""))] * 2):
         monkeypatch.setattr(jit, "_LOADED", {})
-        monkeypatch.setattr(jit, "_generator", lambda version=number // 2: f"test version {version}")
+        monkeypatch.setattr(jit, "_generator", lambda _, version=number // 2: f"test version {version}")
         jit.load([Clear()], other)
     assert len(cache.entries()) == 4
 
@@ -146,3 +148,25 @@ def test_eight_processes_start_on_an_empty_cache_and_one_is_killed_while_writing
     assert done.returncode == 0, done.stderr
     assert done.stdout.split() == [str(-signal.SIGKILL), *"0000000"]
     assert sum(path.name.startswith("partial-") for path in cache.entries()) == 1
+
+
+def test_an_edit_changes_the_digests_of_just_the_modules_that_import_it(monkeypatch):
+    planners, routine = tables_for.__module__, Clear.__module__
+
+    def digests(edited):
+        monkeypatch.setattr(sources, "_text", lambda module: read(module) + "# More." * (module == edited))
+        return [sources.digest.__wrapped__(module) for module in (planners, routine)]
+
+    def changes(edited):
+        return [a != b for a, b in zip(digests(None), digests(f"equifuse.{edited}"), strict=True)]
+
+    read = sources._text
+    assert changes("backends.cpu.codegen.emit") == changes("backends.cpu.codegen.shuffles") == [True, True]
+    assert changes("program.view") == changes("backends.cpu.codegen.mathlib") == [True, False]
+    assert changes("backends.cpu.kernel") == [False, False]
+
+
+def test_generators_import_only_in_the_way_that_the_digest_follows():
+    package = Path(sources.__file__).parents[2]
+    for path in [*(package / "backends").rglob("*.py"), *(package / "program").glob("*.py")]:
+        assert not re.search(r"^ *(import equifuse|from \.)", path.read_text(), re.MULTILINE), path

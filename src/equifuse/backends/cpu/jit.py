@@ -11,7 +11,6 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -19,6 +18,7 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 
 from equifuse.backends import cache as disk
+from equifuse.backends.cpu import sources
 from equifuse.backends.cpu.codegen.driver import Code
 from equifuse.backends.cpu.target import Target, Tile, host
 
@@ -43,7 +43,7 @@ _LOADED: WeakValueDictionary[tuple[Code, Tile], Loaded] = WeakValueDictionary()
 def load(codes: Sequence[Code], tile: Tile) -> list[Loaded]:
     with _LOCK:
         found = {code: _LOADED.get((code, tile)) for code in codes}
-        missing = {code: name_of(code, tile) for code, loaded in found.items() if loaded is None}
+        missing = {code: name_of(type(code).__module__, code, tile) for code in codes if found[code] is None}
         if missing:  # The engine owns its machine.
             engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(host()))
             for binary in _binaries(missing, tile):
@@ -65,9 +65,9 @@ def _binaries(names: dict[Code, str], tile: Tile) -> Iterator[bytes]:
         yield disk.fetch(name, partial(build, code, tile, name))
 
 
-def name_of(*description: object) -> str:
-    """A name in the kernel cache, which also identifies everything that turns the description into code."""
-    return "k" + hashlib.sha256(repr((description, _generator())).encode()).hexdigest()[:40]
+def name_of(module: str, *description: object) -> str:
+    """A name in the kernel cache for what this module makes of a description. It covers the module's source too."""
+    return "k" + hashlib.sha256(repr((description, _generator(module))).encode()).hexdigest()[:40]
 
 
 def build(code: Code, tile: Tile, name: str) -> bytes:
@@ -97,11 +97,8 @@ def _compiled(source: str, machine: Any, only: str | None = None) -> bytes:
         return machine.emit_object(module)
 
 
-@cache
-def _generator() -> str:
-    backends = Path(__file__).parents[1]
-    sources = [*(backends / "cpu").rglob("*.py"), backends / "strips.py", *(backends.parent / "program").glob("*.py")]
-    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(sources)))).hexdigest() + str(llvm.llvm_version_info)
+def _generator(module: str) -> str:
+    return f"{module} {sources.digest(module, __name__)} {llvm.llvm_version_info}"
 
 
 def _new_machine(target: Target, jit: bool = True, **options: str) -> Any:

@@ -54,7 +54,7 @@ def tables_for(program: Program, tile: Tile, lanes: Lanes) -> list[Tables]:
         return pickle.dumps([_tables(plan, routines) for plan in plans])
 
     # The cache vouches for a pickle as it does for machine code.
-    return pickle.loads(disk.fetch(jit.name_of(program.digest, tile, lanes), build))
+    return pickle.loads(disk.fetch(jit.name_of(__name__, program.digest, tile, lanes), build))
 
 
 def _tables(plan: Plan, routines: Sequence[Routine]) -> Tables:
