@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from equifuse.hosts.convert import accelerate, restore
     from equifuse.runtime.choice import backend
     from equifuse.sequential import Sequential
+    from equifuse.structures import Graph
     from equifuse.tracing.features import SymmetryError
     from equifuse.tracing.indices import Batch, EdgeIndex, Index, Species, stored
     from equifuse.tracing.scalars import ScalarLayout, Scalars
@@ -27,6 +28,7 @@ __all__ = [
     "Block",
     "EdgeIndex",
     "ExportError",
+    "Graph",
     "Index",
     "ScalarLayout",
     "Scalars",
@@ -48,6 +50,7 @@ _HOMES = {
     "Block": "block",
     "EdgeIndex": "tracing.indices",
     "ExportError": "deployment",
+    "Graph": "structures",
     "Index": "tracing.indices",
     "ScalarLayout": "tracing.scalars",
     "Scalars": "tracing.scalars",

@@ -6,11 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import vesin
-from ase.geometry import complete_cell
 from torch import Tensor
 
-_MOST_IMAGES = 100_000  # Of one atom within the reach of another. A cell that small is a mistake.
+from equifuse.structures.search import find_pairs, full_cell
 
 
 class Pairs(NamedTuple):
@@ -38,9 +36,7 @@ class Neighbours:
         self._positions, self._cell, self._periodic = np.empty((0, 3)), np.eye(3), np.zeros(3, bool)
 
     def __call__(self, positions: np.ndarray, cell: np.ndarray, periodic: np.ndarray) -> Pairs:
-        if not cell[periodic].any(axis=1).all():
-            raise ValueError(f"Each periodic axis needs a cell vector, but pbc is {periodic} in {cell.tolist()}.")
-        cell = cell.copy() if periodic.all() else complete_cell(cell * periodic[:, None])
+        cell = full_cell(cell, periodic)
         if not self.searches or not self._holds(positions, cell, periodic):
             self._search(positions, cell, periodic)
         if (cell != self._shifted_by).any():
@@ -65,28 +61,12 @@ class Neighbours:
         return reach - 2 * np.linalg.norm(positions - expected, axis=1).max(initial=0) >= self.cutoff
 
     def _search(self, positions: np.ndarray, cell: np.ndarray, periodic: np.ndarray) -> None:
-        faces = np.linalg.norm(np.cross(cell[[1, 2, 0]], cell[[2, 0, 1]]), axis=1)
-        with np.errstate(divide="ignore", invalid="ignore"):
-            repeats = 1 + 2 * (self.cutoff + self.skin) * faces / abs(np.linalg.det(cell))
-        if not repeats[periodic].prod() <= _MOST_IMAGES:
-            raise ValueError(f"The cell {cell.tolist()} is flat, or far too small for a cutoff of {self.cutoff} Å.")
-        search = vesin.NeighborList(cutoff=self.cutoff + self.skin, full_list=True, n_threads=torch.get_num_threads())
-        compact = _without_gaps(positions, cell[~periodic], 2 * search.cutoff)
-        receivers, senders, images, lengths = search.compute(compact, cell, periodic, "ijSd")
+        reach = self.cutoff + self.skin
+        receivers, senders, images, lengths = find_pairs(positions, cell, periodic, reach, both_ways=True)
         # A receiver's pairs in order of length read neighbouring rows of a radial table.
-        order = np.argsort(receivers * (2 * search.cutoff) + lengths)
-        self._senders, self._receivers = (x[order].astype(np.int64) for x in (senders, receivers))
+        order = np.argsort(receivers * (2 * reach) + lengths)
+        self._senders, self._receivers = senders[order], receivers[order]
         self._images = torch.from_numpy(images.take(order, axis=0).astype(np.float64))
         self._positions, self._cell, self._periodic = positions.copy(), cell.copy(), periodic.copy()
         self._shifted_by = np.zeros((3, 3))
         self.searches += 1
-
-
-def _without_gaps(positions: np.ndarray, directions: np.ndarray, widest: float) -> np.ndarray:
-    """The same neighbours, with no wider gap along these unit vectors. One atom far away would crash vesin 0.6."""
-    positions = positions.copy()
-    for direction in directions:
-        order = np.argsort(heights := positions @ direction)
-        excess = np.cumsum((np.diff(heights[order]) - widest).clip(min=0))
-        positions[order[1:]] -= excess[:, None] * direction
-    return positions
