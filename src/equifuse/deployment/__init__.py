@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from equifuse.backends.cpu import levels, objects
+from equifuse.backends.cpu import objects
+from equifuse.backends.cpu.levels import levels_for
 from equifuse.deployment.header import header
 from equifuse.deployment.interface import Interface
 from equifuse.deployment.models import traced
@@ -42,13 +43,14 @@ def export(
         path: without a suffix. Its last part is the ``name``, so it must be fit for C.
         example_inputs: a tuple of the model's inputs, or its only input. Needed only if the model takes any number
             of channels, or to say which optional inputs are given. Its numbers of rows do not matter.
-        target: ``"sse2"``, ``"avx2"``, ``"avx512"``, ``"neon"`` or ``"native"``. On x86-64 the default is AVX2.
+        target: ``"sse2"``, ``"avx2"``, ``"avx512"``, ``"neon"`` or ``"native"``, or several between commas, of
+            which the object runs the best that the processor has. On x86-64 the default is ``"avx2,avx512"``.
         gradients: names of inputs. The function also gives the gradient of the first output's sum in each of them.
     """
     if not isinstance(model, nn.Module):
         hint = " Use calculator.export(path, atoms)." if hasattr(model, "calculate") else ""
         raise TypeError(f"export expects a torch.nn.Module, but got {type(model).__name__}.{hint}")
-    path, level = Path(path), levels.level_name(target)
+    path, levels = Path(path), levels_for(target)
     if not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name := path.name):
         raise ValueError(
             f"The last part of the path names a C function, so it must be a letter followed by letters, digits or "
@@ -62,9 +64,10 @@ def export(
     except NoScriptError as error:
         raise ExportError(f"{type(model).__name__} cannot be exported, since {error}.") from None
     function = f"{name}_run"
-    code = objects.build(interface.script, interface.weights, function, levels.LEVELS[level], interface.dtype.itemsize)
+    code = objects.build(interface.script, interface.weights, function, levels, interface.dtype.itemsize)
     files = Exported(path.with_suffix(".o"), path.with_suffix(".h"))
     path.parent.mkdir(parents=True, exist_ok=True)
     files.object.write_bytes(code)
-    files.header.write_text(header(interface, name, type(model).__name__, level), encoding="ascii")
+    targets = ",".join(level.name for level in levels)
+    files.header.write_text(header(interface, name, type(model).__name__, targets), encoding="ascii")
     return files

@@ -78,18 +78,18 @@ def build(code: Code, tile: Tile, name: str) -> bytes:
     return _compiled(str(source), _machine(tile.target))
 
 
-def object_file(source: str, target: Target, function: str) -> bytes:
-    """For a linker, from LLVM text. Only this function can be seen from outside."""
+def object_file(source: str, target: Target, functions: Sequence[str]) -> bytes:
+    """For a linker, from LLVM text. Only these functions can be seen from outside."""
     with _LOCK:
         llvm.initialize_native_target()
         llvm.initialize_native_asmparser()  # For the instructions that ask what the processor has.
-        return _compiled(source, _new_machine(target, reloc="pic", codemodel="small", jit=False), function)
+        return _compiled(source, _new_machine(target, reloc="pic", codemodel="small", jit=False), functions)
 
 
-def _compiled(source: str, machine: Any, only: str | None = None) -> bytes:
+def _compiled(source: str, machine: Any, only: Sequence[str] = ()) -> bytes:
     with llvm.parse_assembly(source, llvm.create_context()) as module:
         for function in module.functions if only else ():
-            if not function.is_declaration and function.name != only:
+            if not function.is_declaration and function.name not in only:
                 function.linkage = "internal"
         passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()

@@ -1,109 +1,152 @@
-"""A script as an object file, with its plans, its weights and one function. It needs only the C library."""
+"""Object files, which need only the C library. One holds code for several levels of processor, and its data once."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from llvmlite import ir
 
-from equifuse.backends.cpu import jit, levels
+from equifuse.backends.cpu import jit
 from equifuse.backends.cpu.assembly import MOST_ROWS, Assembly, Symbol
 from equifuse.backends.cpu.codegen.driver import Code
-from equifuse.backends.cpu.codegen.emit import Function, Pointer, Variable
+from equifuse.backends.cpu.codegen.emit import POINTER, Function, Pointer, Variable
 from equifuse.backends.cpu.codegen.launcher import Launcher, Status
+from equifuse.backends.cpu.levels import Level, baseline, counter
 from equifuse.backends.cpu.tables import Tables
 from equifuse.backends.cpu.target import Tile
 from equifuse.backends.script import Script
 
-_ESCAPES = [f"\\{byte:02X}" for byte in range(256)]
 
+class ObjectFile:
+    """Collects constants and functions. Constants are known by their names in LLVM's text, which start with ``@``."""
 
-def build(script: Script, weights: Mapping[int, bytes], function: str, level: levels.Level, itemsize: int) -> bytes:
-    """``weights`` are the last arrays of ``script.outside``.
+    def __init__(self, levels: Sequence[Level], itemsize: int) -> None:
+        self.baseline = baseline(levels[0])
+        self.code = ir.Module()
+        self.code.triple = self.baseline.target.triple
+        self.variants = [Variant(self, level, itemsize) for level in levels]
+        self.lines = [counter(levels)]
+        self.stored: dict[bytes, str] = {}
+        self.visible: list[str] = []
 
-    The function takes the counts of ``script.kinds`` and the addresses of the other arrays, and returns a ``Status``.
-    """
-    tile = Tile(levels.target_of(level), itemsize)
-    assembly, module = Assembly(script, tile, {}), _Module(tile)
-    table = module.words("table", assembly.words)
-    addresses = module.words("weights", [module.data(f"weight.{array}", data) for array, data in weights.items()])
-    given = script.outside[: len(script.outside) - len(weights)]
-    _define_checked(module, assembly, given, len(weights))
-    kinds = ["i64"] * len(script.kinds) + ["ptr"] * len(given)
-    arguments = ", ".join(f"{kind} %argument.{i}" for i, kind in enumerate(kinds))
-    entry = f"""
-define i32 @{function}({arguments}) {levels.baseline(level)} {{
-  %fits = call i1 @fits()
-  br i1 %fits, label %run, label %refuse
-run:
-  %status = call i64 @checked(ptr {table}, ptr {addresses}, {arguments})
-  %code = trunc i64 %status to i32
-  ret i32 %code
-refuse:
+    def data(self, data: bytes) -> str:
+        """Add constant bytes. Equal bytes are stored once."""
+        if data not in self.stored:
+            self.stored[data] = name = f"@data.{len(self.stored)}"
+            spelled = "\\" + data.hex("\\") if data else ""
+            self.lines.append(f'{name} = internal constant [{len(data)} x i8] c"{spelled}", align 64')
+        return self.stored[data]
+
+    def words(self, words: Sequence[int | str]) -> str:
+        """Add a constant array of 64-bit words. The name of a constant or a function stands for its address."""
+        name = f"@words.{len(self.lines)}"
+        spelled = ", ".join(f"i64 ptrtoint (ptr {x} to i64)" if isinstance(x, str) else f"i64 {+x}" for x in words)
+        self.lines.append(f"{name} = internal constant [{len(words)} x i64] [{spelled}]")
+        return name
+
+    def export_address(self, function: str, constant: str) -> None:
+        """Add a visible function without arguments, which returns the constant's address on any processor."""
+        self.visible.append(function)
+        self.lines.append(f"define ptr @{function}() nounwind {self.baseline.attributes} {{ ret ptr {constant} }}")
+
+    def export(self, function: str, signature: str, define: Callable[[Variant, Function], None]) -> None:
+        """Add a visible function that returns a status, as an ``int``. It runs the best variant that the processor has.
+
+        ``signature`` is that of a :class:`Function`. ``define`` writes and finishes the body, once for each variant.
+        """
+        arguments = ", ".join(f"{'ptr' if kind == 'p' else 'i64'} %argument.{i}" for i, kind in enumerate(signature))
+        cases, bodies = [], []
+        for count, variant in enumerate(self.variants, 1):
+            name, first = f"{variant.level.name}.{function}", len(self.code.globals)
+            define(variant, Function(self.code, name, signature, variant.tile, returns=True))
+            self._set_level(first, variant.level)
+            cases.append(f"i32 {count}, label %run.{count}")
+            bodies.append(f"""run.{count}:
+  %status.{count} = call i64 @{name}({arguments})
+  %code.{count} = trunc i64 %status.{count} to i32
+  ret i32 %code.{count}
+""")
+        self.visible.append(function)
+        self.lines.append(f"""define i32 @{function}({arguments}) nounwind {self.baseline.attributes} {{
+  %count = call i32 @fitting()
+  switch i32 %count, label %refuse [{" ".join(cases)}]
+{"".join(bodies)}refuse:
   ret i32 {Status.WRONG_PROCESSOR.value}
-}}"""
-    return jit.object_file(
-        "\n".join([str(module.code), *module.lines, levels.fits(level), entry]), tile.target, function
-    )
+}}""")
+
+    def _set_level(self, first: int, level: Level) -> None:
+        """Compile the functions from this position on with the instructions of the level."""
+        for function in list(self.code.globals.values())[first:]:
+            if isinstance(function, ir.Function) and not function.is_declaration:
+                function.attributes.update([level.attributes])  # llvmlite's ``add`` knows no target features.
+
+    def compile(self) -> bytes:
+        return jit.object_file("\n".join([str(self.code), *self.lines]), self.baseline.target, self.visible)
 
 
-class _Module:
-    """Code, and the text of constant data. Each symbol is defined when it is first named."""
+class Variant:
+    """The code and plans of an object file for one level. Each symbol is defined when it is first named."""
 
-    def __init__(self, tile: Tile) -> None:
-        self.tile, self.code = tile, ir.Module()
-        self.code.triple = tile.target.triple
-        self.lines: list[str] = []
-        self.names: dict[Code | int, str] = {}
+    def __init__(self, file: ObjectFile, level: Level, itemsize: int) -> None:
+        self.file, self.level, self.tile = file, level, Tile(level.target, itemsize)
+        self.names: dict[Code | int, tuple[str, Symbol]] = {}  # Tables are kept, so that their ``id`` stays theirs.
 
     def name(self, symbol: Symbol) -> str:
         key = symbol if isinstance(symbol, Code) else id(symbol)
         if key not in self.names:
-            self.names[key] = name = f"{type(symbol).__name__}.{len(self.names)}"
-            if isinstance(symbol, Tables):
-                words: list[Any] = symbol.words.tolist()
-                for position in symbol.calls:
-                    words[position] = symbol.routines[words[position]]
-                self.words(name, words)
-            else:
-                symbol.define(self.code, name, self.tile)
-        return self.names[key]
+            name = self._tables(symbol) if isinstance(symbol, Tables) else self._code(symbol)
+            self.names[key] = name, symbol
+        return self.names[key][0]
 
-    def words(self, name: str, words: Sequence[int | str | Symbol]) -> str:
-        spelled = ", ".join(f"i64 {self._word(word)}" for word in words)
-        self.lines.append(f"@{name} = internal constant [{len(words)} x i64] [{spelled}]")
+    def words(self, words: Sequence[int | str | Symbol]) -> str:
+        """As :meth:`ObjectFile.words`, where symbols also stand for their addresses."""
+        return self.file.words([word if isinstance(word, int | str) else self.name(word) for word in words])
+
+    def pointer(self, f: Function, what: str | Symbol) -> Pointer:
+        """The address of a constant or a symbol, for use in a function."""
+        return Pointer(f, ir.FormattedConstant(POINTER, what if isinstance(what, str) else self.name(what)))
+
+    def _tables(self, tables: Tables) -> str:
+        words: list[Any] = tables.words.tolist()
+        for position in tables.calls:
+            words[position] = tables.routines[words[position]]
+        return self.words(words)
+
+    def _code(self, code: Code) -> str:
+        name = f"{self.level.name}.{type(code).__name__}.{len(self.names)}"
+        code.define(self.file.code, name, self.tile)
         return f"@{name}"
 
-    def data(self, name: str, data: bytes) -> str:
-        spelled = "".join(map(_ESCAPES.__getitem__, data))
-        self.lines.append(f'@{name} = internal constant [{len(data)} x i8] c"{spelled}", align 64')
-        return f"@{name}"
 
-    def _word(self, word: int | str | Symbol) -> str:
-        if isinstance(word, int):
-            return str(+word)
-        return f"ptrtoint (ptr {word if isinstance(word, str) else '@' + self.name(word)} to i64)"
+def build(script: Script, weights: Mapping[int, bytes], function: str, levels: Sequence[Level], itemsize: int) -> bytes:
+    """An object file whose one function runs a script. ``weights`` are the last arrays of ``script.outside``.
 
+    The function takes the counts of ``script.kinds`` and the addresses of the other arrays, and returns a ``Status``.
+    """
+    file = ObjectFile(levels, itemsize)
+    addresses = file.words([file.data(data) for data in weights.values()])
+    given = script.outside[: len(script.outside) - len(weights)]
 
-def _define_checked(module: _Module, assembly: Assembly, given: Sequence[int], weights: int) -> None:
-    """``checked(table, weights, *counts, *addresses)`` refuses bad arguments, or else fills the registers and runs."""
-    script, launcher = assembly.script, module.code.globals[module.name(Launcher())]
-    f = Function(module.code, "checked", "pp" + "i" * len(script.kinds) + "p" * len(given), module.tile, returns=True)
-    table, addresses, *arguments = f.args
-    counts, pointers = dict(zip(script.kinds, arguments, strict=False)), arguments[len(script.kinds) :]
-    wrong = [flag for count in counts.values() for flag in (count.compare("<", 0), count.compare(">", MOST_ROWS))]
-    for array, pointer in zip((script.arrays[i] for i in given), pointers, strict=True):
-        rows = f.integer(1) if array.rows is None else counts[array.rows] + array.extra_rows
-        wrong.append(pointer.address().compare("==", 0).binary("and_", rows.compare(">", 0)))
-    status = Variable(f.integer(Status.OK))
-    for flag in wrong:
-        status.set(flag.select(Status.BAD_ARGUMENT, status.get(), status.get()))
-    with f.when(status.get().compare("==", Status.OK)):
-        registers, words = f.words(assembly.registers), [0, *counts.values(), *map(Pointer.address, pointers)]
-        for position, word in enumerate(words):
-            registers[position] = word
-        for i in f.range(weights):
-            registers[i + len(words)] = addresses[i]
-        status.set(Pointer(f, launcher).result(table, registers))
-    f.finish(status.get())
+    def define(variant: Variant, f: Function) -> None:
+        assembly = Assembly(script, variant.tile, {})
+        counts, pointers = dict(zip(script.kinds, f.args, strict=False)), f.args[len(script.kinds) :]
+        wrong = [flag for count in counts.values() for flag in (count.compare("<", 0), count.compare(">", MOST_ROWS))]
+        for array, pointer in zip((script.arrays[i] for i in given), pointers, strict=True):
+            rows = f.integer(1) if array.rows is None else counts[array.rows] + array.extra_rows
+            wrong.append(pointer.address().compare("==", 0).binary("and_", rows.compare(">", 0)))
+        status = Variable(f.integer(Status.OK))
+        for flag in wrong:
+            status.set(flag.select(Status.BAD_ARGUMENT, status.get(), status.get()))
+        with f.when(status.get().compare("==", Status.OK)):
+            registers, words = f.words(assembly.registers), [0, *counts.values(), *map(Pointer.address, pointers)]
+            for position, word in enumerate(words):
+                registers[position] = word
+            for i in f.range(len(weights)):
+                registers[i + len(words)] = variant.pointer(f, addresses)[i]
+            table = variant.pointer(f, variant.words(assembly.words))
+            status.set(variant.pointer(f, Launcher()).result(table, registers))
+        f.finish(status.get())
+
+    file.export(function, "i" * len(script.kinds) + "p" * len(given), define)
+    return file.compile()
