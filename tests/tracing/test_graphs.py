@@ -288,3 +288,22 @@ def test_what_feeds_only_an_unused_result_gets_no_gradient(backend):
     block(torch.randn(3, 2), torch.randint(3, (2, 7)))[0].sum().backward()
     assert_close(block.layers[0].bias.grad, torch.full((2,), 7.0))
     assert block.layers[1].bias.grad is None
+
+
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_float16_holds_the_mean_and_softmax_of_more_rows_than_it_can_count(backend, is_hooked):
+    def equation(self, x, batch):
+        return trace(self.dense, batch.mean(x)), batch.sum(batch.softmax(x))
+
+    block = block_of(equation, x=ScalarLayout(1), batch=Batch())
+    block.dense = nn.Linear(1, 1)
+    if is_hooked:
+        block.dense.register_forward_hook(lambda *_: None)
+    x, batch = torch.full((70_000, 1), 2.0, dtype=torch.float16), torch.zeros(70_000, dtype=torch.long)
+    if not is_hooked:
+        with pytest.raises(TypeError, match=r"x and dense\.\w+ to have one dtype"):
+            block(x, batch)
+    mean, total = block.half()(x, batch)
+    assert_close((mean, total), (block.dense(x[:1]), torch.ones_like(x[:1])))
+    mean.backward()
+    assert_close(block.dense.weight.grad, x[:1])

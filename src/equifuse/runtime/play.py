@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from equifuse import modes
 from equifuse.program import registry
 from equifuse.program.registry import Key
-from equifuse.runtime import checks, choice, graphs
+from equifuse.runtime import checks, choice, graphs, halves
 from equifuse.runtime.binding import Binding, bind, refusal
 from equifuse.runtime.execute import execute, run_named
 from equifuse.runtime.launch import launched
@@ -34,7 +34,9 @@ def play(module: nn.Module, tape: Tape, inputs: Sequence[Any], copies: bool = Fa
         graphs.widen(slots)
     elif len(tape.steps) > 1:  # A lone program's inputs are broadcast only once they prove to need it.
         checks.broadcast_rows(tape.owner, tape.inputs, slots)
-    is_launchable = len(tape.steps) > 2 and not is_dynamo_compiling() and not LISTENERS
+    if is_half := tape.is_graph and halves.would_overflow(module, tape, slots):
+        slots = _in_float32(module, tape, slots, computed)
+    is_launchable = len(tape.steps) > 2 and not is_dynamo_compiling() and not LISTENERS and not is_half
     if is_launchable and (results := launched(module, tape, slots)) is not None:
         return tuple(results) if isinstance(tape.result, tuple) else results[0]
     try:
@@ -42,7 +44,7 @@ def play(module: nn.Module, tape: Tape, inputs: Sequence[Any], copies: bool = Fa
             if isinstance(step, Run):
                 slots += _run(module, tape, step, slots, computed, copies)
             elif isinstance(step, Call):
-                slots += _call_child(module, tape, step, slots, computed)
+                slots += _call_child(module, tape, step, slots, computed, is_half)
             else:
                 tensors = _checked(tape, step.sources, _gather(module, step.sources, slots, computed))
                 slots.append(graphs.STEPS[step.function](*tensors, *step.settings))
@@ -52,8 +54,24 @@ def play(module: nn.Module, tape: Tape, inputs: Sequence[Any], copies: bool = Fa
         raise
     result = tape.result
     if type(result) is int:
-        return slots[result]
-    return None if result is None else _picked(slots, result)
+        return slots[result].half() if is_half else slots[result]
+    if result is None:
+        return None
+    return tuple(halves.narrowed(_picked(slots, result))) if is_half else _picked(slots, result)
+
+
+def _in_float32(module: nn.Module, tape: Tape, inputs: list[Any], computed: Computed) -> list[Any]:
+    """The inputs of a float16 call in float32. Its weights are put in ``computed`` likewise."""
+    sources = [source for step in tape.steps if not isinstance(step, Call) for source in step.sources]
+    weights = [source for source in sources if isinstance(source, Parameter)]
+    floats = [slot for slot, expected in enumerate(tape.inputs) if expected and expected.into is None]
+    floats = [slot for slot in floats if isinstance(inputs[slot], Tensor)]
+    given = [*floats, *weights]
+    tensors = _checked(tape, given, _gather(module, given, inputs, computed))
+    tensors = checks.unify(tape.owner, [name_of(source, tape.names) for source in given], tensors, ())
+    for source, x in zip(weights, tensors[len(floats) :], strict=True):
+        computed[source.path, source.name] = x.float()
+    return halves.widened(inputs)
 
 
 def _picked(slots: list[Any], chosen: Sequence[int | None]) -> tuple[Any, ...]:
@@ -95,6 +113,9 @@ def _gather(module: Any, sources: Sequence[Any], slots: list[Any], computed: Com
         if type(source) is int:
             tensors.append(slots[source])
             continue
+        if computed and (source.path, source.name) in computed:
+            tensors.append(computed[source.path, source.name])
+            continue
         owner = module
         for child in source.path:
             owner = owner._modules[child]
@@ -106,9 +127,8 @@ def _gather(module: Any, sources: Sequence[Any], slots: list[Any], computed: Com
 def _attribute(owner: nn.Module, source: Parameter, computed: Computed) -> Any:
     if (buffer := owner._buffers.get(source.name)) is not None:
         return buffer
-    if (place := (source.path, source.name)) not in computed:
-        computed[place] = getattr(owner, source.name)
-    return computed[place]
+    computed[source.path, source.name] = value = getattr(owner, source.name)
+    return value
 
 
 def _checked(tape: Tape, sources: Sequence[int | Parameter], tensors: list[Any]) -> list[Any]:
@@ -145,11 +165,14 @@ def _copy_saved_inputs(tape: Tape, key: Key, sources: Sequence[Any], tensors: li
             tensors[position] = computed[source]
 
 
-def _call_child(module: Any, tape: Tape, step: Call, slots: list[Any], computed: Computed) -> list[Tensor | None]:
+def _call_child(
+    module: Any, tape: Tape, step: Call, slots: list[Any], computed: Computed, is_half: bool
+) -> list[Tensor | None]:
     child = module
     for name in step.path:
         child = child._modules[name]
-    result = child(*[_argument(module, tape, source, slots, computed) for source in step.sources])
+    arguments = [_argument(module, tape, source, slots, computed) for source in step.sources]
+    result = child(*(halves.narrowed(arguments) if is_half else arguments))
     results = list(result) if isinstance(result, tuple | list) else [result]
     if len(results) != len(step.results):
         name = ".".join(step.path)
@@ -161,7 +184,7 @@ def _call_child(module: Any, tape: Tape, step: Call, slots: list[Any], computed:
         if not (isinstance(y, Tensor) and y.shape == (*leading, *expected.shape)):
             whole = Expected(expected.name, (*leading, *expected.shape), False, expected.meaning)
             raise checks.misfit(tape.owner, whole, y)
-    return results
+    return halves.widened(results) if is_half else results
 
 
 def _argument(module: nn.Module, tape: Tape, source: int | Piece | None, slots: list[Any], computed: Computed) -> Any:
