@@ -159,6 +159,11 @@ def test_a_recipe_from_the_command_line_keeps_its_names_as_text(tmp_path):
         torch.save(saved, weights)
         message = json.loads(CliRunner().invoke(app, command).stdout)["errors"][0]["message"]
         assert all(part in message for part in ("weights.pt", cause, "state_dict()"))
+    torch.save({name: x.new_zeros(7, 7) for name, x in state.items()}, weights)
+    message = json.loads(CliRunner().invoke(app, command).stdout)["errors"][0]["message"]
+    assert "weights.pt does not fit the recipe" in message
+    assert "shape (7, 7)" in message
+    assert "\n" not in message
 
 
 def hooked():

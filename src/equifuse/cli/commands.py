@@ -279,6 +279,15 @@ def _load_weights(pipeline: Any, path: Path) -> None:
         raise ValueError(f"{path} is damaged, or holds more than tensors, such as a whole model. {remedy}") from None
     if not isinstance(state, dict):
         raise ValueError(f"{path} holds a {type(state).__name__}, not a state dict. {remedy}")
+    for name, own in pipeline.state_dict().items():
+        given = state.get(name, own)
+        if not isinstance(given, torch.Tensor):
+            raise ValueError(f"{path} does not fit the recipe: its {name} is a {type(given).__name__}. {remedy}")
+        if given.shape != own.shape:
+            raise ValueError(
+                f"{path} does not fit the recipe: its {name} has shape {tuple(given.shape)}, where the recipe has "
+                f"{tuple(own.shape)}. Give the recipe and the inputs that these weights were trained with."
+            )
     missing, unexpected = pipeline.load_state_dict(state, strict=False)
     if missing or unexpected:
         problem = f"lacks {missing[0]}" if missing else f"has {unexpected[0]}, which the recipe lacks"
