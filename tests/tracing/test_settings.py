@@ -274,3 +274,44 @@ def test_a_number_that_changed_once_stays_in_the_program():
     module(x)
     module.gain = 3.0
     assert equifuse.explain(module, x).multiply_adds == 0
+
+
+class ByMode(equifuse.Block):
+    def trace(self, x):
+        factor = 2 if torch.is_grad_enabled() else 5
+        return x * (factor + 10 * torch.is_inference_mode_enabled() + 100 * torch.is_autocast_enabled("cpu"))
+
+
+def test_an_equation_follows_the_modes_that_it_asks_for():
+    layer, one = equifuse.Sequential(ByMode(x=ScalarLayout(1))), torch.ones(1, 1)
+    modes = {2: torch.enable_grad, 5: torch.no_grad, 15: torch.inference_mode, 102: partial(torch.autocast, "cpu")}
+    for expected, mode in [*modes.items()] * 2:
+        with mode():
+            assert layer(one).item() == expected
+    with torch.no_grad():  # It does not stop forward derivatives.
+        assert torch.func.jvp(layer, (one,), (one,))[1].item() == 5
+
+    def both(x):
+        with torch.no_grad():
+            y = layer(x)
+        return y + layer(x)
+
+    assert torch.compile(both, backend="eager", fullgraph=True)(one).item() == 7
+
+
+def test_code_that_an_autoreload_swaps_is_seen():
+    def helper(factor=2):
+        return factor
+
+    class Scale(equifuse.Block):
+        def trace(self, x):
+            return x * helper()
+
+    layer, one = Scale(x=ScalarLayout(1)), torch.ones(1, 1)
+    assert layer(one).item() == 2
+    helper.__defaults__ = (3,)
+    assert layer(one).item() == 3
+    helper.__code__ = (lambda factor: factor + 1).__code__
+    assert layer(one).item() == 4
+    Scale.trace.__code__ = (lambda self, x: x * -helper()).__code__
+    assert layer(one).item() == -4

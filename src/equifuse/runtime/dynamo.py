@@ -45,9 +45,12 @@ def _evaluate(context: ComptimeContext) -> None:
     if _has_pending_change(tx.output.side_effects, variable.value):
         return
 
+    is_grad_enabled = torch.is_grad_enabled()  # Here, which need not be as it is where the guards run.
+
     def evaluate(module: nn.Module) -> Any:
         try:
-            return choice.for_graph(function, module, *arguments)
+            with torch.set_grad_enabled(is_grad_enabled):
+                return choice.for_graph(function, module, *arguments)
         except Exception:  # The eager call raises it again, with its own type and message.
             return None
 

@@ -20,6 +20,7 @@ from equifuse.program.activations import Activation
 from equifuse.program.program import Argument
 from equifuse.program.value import Value
 from equifuse.program.view import View
+from equifuse.tracing import autograd_modes
 from equifuse.tracing.tape import Expected
 
 if TYPE_CHECKING:
@@ -98,7 +99,7 @@ class Features(ABC):
         """The blocks, in the order and shapes of ``layout.argument.blocks``."""
 
     def __post_init__(self) -> None:
-        if not torch.is_grad_enabled():  # Tracing enables it, so the equation itself has said `torch.no_grad()`.
+        if autograd_modes.is_detaching():
             with torch.enable_grad():
                 vars(self).update(vars(self.detach()))
 

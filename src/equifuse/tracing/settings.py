@@ -16,6 +16,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from functools import lru_cache, partial
 from multiprocessing.sharedctypes import Synchronized
+from operator import attrgetter
 from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
@@ -32,6 +33,7 @@ _ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", "asdict", "astuple", "attrgette
 _OPERATORS = "call getattr getitem get iter len contains bool int float index eq lt gt neg add sub mul truediv pow"
 _IMPLICIT = {f"__{side}{name}__" for name in _OPERATORS.split() for side in ("", "r")}
 _WRAPPED = ("__self__", "__func__", "__wrapped__", "fget", "func", "args", "keywords")
+_DEFINITION = attrgetter("__code__", "__defaults__", "__kwdefaults__")  # A notebook's autoreload swaps these.
 _OWN = {*MODULE_STATE, MEMO} - {"training"}
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 # How to read the holders of one value that keep it in no attribute.
@@ -174,7 +176,7 @@ class Settings:
         readers = [partial(_entries, function.__globals__, global_names)] if global_names else []
         if function.__closure__:
             readers.append(partial(_contents, function.__closure__))
-        self.readers += readers
+        self.readers += [*readers, partial(_DEFINITION, function)]
         return [wrapped, function.__defaults__, function.__kwdefaults__, *(x for read in readers for x in read())]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
 from itertools import chain
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from equifuse.program.program import Argument
 from equifuse.program.view import View
+from equifuse.tracing.autograd_modes import Modes, are_asked_for
 from equifuse.tracing.features import Features, Indices, Layout
 from equifuse.tracing.opaque import Opaque, OpaqueLayout
 from equifuse.tracing.parameters import Weight
@@ -42,6 +43,7 @@ class Tracer:
         self.called: list[nn.Module] = []
         self.assumed: list[Callable[[], bool]] = []
         self.settings = Settings()
+        self.modes = Modes.now()  # The caller's.
         self.running: nn.Module | None = None  # The module whose equation is the innermost.
 
     def apply(self, equation: Equation, layouts: Iterable[Layout | None]) -> Any:
@@ -62,7 +64,11 @@ class Tracer:
             self.settings.search(module, _method_name(module))
             states = self.settings.random_states()
             numbers = {name: x for name, x in vars(module).items() if type(x) in (int, float)}
-            with NoValues(module, self.settings.found.values(), lambda: self.running is module, self.assumed):
+            no_values = NoValues(module, self.settings.found.values(), lambda: self.running is module, self.assumed)
+            asks_for_modes = are_asked_for(self.settings.found)
+            if asks_for_modes:
+                self.assumed.append(self.modes.still_hold)
+            with self.modes.shown() if asks_for_modes else nullcontext(), no_values:
                 result = equation.trace(*inputs)
         for name, before in numbers.items():
             if (now := vars(module).get(name)) is not before and now != before:
