@@ -103,11 +103,39 @@ def _search(keys: Tensor, bounds: tuple[float, ...], values: tuple[int, ...], re
     return found
 
 
+def _piece(keys: Tensor, *rest: Any) -> Tensor:
+    """The piece of a spline in which each row's key lies. For none, -1, or an error that ``refusal`` words.
+
+    ``rest`` is ``table, spans, starts, refusal``, and without ``table`` all rows take table 0. Table ``t`` has the
+    rising bounds ``starts[spans[t, 0] : spans[t, 1]]``. Piece ``p`` reaches from ``starts[p]`` to ``starts[p + 1]``.
+    """
+    *tables, spans, starts, refusal = rest
+    keys, spans, starts = keys.detach()[..., 0], spans.detach().long(), starts.detach()
+    table = tables[0] if tables else spans.new_zeros(1)
+    is_known = (table >= 0) & (table < len(spans))
+    first, stop = spans[table.clamp(0, len(spans) - 1)].unbind(-1)
+    if tables:  # A binary search in every row at once.
+        found = first - 1
+        for digit in reversed(range(len(starts).bit_length())):
+            farther = found + 2**digit
+            is_reached = (farther < stop) & (starts[farther.clamp(max=len(starts) - 1)] <= keys)
+            found = torch.where(is_reached, farther, found)
+    else:
+        places = torch.arange(len(starts), device=starts.device)
+        bounds = starts.masked_fill(places < first, -torch.inf).masked_fill(places >= stop, torch.inf)
+        found = torch.bucketize(keys.contiguous(), bounds, right=True) - 1
+    found = torch.where(is_known & (found >= first) & (found < stop - 1), found, -1).view_as(keys)
+    if refusal and modes.is_plain([found]) and not found.is_meta and len(wrong := keys[found < 0]):
+        raise ValueError(f"{refusal}, but got {wrong[0]:g}.")
+    return found
+
+
 STEPS: dict[str, Callable[..., Tensor]] = {
     "column": _column,
     "lookup": lambda table, index: table.index_select(0, index),
     "pair": _pair,
     "search": _search,
+    "piece": _piece,
     "blank": _blank,
     "largest": _largest,
     "dropout": _dropout,

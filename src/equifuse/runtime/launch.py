@@ -113,8 +113,8 @@ class _Launch:
             return None
         results = [y and given[0].new_empty((*leading[y.rows], *y.shape)) for y in self.results]
         addresses += [each.bounds.ctypes.data for each in groups.values()]
-        launch(counts, addresses + [y.data_ptr() for y in results if y is not None])
-        return results
+        addresses += [y.data_ptr() for y in results if y is not None]
+        return results if launch(counts, addresses) else None
 
     def _launch(self, given: Sequence[Tensor]) -> Any:
         """The back end's, if it has one."""

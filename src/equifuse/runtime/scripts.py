@@ -94,6 +94,10 @@ class Scripted:
                 tables = self._numbers(settings[0]), self._numbers(settings[1], is_index=True)
                 result = Array(self._rows(keys), (), True)
                 return script.apply("search", (self._array(keys), *tables), result, (len(settings[0]),))
+            case "piece", (keys, *table, spans, starts):
+                arrays = tuple(map(self._array, (keys, spans, starts, *(table or [keys]))))
+                lengths = tuple(script.arrays[x].shape[0] for x in arrays[1:3])
+                return script.apply("piece", arrays, Array(self._rows(keys), (), True), (*lengths, len(table)))
             case "lookup" | "pair", (_, index):
                 result = Array(self._rows(index), (), True)
                 return script.apply(step.function, tuple(map(self._array, sources)), result, settings)
@@ -116,8 +120,8 @@ def gradients(script: Script, output: int, inputs: Sequence[int]) -> list[int]:
     """Add the steps that give the gradients of the sum of an output. Returns their arrays."""
     steps, active = list(script.steps), set(inputs)
     for step in steps:
-        if step.work not in ("largest", "search") and not active.isdisjoint(step.arguments):
-            active.update(step.results)
+        if step.work != "largest" and not active.isdisjoint(step.arguments):
+            active.update(y for y in step.results if not script.arrays[y].is_index)
     cotangents: dict[int, list[int]] = defaultdict(list)
     cotangents[output].append(_sum(script, output, [], 1.0))
     for step in reversed(steps):

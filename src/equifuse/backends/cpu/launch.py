@@ -58,13 +58,16 @@ class Launch:
     def suits(self, counts: tuple[int, ...]) -> bool:
         return self.table_for(counts, torch.get_num_threads() == 1) is not None
 
-    def __call__(self, counts: tuple[int, ...], addresses: Sequence[int]) -> None:
+    def __call__(self, counts: tuple[int, ...], addresses: Sequence[int]) -> bool:
+        """Run the script. Returns whether its results are written, which they are unless an index is out of range."""
         table = self.table_for(counts, True)
         assert table is not None
         registers = array("q", [0, *counts, *addresses])
         registers.frombytes(table.spare)
-        if table.enter(table.address, registers.buffer_info()[0]) != Status.OK:
+        status = table.enter(table.address, registers.buffer_info()[0])
+        if status == Status.NO_MEMORY:
             raise MemoryError("There is no memory for the values between the steps of a call.")
+        return status == Status.OK
 
     def _table_for(self, counts: tuple[int, ...], is_alone: bool) -> _Table | None:
         """Only the plans that these counts choose are built."""

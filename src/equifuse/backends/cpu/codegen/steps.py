@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from equifuse.backends.cpu.codegen.attention import GROUP_WORDS
 from equifuse.backends.cpu.codegen.driver import Code
-from equifuse.backends.cpu.codegen.emit import Flag, Function, Int, Pointer, Variable
+from equifuse.backends.cpu.codegen.emit import I64, Flag, Function, Int, Pointer, Real, Variable
 from equifuse.backends.cpu.target import Tile
 
 
@@ -86,6 +86,51 @@ class Search(_Step):
 
 
 @dataclass(frozen=True)
+class Piece(_Step):
+    """``y[row]`` is the piece of a spline in which the row's key lies, or -1.
+
+    The settings count the tables and the starts, and say whether each row has a table of its own or takes table 0.
+    """
+
+    arrays = 5
+
+    def emit(self, f: Function, arrays: list[tuple[Pointer, Int]], settings: Pointer, refusal: Variable[Int]) -> None:
+        (keys, rows), (spans, _), (starts, _), (tables, _), (y, _) = arrays
+        size = f.tile.itemsize
+        for row in f.range(rows):
+            table, y[row] = Variable(f.integer(0)), -1
+            with f.when(settings[2].compare("!=", 0)):
+                table.set(tables[row])
+            with f.when(_is_below(table.get(), settings[0])):
+                first, stop = (_whole((spans + (table.get() * 2 + end) * size).scalar()) for end in (0, 1))
+                with f.when(_is_below(first, stop)), f.when(stop.compare("<=", settings[1])):
+                    y[row] = _bisect(starts, first, stop, (keys + row * size).scalar())
+
+
+def _whole(x: Real) -> Int:
+    return Int(x.f, x.f.call(f"llvm.fptosi.sat.i64.{x.value.type.intrinsic_name}", I64, x))
+
+
+def _bisect(starts: Pointer, first: Int, stop: Int, key: Real) -> Int:
+    """The last position from ``first`` on whose start is at most the key. -1 if there is none, or it is the last."""
+    f = key.f
+
+    def is_reached(position: Int) -> Flag:
+        start = (starts + position * f.tile.itemsize).scalar()
+        return Flag(f, f.builder.fcmp_ordered("<=", start.value, key.value))
+
+    found, left = Variable(first), Variable(stop - first)
+    for _ in f.range(f.integer(64) - (stop - first - 1).intrinsic("ctlz", Flag(f, ir.IntType(1)(0)))):
+        half = left.get().binary("lshr", 1)
+        # A mask, since the compiler would turn a choice into a branch that is mispredicted half of the time.
+        mask = Int(f, f.builder.sext(is_reached(found.get() + half).value, I64))
+        found.set(found.get() + half.binary("and_", mask))
+        left.set(left.get() - half)
+    is_inside = is_reached(first).binary("and_", found.get().compare("<", stop - 1))
+    return is_inside.select(found.get(), -1, first)
+
+
+@dataclass(frozen=True)
 class Largest(_Step):
     """``y[i]`` is the largest ``x[row]`` whose index is ``i``, in each channel. The setting counts the channels."""
 
@@ -134,6 +179,7 @@ STEPS: dict[str, Code] = {
     "lookup": Lookup(),
     "pair": Pair(),
     "search": Search(),
+    "piece": Piece(),
     "largest": Largest(),
     "groups": Groups(),
     "whole": Whole(),
