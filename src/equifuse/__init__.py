@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from equifuse.deployment import ExportError, export
     from equifuse.explanation import explain
     from equifuse.hosts.convert import accelerate, restore
+    from equifuse.potential import Info, Potential
     from equifuse.runtime.choice import backend
     from equifuse.sequential import Sequential
     from equifuse.structures import Graph
@@ -30,6 +31,8 @@ __all__ = [
     "ExportError",
     "Graph",
     "Index",
+    "Info",
+    "Potential",
     "ScalarLayout",
     "Scalars",
     "Sequential",
@@ -52,6 +55,8 @@ _HOMES = {
     "ExportError": "deployment",
     "Graph": "structures",
     "Index": "tracing.indices",
+    "Info": "potential",
+    "Potential": "potential",
     "ScalarLayout": "tracing.scalars",
     "Scalars": "tracing.scalars",
     "Sequential": "sequential",
@@ -71,7 +76,7 @@ migrations.install()
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("o3", "lorentz", "hosts", "pipeline", "testing"):
+    if name in ("o3", "lorentz", "dynamics", "hosts", "pipeline", "testing"):
         return import_module(f"equifuse.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'equifuse' has no attribute {name!r}")
