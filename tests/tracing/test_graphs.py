@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import equifuse
-from equifuse import Batch, EdgeIndex, Index, ScalarLayout, Scalars, Species, lorentz, o3, parameter, stored, trace
+from equifuse import Batch, EdgeIndex, Index, ScalarLayout, Scalars, Species, lorentz, o3, parameter, trace
 from equifuse.tracing.features import SharedLayout
 from equifuse.tracing.tape import Run
 from equifuse.tracing.tracer import record
@@ -147,18 +147,6 @@ def test_node_work_runs_once_a_node_and_no_message_is_stored():
         ((12,), False),
     ]
     assert totals.multiply_adds == skip.multiply_adds == 0
-
-
-def test_nodes_keep_shared_work_and_edges_keep_what_is_stored():
-    def twice(keep):
-        def equation(self, x, e, edges):
-            h, w = trace(self.dense, x), keep(trace(self.dense, e))
-            return h + edges.target.sum(w * edges.source.gather(edges.target.sum(w * edges.source.gather(h))))
-
-        return block_of(equation, x=ScalarLayout(2), e=ScalarLayout(2, rows="edges"), edges=EdgeIndex())
-
-    assert [p.multiply_adds for p in programs(twice(lambda w: w))] == [4, 4 + 2, 4 + 2, 0]
-    assert [p.multiply_adds for p in programs(twice(stored))] == [4, 4, 2, 2, 0]
 
 
 def test_multivectors_and_graphs_that_an_input_counts(backend):

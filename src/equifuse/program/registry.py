@@ -1,7 +1,8 @@
 """Programs by name, so that compiled graphs can refer to them with a string.
 
 A derivative's name spells out how it is derived, ``<digest>/<wanted>:<given>`` or in forward mode ``<digest>/<given>``.
-A cached backward graph therefore works in a process that has traced only the forward program.
+``<digest>/+<wanted>`` also keeps values for its backward pass. A cached backward graph therefore works in a process
+that has traced only the forward program.
 """
 
 from __future__ import annotations
@@ -12,8 +13,9 @@ from itertools import compress
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from equifuse.program import derive
+from equifuse.program import derive, keeping
 from equifuse.program.program import Program, Total
+from equifuse.program.value import Value
 
 Flags = tuple[bool, ...]
 
@@ -24,6 +26,8 @@ class Key(str):
     program: Program
     derivatives: dict[tuple[Flags | None, Flags], Derivative | None]
     saved: dict[Flags, Flags]
+    keepers: dict[Flags, Key | None]
+    kept: tuple[Value, ...] = ()  # What its last output holds for its backward programs, if it is a keeper.
     kernels: dict[Any, Any]  # From here on, the runtime's.
     bindings: dict[Any, Any]
     latest: tuple[Any, Any] = None, None
@@ -31,7 +35,7 @@ class Key(str):
 
 class Derivative(NamedTuple):
     key: Key
-    taken: tuple[int, ...]  # Its arguments, as positions in the program's own, followed by the given seeds.
+    taken: tuple[int, ...]  # Its arguments, as positions in: the program's own, a keeper's last output, the seeds.
     results: tuple[int, ...]  # The positions of the arguments, or of the outputs, whose derivatives it gives.
 
 
@@ -58,7 +62,11 @@ def find(name: str) -> Key:
     parent, _, step = name.rpartition("/")
     if not parent:
         raise LookupError(f"No equifuse block in this process has traced the program {name}. Use torch.export.")
-    flags = [tuple(digit == "1" for digit in digits) for digits in step.split(":")]
+    flags = [tuple(digit == "1" for digit in digits) for digits in step.lstrip("+").split(":")]
+    if step.startswith("+"):
+        found = keeper(find(parent), *flags)
+        assert found is not None
+        return found
     derived = backward(find(parent), *flags) if len(flags) == 2 else forward(find(parent), *flags)
     assert derived is not None
     return derived.key
@@ -76,6 +84,8 @@ def backward(key: Key, wanted: Flags, given: Flags) -> Derivative | None:
         reached = tuple(flag and i not in idle for i, flag in enumerate(wanted))
         if any(reached) and any(given):
             whole = derive.backward(program, _positions(reached), _positions(given))
+            if key.kept:
+                whole = keeping.reading(whole, key.kept, len(program.arguments))
             name = f"{key}/{_spelled(reached)}:{_spelled(given)}"
             derived = _trimmed(name, whole, sum(given), _positions(reached))
         key.derivatives[wanted, given] = derived
@@ -94,6 +104,16 @@ def forward(key: Key, given: Flags) -> Derivative:
     return derived
 
 
+def keeper(key: Key, wanted: Flags) -> Key | None:
+    """The program with one more output, which saves its backward pass some work. ``None`` if that would not pay."""
+    if wanted not in key.keepers:
+        found = None
+        if kept := keeping.worth_keeping(key.program, _positions(wanted)):
+            found = _key(f"{key}/+{_spelled(wanted)}", keeping.writing(key.program, kept), kept)
+        key.keepers[wanted] = found
+    return key.keepers[wanted]
+
+
 def saved(key: Key, wanted: Flags) -> Flags:
     """Which arguments a backward pass may take, if it wants some of these gradients."""
     if (flags := key.saved.get(wanted)) is None:
@@ -108,9 +128,10 @@ def saved(key: Key, wanted: Flags) -> Flags:
     return flags
 
 
-def _key(name: str, program: Program) -> Key:
+def _key(name: str, program: Program, kept: tuple[Value, ...] = ()) -> Key:
     key = Key(name)
-    key.program, key.derivatives, key.saved, key.kernels, key.bindings = program, {}, {}, {}, {}
+    key.program, key.kept = program, kept
+    key.derivatives, key.saved, key.keepers, key.kernels, key.bindings = {}, {}, {}, {}, {}
     return _KEYS.setdefault(name, key)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -14,7 +14,7 @@ from torch import Tensor
 from equifuse import modes
 from equifuse.backends import Kernel
 from equifuse.program.program import Program
-from equifuse.program.registry import Key
+from equifuse.program.registry import Flags, Key
 from equifuse.runtime import choice
 
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
@@ -34,6 +34,7 @@ class Binding:
     reason: str
     kernel: Kernel
     is_direct: bool  # Whether the tensors can go to generated code as they are, with only autograd to tell.
+    keepers: dict[Flags, Binding | None] = field(default_factory=dict)  # What runs in its place for these gradients.
 
 
 def bind(key: Key, tensors: Sequence[Any], begun_on: str | None = None) -> Binding | None:

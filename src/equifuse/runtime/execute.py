@@ -6,6 +6,7 @@ recorded ones through the registered operator that ``torch.compile`` and ``make_
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
@@ -17,10 +18,13 @@ from torch.autograd.forward_ad import unpack_dual
 from equifuse import modes
 from equifuse.program import registry
 from equifuse.program.program import Program
-from equifuse.program.registry import Key
+from equifuse.program.registry import Flags, Key
 from equifuse.runtime import choice
 from equifuse.runtime.batching import run_batch
 from equifuse.runtime.binding import Binding, bind, launch, refusal
+
+#: The most that one program keeps for its backward pass. A larger call computes those values again.
+KEPT_BYTES = 64 << 20
 
 _requires_grad = attrgetter("requires_grad")
 
@@ -28,9 +32,13 @@ _requires_grad = attrgetter("requires_grad")
 def execute(binding: Binding, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """The outputs of a program, on the tensors that were bound."""
     if binding.is_direct:
-        if torch.is_grad_enabled() and any(map(_requires_grad, tensors)):
-            return _apply_directly(binding, *tensors)
-        return binding.kernel(tensors)
+        if not (torch.is_grad_enabled() and True in (wanted := tuple(map(_requires_grad, tensors)))):
+            return binding.kernel(tensors)
+        if wanted not in binding.keepers:
+            binding.keepers[wanted] = _keeper(binding, tensors, wanted)
+        if keeper := binding.keepers[wanted]:
+            return _apply_keeping(keeper, *tensors)[:-1]
+        return _apply_directly(binding, *tensors)
     if not choice.generates_code(binding.backend):
         return _as_operators(binding, tensors)
     if modes.is_traced(tensors):
@@ -52,6 +60,20 @@ def _bound(key: Key, backend: str, tensors: Sequence[Tensor]) -> Binding:
     if (binding := bind(key, tensors, backend)) is None:
         raise refusal(key.program, tensors)
     return binding
+
+
+def _keeper(binding: Binding, tensors: Sequence[Tensor], wanted: Flags) -> Binding | None:
+    """The program that also keeps values for its backward pass, if that saves time and takes little memory.
+
+    The costs are a CPU's. Halves would round what is kept, where a kernel computes it again in float32.
+    """
+    program, first = binding.key.program, tensors[0]
+    if binding.backend != "cpu" or first.itemsize < 4 or (key := registry.keeper(binding.key, wanted)) is None:
+        return None
+    rows = math.prod(program.leading(tensors[program.first_row_argument].shape))
+    if rows * key.program.results[-1].size * first.itemsize > KEPT_BYTES:
+        return None
+    return _bound(key, binding.backend, tensors)
 
 
 def _as_operators(binding: Binding, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -82,6 +104,16 @@ class _Fused(torch.autograd.Function):
         return None, *gradients
 
 
+class _Keeping(_Fused):
+    """The same for a keeper. Its last output is saved as ``exp`` saves its result, so every order can be derived."""
+
+    @staticmethod
+    def forward(ctx: Any, binding: Binding, *tensors: Tensor) -> tuple[Tensor, ...]:
+        outputs = tuple(binding.kernel(tensors))
+        _save(ctx, binding, tensors, outputs[-1])
+        return outputs
+
+
 class _Transformable(_Fused):
     """The same in the form that transforms need, which takes longer to call."""
 
@@ -108,12 +140,15 @@ class _Transformable(_Fused):
 
 # Past the Python half of `apply`, which only serves `torch.func`.
 _apply_directly = super(torch.autograd.Function, _Fused).apply
+_apply_keeping = super(torch.autograd.Function, _Keeping).apply
 
 
-def _save(ctx: Any, binding: Binding, tensors: Sequence[Tensor]) -> None:
+def _save(ctx: Any, binding: Binding, tensors: Sequence[Any], *kept: Tensor) -> None:
     ctx.binding = binding
-    kept = registry.saved(binding.key, ctx.needs_input_grad[1:])
-    ctx.save_for_backward(*([x if kept[i] else None for i, x in enumerate(tensors)] if False in kept else tensors))
+    is_saved = registry.saved(binding.key, ctx.needs_input_grad[1:])
+    if False in is_saved:
+        tensors = [x if is_saved[i] else None for i, x in enumerate(tensors)]
+    ctx.save_for_backward(*tensors, *kept)
     ctx.set_materialize_grads(False)
 
 

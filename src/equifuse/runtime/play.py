@@ -17,7 +17,7 @@ from equifuse.runtime import checks, choice, graphs, halves
 from equifuse.runtime.binding import Binding, bind, refusal
 from equifuse.runtime.execute import execute, run_named
 from equifuse.runtime.launch import launched
-from equifuse.tracing.tape import Call, Expected, Parameter, Piece, Run, Tape, name_of
+from equifuse.tracing.tape import Apply, Call, Expected, Parameter, Piece, Run, Tape, name_of
 
 Computed = dict[Any, Any]  # What this call has evaluated: properties, parametrizations and copies of inputs.
 
@@ -40,14 +40,15 @@ def play(module: nn.Module, tape: Tape, inputs: Sequence[Any], copies: bool = Fa
     if is_launchable and (results := launched(module, tape, slots)) is not None:
         return tuple(results) if isinstance(tape.result, tuple) else results[0]
     try:
-        for step in tape.steps:
+        for step, spent in zip(tape.steps, tape.spent, strict=True):
             if isinstance(step, Run):
                 slots += _run(module, tape, step, slots, computed, copies)
             elif isinstance(step, Call):
                 slots += _call_child(module, tape, step, slots, computed, is_half)
             else:
-                tensors = _checked(tape, step.sources, _gather(module, step.sources, slots, computed))
-                slots.append(graphs.STEPS[step.function](*tensors, *step.settings))
+                slots.append(_apply(module, tape, step, slots, computed))
+            for slot in spent:
+                slots[slot] = None
     except (IndexError, RuntimeError):
         if tape.is_graph and not is_dynamo_compiling():
             graphs.blame(tape, inputs)
@@ -97,6 +98,11 @@ def _run(
     if torch.is_grad_enabled() and (copies or modes.hooks_saved_tensors()):
         _copy_saved_inputs(tape, key, sources, tensors, computed)
     return execute(binding, tensors)
+
+
+def _apply(module: nn.Module, tape: Tape, step: Apply, slots: list[Any], computed: Computed) -> Any:
+    tensors = _checked(tape, step.sources, _gather(module, step.sources, slots, computed))
+    return graphs.STEPS[step.function](*tensors, *step.settings)
 
 
 def _record(name: str, tensors: list[Tensor]) -> Sequence[Tensor]:

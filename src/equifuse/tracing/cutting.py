@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from equifuse.program import registry
 from equifuse.program import value as v
-from equifuse.program.ops import Mix, Product, Read, Shared
+from equifuse.program.ops import Mix, Read, Shared
 from equifuse.program.program import Argument, Program, Rows, in_order, source, view_of
+from equifuse.program.sharing import rebuilt, worth_storing
 from equifuse.program.value import Value
 from equifuse.program.view import View
 from equifuse.tracing.constants import History
@@ -25,7 +26,7 @@ def cut(symbols: Symbols, given: Sequence[int], results: Sequence[int], history:
     stages = list(_stages(symbols, results))
     programs = [stage for stage in stages if isinstance(symbols[stage[0]].origin, Written)]
     if len(programs) > 1:
-        _reuse(symbols, programs)
+        _share(symbols, programs)
     steps = Steps(symbols, programs, _fed_results(symbols, stages, results), history)
     for stage in stages:
         origin = symbols[stage[0]].origin
@@ -65,11 +66,12 @@ def _stages(symbols: Symbols, results: Sequence[int]) -> Iterator[Stage]:
             yield stage
 
 
-def _reuse(symbols: Symbols, programs: Sequence[Stage]) -> None:
-    """Let later programs read what earlier ones have stored, and the products that earlier ones have computed.
-
-    Not the products on edges: those are computed again, since there are too many edges to keep them.
-    """
+def _share(symbols: Symbols, programs: Sequence[Stage]) -> None:
+    """Let later programs read what earlier ones write anyway, and what is cheaper to store than to compute again."""
+    outputs = [[x for position in stage for x in _written(symbols, position).values] for stage in programs]
+    written = [_kept(symbols, stage) for stage in programs]
+    writers = {x: number for number, kept in reversed(list(enumerate(written))) for x in kept}
+    chosen = set(worth_storing(outputs, writers))
     stored: dict[Value, Value] = {}
     computed: dict[Value, tuple[Stage, Value]] = {}
 
@@ -77,24 +79,25 @@ def _reuse(symbols: Symbols, programs: Sequence[Stage]) -> None:
         if x not in stored and x in computed:
             stage, y = computed[x]
             stage.append(symbols.keep(y, _written(symbols, stage[0]).rows))
-            stored[x] = symbols.kept[stage[-1]][1]
+            _, stored[x] = symbols.kept[stage[-1]]
         return stored.get(x)
 
-    for stage in programs:
-        origins = {position: _written(symbols, position) for position in stage}
-        kept = [symbols.kept[p] for p, origin in origins.items() if origin.loose and origin.index is None]
-        new = _rebuilt([x for origin in origins.values() for x in origin.values], earlier)
-        for position, origin in origins.items():
+    for stage, roots, kept in zip(programs, outputs, written, strict=True):
+        new = rebuilt(roots, earlier)
+        for position in stage:
+            origin = _written(symbols, position)
             origin = replace(origin, values=tuple(new[x] for x in origin.values))
             symbols[position] = replace(symbols[position], origin=origin)
-        stored.update({x: y for x, y in kept if symbols.reads([x])})
-        if origin.rows == "edges":
-            continue
-        costly: set[Value] = set()
-        for x, y in new.items():
-            if symbols.reads([y]) and (isinstance(y.op, Mix | Product) or not costly.isdisjoint(y.args)):
-                costly.add(y)
-                computed.setdefault(x, (stage, y))
+        stored.update(kept)
+        for x in chosen.intersection(new):
+            computed.setdefault(x, (stage, new[x]))
+
+
+def _kept(symbols: Symbols, stage: Stage) -> dict[Value, Value]:
+    """The values that a program writes row for row, each with how it is read back."""
+    origins = {position: _written(symbols, position) for position in stage}
+    pairs = [symbols.kept[position] for position, origin in origins.items() if origin.loose and origin.index is None]
+    return {x: read for x, read in pairs if symbols.reads([x])}
 
 
 def _fed_results(symbols: Symbols, stages: Sequence[Stage], results: Sequence[int]) -> dict[int, set[int]]:
@@ -246,21 +249,3 @@ def _written(symbols: Symbols, position: int) -> Written:
     origin = symbols[position].origin
     assert isinstance(origin, Written)
     return origin
-
-
-def _rebuilt(roots: Sequence[Value], replacement: Callable[[Value], Value | None]) -> dict[Value, Value]:
-    """Each value that the roots still need, in order, once the topmost values that have a replacement are replaced."""
-    new: dict[Value, Value] = {}
-    pending = [(x, False) for x in reversed(roots)]
-    while pending:
-        x, expanded = pending.pop()
-        if expanded:
-            args = tuple(new[arg] for arg in x.args)
-            new[x] = x if args == x.args else v.node(x.op, args, *x.shape)
-        elif x in new:
-            continue
-        elif (y := replacement(x)) is not None:
-            new[x] = y
-        else:
-            pending += [(x, True), *((arg, False) for arg in reversed(x.args))]
-    return new

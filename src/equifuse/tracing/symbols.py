@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from equifuse.program import value as v
 from equifuse.program.ops import Project, Read, Take
 from equifuse.program.program import INDEX, Argument, view_of
+from equifuse.program.sharing import by_component
 from equifuse.program.value import Value
 from equifuse.tracing.tape import Apply, Call, Parameter
 
@@ -134,7 +135,7 @@ class Symbols(list[Symbol]):
         return self.kept[self.once((x, rows, index), lambda: self.keep(x, rows, index))][1]
 
     def keep(self, x: Value, rows: str, index: int | None = None) -> int:
-        parts = (x,) if _is_flat(x) else tuple(v.components(x, [k]) for k in range(x.dim))
+        parts = by_component(x)
         argument = Argument((x.copies * x.dim,), tuple(part.shape for part in parts))
         position = self.write(argument, Written(parts, rows, index))
         self.kept[position] = x, v.stack(argument.read(position))

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from equifuse.program.registry import Key
 
 Path = tuple[str, ...]  # From the called module down to a descendant.
+Spent = tuple[tuple[int, ...], ...]
 
 
 class Expected(NamedTuple):
@@ -79,3 +80,21 @@ class Tape(NamedTuple):
     result: Any  # A slot, None, or a tuple of those.
     is_graph: bool  # Whether it has an index, or several kinds of rows.
     names: tuple[str, ...]  # For each slot, what its user knows as the source of its dtype and device.
+    spent: Spent  # For each step, the intermediate slots that no later step reads.
+
+
+def spent_slots(steps: Sequence[Run | Call | Apply], inputs: int, results: Sequence[int | None]) -> Spent:
+    """A tape's ``spent``."""
+    last_reader = {slot: number for number, step in enumerate(steps) for slot in _slots_read(step)}
+    spent: list[list[int]] = [[] for _ in steps]
+    for slot, number in last_reader.items():
+        if slot >= inputs and slot not in results:
+            spent[number].append(slot)
+    return tuple(map(tuple, spent))
+
+
+def _slots_read(step: Run | Call | Apply) -> list[int]:
+    sources = [source.whole if isinstance(source, Piece) else source for source in step.sources]
+    if isinstance(step, Call):
+        sources += [counter[0] for counter in step.counters if counter]
+    return [source for source in sources if isinstance(source, int)]

@@ -17,7 +17,7 @@ from equifuse.tracing.guard import Guard, memo_of
 from equifuse.tracing.rules import Equation
 from equifuse.tracing.scalars import ScalarLayout, Scalars
 from equifuse.tracing.state import Like, Tracer, as_tuple, current, is_users
-from equifuse.tracing.tape import Apply, Call, Run, Tape, name_of
+from equifuse.tracing.tape import Apply, Call, Run, Tape, name_of, spent_slots
 
 
 def trace(module: nn.Module, *inputs: Any, like: Like | None = None) -> Any:
@@ -76,6 +76,7 @@ def record(root: nn.Module, equation: Equation, layouts: dict[str, Layout | None
         slots if isinstance(result, tuple) else slots[0],
         tracer.is_graph,
         _slot_names(layouts, steps),
+        spent_slots(steps, len(layouts), slots),
     )
     read = [part for module in tracer.traced if is_users(module) for part in _parts(module, tracer.called)]
     if tracer.settings.found:
