@@ -13,6 +13,10 @@ test-%: export OMP_WAIT_POLICY := PASSIVE
 SEED ?= 0
 # `make test-exhaustive SAMPLE=8` runs one test in eight.
 SAMPLE ?= 1
+# A test that lacks a package fails, unless the package is one that its environment is known to lack.
+IN_HOSTS := sevenn,nequip,allegro,dptb,fairchem,nequix
+HOSTS_PYTEST := .venv-hosts/bin/python $(PYTEST) --may-lack mace
+MACE_PYTEST := .venv-e3nn04/bin/python $(PYTEST) --may-lack $(IN_HOSTS),lgatr,onnxscript,triton
 # What other versions of the dependencies run. The triton back end is written for one Triton, and is left out.
 SHORT_SUITE := tests/backends tests/hosts/test_e3nn.py tests/migrations tests/pipeline tests/runtime tests/suite \
 	tests/tracing --backends torch,cpu --ignore-glob '*triton*' --ignore-glob '*emulator*' --sample 12 --seed $(SEED)
@@ -25,15 +29,16 @@ demo: .venv/demo.ready
 	$(BIN)/python examples/top_tagger.py
 
 test: .venv/dev.ready
-	$(BIN)/python $(PYTEST)
+	$(BIN)/python $(PYTEST) --may-lack mace,$(IN_HOSTS),lammps,triton
 
 test-exhaustive: .venv/dev.ready
 	$(BIN)/python $(PYTEST) --exhaustive -m exhaustive --sample $(SAMPLE) --seed $(SEED)
 
 test-hosts: .venv-hosts/ready .venv-e3nn04/ready | .venv-hosts/deeptb.ready
-	.venv-hosts/bin/python $(PYTEST) tests/hosts/test_models.py tests/hosts/test_trainers.py tests/hosts/test_deeptb.py -k "not mace"
-	.venv-e3nn04/bin/python $(PYTEST) tests/hosts tests/o3
-	for env in $(^D); do $$env/bin/pytest -q tests/dynamics/test_calculator.py || exit; done
+	$(HOSTS_PYTEST) tests/hosts/test_models.py tests/hosts/test_trainers.py tests/hosts/test_deeptb.py -k "not mace"
+	$(MACE_PYTEST) tests/hosts tests/o3
+	$(HOSTS_PYTEST) -n 0 tests/dynamics/test_calculator.py
+	$(MACE_PYTEST) -n 0 tests/dynamics/test_calculator.py
 
 test-install: .venv/dev.ready
 	.ci/install $(BIN)/python

@@ -6,6 +6,7 @@ On CPU tensors, ``triton`` runs in Triton's interpreter, or with ``--emulate``, 
 
 import os
 import random
+import re
 import shutil
 import tempfile
 import zlib
@@ -27,6 +28,8 @@ def pytest_addoption(parser):
     parser.addoption("--sample", type=int, default=1, metavar="N", help="run one test in N")
     parser.addoption("--seed", type=int, default=0, help="of the sample")
     parser.addoption("--share", metavar="I/N", help="run share I of N, from 0, of the tests that follow --device")
+    parser.addoption("--lmp", metavar="PROGRAM", help="the LAMMPS that tests/lammps runs, with mpirun beside it")
+    parser.addoption("--may-lack", metavar="NAMES", help="fail a test that skips for lack of any other package")
 
 
 def pytest_configure(config):
@@ -58,6 +61,27 @@ def pytest_collection_modifyitems(config, items):
         kept = _share(kept, *map(int, config.getoption("share").split("/")))
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
     items[:] = kept
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _failed_if_lacking((yield), collector.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _failed_if_lacking((yield), item.config)
+
+
+def _failed_if_lacking(report, config):
+    """A broken environment must not pass by skipping. To skip, use importorskip, or say "NAME is not installed"."""
+    allowed = config.getoption("may_lack")
+    if allowed is not None and report.skipped and isinstance(report.longrepr, tuple):
+        reason = report.longrepr[2]
+        found = re.search(r"could not import '(\w+)|(\w+)[\w.]* is not installed", reason)
+        if found and (found[1] or found[2]) not in allowed.split(","):
+            report.outcome, report.longrepr = "failed", f"{reason}. This environment may lack only: {allowed}."
+    return report
 
 
 def _draw(item, seed):

@@ -10,7 +10,7 @@ import equifuse
 from tests.suite.support import assert_close, default_dtype, gradients, project
 
 if not any(distributions(name="dptb")):
-    pytest.skip("It needs DeePTB.", allow_module_level=True)
+    pytest.skip("dptb is not installed", allow_module_level=True)
 
 from ase.build import bulk
 
