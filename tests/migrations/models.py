@@ -125,12 +125,19 @@ def saved(x):
     return file.getvalue()
 
 
+def drawn(shape):
+    """A shape in a list has no rows, and a tensor stands for itself."""
+    if isinstance(shape, torch.Tensor):
+        return shape
+    return torch.randn(shape) if isinstance(shape, list) else torch.randn(3, *shape)
+
+
 def record(build, shapes):
-    """A shape in a list has no rows. The model is stored after a call, as a trained one is."""
+    """The model is stored after a call, as a trained one is."""
     model = build().eval()
     for weight in model.parameters():
         weight.data += 0.1 * torch.randn_like(weight)
-    inputs = [torch.randn(shape) if isinstance(shape, list) else torch.randn(3, *shape) for shape in shapes]
+    inputs = list(map(drawn, shapes))
     data = saved((inputs, results(model, inputs)))
     return {"data": data, "model": saved(model), "state": saved(model.state_dict())}
 

@@ -115,8 +115,8 @@ class FactoredTensorProduct(nn.Module):
 
 
 class GraphNorm(RMSNorm):
-    def __init__(self, irreps, eps=1e-5):
-        super().__init__(irreps, eps)
+    def __init__(self, irreps, eps=1e-5, per_term=False):
+        super().__init__(irreps, eps, per_term)
 
     def forward(self, x, batch):
         counts = torch.bincount(batch).clamp(min=1)
@@ -130,7 +130,8 @@ class GraphNorm(RMSNorm):
         for term, kind, gain, bias in zip(self.split(x), self.kinds, gains, biases, strict=True):
             if term.shape[1]:
                 term = term - mean(term) if kind == "0e" else term
-                term = term * (gain * (mean(term.square()) + self.eps).rsqrt())
+                measured = term if self.is_per_term else x[..., None]
+                term = term * (gain * (mean(measured.square()) + self.eps).rsqrt())
             terms.append(term + bias if kind == "0e" else term)
         return self.join(terms)
 

@@ -92,9 +92,11 @@ class GLUFeedForward(nn.Module):
 
 
 class RMSNorm(Terms):
-    def __init__(self, irreps, eps=1e-6):
+    def __init__(self, irreps, eps=1e-6, per_term=False):
         super().__init__(irreps)
-        self.eps, self.even = eps, self.count("0e")
+        self.eps, self.even, self.is_per_term = eps, self.count("0e"), per_term
+        if not per_term:
+            self.register_buffer("whole_row", torch.empty(0))
         self.weight = nn.Parameter(torch.ones(sum(self.muls)))
         self.bias = nn.Parameter(torch.zeros(sum(self.even)))
 
@@ -103,7 +105,8 @@ class RMSNorm(Terms):
         gains, biases = self.per_term(self.weight), self.per_term(self.bias, self.even)
         for term, kind, gain, bias in zip(self.split(x), self.kinds, gains, biases, strict=True):
             if term.shape[-2]:
-                term = term * (gain * (term.square().mean((-2, -1), keepdim=True) + self.eps).rsqrt())
+                measured = term if self.is_per_term else x[..., None]
+                term = term * (gain * (measured.square().mean((-2, -1), keepdim=True) + self.eps).rsqrt())
             terms.append(term + bias if kind == "0e" else term)
         return self.join(terms)
 

@@ -29,6 +29,12 @@ def test_state_dict_and_skip():
     assert not o3.EquivariantGLU("2x0e+2x0e", "4x0e").residual
 
 
+def without_slope_of_short_copies(module, inputs, invariants):
+    is_scalar = torch.tensor([ir.l == 0 for mul, ir in module.irreps_in for _ in range(mul)])
+    has_slope = is_scalar | (invariants > 2e-4 * inputs[0].norm(dim=-1, keepdim=True))
+    return torch.where(has_slope, invariants, invariants.detach())
+
+
 def test_stacked_glus_train_on_forces_though_copies_vanish():
     ours, theirs = (
         chain(home.EquivariantGLU("32x0e+16x1o+8x2e", REFERENCE), home.EquivariantGLU(REFERENCE))
@@ -36,6 +42,7 @@ def test_stacked_glus_train_on_forces_though_copies_vanish():
     )
     x = rows("32x0e+16x1o+8x2e")
     assert not ours[0](x)[:, 80:128].any()
+    theirs[1].invariants.register_forward_hook(without_slope_of_short_copies)  # The first's gates shut some.
     assert_same(ours, theirs, x)
     # Unfused, the zeros are data and not structure.
     assert_close(derivatives(nn.Sequential(*ours), leaves([x]), 2), derivatives(theirs, leaves([x]), 2))

@@ -1,12 +1,43 @@
 import pytest
 import torch
+from torch import nn
 
+import equifuse
 from equifuse import o3
+from tests.o3 import hamiltonian_references
 from tests.o3.support import rows
 
 
-def test_rms_norm_gives_each_term_unit_mean_square():
+def test_rms_norm_scales_a_row_as_a_whole():
     norm = o3.RMSNorm("3x1o+2x0e+1x1o", eps=1e-30)
+    x = rows(norm.irreps_in) * torch.logspace(-3, 3, 14)
+    torch.testing.assert_close(norm(x), torch.nn.functional.normalize(x) * 14**0.5)
+
+
+@pytest.mark.parametrize("per_term", [False, True])
+def test_a_graph_norm_equals_its_reference(per_term):
+    norm, reference = (home.GraphNorm("3x1o+2x0e+1x1o", per_term=per_term) for home in (o3, hamiltonian_references))
+    x, batch = torch.randn(7, 14) + 1, torch.arange(7) % 2
+    with equifuse.backend("torch"):
+        torch.testing.assert_close(norm(x, batch), reference(x, batch))
+
+
+@pytest.mark.parametrize("saved", [False, True])
+@pytest.mark.parametrize("built", [False, True])
+def test_a_state_dict_brings_its_kind_of_norm(saved, built):
+    source, model = (nn.Sequential(o3.RMSNorm("1o+0e", per_term=x), nn.Linear(4, 1)) for x in (saved, built))
+    x = torch.randn(3, 4)
+    with equifuse.backend("torch"):
+        before = model[0](x)
+        model.load_state_dict(source[1].state_dict(prefix="1."), strict=False)
+        assert torch.equal(model[0](x), before)
+        model.load_state_dict({name: tensor.clone() for name, tensor in source.state_dict().items()})
+        assert torch.equal(model(x), source(x))
+    assert model.state_dict().keys() == source.state_dict().keys()
+
+
+def test_per_term_gives_each_term_unit_mean_square():
+    norm = o3.RMSNorm("3x1o+2x0e+1x1o", eps=1e-30, per_term=True)
     y = norm(rows(norm.irreps_in) * torch.logspace(-3, 3, 14))
     for part in norm.irreps_out.slices():
         torch.testing.assert_close(y[:, part].square().mean(-1), torch.ones(3))

@@ -37,6 +37,7 @@ def findings(entries):
 def test_examples_pass(path):
     report = data("check", path)
     assert report["equivariance_error"] < 1e-12
+    assert report["crystal_error"] is None if path.stem == "lorentz_mlp" else report["crystal_error"] < 1e-3
     assert all(entry["program"] is not None for entry in report["stages"])
     if path.stem != "glu":
         assert report["warnings"] == []
@@ -45,6 +46,19 @@ def test_examples_pass(path):
     assert (warning["parts"], warning["line"]) == (["16x1e", "8x2o", "8x3e"], 6)
     assert "144 of 356" in warning["message"]
     assert "bilinear: true" in warning["message"]
+
+
+@pytest.mark.parametrize(("transform", "options"), [("rms_norm", {"per_term": True}), ("e3mlp", {"pre_norm": "copy"})])
+def test_the_stage_that_follows_noise_on_crystals_is_named(checked, transform, options):
+    stages = stage("a", "equivariant_glu", "x"), stage("b", transform, "a", **options), stage("c", "rms_norm", "b")
+    report = checked(*stages, code=1)
+    assert findings(report["errors"]) == [("follows-noise", "b")]
+    assert report["crystal_error"] > 1e-2
+
+
+def test_a_row_that_vanishes_entirely_is_only_warned_of(checked):
+    report = checked(stage("a", "rms_norm", "x"), x={"domain": "node", "irreps": "2x1o"})
+    assert findings(report["warnings"]) == [("follows-noise", "a")]
 
 
 def test_costs_and_fusion(checked):

@@ -35,7 +35,7 @@ def test_a_disabled_stage_passes_on_its_first_input():
     pair = torch.randn(4, 2, 16), torch.randn(4, 3)
     results = pipeline(torch.randn(3, 9), pair)
     torch.testing.assert_close((results["c"], results["d"]), (results["a"], pair))
-    assert list(pipeline.state_dict()) == ["transforms.a.weight", "transforms.a.bias"]
+    assert list(pipeline.state_dict()) == [f"transforms.a.{name}" for name in ("weight", "bias", "whole_row")]
 
 
 def test_roles_categories_and_dim():

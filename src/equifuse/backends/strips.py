@@ -161,6 +161,8 @@ class _Lowering:
                 return 1.0, (self.strip(Column(argument, start + k, value.dim, k), (), copies),)
             case Map("detach"):
                 return operands[0]
+            case Map("where") if operands[1] == operands[2]:  # Only their derivatives differ.
+                return operands[1]
             case Shared() | Map():
                 return 1.0, (self.strip(op, [self.plain(x, copies) for x in operands], copies),)
             case ops.Mix(matrix):

@@ -67,8 +67,8 @@ def check(
 ) -> None:
     """Show a recipe's stages, costs and equivariance error.
 
-    Also names outputs that are always zero, and inputs that nothing reads. Exits with 1 if the recipe is invalid or
-    not equivariant.
+    Also names outputs that are always zero, and inputs that nothing reads. Exits with 1 if the recipe is invalid, is
+    not equivariant, or follows rounding noise on a perfect crystal.
     """
     from equifuse.cli import tables
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from equifuse.cli import crystals
 from equifuse.cli.samples import random_indices
 from equifuse.cli.waste import find_waste
 from equifuse.pipeline.loader import load_with_lines
@@ -56,6 +57,7 @@ def check(path: Path, inputs: Any, tolerance: float) -> Report:
                     "equivariance_error": error,
                 }
             )
+        crystal_error = None if errors else _on_crystals(pipeline, errors, warnings)
     for entry in (*errors, *warnings):
         entry |= {"file": str(path), "line": lines.get(entry["stage"])}
     warnings += [
@@ -71,10 +73,25 @@ def check(path: Path, inputs: Any, tolerance: float) -> Report:
         "parameters": sum(x.numel() for x in pipeline.parameters()),
         "multiply_adds": sum(stage["multiply_adds"] or 0 for stage in stages),
         "equivariance_error": max(measured, default=None),
+        "crystal_error": crystal_error,
         "tolerance": tolerance,
         "errors": errors,
         "warnings": warnings,
     }
+
+
+def _on_crystals(pipeline: Pipeline, errors: list[Report], warnings: list[Report]) -> float | None:
+    """The recipe's error on perfect crystals. What it finds is added to the two lists."""
+    try:
+        error, finding = crystals.measure(pipeline)
+    except Exception as failure:  # A plugin may raise anything.
+        message = f"It cannot be run on a perfect crystal. {type(failure).__name__}: {failure}"
+        warnings.append({"kind": "not-measured", "stage": None, "message": message})
+        return None
+    if finding:
+        entry = {"kind": "follows-noise", "stage": finding.stage, "message": finding.message}
+        (warnings if finding.excused else errors).append(entry)
+    return error if error is not None and math.isfinite(error) else None
 
 
 @contextmanager

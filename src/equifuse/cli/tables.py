@@ -40,6 +40,8 @@ def check(report: Report) -> None:
         f"{_count(report['parameters'])} parameters, {_count(report['multiply_adds'])} multiply-adds per row in "
         f"programs, equivariance error {_error(report['equivariance_error'])}."
     )
+    if report["crystal_error"] is not None:
+        _line(f"Rounding the positions of perfect crystals moves the outputs by {_error(report['crystal_error'])}.")
     for warning in report["warnings"]:
         _line(_located("warning", warning), "yellow")
     for error in report["errors"]:

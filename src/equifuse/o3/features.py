@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 from torch import nn
 
 from equifuse.o3.clebsch_gordan import couple, factor
 from equifuse.o3.irreps import EVEN, ODD, Irrep, Irreps, IrrepsLike, Selection, as_irreps, chooser, selected
+from equifuse.o3.norms import plain_norms, smooth_norms
 from equifuse.program import functions as f
 from equifuse.program import value as v
 from equifuse.program.activations import ACTIVATIONS, Activation, activation
@@ -19,11 +20,12 @@ from equifuse.program.value import Value
 from equifuse.program.view import View
 from equifuse.tracing import features as tracing
 from equifuse.tracing.features import SymmetryError
+from equifuse.tracing.kinks import refuse_kink
 from equifuse.tracing.options import check_choice, check_count
 from equifuse.tracing.scalars import Scalars
 
-# A copy's size from its squared norm. The smooth one is sqrt(1 + q) - 1, in a form that does not cancel.
-SIZES: dict[str, f.Function] = {"norm": f.root, "smooth": lambda q: q * f.reciprocal(f.sqrt(q + 1) + 1)}
+SIZES = ("norm", "smooth")  # The kinds of invariant that say how long a copy is.
+_PLAIN_NORM = "takes the plain norm of learned features, which has a kink at zero"
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,7 @@ class Features(tracing.Features):
     irreps: Irreps
     blocks: tuple[Value, ...]
     ir_mul: bool = False  # The order of the tensor that they come from or go to.
+    whole: Features | None = field(default=None, repr=False)  # The row that these are a part of.
 
     @classmethod
     def of(cls, x: Features | Scalars) -> Features:
@@ -119,6 +122,17 @@ class Features(tracing.Features):
     def terms(self) -> list[tuple[Irrep, Value]]:
         return [(ir, x) for (_, ir), x in zip(self.irreps, self.blocks, strict=True)]
 
+    @property
+    def row(self) -> Features:
+        """These features, or the ones that ``select``, ``split`` or ``heads`` took them from."""
+        return self if self.whole is None else self.whole
+
+    def map_blocks(self, function: Callable[[Value], Value]) -> Features:
+        return Features(self.irreps, tuple(map(function, self.blocks)), self.ir_mul)
+
+    def _part(self, terms: Sequence[tuple[Irrep, Value]]) -> Features:
+        return replace(Features.from_terms(terms), whole=self.row)
+
     def layout_after(self, module: nn.Module) -> Layout:
         members = list(module) if isinstance(module, nn.Sequential) else []
         stated = [irreps for m in (*members, module) if (irreps := getattr(m, "irreps_out", None)) is not None]
@@ -145,12 +159,12 @@ class Features(tracing.Features):
         """The parts that were concatenated from these layouts."""
         parts = [as_irreps(irreps) for irreps in layouts]
         blocks = iter(self.regroup([term for part in parts for term in part]).blocks)
-        return [Features(part, tuple(next(blocks) for _ in part)) for part in parts]
+        return [self._part([(ir, next(blocks)) for _, ir in part]) for part in parts]
 
     def select(self, selection: Selection) -> Features:
         """The terms of some irreps, given as ``"0e+1o"`` or as a test such as ``lambda ir: ir.l > 0``."""
         chosen = chooser(selection)
-        return Features.from_terms([(ir, x) for ir, x in self.terms if chosen(ir)])
+        return self._part([(ir, x) for ir, x in self.terms if chosen(ir)])
 
     def on(self, selection: Selection, function: Callable[[Features], Features]) -> Features:
         """With the selected terms replaced by a function of them, which must keep their multiplicities."""
@@ -166,7 +180,7 @@ class Features(tracing.Features):
         if check_count("heads", count) > 1 and any(x.copies % count for x in self.blocks):
             raise ValueError(f"Each head takes an equal share of every term, but {self.layout} has no {count} shares.")
         shares = [(ir, v.split(x, [x.copies // count] * count)) for ir, x in self.terms]
-        return [Features.from_terms([(ir, parts[head]) for ir, parts in shares]) for head in range(count)]
+        return [self._part([(ir, parts[head]) for ir, parts in shares]) for head in range(count)]
 
     @classmethod
     def from_heads(cls, heads: Sequence[Features | Scalars]) -> Features:
@@ -195,13 +209,26 @@ class Features(tracing.Features):
         return _joined([v.dot(a, b) for a, b in zip(self.blocks, other.blocks, strict=True)])
 
     def norms(self) -> Scalars:
-        """Each copy's Euclidean norm. At an all-zero copy it and its derivatives of every order are 0."""
-        return Scalars(f.root(self.dot(self).value))
+        """Each copy's Euclidean norm.
+
+        Its derivatives of every order are 0 at an all-zero copy, and at one that is shorter than 2e-4 of its row.
+        A ``0e`` keeps its slope, since no symmetry of a structure makes it vanish.
+        """
+        remedy = 'Use x.invariants("smooth") or x.dot(x). Take the length of an edge before scaling its vector.'
+        refuse_kink(self.blocks, _PLAIN_NORM, remedy)
+        return _joined([f.norm(x) if ir == EVEN else plain_norms(x, self.row.blocks) for ir, x in self.terms])
 
     def invariants(self, kind: str = "norm") -> Scalars:
         """One per copy: a ``0e`` as it is, a ``0o`` squared, else ``|v|`` or, if ``"smooth"``, ``√(1 + |v|²) − 1``."""
-        size = SIZES[check_choice("invariants", kind, SIZES)]
-        return _joined([x if ir == EVEN else x * x if ir == ODD else size(v.dot(x, x)) for ir, x in self.terms])
+        if check_choice("invariants", kind, SIZES) == "norm":
+            refuse_kink([x for ir, x in self.terms if ir.l], _PLAIN_NORM, 'Pass invariants="smooth".')
+
+        def invariant(ir: Irrep, x: Value) -> Value:
+            if ir.l == 0:
+                return x if ir == EVEN else x * x
+            return smooth_norms(x) if kind == "smooth" else plain_norms(x, self.row.blocks)
+
+        return _joined([invariant(ir, x) for ir, x in self.terms])
 
     # Equivariant steps
 

@@ -19,10 +19,10 @@ from equifuse.tracing.scalars import ScalarLayout
 def copy_invariants(x: Tensor, irreps: IrrepsLike, invariants: str = "norm") -> Tensor:
     """``ι(x)``, of shape ``(..., irreps.num_irreps)``: a ``0e`` as it is, a ``0o`` squared, any other copy's norm.
 
-    The norm has no epsilon. At an all-zero copy it and its derivatives of every order are 0. With
-    ``invariants="smooth"`` it is replaced by ``√(1 + |v|²) − 1``.
+    The norm has no epsilon. Its derivatives of every order are 0 at an all-zero copy, and at one that is shorter than
+    2e-4 of its row. With ``invariants="smooth"`` it is replaced by ``√(1 + |v|²) − 1``.
     """
-    kind = _KINDS.index(check_choice("invariants", invariants, _KINDS))
+    kind = SIZES.index(check_choice("invariants", invariants, SIZES))
     return call(_INVARIANTS, (x,), (kind, *_numbers(irreps)))
 
 
@@ -35,7 +35,7 @@ class CopyInvariants(Traceable):
     """One equation for each kind and layout, all remembered by one module that ``torch.compile`` can name."""
 
     def equation(self, *part: int) -> Equation:
-        return Equation(lambda x: x.invariants(_KINDS[part[0]]), {"x": Layout(_irreps(part[1:]))})
+        return Equation(lambda x: x.invariants(SIZES[part[0]]), {"x": Layout(_irreps(part[1:]))})
 
 
 class ExpandPerCopy(Traceable):
@@ -45,7 +45,6 @@ class ExpandPerCopy(Traceable):
         return Equation(ones.scale_copies, {"values": ScalarLayout(irreps.num_irreps)})
 
 
-_KINDS = tuple(SIZES)
 _INVARIANTS, _EXPAND = CopyInvariants(), ExpandPerCopy()
 
 

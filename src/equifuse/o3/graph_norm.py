@@ -1,4 +1,4 @@
-"""Normalisation over each graph, as in DeepH-E3."""
+"""Normalisation over each graph."""
 
 from __future__ import annotations
 
@@ -11,22 +11,28 @@ from equifuse.tracing.scalars import Scalars
 
 
 class GraphNorm(RMSNorm):
-    """``y = weight ⊙ (x − μ) / √(mean((x − μ)²) + eps) + bias``, called as ``layer(x, batch)``.
+    """``y = weight ⊙ (x − μ) / √(mean(x²) + eps) + bias``, called as ``layer(x, batch)``.
 
-    The mean runs over the copies and components of one term in all rows of one graph. ``μ`` is that mean of ``x`` for
-    a ``0e`` term, and 0 for any other. ``batch`` is each row's graph, so the rows may be nodes or edges.
+    The mean runs over all components in all rows of one graph. For a ``0e`` term, ``μ`` is the mean of that term in
+    the graph, and for any other it is 0. ``batch`` is each row's graph, so the rows may be nodes or edges.
+
+    The size is that of ``x``, not of ``x − μ``: where all atoms are alike, the latter may be nothing but noise.
+
+    Args:
+        per_term: divide each term by its own root mean square of ``x − μ`` instead, as for :class:`RMSNorm`.
     """
 
-    def __init__(self, irreps: IrrepsLike, eps: float = 1e-5) -> None:
-        super().__init__(irreps, eps)
+    def __init__(self, irreps: IrrepsLike, eps: float = 1e-5, *, per_term: bool = False) -> None:
+        super().__init__(irreps, eps, per_term=per_term)
         self.layouts = {**self.layouts, "batch": Batch()}
 
     def trace(self, x: Features, batch: Pointer) -> Features:  # type: ignore[override]
-        def centred(even: Features) -> Features:
+        def minus_mean(even: Features) -> Features:
             own = Features.from_terms([(EVEN, sum_copies(term) * (1 / max(term.copies, 1))) for term in even.blocks])
             means = batch.gather(batch.mean(own))
             return Features(even.irreps, tuple(a - b for a, b in zip(even.blocks, means.blocks, strict=True)))
 
-        x = stored(x).on([EVEN], centred)
-        squares = Features.concat([Scalars(square) for square in self.mean_squares(x)])
-        return self.rescaled(x, batch.gather(batch.mean(squares)).blocks)
+        x = stored(x)
+        centred = x.on([EVEN], minus_mean)
+        squares = Features.concat([Scalars(square) for square in self.mean_squares(centred if self.per_term else x)])
+        return self.rescaled(centred, batch.gather(batch.mean(squares)).blocks)

@@ -6,10 +6,12 @@ The plain quotient loses every digit of its derivatives as ``r`` nears 0, so eac
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from equifuse.program import functions as f
 from equifuse.program.activations import ACTIVATIONS, Activation
 from equifuse.program.value import Value, fill
+from equifuse.tracing.kinks import refuse_kink
 
 # With φ(0) ≠ 0, second derivatives pass through 1 / r³, which overflows float32 not far below this length.
 _SHORTEST = 1e-10
@@ -37,6 +39,12 @@ RATIOS: dict[Activation, f.Function] = {
     ACTIVATIONS["tanh"]: _tanh_ratio,
     ACTIVATIONS["softsign"]: lambda r: f.reciprocal(1 + r),
 }
+
+
+def refuse_jump(blocks: Sequence[Value], name: str) -> None:
+    """In a force field, refuse an activation that gives even the shortest of these copies the length ``φ(0)``."""
+    if name in _SLOPES_AT_ZERO:
+        refuse_kink(blocks, f"gives a copy the length {name}(|v|), which is not 0 at zero", "Use silu or tanh.")
 
 
 def ratio(name: str, r: Value) -> Value:

@@ -10,13 +10,14 @@ from torch import nn
 from equifuse.block import Block, freeze_empty
 from equifuse.o3.features import Features, Layout
 from equifuse.o3.irreps import EVEN, Irreps, IrrepsLike, as_irreps
-from equifuse.o3.length_ratios import RATIOS
+from equifuse.o3.length_ratios import RATIOS, refuse_jump
 from equifuse.o3.products.layers import TensorProduct, scaling_product
 from equifuse.program import functions as f
 from equifuse.program.activations import Activation
 from equifuse.program.value import shared
 from equifuse.program.view import View
 from equifuse.tracing.activations import ActivationLike, as_module, traced
+from equifuse.tracing.kinks import refuse_kink
 from equifuse.tracing.options import check_flag
 from equifuse.tracing.scalars import ScalarLayout, Scalars
 from equifuse.tracing.tracer import parameter, trace
@@ -75,7 +76,12 @@ class NormActivation(Block):
         copies = self.irreps_in.num_irreps
         squares = trace(self.norm, features, like=ScalarLayout(copies))
         bias = parameter(self, "biases", (copies,)) if self.bias else None
-        factors = norm_factors(squares, traced(self.scalar_nonlinearity), self.normalize, self.epsilon, bias)
+        activation = traced(self.scalar_nonlinearity)
+        if self.normalize:
+            refuse_jump(features.blocks, activation.name)
+        if self.normalize and self.bias:
+            refuse_kink(features.blocks, "adds a bias to each copy's length", "Pass bias=False.")
+        factors = norm_factors(squares, activation, self.normalize, self.epsilon, bias)
         return trace(self.scalar_multiplier, factors, features, like=features.layout).regroup(self.irreps_out)
 
 

@@ -9,12 +9,13 @@ from equifuse.block import Block, freeze_empty
 from equifuse.o3.features import Features, Layout
 from equifuse.o3.gate import Gate
 from equifuse.o3.irreps import EVEN, ODD, Irrep, Irreps, distinct, selected
-from equifuse.o3.length_ratios import ratio
+from equifuse.o3.length_ratios import ratio, refuse_jump
 from equifuse.o3.linear import Linear
 from equifuse.o3.products.layers import FullyConnectedTensorProduct
 from equifuse.program import functions
 from equifuse.tracing.activations import NAMED
 from equifuse.tracing.dense import mlp
+from equifuse.tracing.kinks import refuse_kink
 from equifuse.tracing.scalars import ScalarLayout, Scalars
 from equifuse.tracing.tracer import parameter, trace
 
@@ -28,7 +29,9 @@ def _is_tensor(ir: Irrep) -> bool:
 
 
 def _radial(z: Features, phi: str) -> Features:
-    return z.scale_copies(Scalars(ratio(phi, z.norms().value)))
+    refuse_jump(z.blocks, phi)
+    # The norm scales its own copy, so the result has no kink and keeps its exact slope.
+    return z.scale_copies(Scalars(ratio(phi, functions.root(z.dot(z).value))))
 
 
 def _activate_scalars(z: Features, f: str) -> Features:
@@ -144,7 +147,8 @@ class CopyNorm(_Step):
         nn.init.ones_(self.weight)
 
     def trace(self, x: Features) -> Features:
-        lengths = Scalars(functions.maximum(x.norms().value, 1e-8))
+        refuse_kink(x.blocks, "divides each copy by its own norm", "Pass pre_norm=True.")
+        lengths = Scalars(functions.maximum(functions.root(x.dot(x).value), 1e-8))
         return x * (Scalars.of(parameter(self, "weight", (len(lengths),))) / lengths)
 
 

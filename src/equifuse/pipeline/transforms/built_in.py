@@ -111,9 +111,9 @@ def irrep_linear(options: Options, inputs: Sequence[Spec]) -> Plan:
     return Plan(build, holding(spec, target), sizes.linear(source, target, biases))
 
 
-@built_in(model(o3.RMSNorm, eps=Positive))
+@built_in(model(o3.RMSNorm, eps=Positive, per_term=Flag))
 def rms_norm(options: Options, inputs: Sequence[Spec]) -> Plan:
-    """Each term over its root mean square, with a gain per copy."""
+    """Each row over its root mean square, with a gain per copy."""
     spec, source = irreps_input(inputs)
     return Plan(partial(o3.RMSNorm, source, **options), holding(spec, source), sizes.rms_norm(source))
 

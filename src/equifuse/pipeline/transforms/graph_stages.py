@@ -10,7 +10,7 @@ from torch import nn
 from equifuse import o3
 from equifuse.o3.irreps import EVEN, Irreps, distinct
 from equifuse.pipeline import limits
-from equifuse.pipeline.options import Channels, Count, Layout, Positive, Shells, choice, model
+from equifuse.pipeline.options import Channels, Count, Flag, Layout, Positive, Shells, choice, model
 from equifuse.pipeline.specs import FeatureSpec, Spec, describe, global_irreps, layouts_of, rows_of
 from equifuse.pipeline.transforms import graph_blocks as blocks
 from equifuse.pipeline.transforms import sizes
@@ -184,9 +184,9 @@ def species_linear(options: Options, inputs: Sequence[Spec]) -> Plan:
     return Plan(build, holding(inputs[0], target), sizes.species_linear(source, target, kinds))
 
 
-@_graph_stage(model(o3.GraphNorm, eps=Positive))
+@_graph_stage(model(o3.GraphNorm, eps=Positive, per_term=Flag))
 def graph_norm(options: Options, inputs: Sequence[Spec]) -> Plan:
-    """Each term over its root mean square in the whole graph, with a gain per copy."""
+    """The features over their root mean square in the whole graph, with a gain per copy."""
     _expect(inputs, ["node features", "batch"], ["edge features", "batch", "edge_index"])
     irreps = global_irreps(inputs[0])
     return Plan(_by_index(partial(o3.GraphNorm, irreps, **options), inputs), inputs[0], sizes.rms_norm(irreps))
