@@ -1,7 +1,10 @@
 """Generated code against the oracle, on random programs."""
 
+import ctypes
 import platform
 import random
+import tracemalloc
+from array import array
 from contextlib import contextmanager
 from itertools import product
 from unittest.mock import Mock
@@ -9,8 +12,9 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from equifuse.backends.cpu import jit, kernel
-from equifuse.backends.cpu.codegen.driver import Driver, Frame
+from equifuse.backends.cpu import jit, kernel, outputs, threads
+from equifuse.backends.cpu.codegen.driver import Driver
+from equifuse.backends.cpu.codegen.frames import PAGE, Frame
 from equifuse.backends.cpu.kernel import Kernel
 from equifuse.backends.cpu.planning.costs import Lanes
 from equifuse.backends.cpu.planning.rows.loops import plan_terms
@@ -18,7 +22,7 @@ from equifuse.backends.cpu.tables import tables_for
 from equifuse.backends.cpu.target import Target, Tile, host
 from equifuse.program.derive import backward
 from equifuse.program.program import INDEX, Argument, Program, Rows
-from equifuse.program.value import shared
+from equifuse.program.value import mix, shared
 from equifuse.program.view import View
 from tests.backends import random_programs
 from tests.backends.guarded import guarded_empty
@@ -44,6 +48,26 @@ def using_threads(count):
         torch.set_num_threads(before)
 
 
+def use_guarded_scratch(monkeypatch):
+    """Give each call just the pages that it asks for, full of NaN."""
+
+    @contextmanager
+    def borrowed(size):
+        pages = -(-size // PAGE) - 1  # It asks for a spare one, in case its memory does not start at a page.
+        yield guarded_empty((pages * PAGE // 4,), torch.float32, at_end=True).view(torch.uint8).numpy()
+
+    monkeypatch.setattr(outputs, "borrowed", borrowed)
+    monkeypatch.setattr(threads, "_KEPT_BYTES", 0)
+    monkeypatch.setattr(kernel, "team", threads.TorchTeam())
+
+
+def asked(compiled, count, *shapes):
+    """The frame that the driver fills for tensors of these shapes on this many threads, and the bytes that it needs."""
+    frame, team = compiled.sized(*map(torch.Size, shapes)).frame[:], array("q", [0, 0, count, 0, 0])
+    frame[Frame.TEAM] = team.buffer_info()[0]
+    return frame, -compiled.enter(frame.buffer_info()[0])
+
+
 def check_with_guards(seed, lanes, monkeypatch, target=None, steps=10, indices=False):
     monkeypatch.setattr("equifuse.backends.cpu.outputs.IDLE_LIMIT", 0)  # Every output then comes from PyTorch.
     monkeypatch.setattr(kernel, "WORK_PER_THREAD", 1)
@@ -55,18 +79,16 @@ def check_with_guards(seed, lanes, monkeypatch, target=None, steps=10, indices=F
         for rows in (rng.choice((0, 1, 2, 5, 31, 33)), rng.randrange(34, 600)):
             at_end = rng.random() < 0.7
             tensors = [guarded_copy(x, rng, at_end) for x in random_tensors(program, (rows,), seed, dtype)]
-            with using_threads(rng.choice((1, 2, 3))):
+            with using_threads(rng.choice((1, 2, 3, 7))):
                 first = compiled(tensors)
-                scratch = guarded_empty((kernel._workspace.size // 4,), torch.float32, at_end)
-                outputs = Mock(side_effect=lambda shape, _, dtype, end=at_end: guarded_empty(shape, dtype, end))
+                empty = Mock(side_effect=lambda shape, _, dtype, end=at_end: guarded_empty(shape, dtype, end))
                 with monkeypatch.context() as patch:
-                    patch.setattr("equifuse.modes.empty_on_cpu", outputs)
-                    patch.setattr(kernel._workspace, "address", scratch.data_ptr())
+                    patch.setattr("equifuse.modes.empty_on_cpu", empty)
+                    use_guarded_scratch(patch)
                     got = compiled(tensors)
-            assert outputs.call_count == len(got)
+            assert empty.call_count == len(got)
             assert all(map(torch.equal, first, got))
             assert_matches(got, program, tensors)
-            kernel._workspace.size = 0  # The next call then has exactly the scratch memory that it asks for.
 
 
 both_planners = pytest.mark.parametrize("lanes", Lanes, ids=lambda lanes: lanes.value)
@@ -120,7 +142,7 @@ def test_narrower_x86_vectors(cpu, features, width, seed, lanes, monkeypatch):
 def test_arm_code_builds(itemsize, lanes):
     tile = Tile(Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"), itemsize)
     program = derivatives(random_program(3, indices=lanes is Lanes.CHANNELS), 1)[1]
-    for code in [Driver(), *tables_for(program, tile, lanes)[0].routines]:
+    for code in [Driver(), *tables_for(program, tile, lanes).routines]:
         binary = jit.build(code, tile, "kernel")
         assert binary[:4] == b"\x7fELF"
         assert int.from_bytes(binary[18:20], "little") == 183  # The ELF machine number of AArch64.
@@ -134,10 +156,11 @@ def message_program(width):
 
 @both_planners
 @pytest.mark.parametrize("width", [3, 70])
-@pytest.mark.parametrize("threads", [1, 2, 7])
-@pytest.mark.parametrize("receivers", ["anywhere", "one", "the last", "few", "a hub"])
-def test_sums_for_any_spread_of_receivers(receivers, threads, width, lanes, monkeypatch):
+@pytest.mark.parametrize("count", [1, 2, 7, 64])
+@pytest.mark.parametrize("receivers", ["anywhere", "one", "the last", "few", "a hub", "sorted", "a sorted hub"])
+def test_sums_for_any_spread_of_receivers(receivers, count, width, lanes, monkeypatch):
     monkeypatch.setattr(kernel, "WORK_PER_THREAD", 1)
+    use_guarded_scratch(monkeypatch)
     torch.manual_seed(0)
     x, senders, anywhere = torch.randn(90, width).double(), torch.randint(90, (999,)), torch.randint(200, (999,))
     targets = {
@@ -146,8 +169,10 @@ def test_sums_for_any_spread_of_receivers(receivers, threads, width, lanes, monk
         "the last": torch.full((999,), 199),
         "few": anywhere % 3 * 50,
         "a hub": anywhere.where(anywhere % 4 == 0, 100),
+        "sorted": anywhere.sort().values,
+        "a sorted hub": anywhere.where(anywhere % 4 == 0, 100).sort().values,
     }[receivers]
-    with using_threads(threads):
+    with using_threads(count):
         (y,) = Kernel(message_program(width), x.dtype, host(), lanes)([x, senders, targets, x.new_empty(200, 0)])
     torch.testing.assert_close(y, x.new_zeros(200, width).index_add(0, targets, x[senders]))
 
@@ -163,12 +188,12 @@ def test_an_index_out_of_range_is_refused(entry, position, lanes):
 
 
 @both_planners
-@pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.parametrize("count", [1, 2, 5])
 @pytest.mark.parametrize("widths", [(70, 130), (600, 333)])
-def test_parts_of_any_number_add_up(threads, widths, lanes):
+def test_parts_of_any_number_add_up(count, widths, lanes):
     program = backward(dense_program(*widths), [0, 1], [0])
     x, w, g = random_tensors(program, (1003,), 0)
-    with using_threads(threads):
+    with using_threads(count):
         got = Kernel(program, torch.float64, host(), lanes)([x, w, g])
     torch.testing.assert_close(got, [g @ w.T, x.T @ g], rtol=1e-11, atol=1e-11)
 
@@ -199,13 +224,13 @@ def test_threads_divide_the_large_matrices_of_one_tile(widths, rows):
     for program in (dense_program(*widths), backward(dense_program(*widths), [0, 1], [0])):
         compiled, results = Kernel(program, torch.float64, host(), Lanes.CHANNELS), []
         tensors = random_tensors(program, (rows,), rows)
-        for threads in (1, 2, 5):
-            with using_threads(threads):
+        for count in (1, 2, 5):
+            with using_threads(count):
                 results.append(compiled(tensors))
         x, w, *g = tensors
         torch.testing.assert_close(results[0], [g[0] @ w.T, x.T @ g[0]] if g else [x @ w], rtol=1e-11, atol=1e-11)
         torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
-        assert compiled.launch(5, x.shape).frame[Frame.DIVIDES]
+        assert asked(compiled, 5, x.shape)[0][Frame.DIVIDES]
 
 
 @pytest.mark.parametrize("widths", [(1, 40), (40, 1), (3, 5), (8, 8), (9, 33)])
@@ -219,13 +244,85 @@ def test_narrow_weight_gradients_ignore_what_an_earlier_call_left(widths):
 
 
 def test_64_threads_all_get_work_unless_their_sums_would_outgrow_the_rows():
-    def launch(width, rows):
+    def dense(width, rows):
         compiled = Kernel(backward(dense_program(width, width), [0, 1], [0]), torch.float32, host())
-        return compiled.launch(64, torch.Size((rows, width)))
+        frame, size = asked(compiled, 64, (rows, width))
+        return frame[Frame.PARTS], size
 
-    assert launch(64, 4096).frame[Frame.PARTS] == launch(1024, 100_000).frame[Frame.PARTS] == 64
-    assert 4 <= launch(1024, 4096).frame[Frame.PARTS] < 64
-    assert launch(1024, 4096).workspace_bytes < 64 * 1024 * 1024 * 4 / 2
+    assert dense(64, 4096)[0] == dense(1024, 100_000)[0] == 64
+    parts, size = dense(1024, 4096)
+    assert 4 <= parts < 64
+    assert size < 64 * 1024 * 1024 * 4 / 2
+
+
+def test_parts_that_sum_by_the_key_need_no_copies_of_the_output():
+    frame, size = asked(Kernel(message_program(5000), torch.float32, host()), 64, (20_000,), (200, 5000), (200, 0))
+    assert frame[Frame.PARTS] == 64
+    assert size < 2 * 200 * 5000 * 4
+
+
+def species_program(layout):
+    """The gradients of a map by five species, whose weights have their axes in this order."""
+    x, lengths = Argument((20,), ((20, 1),)), {"s": 5, "u": 20, "v": 20}
+    weight = Argument(tuple(lengths[axis] for axis in layout))
+    matrix = View.whole(1, weight.shape).chosen(layout.index("s"), 2)
+    return backward(Program((x, weight, INDEX), (Rows((20,), (mix(matrix, *x.read(0)),)),)), [0, 1], [0])
+
+
+@pytest.mark.parametrize("layout", ["suv", "usv", "uvs"])
+@pytest.mark.parametrize("count", [2, 7, 64])
+@pytest.mark.parametrize("spread", ["even", "one", "one common", "sorted"])
+def test_gradients_by_species_for_any_spread(spread, count, layout, monkeypatch):
+    monkeypatch.setattr(kernel, "WORK_PER_THREAD", 1)
+    use_guarded_scratch(monkeypatch)
+    program = species_program(layout)
+    x, w, species, g = random_tensors(program, (500,), 0)
+    common = species.where(torch.arange(500) % 40 == 0, 3)
+    species = {"even": species, "one": 0 * species + 4, "one common": common, "sorted": species.sort().values}[spread]
+    with using_threads(count):
+        assert_matches(Kernel(program, torch.float64, host())([x, w, species, g]), program, [x, w, species, g])
+
+
+@both_planners
+@pytest.mark.parametrize("seed", range(3))
+def test_results_do_not_depend_on_how_a_callers_loop_runs_the_parts(seed, lanes, monkeypatch):
+    """The loop here runs them on one thread, backwards and one at a time."""
+    body = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)
+    loops = []
+
+    @ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)
+    def backwards(begin, end, grain, run, closure, context):
+        loops.append(end - begin)
+        for part in reversed(range(begin, end)):
+            body(run)(part, part + 1, closure)
+
+    monkeypatch.setattr(kernel, "WORK_PER_THREAD", 1)
+    if lanes is Lanes.ROWS:
+        monkeypatch.setattr(random_programs._GraphWriter, "parameter", random_programs._Writer.parameter)
+    for program in derivatives(random_program(seed, 10, indices=True), 2):
+        dtype = (torch.float32, torch.float64)[seed % 2]
+        compiled, tensors = Kernel(program, dtype, host(), lanes), random_tensors(program, (900,), seed, dtype)
+        with using_threads(9), monkeypatch.context() as patch:
+            expected = compiled(tensors)
+            patch.setattr(threads, "parallel_for", lambda: ctypes.cast(backwards, ctypes.c_void_p).value)
+            use_guarded_scratch(patch)
+            assert all(map(torch.equal, compiled(tensors), expected))
+    assert max(loops) == 9
+
+
+def test_a_large_call_leaves_its_scratch_memory_to_the_idle_limit(monkeypatch):
+    monkeypatch.setattr(outputs, "IDLE_LIMIT", 0)
+    monkeypatch.setattr(kernel, "team", threads.TorchTeam())
+    compiled, edges = Kernel(message_program(3), torch.float32, host()), torch.zeros(2_000_000, dtype=torch.int64)
+    tensors = [torch.ones(1, 3), edges, edges, torch.empty(1, 0)]
+    outputs.release()
+    tracemalloc.start()
+    try:
+        assert compiled(tensors)[0].tolist() == [[len(edges)] * 3]
+        kept, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert kept < 1 << 20 < edges.nbytes < peak
 
 
 def test_rows_further_apart_than_32_bits_reach():

@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
+from typing import Any
 
 from equifuse.backends.cpu.codegen.attention import Attention
-from equifuse.backends.cpu.codegen.driver import Code, Driver
-from equifuse.backends.cpu.codegen.indices import NONE
+from equifuse.backends.cpu.codegen.driver import Driver
+from equifuse.backends.cpu.codegen.frames import frame_of
 from equifuse.backends.cpu.codegen.launcher import Word
 from equifuse.backends.cpu.codegen.records import encode
+from equifuse.backends.cpu.codegen.routines import Code
 from equifuse.backends.cpu.codegen.steps import STEPS
-from equifuse.backends.cpu.kernel import TILES_TO_PACK
+from equifuse.backends.cpu.codegen.team import Team
 from equifuse.backends.cpu.planning.costs import Costs, Lanes
-from equifuse.backends.cpu.planning.indices import Extras
 from equifuse.backends.cpu.tables import Tables, tables_for
 from equifuse.backends.cpu.target import Tile
 from equifuse.backends.script import Script, Step
@@ -38,10 +39,10 @@ class Assembly:
         self.count = {kind: Word(0, 1, i) for i, kind in enumerate(script.kinds, 1)}
         self.address = {array: Word(0, 1, i) for i, array in enumerate(script.outside, 1 + len(self.count))}
         self.first_buffer = 1 + len(self.count) + len(self.address)
-        self.sizes = [Word()]  # The first buffer is the kernels' scratch memory.
+        self.sizes = [Word(8 * len(Team))]  # The first buffer is the kernels' team.
         self.idle: dict[Word, list[int]] = defaultdict(list)
         self.held: dict[int, int] = {}
-        self.plans: dict[tuple[Program, Lanes], list[Tables]] = {}
+        self.plans: dict[tuple[Program, Lanes], Tables] = {}
         self.choices: dict[tuple[Program, range], list[tuple[range, Tables]]] = {}
         self.calls: list[list[int | Symbol]] = []
         self.longest_frame = 0
@@ -73,48 +74,23 @@ class Assembly:
     def _run(self, program: Program, arrays: Sequence[int]) -> None:
         counted = arrays[program.first_row_argument]
         rows, counts = self._rows(counted), self.counts.get(str(self.script.arrays[counted].rows), _ANY)
-        tensors = [word for x in arrays for word in (self._of(x), Word(self._row_bytes(x)))]
+        tensors = [(self._of(x), Word(self._row_bytes(x))) for x in arrays]
+        targets = {index: self._rows(arrays[counter]) for index, counter in program.counters.items()}
         if (program, counts) not in self.choices:
             self.choices[program, counts] = list(self._choices(program, counts))
         for served, tables in self.choices[program, counts]:
-            self.sizes[0] = max(self.sizes[0], Word(tables.scratch_bytes))
-            extras = self._extras(Extras(program, tables.summed), arrays, rows)
-            frame: list[Word | Tables] = [tables, rows, Word(1), Word(0), self._start(0), *tensors, *extras]
-            self._call(Driver(), frame, rows.register, served)
+            frame: list[Any] = frame_of(tables, rows, self._start(0), tensors, targets, program.indices)
+            self._call(Driver(), [Word(x) if isinstance(x, int) else x for x in frame], rows.register, served)
 
     def _choices(self, program: Program, counts: range) -> Iterator[tuple[range, Tables]]:
-        costs = Costs(program, self.tile)
-
-        def choice(rows: int) -> tuple[Lanes, bool]:
-            lanes = costs.cheaper(rows)
+        """Each range of counts that takes one planner, with that planner's tables."""
+        cheaper = Costs(program, self.tile).cheaper
+        starts = [(next(run), lanes) for lanes, run in groupby(counts[:_SETTLED], cheaper)]
+        stops = [start for start, _ in starts[1:]] + [counts.stop]
+        for (start, lanes), stop in zip(starts, stops, strict=True):
             if (program, lanes) not in self.plans:
                 self.plans[program, lanes] = tables_for(program, self.tile, lanes)
-            return lanes, rows > (TILES_TO_PACK - 1) * self.plans[program, lanes][0].tile_rows
-
-        starts = [(next(run), chosen) for chosen, run in groupby(counts[:_SETTLED], choice)]
-        stops = [start for start, _ in starts[1:]] + [counts.stop]
-        for (start, (lanes, packs)), stop in zip(starts, stops, strict=True):
-            yield range(start, stop), self.plans[program, lanes][packs]
-
-    def _extras(self, extras: Extras, arrays: Sequence[int], rows: Word) -> list[Word]:
-        """What :meth:`Extras.layout` gives for one part, whatever the counts."""
-        program, taken = extras.program, []
-
-        def offset(size: Word) -> Word:
-            taken.append(self._take(size))
-            return Word(0, 1, self.first_buffer + 2 * taken[-1])
-
-        bounds = {index: Word(bound) for index, bound in extras.bounds([(2**62,)] * len(arrays)).items()}
-        bounds |= {index: self._rows(arrays[counter]) for index, counter in program.counters.items()}
-        words = [word for bound in bounds.values() for word in (offset(_scaled(rows, 8)), bound)]
-        words += [word for output in extras.summed for word in (Word(0), self._bytes(arrays[output]))]
-        if bounds:
-            key = extras.key([(1,)] * len(arrays))
-            words += [offset(_scaled(rows, 8)), Word(NONE if key is None else extras.of[key])]
-            words += [Word(0) if key is None else offset(_scaled(bounds[key], 8, 16)), Word(0)]
-        for buffer in taken:
-            self._release(buffer)
-        return words
+            yield range(start, stop), self.plans[program, lanes]
 
     def _attend(self, q: int, k: int, v: int, groups: int, y: int) -> None:
         (heads, width), (key_heads, _) = (self.script.arrays[x].shape for x in (q, k))

@@ -14,8 +14,8 @@ from torch import Tensor
 from equifuse.backends.cpu import jit, outputs
 from equifuse.backends.cpu.codegen.attention import Attention
 from equifuse.backends.cpu.codegen.records import encode
-from equifuse.backends.cpu.kernel import parallel_for
 from equifuse.backends.cpu.target import Tile, host
+from equifuse.backends.cpu.threads import parallel_for
 from equifuse.backends.groups import Groups
 
 MOST_KEYS = 2048  # In a group. Past this a span's weights leave the second-level cache, and PyTorch's do not.

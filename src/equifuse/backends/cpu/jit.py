@@ -19,7 +19,7 @@ from llvmlite import ir
 
 from equifuse.backends import cache as disk
 from equifuse.backends.cpu import sources
-from equifuse.backends.cpu.codegen.driver import Code
+from equifuse.backends.cpu.codegen.routines import Code
 from equifuse.backends.cpu.target import Target, Tile, host
 
 _SILENT_SECONDS = 5

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import math
-import os
-import struct
-import threading
-from collections.abc import Callable, Sequence
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache, partial
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,52 +16,43 @@ from torch import Tensor
 
 from equifuse import modes
 from equifuse.backends.cpu import jit, outputs
-from equifuse.backends.cpu.codegen.driver import WORK_PER_THREAD, Driver, Frame, Header
+from equifuse.backends.cpu.codegen.driver import Driver
+from equifuse.backends.cpu.codegen.frames import UNLIMITED, Frame, frame_of, tensor_word
+from equifuse.backends.cpu.codegen.team import WORK_PER_THREAD
 from equifuse.backends.cpu.planning.costs import Costs, Lanes
-from equifuse.backends.cpu.planning.indices import Extras
-from equifuse.backends.cpu.tables import ALIGNMENT, Tables, tables_for
+from equifuse.backends.cpu.tables import Tables, tables_for
 from equifuse.backends.cpu.target import Target, Tile
+from equifuse.backends.cpu.threads import team
 from equifuse.program.program import Program
 
-TILES_TO_PACK = 24  # With fewer tiles for each thread, repacking the weights does not pay.
-_LAUNCHES = 256  # Row counts remembered. Another one costs ten microseconds.
-_WORKSPACE, _TENSORS = int(Frame.WORKSPACE), int(Frame.TENSORS)  # Quicker to read.
-_SUM_BYTES = 32 << 20  # All threads' private sums may take this much, or as much as the call's tensors.
+_SHAPES = 256  # Row counts remembered. Another one costs ten microseconds.
+_TEAM = int(Frame.TEAM)  # Quicker to read.
 
 
 class Linked:
     """Tables in memory, with the addresses of their routines."""
 
     def __init__(self, tables: Tables, loaded: Sequence[jit.Loaded]) -> None:
-        self.tables, self.loaded, self.words = tables, loaded, tables.words.copy()
-        self.words[tables.calls] = np.array([each.address for each in loaded], np.int64)[tables.words[tables.calls]]
-        self.words[Header.PARALLEL_FOR] = parallel_for()
+        self.loaded, self.words = loaded, tables.words.copy()
+        addresses = np.array([each.address for each in loaded], np.int64)
+        self.words[tables.calls] = addresses[tables.words[tables.calls]]
         self.address = self.words.ctypes.data
 
 
-class _Workspace(threading.local):
-    """Scratch memory, kept between calls. Each Python thread has its own."""
-
-    size = 0
-    address = 0
-
-    def grow(self, size: int) -> None:
-        self.memory = np.zeros(size + ALIGNMENT, dtype=np.uint8)
-        self.size, self.address = size, -(-self.memory.ctypes.data // ALIGNMENT) * ALIGNMENT
-
-
-_workspace = _Workspace()
+class _Output(NamedTuple):
+    word: int  # Where the frame holds its address.
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    is_large: bool  # Then it reuses memory.
 
 
 @dataclass(frozen=True, slots=True)
-class _Launch:
-    """All that follows from the numbers of rows and threads."""
+class _Sized:
+    """All that follows from the numbers of rows."""
 
-    rows: list[int]  # Of each argument.
-    outputs: list[tuple[tuple[int, ...], tuple[int, ...], bool]]  # The shape, the strides, and if it reuses memory.
-    frame: list[int]  # With no address yet of a tensor or of the workspace.
-    pack: Callable[..., bytes]
-    workspace_bytes: int
+    frame: array[int]  # With no address yet of a tensor or of the team.
+    rows: dict[int, int]  # Of each argument, by the word that holds its address.
+    outputs: list[_Output]
 
 
 class Kernel:
@@ -77,90 +67,72 @@ class Kernel:
         self.program, self.dtype, self.tile, self.lanes = program, dtype, Tile(target, dtype.itemsize), lanes
         self.costs = Costs(program, self.tile)
         self.first, self.counters = program.first_row_argument, tuple(program.counters.values())
-        (self.driver,) = jit.load([Driver()], self.tile)
-        self.enter = ctypes.CFUNCTYPE(ctypes.c_int64)(self.driver.address)  # Bytes pass as a pointer, unconverted.
-        self.linked: dict[Lanes, list[Linked]] = {}
-        self.extras = cache(partial(Extras, program))
-        self.launch = lru_cache(_LAUNCHES)(self._launch)
+        self.words = [tensor_word(position) for position in range(len(program.arguments))]
+        (self.driver,) = jit.load([Driver(WORK_PER_THREAD)], self.tile)
+        self.enter = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(self.driver.address)
+        self.linked: dict[Lanes, Linked] = {}
+        self.sized = lru_cache(_SHAPES)(self._sized)
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        threads, shape = torch.get_num_threads(), tensors[self.first].shape
-        launch = self.launch(threads, shape, *self._counted(tensors)) if self.counters else self.launch(threads, shape)
-        frame, alive, place = launch.frame.copy(), [], _TENSORS
-        for x in tensors:
+        shape = tensors[self.first].shape
+        sized = self.sized(shape, *self._counted(tensors)) if self.counters else self.sized(shape)
+        frame, copies = sized.frame[:], []
+        for word, x in zip(self.words, tensors):  # noqa: B905  (a keyword would double the cost of this line)
             if not x.is_contiguous() or x.is_neg():
-                x, frame[place + 1] = _dense_rows(x, launch.rows[(place - _TENSORS) // 2], frame[place + 1])
-                alive.append(x)
-            frame[place] = address = x.data_ptr()
+                x, frame[word + 1] = _dense_rows(x, sized.rows[word], row_bytes=frame[word + 1])
+                copies.append(x)  # It must outlive the call.
+            frame[word] = address = x.data_ptr()
             if not address and x.numel():
                 raise ValueError(f"A tensor of shape {tuple(x.shape)} has no memory. Was its storage freed?")
-            place += 2
         results = []
-        for sizes, strides, is_large in launch.outputs:
+        for word, sizes, strides, is_large in sized.outputs:
             y = outputs.empty(sizes, self.dtype) if is_large else modes.empty_on_cpu(sizes, strides, self.dtype)
             results.append(y)
-            frame[place] = y.data_ptr()
-            place += 2
-        if _workspace.size < launch.workspace_bytes:
-            _workspace.grow(launch.workspace_bytes)
-        frame[_WORKSPACE] = _workspace.address
-        if refusal := self.enter(launch.pack(*frame)):
-            index = tensors[refusal - 1]
-            bound = self.extras(()).bounds([x.shape for x in tensors])[refusal - 1]
-            raise IndexError(f"An index must lie in [0, {bound}), but runs from {index.min()} to {index.max()}.")
+            frame[word] = y.data_ptr()
+        frame[_TEAM] = team.address
+        if refusal := team.run(self.enter, frame.buffer_info()[0]):
+            raise self._out_of_range(tensors, refusal - 1)
         return results
 
     def _counted(self, tensors: Sequence[Tensor]) -> list[torch.Size]:
         return [tensors[counter].shape for counter in self.counters]
 
-    def _launch(self, threads: int, shape: torch.Size, *counted: torch.Size) -> _Launch:
+    def _out_of_range(self, tensors: Sequence[Tensor], position: int) -> IndexError:
+        index, bound = tensors[position], self.program.options.get(position, UNLIMITED)
+        if position in self.program.counters:
+            bound = min(bound, len(tensors[self.program.counters[position]]))
+        return IndexError(f"An index must lie in [0, {bound}), but runs from {index.min()} to {index.max()}.")
+
+    def _sized(self, shape: torch.Size, *counted: torch.Size) -> _Sized:
         program, itemsize = self.program, self.tile.itemsize
-        given = {program.first_row_argument: shape, **dict(zip(self.counters, counted, strict=True))}
+        given = {self.first: shape, **dict(zip(self.counters, counted, strict=True))}
         shapes = program.shapes([given.get(position, ()) for position in range(len(program.arguments))])
         rows = math.prod(program.leading(shape))
-        lanes = self.lanes or self.costs.cheaper(rows)
-        in_place, packed = self._linked(lanes)
-        extras = self.extras(in_place.tables.summed)
-        tiles = -(-rows // in_place.tables.tile_rows)
-        parts = min(threads, tiles, int(rows * self.costs.per_row[lanes]) // WORK_PER_THREAD) or 1
-        # Each part has its own sums. Past a point, adding those up costs more than more threads save.
-        room = max(sum(map(math.prod, shapes)) * itemsize, _SUM_BYTES)
-        private = sum(math.prod(shapes[output]) * itemsize for output in extras.buffers(shapes, parts))
-        parts = min(parts, max(room // max(private + in_place.tables.total_bytes, 1), 4))
-        linked = packed if tiles >= TILES_TO_PACK * parts else in_place
-        words, size = extras.layout(shapes, rows, parts, itemsize, parts * linked.tables.scratch_bytes)
+        counts = {index: shapes[counter][0] for index, counter in program.counters.items()}
+        row_bytes = [x.size * (8 if x.is_index else itemsize) for x in program.arguments + program.results]
+        plan = self._linked(self.lanes or self.costs.cheaper(rows))
+        frame = frame_of(plan.address, rows, 0, [(0, size) for size in row_bytes], counts, program.indices)
 
-        frame, counts, results = [linked.address, rows, parts, int(parts == 1 < threads), 0], [], []
-        for x, expected in zip(program.arguments, shapes, strict=False):
-            counts.append(math.prod(expected[: len(expected) - len(x.shape)]))
-            frame += (0, x.size * (torch.int64.itemsize if x.is_index else itemsize))
-        for y, expected in zip(program.results, shapes[len(counts) :], strict=True):
-            sizes = tuple(map(int, expected))
+        argument_rows, results = {}, []
+        for word, x, expected in zip(self.words, program.arguments, shapes, strict=False):
+            argument_rows[word] = math.prod(expected[: len(expected) - len(x.shape)])
+        for position in range(len(program.arguments), len(shapes)):
+            sizes = tuple(map(int, shapes[position]))
             strides = tuple(math.prod(filter(None, sizes[axis + 1 :])) for axis in range(len(sizes)))
-            results.append((sizes, strides, outputs.is_reused(math.prod(sizes) * itemsize)))
-            frame += (0, y.size * itemsize)
-        frame += words
-        return _Launch(counts, results, frame, struct.Struct(f"{len(frame)}q").pack, size)
+            is_large = outputs.is_reused(math.prod(sizes) * itemsize)
+            results.append(_Output(tensor_word(position), sizes, strides, is_large))
+        return _Sized(array("q", frame), argument_rows, results)
 
-    def _linked(self, lanes: Lanes) -> list[Linked]:
-        """Both ways to read the weights at once, so that a later row count need not wait for the compiler."""
+    def _linked(self, lanes: Lanes) -> Linked:
         if lanes not in self.linked:
-            both = tables_for(self.program, self.tile, lanes)
-            loaded = jit.load(both[0].routines, self.tile)
-            self.linked.setdefault(lanes, [Linked(tables, loaded) for tables in both])
+            tables = tables_for(self.program, self.tile, lanes)
+            self.linked.setdefault(lanes, Linked(tables, jit.load(tables.routines, self.tile)))
         return self.linked[lanes]
 
 
-def _dense_rows(x: Tensor, rows: int, size: int) -> tuple[Tensor, int]:
+def _dense_rows(x: Tensor, rows: int, row_bytes: int) -> tuple[Tensor, int]:
     """The tensor with contiguous, evenly spaced rows, copied only if need be, and their distance in bytes."""
-    flat = x.resolve_neg().reshape(rows, size // x.itemsize)
+    flat = x.resolve_neg().reshape(rows, row_bytes // x.itemsize)
     if flat.stride(1) == 1:
         return flat, flat.stride(0) * x.itemsize
-    return (flat[:1].contiguous(), 0) if flat.stride(0) == 0 else (flat.contiguous(), size)
-
-
-@cache
-def parallel_for() -> int:
-    """From PyTorch's stable C interface: runs a function on PyTorch's own threads."""
-    library = ctypes.CDLL("torch_cpu.dll" if os.name == "nt" else torch._C.__file__)
-    return ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value or 0
+    return (flat[:1].contiguous(), 0) if flat.stride(0) == 0 else (flat.contiguous(), row_bytes)

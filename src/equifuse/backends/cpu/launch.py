@@ -12,9 +12,10 @@ import torch
 
 from equifuse.backends.cpu import jit
 from equifuse.backends.cpu.assembly import Assembly
-from equifuse.backends.cpu.codegen.driver import Code
 from equifuse.backends.cpu.codegen.launcher import Launcher, Status
-from equifuse.backends.cpu.kernel import WORK_PER_THREAD, Linked
+from equifuse.backends.cpu.codegen.routines import Code
+from equifuse.backends.cpu.codegen.team import WORK_PER_THREAD
+from equifuse.backends.cpu.kernel import Linked
 from equifuse.backends.cpu.planning.costs import Costs
 from equifuse.backends.cpu.tables import Tables
 from equifuse.backends.cpu.target import Tile, host

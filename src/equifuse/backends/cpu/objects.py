@@ -9,9 +9,9 @@ from llvmlite import ir
 
 from equifuse.backends.cpu import jit
 from equifuse.backends.cpu.assembly import MOST_ROWS, Assembly, Symbol
-from equifuse.backends.cpu.codegen.driver import Code
 from equifuse.backends.cpu.codegen.emit import POINTER, Function, Pointer, Variable
 from equifuse.backends.cpu.codegen.launcher import Launcher, Status
+from equifuse.backends.cpu.codegen.routines import Code
 from equifuse.backends.cpu.levels import Level, baseline, counter
 from equifuse.backends.cpu.tables import Tables
 from equifuse.backends.cpu.target import Tile

@@ -1,4 +1,4 @@
-"""Memory for large outputs, used again once their tensors are gone.
+"""Memory for large outputs and scratch, used again once their tensors are gone.
 
 The system allocator hands large blocks back to the operating system, and touching fresh pages can take longer than
 the kernel that fills them. The price is that such a tensor's storage cannot be resized.
@@ -9,6 +9,8 @@ from __future__ import annotations
 import math
 import os
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -33,6 +35,16 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     lease = np.ndarray(shape, f"f{dtype.itemsize}", block)
     weakref.finalize(lease, _give_back, block).atexit = False
     return torch.from_numpy(lease)
+
+
+@contextmanager
+def borrowed(size: int) -> Iterator[np.ndarray]:
+    """At least this many uninitialised bytes, which are idle memory again afterwards."""
+    block = _take(size)
+    try:
+        yield block
+    finally:
+        _give_back(block)
 
 
 def release() -> None:

@@ -1,4 +1,4 @@
-"""A program's plans as the driver reads them: arrays of words, which the kernel cache keeps."""
+"""A program's plans as the driver reads them: an array of words, which the kernel cache keeps."""
 
 from __future__ import annotations
 
@@ -11,16 +11,15 @@ import numpy as np
 from equifuse.backends import cache as disk
 from equifuse.backends.cpu import jit
 from equifuse.backends.cpu.codegen import records
-from equifuse.backends.cpu.codegen.driver import Header, Routine
+from equifuse.backends.cpu.codegen.frames import PAGE, Header
+from equifuse.backends.cpu.codegen.routines import Head, Routine
 from equifuse.backends.cpu.planning.channels.planner import ChannelPlanner
-from equifuse.backends.cpu.planning.costs import Lanes
+from equifuse.backends.cpu.planning.costs import Costs, Lanes
 from equifuse.backends.cpu.planning.plan import Plan
 from equifuse.backends.cpu.planning.rows.planner import RowPlanner
 from equifuse.backends.cpu.target import Tile
 from equifuse.backends.strips import lower
 from equifuse.program.program import Program
-
-ALIGNMENT = 4096  # Of each part's scratch memory.
 
 
 class Tables(NamedTuple):
@@ -29,47 +28,63 @@ class Tables(NamedTuple):
     words: np.ndarray
     calls: np.ndarray
     routines: Sequence[Routine]
-    summed: tuple[int, ...]
-
-    @property
-    def scratch_bytes(self) -> int:
-        return int(self.words[Header.SCRATCH_BYTES])
-
-    @property
-    def total_bytes(self) -> int:
-        return int(self.words[Header.TOTAL_BYTES])
-
-    @property
-    def tile_rows(self) -> int:
-        return int(self.words[Header.TILE_ROWS])
 
 
-def tables_for(program: Program, tile: Tile, lanes: Lanes) -> list[Tables]:
-    """For a few tiles, which read the weights where they lie, and for many, which pack them. They share routines."""
+def tables_for(program: Program, tile: Tile, lanes: Lanes) -> Tables:
+    """Two plans, which share their routines: one reads the weights where they lie, and one packs them first."""
 
     def build() -> bytes:
         planner = (RowPlanner if lanes is Lanes.ROWS else ChannelPlanner)(program, lower(program), tile)
-        plans = [planner.plan(packs) for packs in (False, True)]
-        routines = list(dict.fromkeys(plans[0].routines + plans[1].routines))
-        return pickle.dumps([_tables(plan, routines) for plan in plans])
+        in_place, packing = (planner.plan(packs) for packs in (False, True))
+        writer = _Writer(program, lanes, in_place.routines + packing.routines)
+        writer.add(in_place)
+        writer.words[Header.PACKING] = len(writer.words)
+        writer.add(packing)
+        words, calls = (np.array(each, np.int64) for each in (writer.words, writer.calls))
+        return pickle.dumps(Tables(words, calls, list(writer.numbers)))
 
     # The cache vouches for a pickle as it does for machine code.
     return pickle.loads(disk.fetch(jit.name_of(__name__, program.digest, tile, lanes), build))
 
 
-def _tables(plan: Plan, routines: Sequence[Routine]) -> Tables:
-    numbers = {routine: number for number, routine in enumerate(routines)}
-    words, calls = [0] * len(Header), []
-    words[Header.SCRATCH_BYTES] = plan.scratch.size + -plan.scratch.size % ALIGNMENT
-    words[Header.TOTAL_BYTES] = plan.total_bytes
-    words[Header.TILE_ROWS], words[Header.GRAIN] = plan.tile_rows, plan.grain
-    for which, table in plan.tables.items():
-        words[which] = len(words)
-        words.append(len(table))
-        for step in table:
-            calls.append(len(words))
-            assert isinstance(step.record, step.routine.takes)
-            words += (numbers[step.routine], 0, *step.prefetch)
-            records.write(step.record, plan.tile, words)
-            words[calls[-1] + 1] = len(words) - calls[-1]
-    return Tables(np.array(words, np.int64), np.array(calls, np.int64), routines, plan.summed)
+class _Writer:
+    def __init__(self, program: Program, lanes: Lanes, routines: Sequence[Routine]) -> None:
+        self.program, self.lanes = program, lanes
+        self.numbers = {routine: number for number, routine in enumerate(dict.fromkeys(routines))}
+        self.words: list[int] = []
+        self.calls: list[int] = []
+
+    def add(self, plan: Plan) -> None:
+        words, start, header = self.words, len(self.words), self._header(plan)
+        words += [header.get(field, 0) for field in Header]
+        for field, items in ((Header.INDICES, plan.indices), (Header.SUMS, plan.sums)):
+            words[start + field] = len(words) - start
+            records.write([items], plan.tile, words)
+        for field, table in plan.tables.items():
+            words[start + field] = len(words) - start
+            words.append(len(table))
+            for command in table:
+                assert isinstance(command.record, command.routine.takes)
+                record: list[int] = []
+                records.write(command.record, plan.tile, record)
+                length = records.size_of(Head) // 8 + len(record)
+                head = Head(self.numbers[command.routine], length, command.turn, command.prefetch)
+                self.calls.append(len(words))
+                records.write(head, plan.tile, words)
+                words += record
+
+    def _header(self, plan: Plan) -> dict[Header, int]:
+        tensors, itemsize = self.program.arguments + self.program.results, plan.tile.itemsize
+        return {
+            Header.TILE_ROWS: plan.tile_rows,
+            Header.GRAIN: plan.grain,
+            Header.TENSORS: len(tensors),
+            Header.ROW_BYTES: sum(x.size for x in tensors if x.per_row and x.index is None) * itemsize,
+            Header.SHARED_BYTES: sum(x.size for x in tensors if not x.per_row) * itemsize,
+            Header.SCRATCH_BYTES: plan.scratch.size + -plan.scratch.size % PAGE,
+            Header.TOTAL_BYTES: plan.total_bytes,
+            Header.PACKED_BYTES: plan.packed.size,
+            Header.ROW_WORK: round(Costs(self.program, plan.tile).per_row[self.lanes]),
+            Header.PREPARE_WORK: sum(command.routine.work(command.record) for command in plan.prepare),
+            Header.AFTER_WORK: sum(command.routine.work(command.record) for command in plan.after),
+        }

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from equifuse.backends.cpu.codegen.driver import Code
 from equifuse.backends.cpu.codegen.emit import Function, Int, Pointer, Real, Variable
 from equifuse.backends.cpu.codegen.mathlib import exp
 from equifuse.backends.cpu.codegen.moves import transpose
+from equifuse.backends.cpu.codegen.routines import Code
 from equifuse.backends.cpu.target import Tile
 
 SPAN = 64  # Queries. More would leave the first-level cache, and fewer would add to the keys' gradients more often.

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from equifuse.backends.cpu.codegen.driver import Context, Routine
 from equifuse.backends.cpu.codegen.emit import Function, Pointer, Real, Variable
+from equifuse.backends.cpu.codegen.routines import Context, Routine
 from equifuse.backends.cpu.codegen.terms import LineProduct
 
 

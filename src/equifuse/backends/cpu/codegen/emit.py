@@ -36,6 +36,15 @@ class Register:
 
 
 class Flag(Register):
+    def __and__(self, other: Flag) -> Flag:
+        return self.binary("and_", other)
+
+    def __or__(self, other: Flag) -> Flag:
+        return self.binary("or_", other)
+
+    def __invert__(self) -> Flag:
+        return self.binary("xor", 1)
+
     def select(self, yes: T | float, no: T | float, like: T) -> T:
         return type(like)(self.f, self.f.builder.select(self.value, like.operand(yes), like.operand(no)))
 
@@ -54,6 +63,23 @@ class Int(Register):
 
     def __floordiv__(self, other: Int | int) -> Int:
         return self.binary("sdiv", other)
+
+    def __mod__(self, other: Int | int) -> Int:
+        return self.binary("srem", other)
+
+    def min(self, other: Int | int) -> Int:
+        return self.intrinsic("smin", other)
+
+    def max(self, other: Int | int) -> Int:
+        return self.intrinsic("smax", other)
+
+    def units(self, unit: Int | int) -> Int:
+        """How many of this size it takes to cover it."""
+        return (self + unit - 1) // unit
+
+    def aligned(self, unit: int) -> Int:
+        """Rounded up to a multiple of a power of two."""
+        return (self + (unit - 1)).binary("and_", -unit)
 
     def compare(self, relation: str, other: Int | int) -> Flag:
         return Flag(self.f, self.f.builder.icmp_signed(relation, self.value, self.operand(other)))
@@ -174,9 +200,9 @@ class Pointer(Register):
     def splat(self) -> Real:
         return self.f.spread(self.scalar())
 
-    def prefetch(self) -> None:
-        """Into the second-level cache. Any address is safe."""
-        self.f.call("llvm.prefetch.p0", VOID, self, I32(0), I32(2), I32(1))
+    def prefetch(self, level: int = 2) -> None:
+        """Into the cache of this level. Any address is safe."""
+        self.f.call("llvm.prefetch.p0", VOID, self, I32(0), I32(4 - level), I32(1))
 
     def clear(self, size: Int) -> None:
         self.f.call("llvm.memset.p0.i64", VOID, self, ir.IntType(8)(0), size, ir.IntType(1)(0))
@@ -236,10 +262,13 @@ class Function:
             self.builder.ret(result.value)
         return Pointer(self, self.function)
 
-    def words(self, count: int) -> Pointer:
-        """Room on the stack."""
-        with self.builder.goto_entry_block():
-            room = self.builder.alloca(I64, count)
+    def words(self, count: Int | int) -> Pointer:
+        """Room on the stack. Ask for a count that is known only at run time outside all loops."""
+        if isinstance(count, Int):
+            room = self.builder.alloca(I64, count.value)
+        else:
+            with self.builder.goto_entry_block():
+                room = self.builder.alloca(I64, count)
         room.type = POINTER
         return Pointer(self, room)
 
@@ -273,7 +302,7 @@ class Function:
         )
         return self.builder.call(callee, values)
 
-    def range(self, stop: Int | int, start: Int | int = 0, step: int | Callable[[], Int] = 1) -> Iterator[Int]:
+    def range(self, stop: Int | int, start: Int | int = 0, step: Int | int | Callable[[], Int] = 1) -> Iterator[Int]:
         """A run-time loop: the body of the ``for`` statement is emitted once. The body may decide the step."""
         builder, index = self.builder, Variable(self.integer(start))
         body, end = builder.append_basic_block(), builder.append_basic_block()
@@ -284,6 +313,15 @@ class Function:
         index.set(following := current + (step() if callable(step) else step))
         builder.cbranch(following.compare("<", stop).value, body, end)
         builder.position_at_end(end)
+
+    @contextmanager
+    def repeat_while(self, condition: Callable[[], Flag]) -> Iterator[None]:
+        body, end = self.builder.append_basic_block(), self.builder.append_basic_block()
+        self.builder.cbranch(condition().value, body, end)
+        self.builder.position_at_end(body)
+        yield
+        self.builder.cbranch(condition().value, body, end)
+        self.builder.position_at_end(end)
 
     @contextmanager
     def when(self, condition: Flag) -> Iterator[None]:

@@ -10,8 +10,10 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from equifuse.backends.cpu.codegen.driver import Code
+from equifuse.backends.cpu.codegen import team
 from equifuse.backends.cpu.codegen.emit import POINTER, VOID, Function, Int, Pointer, Variable
+from equifuse.backends.cpu.codegen.routines import Code
+from equifuse.backends.cpu.codegen.team import Team
 from equifuse.backends.cpu.target import Tile
 
 _PAGE, _LINE = 4096, 64
@@ -73,12 +75,18 @@ class Launcher(Code):
         with f.when(memory.address().compare("!=", 0)):
             for i in f.range(count):
                 buffers[i * 2 + 1] = _rounded(memory.address(), _PAGE) + buffers[i * 2]
-            status.set(_run_steps(f, table[Head.STEPS], sizes + count * _WORD_BYTES, registers, buffers + count * 16))
+            threads = buffers[1].pointer()
+            threads.clear(f.integer(8 * len(Team)))
+            threads[Team.THREADS] = 1
+            steps = sizes + count * _WORD_BYTES
+            status.set(_run_steps(threads, table[Head.STEPS], steps, registers, buffers + count * 16))
+            f.call("free", VOID, threads[Team.MEMORY].pointer())
             f.call("free", VOID, memory)
         f.finish(status.get())
 
 
-def _run_steps(f: Function, count: Int, first: Pointer, registers: Pointer, frame: Pointer) -> Int:
+def _run_steps(threads: Pointer, count: Int, first: Pointer, registers: Pointer, frame: Pointer) -> Int:
+    f = threads.f
     cursor, status = Variable(first), Variable(f.integer(Status.OK))
     for _ in f.range(count):
         step = cursor.get()
@@ -88,8 +96,9 @@ def _run_steps(f: Function, count: Int, first: Pointer, registers: Pointer, fram
         with f.when(is_due), f.when(status.get().compare("==", Status.OK)):
             for i in f.range(step[Call.WORDS]):
                 frame[i] = _value(words + i * _WORD_BYTES, registers)
-            with f.when(step[Call.CODE].pointer().result(frame).compare("!=", 0)):
-                status.set(f.integer(Status.BAD_INDEX))
+            result = team.run(threads, step[Call.CODE].pointer(), frame)
+            with f.when(result.compare("!=", 0)):
+                status.set(result.compare("<", 0).select(Status.NO_MEMORY, Status.BAD_INDEX, result))
     return status.get()
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from equifuse.backends.cpu.codegen.arithmetic import Body, Instruction, cost
-from equifuse.backends.cpu.codegen.driver import Context, Prefetcher, Routine
 from equifuse.backends.cpu.codegen.emit import Function, Int, Pointer, Real
+from equifuse.backends.cpu.codegen.routines import Context, Prefetcher, Routine
 from equifuse.backends.cpu.target import Tile
 
 

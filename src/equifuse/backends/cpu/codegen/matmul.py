@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from equifuse.backends.cpu.codegen.driver import Context, Prefetcher, Routine
 from equifuse.backends.cpu.codegen.emit import Function, Variable
 from equifuse.backends.cpu.codegen.records import Matrix
+from equifuse.backends.cpu.codegen.routines import Context, Prefetcher, Routine
 from equifuse.backends.cpu.target import Tile
 
 _PREFETCHES = 2  # In each iteration of the inner loop.

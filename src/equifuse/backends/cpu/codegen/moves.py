@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
-from equifuse.backends.cpu.codegen.driver import Context, Prefetcher, Routine
 from equifuse.backends.cpu.codegen.emit import Function, Int, Pointer
 from equifuse.backends.cpu.codegen.records import Matrix
+from equifuse.backends.cpu.codegen.routines import Context, Prefetcher, Routine
 from equifuse.backends.cpu.codegen.shuffles import transpose
 from equifuse.backends.cpu.target import Tile
 
@@ -134,6 +134,9 @@ class Copy(Routine):
                 read = Pointer.load if self.elements == "vectors" else Pointer.scalar
                 x = source.load().sum() if self.elements == "sums" else read(source)
                 target.store(read(target) + x if self.add else x)
+
+    def work(self, record: Copying) -> int:
+        return 3 * record.height * record.width
 
 
 class Bytes(NamedTuple):

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from equifuse.backends.cpu.codegen.driver import Context, Divisible
 from equifuse.backends.cpu.codegen.emit import Function, Int, Pointer, Real, Variable
 from equifuse.backends.cpu.codegen.records import Place
+from equifuse.backends.cpu.codegen.routines import Context, Divisible
 from equifuse.backends.cpu.codegen.shuffles import fold
 from equifuse.backends.cpu.target import Tile
 

@@ -1,7 +1,7 @@
 """Records: what a planner tells a routine. Both sides use one named tuple, so they cannot disagree on a position.
 
-An ``int`` or ``float`` takes one word. A nested tuple lies in place. A list, which must come last, is its length and
-then its items.
+An ``int``, a ``float`` or a ``Pointer`` takes one word. A nested tuple lies in place. A list, which must come last,
+is its length and then its items.
 """
 
 from __future__ import annotations
@@ -56,16 +56,22 @@ def read(start: Pointer, kind: Any) -> Any:
     """In generated code, the value of this type that lies at ``start``. A ``float`` comes in every lane."""
     if kind is int:
         return start[0]
+    if kind is Pointer:
+        return start[0].pointer()
     if kind is float:
         return start.splat()
     return _Items(start, *get_args(kind)) if get_origin(kind) is list else _Fields(start, kind)
 
 
 class _Fields:
-    """Each field is loaded where it is used."""
+    """Each field is loaded where it is used. Integers and pointers can be assigned."""
 
     def __init__(self, start: Pointer, kind: type) -> None:
-        self._start, self._kind = start, kind
+        vars(self).update(_start=start, _kind=kind)
+
+    def __setattr__(self, name: str, word: Pointer | Int | int) -> None:
+        offset, _ = _layout(self._kind)[name]
+        (self._start + offset)[0] = word.address() if isinstance(word, Pointer) else word
 
     def __getattr__(self, name: str) -> Any:
         offset, kind = _layout(self._kind)[name]
@@ -81,7 +87,7 @@ class _Items:
         return self.start[0]
 
     def address(self, number: Int | int) -> Pointer:
-        return self.start + (number * _size(self.kind) + 8)
+        return self.start + (number * size_of(self.kind) + 8)
 
     def __getitem__(self, number: Int | int) -> Any:
         return read(self.address(number), self.kind)
@@ -96,10 +102,10 @@ def _layout(record: type) -> dict[str, tuple[int, Any]]:
     layout, offset = {}, 0
     for name, kind in get_type_hints(record).items():
         layout[name] = offset, kind
-        offset += _size(kind)
+        offset += size_of(kind)
     return layout
 
 
-def _size(kind: Any) -> int:
+def size_of(kind: Any) -> int:
     """In bytes, without the items of a list."""
-    return sum(_size(each) for _, each in _layout(kind).values()) if hasattr(kind, "_fields") else 8
+    return sum(size_of(each) for _, each in _layout(kind).values()) if hasattr(kind, "_fields") else 8

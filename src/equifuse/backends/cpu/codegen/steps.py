@@ -10,8 +10,8 @@ from typing import Any
 from llvmlite import ir
 
 from equifuse.backends.cpu.codegen.attention import GROUP_WORDS
-from equifuse.backends.cpu.codegen.driver import Code
 from equifuse.backends.cpu.codegen.emit import I64, Flag, Function, Int, Pointer, Real, Variable
+from equifuse.backends.cpu.codegen.routines import Code
 from equifuse.backends.cpu.target import Tile
 
 

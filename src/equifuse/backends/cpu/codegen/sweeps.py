@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from equifuse.backends.cpu.codegen.arithmetic import Body, Instruction, cost
-from equifuse.backends.cpu.codegen.driver import Context, Routine
 from equifuse.backends.cpu.codegen.emit import Function, Int, Pointer, Real, Variable
 from equifuse.backends.cpu.codegen.records import Place
+from equifuse.backends.cpu.codegen.routines import Context, Routine
 from equifuse.backends.cpu.codegen.shuffles import fold, rezip, unzip
 
 _WORKING_REGISTERS = 12  # What a body needs besides the numbers that stay the same along a row.
@@ -170,11 +170,11 @@ class Zip(Routine):
 
     def _vector(self, f: Function, block: Pointer, components: list[Pointer], copies: int) -> None:
         lanes, count = f.tile.lanes, copies * self.dim
-        pieces = [(block + first * f.tile.itemsize, min(count - first, lanes)) for first in range(0, count, lanes)]
+        vectors = [(block + first * f.tile.itemsize, min(count - first, lanes)) for first in range(0, count, lanes)]
         if self.undo:
-            loaded = [address.load(width) for address, width in pieces] + [f.constant(0)] * (self.dim - len(pieces))
+            loaded = [address.load(width) for address, width in vectors] + [f.constant(0)] * (self.dim - len(vectors))
             for address, x in zip(components, unzip(f, loaded), strict=True):
                 address.store(x)  # A strip in the scratch memory has room for whole vectors.
             return
-        for (address, width), x in zip(pieces, rezip(f, [each.load(copies) for each in components]), strict=False):
+        for (address, width), x in zip(vectors, rezip(f, [each.load(copies) for each in components]), strict=False):
             address.store(address.load(width) + x if self.add else x, width)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from equifuse.backends.cpu.codegen.driver import Context, Routine
 from equifuse.backends.cpu.codegen.emit import Function, Variable
+from equifuse.backends.cpu.codegen.routines import Context, Routine
 
 
 class LineProduct(NamedTuple):

@@ -1,1 +1,1 @@
-"""Planning: from a program to tables of steps. Each planner puts another axis in the vector lanes."""
+"""Planning: from a program to tables of commands. Each planner puts another axis in the vector lanes."""

@@ -1,141 +1,87 @@
-"""Writes the steps that follow indices, for both planners, and sizes their extras for a call."""
+"""Writes the commands that follow indices and keep sums apart, for both planners."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
-from equifuse.backends.cpu.codegen.driver import SCRATCH
-from equifuse.backends.cpu.codegen.indices import (
-    BUFFER_ALIGNMENT,
-    NONE,
-    Check,
-    Cut,
-    Cutting,
-    Locate,
-    Location,
-    MergeSum,
-    Own,
-    Sort,
-    Sorting,
-    StartSum,
-    WithExtra,
-)
-from equifuse.backends.cpu.planning.plan import Plan, Step
+from equifuse.backends.cpu.codegen.frames import NONE, PACKED, SCRATCH, UNLIMITED, Index
+from equifuse.backends.cpu.codegen.indices import Check, Cut, Locate, Location, OneIndex
+from equifuse.backends.cpu.codegen.sums import LocateSum
+from equifuse.backends.cpu.planning.plan import Command, Plan
+from equifuse.backends.cpu.planning.sums import plan_sums
 from equifuse.program.ops import Mix
 from equifuse.program.program import Program, Total
 from equifuse.program.view import Choice
 
 _SORTED_WIDTH = 64  # Rows of fewer numbers cost less to visit in any order than to sort.
-_OWNED_ROWS = 8  # With fewer target rows for each part, their shares would be too unequal.
-
-
-class Extras:
-    """The numbers of a frame's extras, as :mod:`equifuse.backends.cpu.codegen.indices` describes them."""
-
-    def __init__(self, program: Program, summed: Sequence[int]) -> None:
-        self.program, self.summed, self.tensors = program, summed, program.arguments + program.results
-        self.of = {tensor: len(self.tensors) + n for n, tensor in enumerate((*program.indices, *summed))}
-        self.order = len(self.tensors) + len(self.of) if program.indices else NONE
-        self.starts = self.order + 1
-        views = [x.op.matrix for x in program.values if isinstance(x.op, Mix)]
-        views += [term.matrix for output in program.outputs if isinstance(output, Total) for term in output.terms]
-        self.uniform = sorted({view.choice.argument for view in views if view.choice})  # Over each tile.
-
-    def bounds(self, shapes: Sequence[tuple[int, ...]]) -> dict[int, int]:
-        """What the entries of each index must stay below."""
-        bounds = dict.fromkeys(self.program.indices, 2**62)
-        for index, counter in self.program.counters.items():
-            bounds[index] = shapes[counter][0]
-        for index, options in self.program.options.items():
-            bounds[index] = min(bounds[index], options)
-        return bounds
-
-    def key(self, shapes: Sequence[tuple[int, ...]]) -> int | None:
-        """The index to sort the rows by: one that chooses matrices, else the one that reaches the most memory."""
-        if self.uniform:
-            return max(self.uniform, key=self.program.options.__getitem__)
-        widths = dict.fromkeys(self.program.counters, 0)
-        for number, tensor in enumerate(self.tensors):
-            if tensor.index is not None and (number in self.program.used or number in self.summed):
-                widths[tensor.index] += tensor.size * (2 if number in self.summed else 1)
-        wide = [index for index, width in widths.items() if width >= _SORTED_WIDTH]
-        return max(wide, key=lambda index: widths[index] * shapes[self.program.counters[index]][0], default=None)
-
-    def buffers(self, shapes: Sequence[tuple[int, ...]], parts: int) -> list[int]:
-        """The summed outputs that need a buffer for each part, since the parts do not own their rows."""
-        key = self.key(shapes)
-        if key is None or key in self.program.options or self.bounds(shapes)[key] < _OWNED_ROWS * parts or parts == 1:
-            return list(self.summed)
-        return [output for output in self.summed if self.tensors[output].index != key]
-
-    def layout(
-        self, shapes: Sequence[tuple[int, ...]], rows: int, parts: int, itemsize: int, start: int
-    ) -> tuple[list[int], int]:
-        """The extras' words of a frame, if they lie from ``start`` on in the workspace; and where they end."""
-        words: list[int] = []
-
-        def add(size: int, number: int) -> None:
-            nonlocal start
-            words.extend((start, number))
-            start += _aligned(size)
-
-        bounds, key, buffers = self.bounds(shapes), self.key(shapes), self.buffers(shapes, parts)
-        for bound in bounds.values():
-            add(8 * rows, bound)
-        for output in self.summed:
-            size = math.prod(shapes[output]) * itemsize
-            if output in buffers:
-                add((parts - 1) * _aligned(size), size)
-            else:
-                words.extend((NONE, size))
-        if bounds:
-            add(8 * rows, NONE if key is None else self.of[key])
-            add(0 if key is None else 8 * (bounds[key] + 2), int(len(buffers) < len(self.summed)))
-        return words, start
-
-
-def _aligned(size: int) -> int:
-    return size + -size % BUFFER_ALIGNMENT
 
 
 class Locator:
-    """Gives a plan its first steps, and tables of row addresses as they are asked for."""
+    """Gives a plan its first commands, and tables of row addresses as they are asked for.
+
+    ``summed`` are the outputs to which the tiles add.
+    """
 
     def __init__(self, plan: Plan, program: Program, summed: Sequence[int]) -> None:
-        self.plan, self.extras = plan, Extras(program, summed)
+        self.plan, self.program, self.summed = plan, program, summed
+        self.tensors = program.arguments + program.results
         self.tables: dict[tuple[int, Choice | int | None], int] = {}
-        plan.summed, extras = tuple(summed), self.extras
-        if program.indices:
-            plan.prepare += [Step(Check(), WithExtra(index, extras.of[index])) for index in program.indices]
-            plan.prepare.append(Step(Sort(), Sorting(extras.order, extras.starts)))
-            plan.before.append(Step(Own(), Sorting(extras.order, extras.starts)))
-        plan.each_tile += [Step(Cut(), Cutting(extras.order, extras.of[index])) for index in extras.uniform]
-        plan.before += [Step(StartSum(), WithExtra(output, extras.of[output])) for output in summed]
-        plan.merge += [Step(MergeSum(), WithExtra(output, extras.of[output])) for output in summed]
+        choosers = _matrix_choosers(program)
+        key = max(choosers, key=program.options.__getitem__, default=None)
+        for number, index in enumerate(program.indices):
+            target_bytes = sum(x.size for x in self.tensors if x.index == index) * plan.tile.itemsize
+            width = self._width(index) if key is None else int(index == key)
+            options = program.options.get(index, UNLIMITED)
+            plan.indices.append(Index(index, options, target_bytes, width, cuts_tiles=int(index in choosers)))
+            plan.prepare.append(Command(Check(), OneIndex(number)))
+            if index in choosers:
+                plan.each_tile.append(Command(Cut(), OneIndex(number)))
+        plan_sums(plan, program, summed, key)
+
+    def _width(self, index: int) -> int:
+        """How many numbers a row reaches through an index, or 0 if they are too few to sort by. Sums count twice."""
+        reached = [number for number, x in enumerate(self.tensors) if x.index == index]
+        read = sum(self.tensors[number].size for number in reached if number in self.program.used)
+        width = read + 2 * sum(self.tensors[number].size for number in reached if number in self.summed)
+        return width if width >= _SORTED_WIDTH else 0
 
     def tensor(self, number: int, choice: Choice | None = None, padding: int = NONE) -> int:
         """The table of an argument or output."""
         if (number, choice) not in self.tables:
-            extras, tensor = self.extras, self.extras.tensors[number]
-            record = Location(self._table((number, choice)), number, total=extras.of.get(number, NONE))
+            tensor, indices = self.tensors[number], self.program.indices
+            record = Location(self._table((number, choice)), number, stride=0)
             if tensor.per_row:
-                through = NONE if tensor.index is None else extras.of[tensor.index]
-                record = record._replace(order=extras.order, through=through, padding=padding)
+                through = NONE if tensor.index is None else indices.index(tensor.index)
+                record = record._replace(stride=NONE, follows_rows=1, through=through, padding=padding)
             elif choice:
                 stride = choice.stride * self.plan.tile.itemsize
-                record = record._replace(stride=stride, order=extras.order, through=extras.of[choice.argument])
-            else:
-                record = record._replace(stride=0)
-            (self.plan.each_tile if tensor.per_row or choice else self.plan.before).append(Step(Locate(), record))
+                record = record._replace(stride=stride, follows_rows=1, through=indices.index(choice.argument))
+            command = Command(Locate(), record)
+            if number in self.summed:
+                command = Command(LocateSum(), record._replace(sum=self.summed.index(number)))
+            (self.plan.each_tile if record.follows_rows else self.plan.before).append(command)
         return self.tables[number, choice]
 
     def scratch(self, pitch: int) -> int:
         """The table of everything in the scratch memory whose rows lie this many bytes apart."""
-        if (SCRATCH, pitch) not in self.tables:
-            self.plan.before.append(Step(Locate(), Location(self._table((SCRATCH, pitch)), SCRATCH, pitch)))
-        return self.tables[SCRATCH, pitch]
+        return self._fixed(SCRATCH, pitch)
+
+    def packed(self) -> int:
+        """The table of the packed weights."""
+        return self._fixed(PACKED, 0)
+
+    def _fixed(self, memory: int, pitch: int) -> int:
+        if (memory, pitch) not in self.tables:
+            self.plan.before.append(Command(Locate(), Location(self._table((memory, pitch)), memory, pitch)))
+        return self.tables[memory, pitch]
 
     def _table(self, key: tuple[int, Choice | int | None]) -> int:
         self.tables[key] = self.plan.scratch.reserve(8 * self.plan.tile_rows)
         return self.tables[key]
+
+
+def _matrix_choosers(program: Program) -> list[int]:
+    """The indices that choose matrices. All rows of a tile must agree on them."""
+    views = [x.op.matrix for x in program.values if isinstance(x.op, Mix)]
+    views += [term.matrix for output in program.outputs if isinstance(output, Total) for term in output.terms]
+    return sorted({view.choice.argument for view in views if view.choice})

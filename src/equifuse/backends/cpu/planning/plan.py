@@ -1,4 +1,4 @@
-"""A plan: tables of steps, and the scratch memory that their records point into."""
+"""A plan: tables of commands, and the scratch memory that their records point into."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from equifuse.backends.cpu.codegen.driver import Header, Prefetch, Routine
+from equifuse.backends.cpu.codegen.frames import NONE, Header, Index, Sum
 from equifuse.backends.cpu.codegen.records import Matrix
+from equifuse.backends.cpu.codegen.routines import Prefetch, Routine
 from equifuse.backends.cpu.planning.scratch import Scratch
 from equifuse.backends.cpu.target import Tile
 from equifuse.backends.strips import Strip
@@ -16,10 +17,11 @@ from equifuse.program.view import View
 
 
 @dataclass
-class Step:
+class Command:
     routine: Routine
     record: Any  # Of the type that the routine takes.
     prefetch: Prefetch = field(default_factory=Prefetch)
+    turn: int = NONE  # In a table that is not about a tile: commands of different turns may run at the same time.
 
 
 def running_factors(coefficients: Sequence[float]) -> list[float]:
@@ -29,22 +31,24 @@ def running_factors(coefficients: Sequence[float]) -> list[float]:
 
 @dataclass
 class Plan:
-    """See :class:`equifuse.backends.cpu.codegen.driver.Header` for when each table runs."""
+    """See :class:`equifuse.backends.cpu.codegen.frames.Header` for when each table runs."""
 
     tile: Tile
     tile_rows: int
     grain: int
-    scratch: Scratch = field(default_factory=Scratch)
-    prepare: list[Step] = field(default_factory=list)
-    before: list[Step] = field(default_factory=list)
-    each_tile: list[Step] = field(default_factory=list)
-    merge: list[Step] = field(default_factory=list)
-    after: list[Step] = field(default_factory=list)
-    summed: tuple[int, ...] = ()  # The outputs that have an extra.
+    scratch: Scratch = field(default_factory=Scratch)  # Each part's own.
+    packed: Scratch = field(default_factory=Scratch)  # The weights that all parts read.
+    indices: list[Index] = field(default_factory=list)
+    sums: list[Sum] = field(default_factory=list)
+    prepare: list[Command] = field(default_factory=list)
+    before: list[Command] = field(default_factory=list)
+    each_tile: list[Command] = field(default_factory=list)
+    merge: list[Command] = field(default_factory=list)
+    after: list[Command] = field(default_factory=list)
     total_bytes: int = 0
 
     @property
-    def tables(self) -> dict[Header, list[Step]]:
+    def tables(self) -> dict[Header, list[Command]]:
         return {
             Header.PREPARE: self.prepare,
             Header.BEFORE: self.before,
@@ -55,8 +59,16 @@ class Plan:
 
     @property
     def routines(self) -> list[Routine]:
-        """In the order of the steps, so that every process lays out the code alike."""
-        return [step.routine for table in self.tables.values() for step in table]
+        """In the order of the commands, so that every process lays out the code alike."""
+        return [command.routine for table in self.tables.values() for command in table]
+
+    def is_summed(self, tensor: int) -> bool:
+        """Whether the tiles add to this output."""
+        return any(each.tensor == tensor for each in self.sums)
+
+    def pack(self, routine: Routine, record: Any) -> None:
+        """Add a command that packs some weights, on whichever thread has its turn."""
+        self.prepare.append(Command(routine, record, turn=len(self.prepare)))
 
     def line(self, strip: Strip, copy: int = 0) -> int:
         """Where a copy of a live strip lies in the scratch memory, with rows in the lanes."""

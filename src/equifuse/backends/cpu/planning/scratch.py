@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable
 
-CACHE_LINE = 64
+from equifuse.backends.cpu.codegen.frames import CACHE_LINE
 
 
 class Scratch:

@@ -17,7 +17,7 @@ class Places:
         self.written: set[tuple[Strip, Positions | None]] = set()
 
     def is_output(self, strip: Strip) -> bool:
-        return isinstance(strip.op, Column) and strip.op.argument >= len(self.locator.extras.program.arguments)
+        return isinstance(strip.op, Column) and strip.op.argument >= len(self.locator.program.arguments)
 
     def needs_scratch(self, strip: Strip) -> bool:
         return not (is_in_tensor(strip) or self.is_output(strip))
@@ -50,7 +50,7 @@ class Places:
     def adds(self, write: Write) -> bool:
         """Whether this write adds to what is there. Ask once for each, in the order in which they run."""
         target = write.target
-        if isinstance(target.op, Column) and target.op.argument in self.plan.summed:
+        if isinstance(target.op, Column) and self.plan.is_summed(target.op.argument):
             return True
         key = (target, None if target in self.zeroed else write.reach)
         written = key in self.written

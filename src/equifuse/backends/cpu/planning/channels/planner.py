@@ -1,4 +1,4 @@
-"""From strips to a plan: gives each strip its memory while it is needed, and writes the steps."""
+"""From strips to a plan: gives each strip its memory while it is needed, and writes the commands."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from equifuse.backends.cpu.planning.channels.schedule import Loop, Work, operand
 from equifuse.backends.cpu.planning.channels.tasks import Assign, Block, Multiply, Pick, Tasks, is_in_tensor, owner
 from equifuse.backends.cpu.planning.costs import CACHED_WEIGHTS
 from equifuse.backends.cpu.planning.indices import Locator
-from equifuse.backends.cpu.planning.plan import Plan, Step
+from equifuse.backends.cpu.planning.plan import Command, Plan
 from equifuse.backends.cpu.target import Tile
 from equifuse.backends.strips import Accumulation, Column, Lowered, Polynomial, Strip
 from equifuse.program.ops import Map
@@ -126,10 +126,10 @@ class ChannelPlanner:
             total = Polynomial(tuple((c, (n,)) for n, (c, _) in enumerate(member.terms)))
             arguments = tuple(operand(x) for _, x in member.terms)
             code.append(Instruction(total, arguments, target, places.adds(member)))
-        places.plan.each_tile.append(_sweep_step(copies, code))
+        places.plan.each_tile.append(_sweep_command(copies, code))
 
 
-def _sweep_step(copies: int, code: Sequence[Instruction[Place]]) -> Step:
+def _sweep_command(copies: int, code: Sequence[Instruction[Place]]) -> Command:
     """A long loop has too many operands for the registers, so its code holds their distances within each table."""
     used = dict.fromkeys(x for each in code for x in (*each.operands, each.store) if isinstance(x, Place))
     bases: dict[object, tuple[int, Place]] = {}
@@ -144,14 +144,14 @@ def _sweep_step(copies: int, code: Sequence[Instruction[Place]]) -> Step:
             Instruction(each.op, arguments, None if each.store is None else slots[each.store], each.add)
         )
     record = Operands([base for _, base in bases.values()])
-    return Step(Sweep(copies, len(bases), tuple(instructions)), record)
+    return Command(Sweep(copies, len(bases), tuple(instructions)), record)
 
 
 def _move(places: Places, task: Pick) -> None:
     target, source = places.of(task.target), places.of(task.source)
     pairs = zip(task.positions, task.picked, strict=True)
     offsets = [Offsets(target.at(to).offset, source.at(start).offset) for to, start in pairs]
-    places.plan.each_tile.append(Step(Move(places.adds(task)), Moving(target.table, source.table, offsets)))
+    places.plan.each_tile.append(Command(Move(places.adds(task)), Moving(target.table, source.table, offsets)))
 
 
 def _zip(places: Places, block: Block) -> None:
@@ -160,5 +160,5 @@ def _zip(places: Places, block: Block) -> None:
     plan.scratch.acquire(unused, places.size(unused))
     record = Operands([places.of(block.first), *(places.of(block.components.get(k, unused)) for k in range(dim))])
     plan.scratch.release(unused)
-    routine = Zip(block.copies, dim, undo=not block.store, add=block.first.argument in plan.summed)
-    plan.each_tile.append(Step(routine, record))
+    routine = Zip(block.copies, dim, undo=not block.store, add=plan.is_summed(block.first.argument))
+    plan.each_tile.append(Command(routine, record))

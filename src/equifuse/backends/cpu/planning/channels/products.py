@@ -1,10 +1,10 @@
-"""Writes the steps of mixes and weight gradients."""
+"""Writes the commands of mixes and weight gradients."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from equifuse.backends.cpu.codegen.driver import SCRATCH
+from equifuse.backends.cpu.codegen.frames import PACKED, SCRATCH
 from equifuse.backends.cpu.codegen.moves import Bytes, Clear, Copy, Copying
 from equifuse.backends.cpu.codegen.panels import (
     HEIGHT,
@@ -19,13 +19,13 @@ from equifuse.backends.cpu.codegen.panels import (
 from equifuse.backends.cpu.codegen.records import Matrix, Place
 from equifuse.backends.cpu.planning.channels.places import Places
 from equifuse.backends.cpu.planning.channels.tasks import Multiply
-from equifuse.backends.cpu.planning.plan import Step, running_factors
+from equifuse.backends.cpu.planning.plan import Command, running_factors
 from equifuse.backends.strips import Accumulation
 from equifuse.program.view import View
 
 
 def _runs(length: int, size: int) -> Iterator[tuple[int, int, int]]:
-    """``(start, size, count)`` for the whole pieces, and for what they leave."""
+    """``(start, size, count)`` for the runs of that size, and for what they leave."""
     count, rest = divmod(length, size)
     if count:
         yield 0, size, count
@@ -38,7 +38,7 @@ def _is_dense(view: View, axis: int) -> bool:
 
 
 class Products:
-    """If it ``packs``, each thread first copies the shared weights into the order in which they are read."""
+    """If it ``packs``, the shared weights are first copied into the order in which they are read."""
 
     def __init__(self, places: Places, packs: bool) -> None:
         self.places, self.plan, self.tile, self.packs = places, places.plan, places.plan.tile, packs
@@ -62,21 +62,27 @@ class Products:
                 weights = self._packed(columns, width)
                 advance = depth * weights.stride
             record = Mixing(y.at(start), x, weights, advance, depth, count, task.coefficient)
-            self.plan.each_tile.append(Step(routine, record))
+            self.plan.each_tile.append(Command(routine, record))
 
     def _packed(self, view: View, width: int) -> Place:
-        """The view as dense panels, one after another. Chosen weights are packed for each tile."""
-        plan, tile, (depth, copies) = self.plan, self.tile, view.shape
-        pitch, table = self.places.pitch(width), self.places.locator.scratch(0)
+        """The view as dense panels, one after another. Each part packs chosen weights for each of its tiles."""
+        plan, tile, locator, (depth, copies) = self.plan, self.tile, self.places.locator, view.shape
+        pitch = self.places.pitch(width)
+        memory, table = (plan.scratch, locator.scratch(0)) if view.choice else (plan.packed, locator.packed())
         if view not in self.packed:
-            self.packed[view] = plan.scratch.reserve(copies // width * depth * pitch)
-            whole = _is_dense(view, 1) and width % tile.lanes == 0
-            routine, group = Copy(False, "vectors" if whole else "numbers", located=True), tile.lanes if whole else 1
+            self.packed[view] = memory.reserve(copies // width * depth * pitch)
+            is_whole = _is_dense(view, 1) and width % tile.lanes == 0
+            routine = Copy(False, "vectors" if is_whole else "numbers", located=bool(view.choice))
+            group = tile.lanes if is_whole else 1
             for panel, start in enumerate(range(0, copies, width)):
-                target = Matrix(table, self.packed[view] + panel * depth * pitch, pitch, group * tile.itemsize)
-                source = Matrix(*self.places.of(view[:, start:]), group * view.strides[1] * tile.itemsize)
-                step = Step(routine, Copying(depth, width // group, target, source))
-                (plan.each_tile if view.choice else plan.before).append(step)
+                offset = self.packed[view] + panel * depth * pitch
+                target = Matrix(table if view.choice else PACKED, offset, pitch, group * tile.itemsize)
+                source = plan.matrix(view[:, start::group])
+                if view.choice:
+                    source = source._replace(tensor=locator.tensor(view.argument, view.choice))
+                    plan.each_tile.append(Command(routine, Copying(depth, width // group, target, source)))
+                else:
+                    plan.pack(routine, Copying(depth, width // group, target, source))
         return Place(table, self.packed[view], pitch)
 
     def gradient(self, accumulation: Accumulation) -> None:
@@ -89,7 +95,7 @@ class Products:
         if not _is_dense(view, 1):
             pitch = self.places.pitch(copies)
             sums = Place(self.places.locator.scratch(0), plan.scratch.acquire(view, height * pitch), pitch)
-            plan.each_tile.append(Step(Clear(), Bytes(SCRATCH, sums.offset, height * pitch)))
+            plan.each_tile.append(Command(Clear(), Bytes(SCRATCH, sums.offset, height * pitch)))
         factors = running_factors([c for c, _, _ in terms])
         for start, width, panels in _runs(copies, panel_width(tile)):
             for first, rows, blocks in _runs(height, HEIGHT):
@@ -98,10 +104,10 @@ class Products:
                     RowProduct(self.places.of(a).at(first), self.places.of(b).at(start), factor)
                     for (_, a, b), factor in zip(terms, factors, strict=True)
                 ]
-                plan.each_tile.append(Step(OuterPanels(rows, width), Accumulating(corner, blocks, panels, products)))
+                plan.each_tile.append(Command(OuterPanels(rows, width), Accumulating(corner, blocks, panels, products)))
         if sums is not output:
             record = Copying(
                 height, copies, Matrix(*output, view.strides[1] * tile.itemsize), Matrix(*sums, tile.itemsize)
             )
-            plan.each_tile.append(Step(Copy(True, "numbers", located=True), record))
+            plan.each_tile.append(Command(Copy(True, "numbers", located=True), record))
             plan.scratch.release(view)

@@ -87,7 +87,7 @@ def _materialise(lowered: Lowered) -> tuple[Lowered, dict[Strip, tuple[Strip, Po
 
 
 def _stages(strips: Sequence[Strip]) -> dict[Strip, int]:
-    """How many steps through memory follow each strip, when it is computed as late as it can be."""
+    """How many commands through memory follow each strip, when it is computed as late as it can be."""
     stage = dict.fromkeys(strips, 0)
 
     def settle() -> None:

@@ -1,4 +1,4 @@
-"""Writes the steps of weight gradients.
+"""Writes the commands of weight gradients.
 
 These sum over rows, which lie in the lanes. For a wide matrix, one operand is first transposed into panels whose lanes
 are copies. A narrow one keeps a vector for each sum instead. The sums go to the output when all rows are done.
@@ -7,16 +7,18 @@ are copies. A narrow one keeps a vector for each sum instead. The sums go to the
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 
 from equifuse.backends.cpu.codegen.dots import Dots, LaneSums
-from equifuse.backends.cpu.codegen.driver import SCRATCH
+from equifuse.backends.cpu.codegen.frames import SCRATCH
 from equifuse.backends.cpu.codegen.matmul import Factors, blocks
 from equifuse.backends.cpu.codegen.moves import Copy, Copying, Transpose, Transposition
 from equifuse.backends.cpu.codegen.records import Matrix
 from equifuse.backends.cpu.codegen.terms import LineProduct
-from equifuse.backends.cpu.planning.plan import Plan, Step
+from equifuse.backends.cpu.planning.plan import Command, Plan
 from equifuse.backends.cpu.planning.rows.products import multiply
+from equifuse.backends.cpu.planning.sums import are_disjoint
 from equifuse.backends.strips import Accumulation, Strip
 from equifuse.program.view import View
 
@@ -26,6 +28,7 @@ class GradientPlanner:
         self.plan, self.tile = plan, plan.tile
         self.totals: dict[View, list[int]] = {}
         self.vector_totals: dict[View, int] = {}
+        self.additions: dict[View, list[Command]] = defaultdict(list)  # From the sums to the output.
 
     def prepare(self, accumulation: Accumulation) -> list[Hashable]:
         """Reserve the sums of a weight gradient. Returns the keys of the scratch buffers that it will use."""
@@ -38,7 +41,7 @@ class GradientPlanner:
                 record = Copying(
                     view.shape[0], view.shape[1], plan.matrix(view), Matrix(SCRATCH, start, width * size, size)
                 )
-                plan.after.append(Step(Copy(add=True, elements="sums"), record))
+                self.additions[view].append(Command(Copy(add=True, elements="sums"), record))
             return []
         if view not in self.totals:
             self.totals[view] = []
@@ -46,15 +49,25 @@ class GradientPlanner:
                 pitch, columns = vectors * tile.target.vector_bytes, min(tile.rows, view.shape[1] - first)
                 sums = Matrix(SCRATCH, plan.scratch.reserve(view.shape[0] * pitch), pitch, tile.itemsize)
                 self.totals[view].append(sums.offset)
-                plan.after += self._add(plan.matrix(view[:, first:]), sums, view.shape[0], columns)
+                self.additions[view] += self._add(plan.matrix(view[:, first:]), sums, view.shape[0], columns)
         return [(b, "transposed") for _, _, b in accumulation.terms]
+
+    def finish(self, sizes: Sequence[int]) -> None:
+        """Add the sums to the outputs, which have these sizes. One thread adds all of an output whose views overlap."""
+        after = self.plan.after
+        for output in dict.fromkeys(view.argument for view in self.additions):
+            views = [view for view in self.additions if view.argument == output]
+            first, may_share = len(after), are_disjoint(views, sizes[output])
+            for command in (command for view in views for command in self.additions[view]):
+                command.turn = len(after) if may_share else first
+                after.append(command)
 
     def add(self, accumulation: Accumulation) -> None:
         plan, tile, accumulation = self.plan, self.tile, self._oriented(accumulation)
         view, square = accumulation.matrix, tile.rows * tile.line
         if dots := self._dots(accumulation):
             products = [LineProduct(plan.line(a), plan.line(b), c) for c, a, b in accumulation.terms]
-            plan.each_tile.append(Step(dots, LaneSums(self.vector_totals[view], *_padded(view, dots), products)))
+            plan.each_tile.append(Command(dots, LaneSums(self.vector_totals[view], *_padded(view, dots), products)))
             return
         transposed = {b: self._transpose(b) for _, _, b in accumulation.terms}
         for panel, ((_, vectors), sums) in enumerate(zip(self._panels(view.shape[1]), self.totals[view], strict=True)):
@@ -104,23 +117,23 @@ class GradientPlanner:
         )
         for first, vectors in panels if fresh else ():
             plan.each_tile.append(
-                Step(Transpose(vectors), Transposition(plan.line(strip, first), start + first * tile.line))
+                Command(Transpose(vectors), Transposition(plan.line(strip, first), start + first * tile.line))
             )
         return start
 
-    def _add(self, target: Matrix, source: Matrix, height: int, width: int) -> list[Step]:
+    def _add(self, target: Matrix, source: Matrix, height: int, width: int) -> list[Command]:
         """Whole vectors where both sides are dense, and single numbers for the rest."""
         size, vector = self.tile.itemsize, self.tile.target.vector_bytes
         whole = width // self.tile.lanes if target.across == source.across == size else 0
         done = whole * self.tile.lanes
-        steps = []
+        commands = []
         if whole:
             record = Copying(height, whole, target._replace(across=vector), source._replace(across=vector))
-            steps.append(Step(Copy(add=True, elements="vectors"), record))
+            commands.append(Command(Copy(add=True, elements="vectors"), record))
         if done < width:
             target, source = (side._replace(offset=side.offset + done * size) for side in (target, source))
-            steps.append(Step(Copy(add=True, elements="numbers"), Copying(height, width - done, target, source)))
-        return steps
+            commands.append(Command(Copy(add=True, elements="numbers"), Copying(height, width - done, target, source)))
+        return commands
 
 
 def _padded(view: View, routine: Dots) -> tuple[int, int]:

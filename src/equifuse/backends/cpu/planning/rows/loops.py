@@ -8,7 +8,7 @@ from equifuse.backends.cpu.codegen.arithmetic import Instruction
 from equifuse.backends.cpu.codegen.loops import Access, Loop, Looping
 from equifuse.backends.cpu.codegen.matmul import blocks
 from equifuse.backends.cpu.codegen.terms import LineProduct, SumOfProducts, Terms
-from equifuse.backends.cpu.planning.plan import Plan, Step
+from equifuse.backends.cpu.planning.plan import Command, Plan
 from equifuse.backends.cpu.planning.rows.fusion import Fused
 from equifuse.backends.cpu.planning.rows.schedule import needs_zeros, owner
 from equifuse.backends.strips import Polynomial, Products, Strip
@@ -69,7 +69,7 @@ def plan_loop(plan: Plan, fused: Fused, strips: Sequence[Strip]) -> None:
     for word, lines in tables.items():
         record[word] = len(record)
         record += lines
-    plan.each_tile.append(Step(Loop(tuple(code)), Looping(strips[0].copies, record)))
+    plan.each_tile.append(Command(Loop(tuple(code)), Looping(strips[0].copies, record)))
 
 
 def plan_terms(plan: Plan, strip: Strip) -> None:
@@ -77,4 +77,4 @@ def plan_terms(plan: Plan, strip: Strip) -> None:
     for start, height, count in blocks(strip.copies, plan.tile.vectors, plan.tile):
         lines = [plan.line(x, start) for x in strip.args]
         terms = [LineProduct(lines[a], lines[b], c) for c, (a, b) in strip.op.terms]
-        plan.each_tile.append(Step(Terms(height), SumOfProducts(plan.line(strip, start), count, terms)))
+        plan.each_tile.append(Command(Terms(height), SumOfProducts(plan.line(strip, start), count, terms)))

@@ -1,12 +1,12 @@
-"""Writes the steps of mixes."""
+"""Writes the commands of mixes."""
 
 from __future__ import annotations
 
-from equifuse.backends.cpu.codegen.driver import SCRATCH
+from equifuse.backends.cpu.codegen.frames import PACKED, SCRATCH
 from equifuse.backends.cpu.codegen.matmul import Factors, blocks
 from equifuse.backends.cpu.codegen.moves import Copy, Copying
 from equifuse.backends.cpu.codegen.records import Matrix
-from equifuse.backends.cpu.planning.plan import Plan, Step
+from equifuse.backends.cpu.planning.plan import Plan
 from equifuse.backends.cpu.planning.rows.products import multiply
 from equifuse.backends.strips import Mixes, Strip
 from equifuse.program.ops import Shared
@@ -14,7 +14,7 @@ from equifuse.program.view import View
 
 
 class MixPlanner:
-    """If it ``packs``, each thread first copies the weights into the order in which they are read."""
+    """If it ``packs``, the weights are first copied into the order in which they are read."""
 
     def __init__(self, plan: Plan, packs: bool) -> None:
         self.plan, self.tile, self.packs = plan, plan.tile, packs
@@ -44,9 +44,9 @@ class MixPlanner:
             return source, height * source.down
         advance = height * depth * size
         if (view, start) not in self.packed:
-            self.packed[view, start] = offset = plan.scratch.reserve(count * advance)
+            self.packed[view, start] = offset = plan.packed.reserve(count * advance)
             for block in range(count):
-                target = Matrix(SCRATCH, offset + block * advance, height * size, size)
+                target = Matrix(PACKED, offset + block * advance, height * size, size)
                 source = plan.matrix(view[start + block * height :].T)
-                plan.before.append(Step(Copy(add=False, elements="numbers"), Copying(depth, height, target, source)))
-        return Matrix(SCRATCH, self.packed[view, start], size, height * size), advance
+                plan.pack(Copy(add=False, elements="numbers"), Copying(depth, height, target, source))
+        return Matrix(PACKED, self.packed[view, start], size, height * size), advance

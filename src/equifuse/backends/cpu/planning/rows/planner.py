@@ -1,14 +1,15 @@
-"""From strips to a plan: schedules the work on a tile, gives each strip its memory, and writes the steps."""
+"""From strips to a plan: schedules the work on a tile, gives each strip its memory, and writes the commands."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
-from equifuse.backends.cpu.codegen.driver import SCRATCH
+from equifuse.backends.cpu.codegen.frames import NONE, SCRATCH
 from equifuse.backends.cpu.codegen.moves import Bytes, Chunks, Clear, Transfer
+from equifuse.backends.cpu.codegen.sums import Zero, Zeroing
 from equifuse.backends.cpu.planning.indices import Locator
-from equifuse.backends.cpu.planning.plan import Plan, Step
+from equifuse.backends.cpu.planning.plan import Command, Plan
 from equifuse.backends.cpu.planning.rows.fusion import fuse
 from equifuse.backends.cpu.planning.rows.gradients import GradientPlanner
 from equifuse.backends.cpu.planning.rows.loops import overwrites, plan_loop, plan_terms
@@ -29,11 +30,11 @@ class RowPlanner:
         self.tasks = schedule(self.fused, [tensor.size for tensor in self.tensors], self.summed, tile)
 
     def plan(self, packs: bool) -> Plan:
-        tile, plan = self.tile, Plan(self.tile, tile_rows=self.tile.rows, grain=self.tile.rows)
+        tile, plan = self.tile, Plan(self.tile, tile_rows=self.tile.rows, grain=self.tile.lanes)
         scratch, mixes, gradients = plan.scratch, MixPlanner(plan, packs), GradientPlanner(plan)
         for number in self.outputs:
             if not self.tensors[number].per_row and self.tensors[number].size:
-                plan.after.append(Step(Clear(), Bytes(number, 0, self.tensors[number].size * tile.itemsize)))
+                plan.prepare.append(Command(Zero(), Zeroing(number, self.tensors[number].size * tile.itemsize, NONE)))
 
         last_use: dict[Hashable, Task] = {}
         for task in self.tasks:
@@ -41,6 +42,7 @@ class RowPlanner:
             if isinstance(task.work, Accumulation):
                 last_use.update(dict.fromkeys(gradients.prepare(task.work), task))
         plan.total_bytes = scratch.size
+        gradients.finish([tensor.size for tensor in self.tensors])
         released = defaultdict(list)
         for key, task in last_use.items():
             released[task].append(key)
@@ -58,7 +60,7 @@ class RowPlanner:
                 case Members(strips):
                     plan_loop(plan, self.fused, strips)
                 case Start(strip):
-                    plan.each_tile.append(Step(Clear(), Bytes(SCRATCH, plan.line(strip), strip.copies * tile.line)))
+                    plan.each_tile.append(Command(Clear(), Bytes(SCRATCH, plan.line(strip), strip.copies * tile.line)))
                 case Strip(Products()) as strip:
                     plan_terms(plan, strip)
                 case Strip() as strip:
@@ -74,7 +76,7 @@ class RowPlanner:
 
 
 class _Transfers:
-    """Writes the steps that load and store chunks. With indices, they find their rows through tables of addresses."""
+    """Writes the commands that load and store chunks. With indices, they find their rows in tables of addresses."""
 
     def __init__(self, plan: Plan, program: Program, summed: Sequence[int]) -> None:
         self.plan, self.locator = plan, Locator(plan, program, summed) if program.indices else None
@@ -83,15 +85,15 @@ class _Transfers:
             widest = max(x.size for x in program.arguments + program.results if x.per_row)
             self.spare_row = plan.scratch.reserve(widest * plan.tile.itemsize)
             self.zeros = plan.scratch.reserve(plan.tile.line)
-            plan.before.append(Step(Clear(), Bytes(SCRATCH, self.zeros, plan.tile.line)))
+            plan.before.append(Command(Clear(), Bytes(SCRATCH, self.zeros, plan.tile.line)))
 
     def add(self, chunk: Chunk) -> None:
-        """Successive chunks of one tensor share a step."""
-        plan, steps = self.plan, self.plan.each_tile
+        """Successive chunks of one tensor share a command."""
+        plan, commands = self.plan, self.plan.each_tile
         tensor = self.locator.tensor(chunk.tensor, padding=self.spare_row) if self.locator else chunk.tensor
-        routine = Transfer(len(chunk.cells), chunk.store, self.locator is not None, chunk.tensor in plan.summed)
-        if not steps or steps[-1].routine != routine or steps[-1].record.tensor != tensor:
-            steps.append(Step(routine, Chunks(tensor, [])))
-        words, skipped = steps[-1].record.words, self.zeros if chunk.store else self.unread
+        routine = Transfer(len(chunk.cells), chunk.store, self.locator is not None, plan.is_summed(chunk.tensor))
+        if not commands or commands[-1].routine != routine or commands[-1].record.tensor != tensor:
+            commands.append(Command(routine, Chunks(tensor, [])))
+        words, skipped = commands[-1].record.words, self.zeros if chunk.store else self.unread
         words.append(chunk.start * plan.tile.itemsize)
         words += (plan.line(*cell) if cell else skipped for cell in chunk.cells)

@@ -1,4 +1,4 @@
-"""Writes the steps of one matrix product, for mixes and weight gradients alike."""
+"""Writes the commands of one matrix product, for mixes and weight gradients alike."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Literal
 
-from equifuse.backends.cpu.codegen.driver import SCRATCH
+from equifuse.backends.cpu.codegen.frames import SCRATCH
 from equifuse.backends.cpu.codegen.matmul import Factors, Matmul, Multiplication
 from equifuse.backends.cpu.codegen.records import Matrix
-from equifuse.backends.cpu.planning.plan import Plan, Step, running_factors
+from equifuse.backends.cpu.planning.plan import Command, Plan, running_factors
 
 
 def multiply(
@@ -22,7 +22,7 @@ def multiply(
     addend: Matrix | None,
     over_rows: bool,
 ) -> None:
-    """One step for each stride among the terms, whose ``rescale`` is still their own coefficient."""
+    """One command for each stride among the terms, whose ``rescale`` is still their own coefficient."""
     terms = sorted(terms, key=lambda term: (term.a.down, term.rescale == 1, term.rescale))
     for stride, members in groupby(terms, lambda term: term.a.down):
         group = list(members)
@@ -32,5 +32,5 @@ def multiply(
         rescales = running_factors([term.rescale for term in group])
         group = [term._replace(rescale=factor) for term, factor in zip(group, rescales, strict=True)]
         record = Multiplication(y, count, addend or Matrix(SCRATCH, 0, 0, 0), group)
-        plan.each_tile.append(Step(Matmul(height, vectors, stride, kind, over_rows), record))
+        plan.each_tile.append(Command(Matmul(height, vectors, stride, kind, over_rows), record))
         addend = Matrix(SCRATCH, y, vectors * plan.tile.target.vector_bytes, 0)
