@@ -34,8 +34,9 @@ test: .venv/dev.ready
 test-exhaustive: .venv/dev.ready
 	$(BIN)/python $(PYTEST) --exhaustive -m exhaustive --sample $(SAMPLE) --seed $(SEED)
 
-test-hosts: .venv-hosts/ready .venv-e3nn04/ready | .venv-hosts/deeptb.ready
-	$(HOSTS_PYTEST) tests/hosts/test_models.py tests/hosts/test_trainers.py tests/hosts/test_deeptb.py -k "not mace"
+test-hosts: .venv-hosts/ready .venv-e3nn04/ready | .venv-hosts/extras.ready
+	$(HOSTS_PYTEST) tests/hosts/test_models.py tests/hosts/test_trainers.py tests/hosts/test_deeptb.py \
+		tests/hosts/test_fairchem.py -k "not mace"
 	$(MACE_PYTEST) tests/hosts tests/o3
 	$(HOSTS_PYTEST) -n 0 tests/dynamics/test_calculator.py
 	$(MACE_PYTEST) -n 0 tests/dynamics/test_calculator.py
@@ -97,8 +98,8 @@ environments: .venv/dev.ready .venv-hosts/ready .venv-e3nn04/ready .venv-oldest/
 	$(@D)/bin/pip install -q -e . pytest pytest-xdist $(shell grep '^torch' requirements/demo.txt) -r $(filter %.txt,$^)
 	touch $@
 
-.venv-hosts/deeptb.ready: .venv-hosts/ready requirements/deeptb.txt
-	$(@D)/bin/pip install -q --no-deps -r requirements/deeptb.txt
+.venv-hosts/extras.ready: .venv-hosts/ready requirements/deeptb.txt requirements/models.txt
+	$(@D)/bin/pip install -q --no-deps -r requirements/deeptb.txt -r requirements/models.txt
 	touch $@
 
 # conda-forge's LAMMPS, with its own Python and MPI. It needs micromamba.

@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn.functional import one_hot, silu
 
 from examples.e3nn_peer import Terms
+from tests.o3 import esen_references, references
 from tests.o3 import hamiltonian_references as layers
-from tests.o3 import references
 
 
 class Step(nn.Module):
@@ -90,6 +90,8 @@ def translated(transform, stage, specs, out):
             return layers.FactoredTensorProduct(*irreps, out)
         case "so2_convolution":
             return layers.SO2Convolution(first, out, stage.radial, mmax=stage.mmax)
+        case "so2_gated_convolution":
+            return esen_references.SO2GatedConvolution(first, stage.irreps_hidden, out, stage.radial)
         case "gate":
             return Gate(out[:1], [silu], f"{out[1:].num_irreps}x0e", [torch.sigmoid], out[1:])
         case "radial_scale":

@@ -167,5 +167,7 @@ def test_counted_parameters_are_those_built(name):
         options = {option: draws[kind]() for option, kind in kinds.items() if kind in draws and rng.random() < 0.8}
         multivectors = MultivectorSpec("particle", rng.randint(1, 3), rng.randrange(3), rng.random() < 0.5)
         spec = FeatureSpec("node", irreps=layout()) if factory.takes_irreps else multivectors
+        if name == "grid_activation":
+            spec, options["resolution"] = FeatureSpec("node", irreps="3x0e+3x1o"), rng.randint(3, 5)
         plan = factory.plan(options, [spec])
         assert plan.size.parameters == sum(x.numel() for x in plan.build().parameters()), (spec, options)

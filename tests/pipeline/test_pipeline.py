@@ -27,6 +27,7 @@ BY_HAND = {
     "e3mlp": ({"irreps_out": OUT, "layers": 3}, lambda: o3.E3MLP(LAYOUT, None, OUT, layers=3)),
     "irrep_linear": ({"biases": [True, False]}, lambda: o3.Linear(LAYOUT, LAYOUT, biases=True)),
     "rms_norm": ({"eps": 0.5}, lambda: o3.RMSNorm(LAYOUT, 0.5)),
+    "degree_norm": ({"centre": False}, lambda: o3.DegreeNorm(LAYOUT, centre=False)),
     "irrep_dropout": ({"p": 0.5}, lambda: o3.Dropout(LAYOUT, 0.5)),
     "equi_linear": ({"out_s_channels": 0}, lambda: lorentz.EquiLinear(2, 2, GROUP, 3, 0)),
     "multivector_glu": ({"out_mv_channels": 1, "hidden": 4}, lambda: lorentz.EquivariantGLU(2, 1, GROUP, 3, 3, 4)),

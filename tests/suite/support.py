@@ -10,10 +10,10 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import equifuse
-from tests.catalog import composed, graphs, hamiltonians, lorentz, o3
+from tests.catalog import composed, esen, graphs, hamiltonians, lorentz, o3
 from tests.catalog.case import Integers
 
-CASES = [*o3.CASES, *lorentz.CASES, *composed.CASES, *graphs.CASES, *hamiltonians.CASES]
+CASES = [*o3.CASES, *lorentz.CASES, *composed.CASES, *graphs.CASES, *hamiltonians.CASES, *esen.CASES]
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 every_pointwise_case = pytest.mark.parametrize("case", [x for x in CASES if not x.is_graph], ids=lambda case: case.name)

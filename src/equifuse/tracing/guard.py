@@ -45,7 +45,13 @@ def _frozen(x: Any) -> Any:
         return {key: _frozen(item) for key, item in x.items()}
     options = getattr(type(x), "__dataclass_params__", None)
     is_record = options is not None and options.eq and not options.frozen
-    return copy.copy(x) if is_record or isinstance(x, set | SimpleNamespace | Namespace) else x
+    if not is_record and not isinstance(x, set | SimpleNamespace | Namespace):
+        return x
+    snapshot = copy.copy(x)
+    for name, item in getattr(x, "__dict__", {}).items():
+        if isinstance(item, Tensor):  # A record may be given new tensors for each batch, as a module may.
+            vars(snapshot)[name] = _AnyTensor()
+    return snapshot
 
 
 class Guard:

@@ -2,5 +2,6 @@
 
 from equifuse.o3.so2.convolution import SO2Convolution
 from equifuse.o3.so2.frame import Frame, FrameFeatures, Order, orders_of
+from equifuse.o3.so2.gated import SO2GatedConvolution
 
-__all__ = ["Frame", "FrameFeatures", "Order", "SO2Convolution", "orders_of"]
+__all__ = ["Frame", "FrameFeatures", "Order", "SO2Convolution", "SO2GatedConvolution", "orders_of"]

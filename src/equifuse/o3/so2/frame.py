@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
 
 from equifuse.o3.features import Features
 from equifuse.o3.irreps import Irrep, IrrepsLike, as_irreps
@@ -36,6 +39,24 @@ class Order(NamedTuple):
 
 
 INVARIANT = Order(0)
+
+
+class ComplexMatrix(NamedTuple):
+    """``A + iB`` as ``A``, ``A + B`` and ``B − A``. With those, a complex product takes three real ones, not four."""
+
+    real: View
+    total: View
+    difference: View
+
+    @staticmethod
+    def parts(real: Tensor, imaginary: Tensor) -> Tensor:
+        """The three matrices, along a new first axis."""
+        return torch.stack([real, real + imaginary, imaginary - real])
+
+    def times(self, pairs: Value) -> Value:
+        a, b = v.components(pairs, [0]), v.components(pairs, [1])
+        both = v.mix(self.real, a + b)
+        return v.stack([both - v.mix(self.total, b), both + v.mix(self.difference, a)])
 
 
 def orders_of(irreps: IrrepsLike, reflections: bool = True) -> dict[Order, int]:
@@ -101,16 +122,34 @@ class Frame:
             raise SymmetryError("Features of different frames cannot meet. Leave one frame, and enter the other.")
 
     def _rotated(self, x: Value, back: bool) -> Value:
-        dim, degree = x.dim, x.dim // 2
+        dim = x.dim
+        entries = [(k, i * dim + k if back else k * dim + i, i, 1.0) for k in range(dim) for i in range(dim)]
+        return v.product(entries, self._matrix(dim // 2, back), x, dim)
+
+    def _matrix(self, degree: int, back: bool) -> Value:
+        """The rotation into the frame, row after row. The way back applies its transpose."""
         if degree >= len(self._matrices):
             self._matrices = wigner_matrices(self.vector, degree)
-        entries = [(k, i * dim + k if back else k * dim + i, i, 1.0) for k in range(dim) for i in range(dim)]
-        return v.product(entries, self._matrices[degree], x, dim)
+        return self._matrices[degree]
+
+
+class GivenFrame(Frame):
+    """A frame whose Wigner matrices another library has computed: one for each degree, row after row in one copy.
+
+    Features enter through ``entering``, and leave through the transposes of ``leaving``. It keeps rotations only.
+    """
+
+    def __init__(self, entering: Sequence[Value], leaving: Sequence[Value]) -> None:
+        self.vector, self.reflections = leaving[-1], False  # The vector only tells frames apart.
+        self.entering, self.leaving = entering, leaving
+
+    def _matrix(self, degree: int, back: bool) -> Value:
+        return (self.leaving if back else self.entering)[degree]
 
 
 @dataclass(frozen=True, eq=False)
 class FrameFeatures(tracing.Features):
-    """One block for each order. They depend on how the frame is turned about its axis, so no tensor ever holds them."""
+    """One block for each order. They depend on how the frame is turned about its axis, so no block returns them."""
 
     frame: Frame
     blocks: Mapping[Order, Value]
@@ -135,6 +174,9 @@ class FrameFeatures(tracing.Features):
     def values(self) -> tuple[Value, ...]:
         return tuple(self.blocks.values())
 
+    def map_blocks(self, function: Callable[[Value], Value]) -> FrameFeatures:
+        return FrameFeatures(self.frame, {order: function(x) for order, x in self.blocks.items()})
+
     def scalars(self) -> Scalars:
         """The copies of order 0 that are not odd: the invariants."""
         return Scalars(self.blocks.get(INVARIANT, v.zeros(0, 1)))
@@ -143,11 +185,19 @@ class FrameFeatures(tracing.Features):
         """The inner product of each copy with its counterpart."""
         return Scalars.concat([Scalars(v.dot(a, b)) for a, b in self._paired(other)])
 
-    def mix(self, matrices: Mapping[Order, View]) -> FrameFeatures:
+    def mix(self, matrices: Mapping[Order, View | ComplexMatrix]) -> FrameFeatures:
         """Each order through its own ``(copies in, copies out)`` matrix. Orders without one are dropped."""
         if absent := matrices.keys() - self.blocks.keys():
             raise SymmetryError(f"A copy is only mixed within its order, but {self} has no {min(absent)}.")
-        return FrameFeatures(self.frame, {m: v.mix(matrices[m], x) for m, x in self.blocks.items() if m in matrices})
+        blocks = {}
+        for order, matrix in sorted(matrices.items()):
+            if not isinstance(matrix, ComplexMatrix):
+                blocks[order] = v.mix(matrix, self.blocks[order])
+            elif self.frame.reflections or not order.m:
+                raise SymmetryError("A complex matrix turns pairs, so it needs an order above 0 and no reflections.")
+            else:
+                blocks[order] = matrix.times(self.blocks[order])
+        return FrameFeatures(self.frame, blocks)
 
     def turned(self) -> FrameFeatures:
         """Every pair a quarter of its period further, as the imaginary unit would turn it. Order 0 is dropped."""

@@ -15,6 +15,8 @@ from equifuse.lorentz.nonlinearity import NAMES as LORENTZ_NONLINEARITIES
 from equifuse.o3 import Irreps
 from equifuse.o3.e3mlp import DEFAULTS, NONLINEARITIES, PRODUCTS, VARIANTS, unread_options
 from equifuse.o3.features import SIZES
+from equifuse.o3.grid import checked_resolution
+from equifuse.pipeline import limits
 from equifuse.pipeline.options import (
     Channels,
     Count,
@@ -116,6 +118,33 @@ def rms_norm(options: Options, inputs: Sequence[Spec]) -> Plan:
     """Each row over its root mean square, with a gain per copy."""
     spec, source = irreps_input(inputs)
     return Plan(partial(o3.RMSNorm, source, **options), holding(spec, source), sizes.rms_norm(source))
+
+
+@built_in(model(o3.DegreeNorm, eps=Positive, centre=Flag))
+def degree_norm(options: Options, inputs: Sequence[Spec]) -> Plan:
+    """All terms over one root mean square, with a gain per copy."""
+    spec, source = irreps_input(inputs)
+    return Plan(partial(o3.DegreeNorm, source, **options), holding(spec, source), sizes.rms_norm(source))
+
+
+@built_in(
+    model(
+        activation=(choice("activation", NAMED), "silu"),
+        hidden=(Channels, 0),
+        hidden_layers=(Count, 2),
+        resolution=(Count, None),
+    )
+)
+def grid_activation(options: Options, inputs: Sequence[Spec]) -> Plan:
+    """An activation, or with hidden channels a dense network, at each point of a grid on the sphere."""
+    spec, source = irreps_input(inputs)
+    limits.LAYERS.check(options["hidden_layers"])
+    resolution = checked_resolution(source, options["resolution"] and [options["resolution"]] * 2)
+    hidden = [options["hidden"]] * options["hidden_layers"] if options["hidden"] else []
+    layer = partial(o3.GridMLP, source, hidden) if hidden else partial(o3.GridActivation, source)
+    build = partial(layer, options["activation"], resolution=resolution)
+    unread = {} if hidden else {"hidden_layers": "hidden_layers has no effect unless hidden is above 0."}
+    return Plan(build, holding(spec, source), sizes.grid(source, hidden, resolution), unread)
 
 
 @built_in(model(p=(Probability, 0.1)))

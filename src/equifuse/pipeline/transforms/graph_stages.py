@@ -137,6 +137,18 @@ def so2_convolution(options: Options, inputs: Sequence[Spec]) -> Plan:
     return Plan(build, holding(inputs[0], target), sizes.so2_convolution(source, target, radial, options["mmax"]))
 
 
+@_graph_stage(model(o3.SO2GatedConvolution, irreps_hidden=(Layout, None), irreps_out=(Layout, None), mmax=Channels))
+def so2_gated_convolution(options: Options, inputs: Sequence[Spec]) -> Plan:
+    """eSEN's message: in the edge's frame, a scale by radial features and two linear maps with a gate between."""
+    _expect(inputs, ["features", "vectors (1x1o)"], ["features", "vectors (1x1o)", "invariants (0e)"])
+    _same_rows(inputs)
+    source, radial = global_irreps(inputs[0]), sum(spec.dim for spec in inputs[2:])
+    target = layout_option(options, "irreps_out", source)
+    layouts = source, layout_option(options, "irreps_hidden", target), target
+    build = partial(o3.SO2GatedConvolution, *layouts, radial, mmax=options["mmax"])
+    return Plan(build, holding(inputs[0], target), sizes.so2_gated_convolution(*layouts, radial, options["mmax"]))
+
+
 @_graph_stage(
     model(
         scalar_activation=(choice("activation", NAMED), "silu"),

@@ -11,6 +11,8 @@ from typing import Any
 from equifuse.o3.e3mlp.steps import products_of
 from equifuse.o3.irreps import EVEN, ODD, Irrep, Irreps, distinct
 from equifuse.o3.so2.convolution import matrix_shapes
+from equifuse.o3.so2.frame import INVARIANT
+from equifuse.o3.so2.gated import gated_shapes
 from equifuse.pipeline import limits
 
 Options = Mapping[str, Any]
@@ -94,6 +96,22 @@ def so2_convolution(source: Irreps, target: Irreps, radial: int, mmax: int | Non
     """Each entry of a term's rotation counts as a path."""
     weights = sum((u + radial) * w for u, w in matrix_shapes(source, target, mmax, True).values())
     return Size(weights, 1, sum(ir.dim**2 for _, ir in source + target), source.dim + target.dim)
+
+
+def so2_gated_convolution(source: Irreps, hidden: Irreps, target: Irreps, radial: int, mmax: int | None) -> Size:
+    first, second = gated_shapes(source, hidden, target, mmax, True)
+    weights = sum((u + (order == INVARIANT)) * w for order, (u, w) in (*first.items(), *second.items()))
+    scales = radial * sum(u for u, _ in first.values())
+    paths = sum(ir.dim**2 for _, ir in source + hidden + target)
+    return Size(weights + scales, 2, paths, source.dim + hidden.dim + target.dim)
+
+
+def grid(irreps: Irreps, hidden: Sequence[int], resolution: tuple[int, int]) -> Size:
+    """Each harmonic at each point counts as a path, and so does each layer there."""
+    points, channels = resolution[0] * resolution[1], irreps[0].mul
+    weights = sum(u * w for u, w in pairwise([channels, *hidden, channels])) if hidden else 0
+    paths = points * (2 * len(irreps) ** 2 + len(hidden))
+    return Size(weights, 1 + len(hidden), paths, points * (sum(hidden) or channels))
 
 
 def radial_scale(irreps: Irreps, widths: Sequence[int]) -> Size:
