@@ -5,8 +5,10 @@ import sys
 from itertools import islice
 
 import pytest
+import torch
 
-from benchmarks import channel_last, floor, headline, sweep, timing, ways
+import equifuse
+from benchmarks import channel_last, floor, headline, networks, sweep, timing, ways
 from benchmarks.cli import main
 
 
@@ -110,3 +112,12 @@ def test_a_peer_that_cannot_run_marks_the_row_and_fails_the_run(bench, monkeypat
     (record,), page = bench(line, status=1)
     assert "ZeroDivisionError" in record["absent"]["channel-last"]
     assert "(a peer could not run)" in page
+
+
+def test_random_networks_agree_with_their_children_apart(tmp_path, monkeypatch):
+    monkeypatch.setattr(timing, "_SAMPLE", 1e-9)
+    page, threads = tmp_path / "networks.md", str(torch.get_num_threads())
+    with equifuse.backend("torch"):
+        line = "--seeds 2 7 --nodes 4 --repeats 1 --seconds 0 --threads"
+        networks.main([*line.split(), threads, "--page", str(page)])
+    assert page.read_text().count("×**") == 4

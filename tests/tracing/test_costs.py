@@ -81,6 +81,43 @@ def test_shared_weights_are_stored_if_costly_or_asked_for(hidden, hint, times):
     assert sum(p.multiply_adds for p in programs(block)) == times * hidden * 512 + 2 * 512
 
 
+def test_an_embedding_runs_apart_from_the_pairs_of_copies_that_it_feeds():
+    def equation(self, x, species):
+        return trace(self.product, Scalars.of(species.choose(equifuse.parameter(self, "table"))), x)
+
+    block = block_of(equation, x=ScalarLayout(64), species=equifuse.Species(3))
+    block.table = nn.Parameter(torch.randn(3, 8))
+    block.product = o3.FullyConnectedTensorProduct("8x0e", "64x0e", "64x0e")
+    embedding, product = programs(block)
+    assert (bool(embedding.options), embedding.multiply_adds, embedding.results[0].size) == (True, 0, 8)
+    assert not product.options
+
+
+def test_shared_harmonics_need_no_gradient_when_only_weights_do(monkeypatch):
+    def equation(self, x, vectors, radial, edges):
+        harmonics = trace(self.harmonics, vectors)
+        for _ in range(3):
+            x = x * trace(self.convolution, x, harmonics, radial, edges).norms().sum()
+        return x
+
+    on_edges = {"vectors": o3.Layout("1o", rows="edges"), "radial": ScalarLayout(2, rows="edges")}
+    block = block_of(equation, x=o3.Layout("2x0e"), **on_edges, edges=EdgeIndex())
+    block.harmonics = o3.SphericalHarmonics([0, 4], normalize=True)
+    block.convolution = o3.Convolution("2x0e", "0e+4e", keep="0e+4e", radial=[2])
+    wanted = []
+
+    def watched(binding, tensors):
+        wanted.extend(x.requires_grad for x in tensors if x.ndim == 2 and len(x) == 37)
+        return execute.execute(binding, tensors)
+
+    monkeypatch.setattr("equifuse.runtime.play.execute", watched)
+    with equifuse.backend("torch"):
+        block(torch.randn(5, 2), torch.randn(37, 3), torch.randn(37, 2), torch.randint(5, (2, 37)))
+    assert [x.shape for x in programs(block)[0].arguments] == [(3,)]
+    assert len(wanted) > 3
+    assert not any(wanted)
+
+
 def test_without_gradients_only_the_latest_intermediates_are_alive(monkeypatch):
     block, seen, alive = EdgeUpdates(12).double(), [], []
 

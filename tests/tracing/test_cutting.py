@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import equifuse
 from equifuse import Batch, EdgeIndex, Species, o3, parameter, stored, trace
+from equifuse.program import keeping, phases, sharing
 from tests.tracing.test_graphs import to_second_order
 
 IRREPS = "2x1o"  # As a tensor, (rows, 2, 3).
@@ -109,4 +110,26 @@ def test_a_random_equation(seed):
 
 @pytest.mark.parametrize("seed", [40, *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(41, 50))])
 def test_a_random_equation_in_kernels(seed):
+    check(seed)
+
+
+@pytest.fixture
+def eager_to_store(monkeypatch):
+    """Memory costs nothing, and values prefer either kind of lanes at random. So even tiny programs are split."""
+    for name in ("MOVE", "HOLD", "_VALUE"):
+        monkeypatch.setattr(sharing, name, 0)
+    monkeypatch.setattr(keeping, "MOVE", 0)
+    rng = random.Random(0)
+    monkeypatch.setattr(phases, "_extra_with_copies", lambda x: rng.choice([0, 0, 10_000]))
+    monkeypatch.setattr(phases, "_extra_with_rows", lambda x, indexed: rng.choice([0, 0, 10_000]))
+
+
+@pytest.mark.parametrize("seed", range(50, 70))
+def test_a_random_equation_at_other_costs(seed, eager_to_store):
+    with equifuse.backend("torch"):
+        check(seed)
+
+
+@pytest.mark.parametrize("seed", [70, *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(71, 80))])
+def test_a_random_equation_at_other_costs_in_kernels(seed, eager_to_store):
     check(seed)

@@ -25,7 +25,7 @@ from equifuse.program import value as v
 from equifuse.program.program import Argument
 from equifuse.program.value import Value
 from equifuse.tracing import features as tracing
-from equifuse.tracing.indices import EdgeIndex, Edges, Index, Pointer, Species, stored
+from equifuse.tracing.indices import EdgeIndex, Edges, Index, Pointer, Species
 from equifuse.tracing.rules import hook_tables
 from equifuse.tracing.scalars import ScalarLayout, Scalars
 from equifuse.tracing.tracer import parameter, trace
@@ -115,8 +115,7 @@ def layers(
     for i in range(len(module.tps)):
         environment = edges[0].sum(weighted(weighter, harmonics, _columns(latents, width))) * factors
         tensors = contracted(plain(module, f"tps.{i}", _CONTRACTER), tensors, edges[0].gather(environment))
-        # The product is stored apart from the dense layers, since the two run best in different ways.
-        inputs = Scalars.concat([*invariants, stored(Scalars(tensors.blocks[0]))])
+        inputs = Scalars.concat([*invariants, Scalars(tensors.blocks[0])])
         latents = radial_network(layers_of(module, f"latents.{i}"), inputs)
         invariants.append(_columns(latents, 0, width))
     return Scalars.concat(invariants), Strided(environment)

@@ -12,7 +12,7 @@ from equifuse.o3.features import Features, Layout
 from equifuse.o3.irreps import Irreps, IrrepsLike, Selection, as_irreps, chooser
 from equifuse.o3.products.layers import TensorProduct
 from equifuse.tracing.dense import dense
-from equifuse.tracing.indices import EdgeIndex, Edges, stored
+from equifuse.tracing.indices import EdgeIndex, Edges
 from equifuse.tracing.options import check_count
 from equifuse.tracing.scalars import ScalarLayout, Scalars
 from equifuse.tracing.tracer import trace
@@ -24,7 +24,7 @@ class Convolution(Block):
     """``y_i[p, u] = Σ_{j → i} w_p,u(radial) (x_j[u] ⊗ harmonics)_p``, for each path ``p`` to an irrep in ``keep``.
 
     It is called as ``layer(x, harmonics, radial, edge_index)``. The weights ``w`` come from a network with SiLU and no
-    biases, so a message vanishes where ``radial`` does. No edge's weights or message ever reach memory. The result has
+    biases, so a message vanishes where ``radial`` does. No edge's message ever reaches memory. The result has
     one term for each path, sorted by irrep: see ``irreps_out``, and follow it with a :class:`Linear`.
 
     Args:
@@ -67,7 +67,7 @@ class Convolution(Block):
             nn.init.normal_(layer.weight, std=(_SILU_GAIN if i else 1) / layer.in_features**0.5)
 
     def trace(self, x: Features, harmonics: Features, radial: Scalars, edge_index: Edges) -> Features:
-        hidden = stored(trace(self.hidden, radial))  # It is narrow, so it runs best as a program of its own.
+        hidden = trace(self.hidden, radial)
         weights = trace(self.weights, hidden, like=ScalarLayout(self.irreps_out.num_irreps))
         messages = trace(self.product, edge_index.source.gather(x), harmonics, weights, like=Layout(self.irreps_out))
         return edge_index.target.sum(messages)

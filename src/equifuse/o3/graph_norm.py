@@ -6,7 +6,7 @@ from equifuse.o3.features import Features
 from equifuse.o3.irreps import EVEN, IrrepsLike
 from equifuse.o3.rms_norm import RMSNorm
 from equifuse.program.value import sum_copies
-from equifuse.tracing.indices import Batch, Pointer, stored
+from equifuse.tracing.indices import Batch, Pointer
 from equifuse.tracing.scalars import Scalars
 
 
@@ -32,7 +32,6 @@ class GraphNorm(RMSNorm):
             means = batch.gather(batch.mean(own))
             return Features(even.irreps, tuple(a - b for a, b in zip(even.blocks, means.blocks, strict=True)))
 
-        x = stored(x)
         centred = x.on([EVEN], minus_mean)
         squares = Features.concat([Scalars(square) for square in self.mean_squares(centred if self.per_term else x)])
         return self.rescaled(centred, batch.gather(batch.mean(squares)).blocks)

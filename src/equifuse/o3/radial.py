@@ -12,7 +12,6 @@ from equifuse.block import Block
 from equifuse.program import functions as f
 from equifuse.program import value as v
 from equifuse.program.view import View
-from equifuse.tracing.indices import stored
 from equifuse.tracing.options import check_count, check_flag, check_positive
 from equifuse.tracing.scalars import ScalarLayout, Scalars
 from equifuse.tracing.tracer import parameter, trace
@@ -80,11 +79,10 @@ def xplor(r: Scalars, start: float, cutoff: float) -> Scalars:
 
 
 def radial_network(layers: Iterable[nn.Module], x: Scalars) -> Scalars:
-    """A network on edges. Its last hidden layer is stored, so that only its wide last layer is computed again."""
-    *hidden, last = layers
-    for layer in hidden:
+    """The layers of a network of invariants, one after another."""
+    for layer in layers:
         x = trace(layer, x)
-    return trace(last, stored(x))
+    return x
 
 
 def _at_most(x: Scalars, limit: float) -> Scalars:

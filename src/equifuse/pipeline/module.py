@@ -20,7 +20,6 @@ from equifuse.runtime.call import call, derived, known_tape
 from equifuse.runtime.play import play
 from equifuse.tracing.features import Features, Layout
 from equifuse.tracing.guard import MEMO, Guard, memo_of
-from equifuse.tracing.indices import stored
 from equifuse.tracing.rules import Equation, Traceable, equation_of, is_fusable
 from equifuse.tracing.scalars import ScalarLayout
 from equifuse.tracing.tracer import trace
@@ -55,8 +54,6 @@ class PipelineStages(Traceable, nn.ModuleDict):
             store(wiring, slots, wiring.reads(part), inputs)
             for i in part:
                 trace_stage(wiring, wiring.stages[i], self[wiring.stages[i].id], slots)
-                for slot in filter(wiring.is_shared_on_edges, wiring.stages[i].outputs):
-                    slots[slot] = tuple(None if x is None else stored(x) for x in slots[slot])
             results = gather(slots, wiring.writes(part))
             return results[0] if wiring.lone and part == wiring.whole else results
 

@@ -79,11 +79,6 @@ class Wiring:
     def has_index(self, slots: Iterable[str]) -> bool:
         return any(is_index(self.specs[slot]) for slot in slots)
 
-    def is_shared_on_edges(self, slot: str) -> bool:
-        """Whether several stages read this slot on a graph's edges, where each would otherwise compute it anew."""
-        readers = sum(slot in stage.inputs for stage in self.stages) + (slot in self.outputs.values())
-        return readers > 1 and self.layouts[slot][0].rows == "edges"
-
     def has_known_rows(self, stage: Stage) -> bool:
         """Whether all slots of a stage have known layouts, and either the same rows or an index that links them."""
         slots = stage.inputs + stage.outputs

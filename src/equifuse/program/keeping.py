@@ -11,7 +11,7 @@ from equifuse.program.program import Program, Rows, Total
 from equifuse.program.sharing import MOVE, by_component, rebuilt, work, worth_storing
 from equifuse.program.value import Value
 
-_LEAST_GAIN = 0.05  # Of the work of both passes. Less is not worth the memory, nor building another kernel.
+_LEAST_GAIN = 0.02  # Of the work of both passes. Less is not worth the memory, nor building another kernel.
 
 
 def worth_keeping(program: Program, wanted: Sequence[int]) -> tuple[Value, ...]:

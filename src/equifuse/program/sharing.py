@@ -21,7 +21,7 @@ ELEMENTWISE = 3
 MOVE = 20
 #: Holding a number in memory. It is charged once, and buys memory with a little time. So the weights that a radial
 #: network makes from 64 hidden numbers are computed again, and those from 128 are not.
-HOLD = 48
+HOLD = 28
 _VALUE = 16  # Handling one more block, however small.
 _FUNCTION = 12  # The operations in an exponential or a root.
 
@@ -64,15 +64,15 @@ def worth_storing(programs: Sequence[Sequence[Value]], written: Mapping[Value, i
     """
     values = in_order(x for outputs in programs for x in outputs)
     users, stored = _users(programs, values, written)
-    varying, selections = _varying(values), _selections(values)
-    repeats = {x: users[x].bit_count() - 1 for x in values if x in varying}
+    changing, in_memory = varying(values), selections(values)
+    repeats = {x: users[x].bit_count() - 1 for x in values if x in changing}
     shared = [x for x, count in repeats.items() if count]
 
     # For each shared value there are two choices: whether later programs need it, and whether they compute it again.
     choices = Choices()
     for x in shared:
         choices.charge(repeats[x] * (work(x) + 1), yes=("again", x))
-        if x in selections:
+        if x in in_memory:
             choices.require(yes=("needed", x), then=("again", x))
         elif x not in stored:
             storing = _VALUE + size(x) * (MOVE + HOLD + repeats[x] * MOVE)
@@ -111,6 +111,26 @@ def rebuilt(roots: Sequence[Value], replacement: Callable[[Value], Value | None]
     return new
 
 
+def varying(values: Sequence[Value]) -> set[Value]:
+    """The values that differ from row to row."""
+    found: set[Value] = set()
+    for x in values:
+        view = view_of(x)
+        if isinstance(x.op, Read) or (view is not None and view.choice) or not found.isdisjoint(x.args):
+            found.add(x)
+    return found
+
+
+def selections(values: Sequence[Value]) -> set[Value]:
+    """The values that only pick numbers from memory. Storing one would make a second copy."""
+    found: set[Value] = set()
+    for x in values:
+        picks = isinstance(x.op, Take) or (isinstance(x.op, Project) and not operations(x))
+        if isinstance(x.op, Read) or (picks and found.issuperset(x.args)):
+            found.add(x)
+    return found
+
+
 def _users(
     programs: Sequence[Sequence[Value]], values: Sequence[Value], written: Mapping[Value, int]
 ) -> tuple[dict[Value, int], set[Value]]:
@@ -132,23 +152,3 @@ def _users(
 
 def _first(bits: int) -> int:
     return bits & -bits
-
-
-def _varying(values: Sequence[Value]) -> set[Value]:
-    """The values that differ from row to row."""
-    varying: set[Value] = set()
-    for x in values:
-        view = view_of(x)
-        if isinstance(x.op, Read) or (view is not None and view.choice) or not varying.isdisjoint(x.args):
-            varying.add(x)
-    return varying
-
-
-def _selections(values: Sequence[Value]) -> set[Value]:
-    """The values that only pick numbers from memory. Storing one would make a second copy."""
-    selections: set[Value] = set()
-    for x in values:
-        picks = isinstance(x.op, Take) or (isinstance(x.op, Project) and not operations(x))
-        if isinstance(x.op, Read) or (picks and selections.issuperset(x.args)):
-            selections.add(x)
-    return selections

@@ -7,6 +7,7 @@ recorded ones through the registered operator that ``torch.compile`` and ``make_
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
@@ -24,7 +25,7 @@ from equifuse.runtime.batching import run_batch
 from equifuse.runtime.binding import Binding, bind, launch, refusal
 
 #: The most that one program keeps for its backward pass. A larger call computes those values again.
-KEPT_BYTES = 64 << 20
+KEPT_BYTES = int(os.environ.get("EQUIFUSE_KEEP_MB", "64")) << 20
 
 _requires_grad = attrgetter("requires_grad")
 

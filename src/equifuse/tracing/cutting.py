@@ -1,9 +1,9 @@
-"""Cuts a traced call into as few programs as its symbols allow, and lays out the tensors between them."""
+"""Turns the stages of a traced call into the steps of a tape, and lays out the tensors between them."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,22 +11,18 @@ from equifuse.program import registry
 from equifuse.program import value as v
 from equifuse.program.ops import Mix, Read, Shared
 from equifuse.program.program import Argument, Program, Rows, in_order, source, view_of
-from equifuse.program.sharing import rebuilt, worth_storing
 from equifuse.program.value import Value
 from equifuse.program.view import View
 from equifuse.tracing.constants import History
+from equifuse.tracing.stages import Stage, programs_among, staged
 from equifuse.tracing.symbols import Gathered, Returned, Symbols, Written
 from equifuse.tracing.tape import Apply, Call, Parameter, Piece, Run
-
-Stage = list[int]  # The symbols that one program writes, or that one other step returns.
 
 
 def cut(symbols: Symbols, given: Sequence[int], results: Sequence[int], history: History | None) -> Steps:
     """The steps that compute these results. The last program takes whatever is ``given`` and otherwise unread."""
-    stages = list(_stages(symbols, results))
-    programs = [stage for stage in stages if isinstance(symbols[stage[0]].origin, Written)]
-    if len(programs) > 1:
-        _share(symbols, programs)
+    stages = staged(symbols, results)
+    programs = programs_among(symbols, stages)
     steps = Steps(symbols, programs, _fed_results(symbols, stages, results), history)
     for stage in stages:
         origin = symbols[stage[0]].origin
@@ -35,69 +31,6 @@ def cut(symbols: Symbols, given: Sequence[int], results: Sequence[int], history:
         else:
             steps.add_program(stage, given if stage is programs[-1] else ())
     return steps
-
-
-def _stages(symbols: Symbols, results: Sequence[int]) -> Iterator[Stage]:
-    """Next come the rows that the longest chain of programs waits for, with all else on them that is ready."""
-    chain = dict.fromkeys([*results, *symbols.effects], 0)
-    for position in reversed(range(len(symbols))):
-        if position in chain:
-            length = chain[position] + isinstance(symbols[position].origin, Written)
-            for need in symbols[position].needs:
-                chain[need] = max(chain.get(need, 0), length)
-    pending = dict.fromkeys(sorted(chain))
-    while pending:
-        ready = []
-        for position in list(pending):
-            origin = symbols[position].origin
-            if any(need in pending for need in symbols[position].needs):
-                continue
-            if isinstance(origin, Written):
-                ready.append(position)
-                continue
-            del pending[position]
-            if isinstance(origin, Returned) and origin.first == position:
-                yield [position]
-        if ready:
-            rows = _written(symbols, max(ready, key=chain.__getitem__)).rows
-            stage = [position for position in ready if _written(symbols, position).rows == rows]
-            for position in stage:
-                del pending[position]
-            yield stage
-
-
-def _share(symbols: Symbols, programs: Sequence[Stage]) -> None:
-    """Let later programs read what earlier ones write anyway, and what is cheaper to store than to compute again."""
-    outputs = [[x for position in stage for x in _written(symbols, position).values] for stage in programs]
-    written = [_kept(symbols, stage) for stage in programs]
-    writers = {x: number for number, kept in reversed(list(enumerate(written))) for x in kept}
-    chosen = set(worth_storing(outputs, writers))
-    stored: dict[Value, Value] = {}
-    computed: dict[Value, tuple[Stage, Value]] = {}
-
-    def earlier(x: Value) -> Value | None:
-        if x not in stored and x in computed:
-            stage, y = computed[x]
-            stage.append(symbols.keep(y, _written(symbols, stage[0]).rows))
-            _, stored[x] = symbols.kept[stage[-1]]
-        return stored.get(x)
-
-    for stage, roots, kept in zip(programs, outputs, written, strict=True):
-        new = rebuilt(roots, earlier)
-        for position in stage:
-            origin = _written(symbols, position)
-            origin = replace(origin, values=tuple(new[x] for x in origin.values))
-            symbols[position] = replace(symbols[position], origin=origin)
-        stored.update(kept)
-        for x in chosen.intersection(new):
-            computed.setdefault(x, (stage, new[x]))
-
-
-def _kept(symbols: Symbols, stage: Stage) -> dict[Value, Value]:
-    """The values that a program writes row for row, each with how it is read back."""
-    origins = {position: _written(symbols, position) for position in stage}
-    pairs = [symbols.kept[position] for position, origin in origins.items() if origin.loose and origin.index is None]
-    return {x: read for x, read in pairs if symbols.reads([x])}
 
 
 def _fed_results(symbols: Symbols, stages: Sequence[Stage], results: Sequence[int]) -> dict[int, set[int]]:
@@ -140,7 +73,7 @@ class Steps(list[Run | Call | Apply]):
         self.taken: set[int | Parameter] = set()
         self.readers: dict[int, set[tuple[int, int | None]]] = defaultdict(set)
         for stage in programs if len(programs) > 1 else ():
-            for read in symbols.reads([x for position in stage for x in _written(symbols, position).values]):
+            for read in symbols.reads([x for position in stage for x in symbols.written(position).values]):
                 position, index = self._access(read)
                 self.readers[position].add((stage[0], index))
 
@@ -162,7 +95,7 @@ class Steps(list[Run | Call | Apply]):
             self.slots += 1
 
     def add_program(self, stage: Stage, given: Sequence[int]) -> None:
-        origins = [_written(self.symbols, position) for position in stage]
+        origins = [self.symbols.written(position) for position in stage]
         values = in_order(x for origin in origins for x in origin.values)
         accesses = self._accesses(origins, values, given)
         tensors = {(self.slot(position), index): self.places[position].argument for position, index in accesses}
@@ -188,11 +121,11 @@ class Steps(list[Run | Call | Apply]):
         groups = self._packed(stage)
         outputs = []
         for group in groups:
-            blocks = tuple(new[x] for position in group for x in _written(self.symbols, position).values)
+            blocks = tuple(new[x] for position in group for x in self.symbols.written(position).values)
             shape = self.symbols[group[0]].argument.shape
             if len(group) > 1:
                 shape = (sum(x.copies * x.dim for x in blocks),)
-            outputs.append(Rows(shape, blocks, renumbered(_written(self.symbols, group[0]).index)))
+            outputs.append(Rows(shape, blocks, renumbered(self.symbols.written(group[0]).index)))
         arguments = tuple(replace(argument, index=renumbered(index)) for (_, index), argument in tensors.items())
         self._run(Program(arguments, tuple(outputs)), tuple(tensor for tensor, _ in tensors), groups)
 
@@ -239,13 +172,7 @@ class Steps(list[Run | Call | Apply]):
         """
         groups = defaultdict(list)
         for position in stage:
-            origin = _written(self.symbols, position)
+            origin = self.symbols.written(position)
             use = origin.index, frozenset(self.readers[position]), frozenset(self.fed[position])
             groups[use if origin.loose else position].append(position)
         return list(groups.values())
-
-
-def _written(symbols: Symbols, position: int) -> Written:
-    origin = symbols[position].origin
-    assert isinstance(origin, Written)
-    return origin

@@ -204,7 +204,10 @@ class RowSpecies(Indices):
 
 
 def stored(x: F) -> F:
-    """The same features, but written to memory once, and read from there by whatever follows."""
+    """The same features, but written to memory once, and read from there by whatever follows.
+
+    Costs already decide what is stored. This overrules them.
+    """
     symbols = current().symbols
     rows = symbols.rows_of(x.values)
     if rows is None:

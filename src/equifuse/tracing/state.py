@@ -194,6 +194,8 @@ class Tracer:
         if position not in self.given:
             self.traced.append(module)
             self.given.append(position)
+        if name in module._buffers:
+            self.symbols.buffers.add(position)
         return Weight.whole(position, source.shape)
 
     @contextmanager

@@ -62,6 +62,7 @@ class Symbols(list[Symbol]):
         self.counters: dict[str, int] = {}  # For each kind of rows, a symbol that has them.
         self.targets: dict[int, str] = {}  # For each index that points to rows, their kind.
         self.kept: dict[int, tuple[Value, Value]] = {}  # For each stored value, itself and how it is read back.
+        self.buffers: set[int] = set()  # The parameters that are not learnt.
         self._known: dict[object, int] = {}
         self._reads: dict[Value, frozenset[int]] = {}
 
@@ -87,6 +88,11 @@ class Symbols(list[Symbol]):
 
     def integers(self, function: str, sources: tuple[int, ...], rows: str, *settings: object) -> int:
         return self.applied(Apply(function, sources, settings), INDEX, rows)
+
+    def written(self, position: int) -> Written:
+        origin = self[position].origin
+        assert isinstance(origin, Written)
+        return origin
 
     # What values read
 

@@ -15,6 +15,7 @@ from equifuse.program.view import View
 
 _TRANSPOSE = 8  # For each vector that enters or leaves a tile with rows in the lanes. Twice that without prefetching.
 _PICK = 4  # For a number that is moved on its own.
+_LONG_PICK = 512  # From this many on, the rows of a tile evict each other, and a number takes four times as long.
 _MARGIN = 1.1  # Only rows in the lanes are prefetched, so they win a close race.
 CACHED_WEIGHTS = 1 << 20  # Bytes. More leave the second-level cache before the next tile reads them,
 _STREAMING = 1.4  # which slows the products of short tiles by about this much.
@@ -95,10 +96,14 @@ class Costs:
             case Shared(vector) if vector.strides != (1,):
                 return _PICK * x.copies
             case Take(positions) if x.copies == 1 or not _is_run(positions):
-                return _PICK * x.copies * x.dim
+                return _picks(x.copies) * x.dim
             case Put(targets):
-                return x.dim * sum(_PICK * (1 if _is_run(each) else len(each)) for each in targets)
+                return x.dim * sum(_picks(1 if _is_run(each) else len(each)) for each in targets)
         return 0
+
+
+def _picks(count: int) -> int:
+    return _PICK * count * (4 if count >= _LONG_PICK else 1)
 
 
 def _is_run(positions: Positions) -> bool:
