@@ -156,10 +156,15 @@ class Potential(Block):
         return symbols_of(self.numbers)
 
     def prepare(self, counts: Tensor, info: Mapping[str, InfoValue]) -> None:
-        """Called before a new composition is computed, with the number of atoms of each species and the info.
+        """Override this to compute weights only once they are needed, by writing to buffers in place.
 
-        Override it to compute weights only once they are needed. It may write to buffers in place.
+        It gets a structure's number of atoms of each species, and its info. It is called at least whenever those
+        bring a new element or new info, and with ``needs_composition``, for every new composition.
         """
+
+    def lone_energy(self, number: int, info: Mapping[str, InfoValue]) -> float | None:
+        """Override this to give the calculator the energy of one atom in no periodic cell, if that is looked up."""
+        return None
 
     def graph(
         self, structures: Atoms | Iterable[Atoms], *, info: Iterable[str] = (), arrays: Iterable[str] = ()

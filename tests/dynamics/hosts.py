@@ -12,7 +12,7 @@ import torch
 from benchmarks.dynamics import models
 from benchmarks.hosts import mace
 from benchmarks.hosts.models import default_dtype
-from equifuse.dynamics.loading import copied
+from equifuse.dynamics.importing.loading import copied
 
 NUMBERS, SYMBOLS = [1, 8, 12, 20], ["H", "O", "Mg", "Ca"]
 SMALL = {"r_max": 4.0, "hidden_irreps": "8x0e+8x1o", "max_ell": 2, "radial_MLP": [16, 16], "avg_num_neighbors": 20.0}
@@ -86,9 +86,8 @@ def _framework(name, weights=None, **options):
         from allegro.model import AllegroModel
 
         embed = {"_target_": "allegro.nn.TwoBodyBesselScalarEmbed"}
-        built = AllegroModel(
-            **shared | options, radial_chemical_embed=embed, num_scalar_features=16, num_tensor_features=4
-        )
+        sizes = {"radial_chemical_embed": embed, "num_scalar_features": 16, "num_tensor_features": 4}
+        built = AllegroModel(**shared | sizes | options)
     if weights is not None:
         built.load_state_dict(weights.state_dict())
     return built
@@ -99,6 +98,7 @@ BY_SPECIES = {
     "per_edge_type_cutoff": {"O": {"Mg": 3.0}, "H": 2.5},
     "pair_potential": {"_target_": "nequip.nn.pair_potential.ZBL", "units": "metal", "chemical_species": SYMBOLS},
 }
+SPLINES = {"_target_": "allegro.nn.TwoBodySplineScalarEmbed", "num_splines": 8, "spline_span": 6}
 BUILDERS = {
     "mace": small_mace,
     "mace-density": lambda: small_mace(**models.DENSITY, num_interactions=3, correlation=2),
@@ -108,6 +108,7 @@ BUILDERS = {
     "nequip": partial(_framework, "nequip"),
     "nequip-species": partial(_framework, "nequip", readout_mlp_hidden_layers_depth=1, parity=False, **BY_SPECIES),
     "allegro": partial(_framework, "allegro"),
+    "allegro-splines": partial(_framework, "allegro", radial_chemical_embed=SPLINES),
     "allegro-species": partial(_framework, "allegro", num_layers=3, tp_path_channel_coupling=False, **BY_SPECIES),
 }
 

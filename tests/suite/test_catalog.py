@@ -16,7 +16,7 @@ def test_every_public_module_and_fused_function_has_a_case():
     public = [getattr(home, name) for home in (equifuse, o3, lorentz, pipeline) for name in home.__all__]
     kinds = {x for x in public if isinstance(x, type) and issubclass(x, nn.Module)}
     kinds = {kind for kind in kinds if not issubclass(kind, Attending)}  # These mix rows: see tests/lorentz.
-    assert kinds - set(map(type, modules)) == {equifuse.Block}
+    assert kinds - set(map(type, modules)) == {equifuse.Block, equifuse.Potential}  # Those are only bases.
     assert any(isinstance(module, equifuse.Block) and type(module) not in kinds for module in modules)
     assert {module.variant for module in modules if isinstance(module, o3.E3MLP)} == set(VARIANTS)
 

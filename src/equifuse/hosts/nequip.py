@@ -43,10 +43,15 @@ def with_types(data: dict[str, Tensor], norm: Any, atoms: int) -> dict[str, Tens
     return data | {"atom_types": torch.arange(atoms) % len(norm.norm_const), "pos": torch.zeros(atoms, 3)}
 
 
+def envelope(module: Any, x: Scalars) -> Scalars:
+    """The child ``cutoff`` of a module, at lengths over the cutoff."""
+    is_scripted = getattr(module.cutoff, "original_name", None) == "PolynomialCutoff"
+    return polynomial_cutoff(x, (module.cutoff if is_scripted else plain(module, "cutoff", _CUTOFF)).p)
+
+
 def basis(module: Any, x: Scalars) -> tuple[Scalars, Scalars]:
     """A ``BesselEdgeLengthEncoding`` of lengths over the cutoff: the basis times the cutoff, and the cutoff."""
-    is_scripted = getattr(module.cutoff, "original_name", None) == "PolynomialCutoff"
-    cutoff = polynomial_cutoff(x, (module.cutoff if is_scripted else plain(module, "cutoff", _CUTOFF)).p)
+    cutoff = envelope(module, x)
     frequencies = Scalars.of(parameter(module, "bessel_weights", (1, module.num_bessels))[0]) * math.pi
     return bessel(x, frequencies) * (cutoff / math.pi), cutoff
 

@@ -1,0 +1,1 @@
+"""Smooth functions of one number as splines: fitting them, and looking them up inside an equation."""
