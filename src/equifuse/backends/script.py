@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,15 +17,16 @@ class Array(NamedTuple):
     shape: tuple[int, ...]
     is_index: bool = False
     extra_rows: int = 0  # Of an array of the caller's: offsets have one more than their count.
+    within: int | None = None  # Another array, with at least as many rows, whose first rows are this one.
 
     def row_bytes(self, itemsize: int) -> int:
         return math.prod(self.shape) * (8 if self.is_index else itemsize)
 
 
 class Step(NamedTuple):
-    """A program, or one of the functions that a tape applies. Its arrays are given by their positions."""
+    """A program, a function that a tape applies, or a back end's own routine. Its arrays are given by position."""
 
-    work: Program | str
+    work: Program | str | Hashable
     arguments: tuple[int, ...]
     results: tuple[int, ...]
     settings: tuple[int | str, ...] = ()  # A kind of rows stands for their count.
@@ -37,11 +39,18 @@ class Script:
     arrays: list[Array] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     outside: list[int] = field(default_factory=list)
+    first_kinds: tuple[str, ...] = ()  # Kinds of rows that a call counts first, whether or not an array has them.
 
     @property
     def kinds(self) -> list[str]:
         """The kinds of rows, in the order in which a call gives their counts."""
-        return list(dict.fromkeys(array.rows for array in self.arrays if array.rows is not None))
+        used = [array.rows for array in self.arrays if array.rows is not None]
+        return list(dict.fromkeys([*self.first_kinds, *used]))
+
+    def whole(self, array: int) -> int:
+        """The array whose memory holds this one."""
+        within = self.arrays[array].within
+        return array if within is None else within
 
     def add(self, array: Array) -> int:
         self.arrays.append(array)

@@ -7,8 +7,7 @@ import re
 from collections.abc import Iterable
 
 from equifuse import __version__
-from equifuse.backends.cpu.assembly import MOST_ROWS
-from equifuse.backends.cpu.codegen.launcher import Status
+from equifuse.backends.cpu.codegen.launcher import MOST_ROWS, Status
 from equifuse.backends.script import Array
 from equifuse.deployment.interface import JETS, Interface
 

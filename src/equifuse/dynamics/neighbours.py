@@ -26,30 +26,37 @@ class Pairs(NamedTuple):
         return np.stack(sums, axis=1, dtype=float)
 
 
+class Candidates(NamedTuple):
+    """All pairs within the cutoff, and some farther ones, each in both directions and in any order.
+
+    In a pair ``(i, j)``, atom ``i`` has a neighbour at ``positions[j] + shift @ cell``.
+    """
+
+    pairs: np.ndarray  # (pairs, 2) int64
+    shifts: np.ndarray  # (pairs, 3) int32
+    cell: np.ndarray
+
+
 class Neighbours:
     """Lists the pairs within ``cutoff + skin``, and lists them again once another could have come within ``cutoff``."""
 
     def __init__(self, cutoff: float, skin: float) -> None:
         self.cutoff, self.skin = cutoff, skin
         self.searches = 0
-        self._shifted_by = np.zeros((3, 3))
         self._positions, self._cell, self._periodic = np.empty((0, 3)), np.eye(3), np.zeros(3, bool)
 
-    def __call__(self, positions: np.ndarray, cell: np.ndarray, periodic: np.ndarray) -> Pairs:
+    def candidates(self, positions: np.ndarray, cell: np.ndarray, periodic: np.ndarray) -> Candidates:
         cell = full_cell(cell, periodic)
         if not self.searches or not self._holds(positions, cell, periodic):
             self._search(positions, cell, periodic)
-        if (cell != self._shifted_by).any():
-            self._shifts, self._shifted_by = (self._images @ torch.from_numpy(cell)).numpy(), cell
-        # On rows of three numbers, NumPy is several times faster than PyTorch.
-        vectors = positions.take(self._senders, axis=0)
-        vectors -= positions.take(self._receivers, axis=0)
-        vectors += self._shifts
-        x, y, z = vectors.T
-        squares = x * x + y * y + z * z
-        kept = np.flatnonzero(squares < self.cutoff**2)
-        *ends, squares = (x.take(kept, axis=0) for x in (self._senders, self._receivers, vectors, squares))
-        return Pairs(*map(torch.from_numpy, [*ends, np.sqrt(squares)]))
+        return Candidates(self._pairs, self._shifts, cell)
+
+    def __call__(self, positions: np.ndarray, cell: np.ndarray, periodic: np.ndarray) -> Pairs:
+        pairs, shifts, cell = self.candidates(positions, cell, periodic)
+        receivers, senders = pairs.T
+        vectors = positions[senders] - positions[receivers] + shifts @ cell
+        lengths = np.linalg.norm(vectors, axis=1)
+        return Pairs(*(torch.from_numpy(x[lengths < self.cutoff]) for x in (senders, receivers, vectors, lengths)))
 
     def _holds(self, positions: np.ndarray, cell: np.ndarray, periodic: np.ndarray) -> bool:
         if positions.shape != self._positions.shape or (periodic != self._periodic).any():
@@ -61,12 +68,7 @@ class Neighbours:
         return reach - 2 * np.linalg.norm(positions - expected, axis=1).max(initial=0) >= self.cutoff
 
     def _search(self, positions: np.ndarray, cell: np.ndarray, periodic: np.ndarray) -> None:
-        reach = self.cutoff + self.skin
-        receivers, senders, images, lengths = find_pairs(positions, cell, periodic, reach, both_ways=True)
-        # A receiver's pairs in order of length read neighbouring rows of a radial table.
-        order = np.argsort(receivers * (2 * reach) + lengths)
-        self._senders, self._receivers = senders[order], receivers[order]
-        self._images = torch.from_numpy(images.take(order, axis=0).astype(np.float64))
+        found = find_pairs(positions, cell, periodic, self.cutoff + self.skin, both_ways=True)
+        self._pairs, self._shifts = np.stack([found.first, found.second], axis=1), found.shifts
         self._positions, self._cell, self._periodic = positions.copy(), cell.copy(), periodic.copy()
-        self._shifted_by = np.zeros((3, 3))
         self.searches += 1

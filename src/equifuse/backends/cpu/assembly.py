@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
 from equifuse.backends.cpu.codegen.attention import Attention
 from equifuse.backends.cpu.codegen.driver import Driver
 from equifuse.backends.cpu.codegen.frames import frame_of
-from equifuse.backends.cpu.codegen.launcher import Word
+from equifuse.backends.cpu.codegen.launcher import FIRST_GIVEN, MOST_ROWS, TEAM, Word
 from equifuse.backends.cpu.codegen.records import encode
 from equifuse.backends.cpu.codegen.routines import Code
-from equifuse.backends.cpu.codegen.steps import STEPS
-from equifuse.backends.cpu.codegen.team import Team
+from equifuse.backends.cpu.codegen.steps import STEPS, SmallStep
+from equifuse.backends.cpu.memory import Block, Memory
 from equifuse.backends.cpu.planning.costs import Costs, Lanes
 from equifuse.backends.cpu.tables import Tables, tables_for
 from equifuse.backends.cpu.target import Tile
 from equifuse.backends.script import Script, Step
 from equifuse.program.program import Program
 
-MOST_ROWS = 2**31 - 1  # Of one kind. No size in bytes can then overflow.
 _ANY = range(MOST_ROWS + 1)
 _SETTLED = 4096  # From this many rows on, a kernel keeps to one plan.
 
@@ -29,47 +27,67 @@ Symbol = Code | Tables  # Stands for its address.
 
 
 class Assembly:
-    """``words`` is the table. It serves the given ranges of ``counts``, or any count of a kind that has none.
+    """``words`` is the table. It serves any counts, with the plans that suit the given ranges of ``counts``.
 
-    The caller fills the registers from 1 on: the counts of ``script.kinds``, then the addresses of ``script.outside``.
+    The caller's registers are the counts of ``script.kinds``, and then the addresses of ``script.outside``.
     """
 
     def __init__(self, script: Script, tile: Tile, counts: Mapping[str, range]) -> None:
         self.script, self.tile, self.counts = script, tile, counts
-        self.count = {kind: Word(0, 1, i) for i, kind in enumerate(script.kinds, 1)}
-        self.address = {array: Word(0, 1, i) for i, array in enumerate(script.outside, 1 + len(self.count))}
-        self.first_buffer = 1 + len(self.count) + len(self.address)
-        self.sizes = [Word(8 * len(Team))]  # The first buffer is the kernels' team.
-        self.idle: dict[Word, list[int]] = defaultdict(list)
-        self.held: dict[int, int] = {}
+        self.team = Word(0, 1, TEAM)
+        self.count = {kind: Word(0, 1, i) for i, kind in enumerate(script.kinds, FIRST_GIVEN)}
+        first_address = FIRST_GIVEN + len(self.count)
+        self.address: dict[int, Word | Block] = {x: Word(0, 1, i) for i, x in enumerate(script.outside, first_address)}
+        self.first_buffer = first_address + len(script.outside)
+        self.memory = Memory()
+        self.held: dict[int, Block] = {}
         self.plans: dict[tuple[Program, Lanes], Tables] = {}
         self.choices: dict[tuple[Program, range], list[tuple[range, Tables]]] = {}
-        self.calls: list[list[int | Symbol]] = []
-        self.longest_frame = 0
+        self.calls: list[tuple[list[int | Symbol], Sequence[Word | Tables | Block]]] = []
 
-        last_uses = {array: step for step in script.steps for array in (*step.results, *step.arguments)}
-        for step in script.steps:
+        uses = [dict.fromkeys(map(script.whole, (*step.results, *step.arguments))) for step in script.steps]
+        last_uses = {array: position for position, used in enumerate(uses) for array in used}
+        for position, step in enumerate(script.steps):
             self._add(step)
-            for array in dict.fromkeys((*step.arguments, *step.results)):
-                if last_uses[array] is step and array in self.held:
-                    self._release(self.held.pop(array))
-        self.words: list[int | Symbol] = [len(self.sizes), len(self.calls), self.first_buffer]
-        self.words += [word for part in (*self.sizes, *self.calls) for word in part]
-        self.registers = self.first_buffer + 2 * len(self.sizes) + self.longest_frame
+            for array in uses[position]:
+                if last_uses[array] == position and array in self.held:
+                    self.memory.release(self.held.pop(array))
+        self.words = self._table()
+
+    def _table(self) -> list[int | Symbol]:
+        """The words of all calls. A block in a frame stands for its address, whose register is known only now."""
+        buffers = self.memory.buffers()
+        sizes = list(buffers.values())
+        registers = {name: self.first_buffer + i for i, name in enumerate(buffers)}
+        longest_frame = max((len(frame) for _, frame in self.calls), default=0)
+        words: list[int | Symbol] = [len(sizes), len(self.calls), self.first_buffer]
+        words.append(self.first_buffer + len(sizes) + longest_frame)
+        words += [number for size in sizes for number in size]
+        for head, frame in self.calls:
+            words += head
+            for word in frame:
+                if isinstance(word, Block):
+                    words += Word(0, 1, registers[word.unit, word.start])
+                else:
+                    words += word if isinstance(word, Word) else (word, 0, 0)
+        return words
 
     def _add(self, step: Step) -> None:
-        for array in step.results:
+        for array in map(self.script.whole, step.results):
             if array not in self.address:
-                self.held[array] = self._take(self._bytes(array))
-                self.address[array] = self._start(self.held[array])
+                self.held[array] = self.memory.take(self._bytes(array))
+                self.address[array] = self.held[array]
         if isinstance(step.work, Program):
             self._run(step.work, (*step.arguments, *step.results))
         elif step.work == "attention":
             self._attend(*step.arguments, *step.results)
         else:
-            arrays = [word for x in (*step.arguments, *step.results) for word in (self._of(x), self._rows(x))]
+            code = STEPS[step.work] if isinstance(step.work, str) else step.work
+            assert isinstance(code, SmallStep)
+            given = (*step.arguments, *step.results)
+            arrays = [word for x in given for word in (self._of(x), self._rows(x))]
             settings = [self.count[x] if isinstance(x, str) else Word(x) for x in step.settings]
-            self._call(STEPS[step.work], [*arrays, *settings])
+            self._call(code, [self.team, Word(0), Word(len(given)), *arrays, *settings])
 
     def _run(self, program: Program, arrays: Sequence[int]) -> None:
         counted = arrays[program.first_row_argument]
@@ -79,15 +97,15 @@ class Assembly:
         if (program, counts) not in self.choices:
             self.choices[program, counts] = list(self._choices(program, counts))
         for served, tables in self.choices[program, counts]:
-            frame: list[Any] = frame_of(tables, rows, self._start(0), tensors, targets, program.indices)
+            frame: list[Any] = frame_of(tables, rows, self.team, tensors, targets, program.indices)
             self._call(Driver(), [Word(x) if isinstance(x, int) else x for x in frame], rows.register, served)
 
     def _choices(self, program: Program, counts: range) -> Iterator[tuple[range, Tables]]:
         """Each range of counts that takes one planner, with that planner's tables."""
         cheaper = Costs(program, self.tile).cheaper
         starts = [(next(run), lanes) for lanes, run in groupby(counts[:_SETTLED], cheaper)]
-        stops = [start for start, _ in starts[1:]] + [counts.stop]
-        for (start, lanes), stop in zip(starts, stops, strict=True):
+        bounds = [_ANY.start, *(start for start, _ in starts[1:]), _ANY.stop]
+        for (_, lanes), (start, stop) in zip(starts, pairwise(bounds), strict=True):
             if (program, lanes) not in self.plans:
                 self.plans[program, lanes] = tables_for(program, self.tile, lanes)
             yield range(start, stop), self.plans[program, lanes]
@@ -96,21 +114,20 @@ class Assembly:
         (heads, width), (key_heads, _) = (self.script.arrays[x].shape for x in (q, k))
         code = Attention(heads, width, shared_keys=key_heads != heads, backward=False)
         fixed = code.scratch_bytes(0, self.tile)
-        scratch = self._take(_scaled(self._rows(k), code.scratch_bytes(1, self.tile) - fixed, fixed))
+        scratch = self.memory.take(_scaled(self._rows(k), code.scratch_bytes(1, self.tile) - fixed, fixed))
         frame = [self._of(groups), self._rows(groups), Word(encode(width**-0.5, self.tile)), Word(0), Word(1)]
-        self._call(code, [*frame, self._start(scratch), Word(0), *map(self._of, (q, k, v, y))])
-        self._release(scratch)
+        self._call(code, [*frame, scratch, Word(0), *map(self._of, (q, k, v, y))])
+        self.memory.release(scratch)
 
-    def _call(self, code: Code, frame: Sequence[Word | Tables], register: int = 0, served: range = _ANY) -> None:
-        words: list[int | Symbol] = [code, register, served.start, served.stop, len(frame)]
-        for word in frame:
-            words += word if isinstance(word, Word) else (word, 0, 0)
-        self.calls.append(words)
-        self.longest_frame = max(self.longest_frame, len(frame))
+    def _call(
+        self, code: Code, frame: Sequence[Word | Tables | Block], register: int = 0, served: range = _ANY
+    ) -> None:
+        after_errors = isinstance(code, SmallStep) and code.runs_after_errors
+        self.calls.append(([code, register, served.start, served.stop, int(after_errors), len(frame)], frame))
 
-    def _of(self, array: int) -> Word:
+    def _of(self, array: int) -> Word | Block:
         """An array that no step writes has no numbers, and only counts rows."""
-        return self.address.get(array, Word(0))
+        return self.address.get(self.script.whole(array), Word(0))
 
     def _rows(self, array: int) -> Word:
         kind = self.script.arrays[array].rows
@@ -121,18 +138,6 @@ class Assembly:
 
     def _bytes(self, array: int) -> Word:
         return _scaled(self._rows(array), self._row_bytes(array))
-
-    def _take(self, size: Word) -> int:
-        if self.idle[size]:
-            return self.idle[size].pop()
-        self.sizes.append(size)
-        return len(self.sizes) - 1
-
-    def _release(self, buffer: int) -> None:
-        self.idle[self.sizes[buffer]].append(buffer)
-
-    def _start(self, buffer: int) -> Word:
-        return Word(0, 1, self.first_buffer + 2 * buffer + 1)
 
 
 def _scaled(word: Word, factor: int, more: int = 0) -> Word:

@@ -25,7 +25,7 @@ from equifuse.program.program import Program
 _MOST_ROWS = 256  # With more, Python's share is small, and single kernels reuse their outputs' memory.
 
 
-class _Table:
+class LoadedTable:
     """An assembly in memory, with the addresses of its code and plans."""
 
     def __init__(self, assembly: Assembly) -> None:
@@ -34,8 +34,8 @@ class _Table:
         plans = {id(word): word for word in assembly.words if isinstance(word, Tables)}
         self.linked = {name: Linked(plan, jit.load(plan.routines, assembly.tile)) for name, plan in plans.items()}
         self.words = np.array([self._resolved(word) for word in assembly.words], np.int64)
-        self.address, self.spare = self.words.ctypes.data, bytes(8 * (assembly.registers - assembly.first_buffer))
-        self.enter = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(self.loaded[Launcher()].address)
+        self.address = self.words.ctypes.data
+        self.enter = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)(self.loaded[Launcher()].address)
 
     def _resolved(self, word: int | Code | Tables) -> int:
         if isinstance(word, Code):
@@ -53,7 +53,7 @@ class Launch:
             if isinstance(program, Program):
                 kind = str(script.arrays[arguments[program.first_row_argument]].rows)
                 self.costs.setdefault((program, kind), Costs(program, self.tile))
-        self.tables: dict[tuple[object, ...], _Table] = {}
+        self.tables: dict[tuple[object, ...], LoadedTable] = {}
         self.table_for = lru_cache(_MOST_ROWS)(self._table_for)
 
     def suits(self, counts: tuple[int, ...]) -> bool:
@@ -63,14 +63,13 @@ class Launch:
         """Run the script. Returns whether its results are written, which they are unless an index is out of range."""
         table = self.table_for(counts, True)
         assert table is not None
-        registers = array("q", [0, *counts, *addresses])
-        registers.frombytes(table.spare)
-        status = table.enter(table.address, registers.buffer_info()[0])
+        registers = array("q", [*counts, *addresses])
+        status = table.enter(table.address, *registers.buffer_info())
         if status == Status.NO_MEMORY:
             raise MemoryError("There is no memory for the values between the steps of a call.")
         return status == Status.OK
 
-    def _table_for(self, counts: tuple[int, ...], is_alone: bool) -> _Table | None:
+    def _table_for(self, counts: tuple[int, ...], is_alone: bool) -> LoadedTable | None:
         """Only the plans that these counts choose are built."""
         if not 0 < min(counts) <= max(counts) <= _MOST_ROWS:
             return None
@@ -81,7 +80,7 @@ class Launch:
                 return None
         if (key := tuple(chosen)) not in self.tables:
             ranges = {kind: self._like(kind, count) for kind, count in rows.items()}
-            self.tables[key] = _Table(Assembly(self.script, self.tile, ranges))
+            self.tables[key] = LoadedTable(Assembly(self.script, self.tile, ranges))
         return self.tables[key]
 
     def _like(self, kind: str, count: int) -> range:

@@ -2,20 +2,52 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 
 from equifuse.backends.cpu import jit
-from equifuse.backends.cpu.assembly import MOST_ROWS, Assembly, Symbol
+from equifuse.backends.cpu.assembly import Assembly, Symbol
 from equifuse.backends.cpu.codegen.emit import POINTER, Function, Pointer, Variable
-from equifuse.backends.cpu.codegen.launcher import Launcher, Status
+from equifuse.backends.cpu.codegen.launcher import MOST_ROWS, Launcher, Status
 from equifuse.backends.cpu.codegen.routines import Code
 from equifuse.backends.cpu.levels import Level, baseline, counter
 from equifuse.backends.cpu.tables import Tables
 from equifuse.backends.cpu.target import Tile
 from equifuse.backends.script import Script
+
+MOST_DATA_BYTES = 1 << 30  # A program's code and constants must lie within 2 GiB of each other.
+
+
+class Exported(NamedTuple):
+    """The paths of an object file and of its C header."""
+
+    object: Path
+    header: Path
+
+    @classmethod
+    def at(cls, path: str | os.PathLike[str]) -> Exported:
+        """From a path without a suffix, whose last part is fit to name things in C."""
+        path = Path(path)
+        if not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", path.name):
+            raise ValueError(
+                f"The last part of the path names a C function, so it must be a letter followed by letters, digits or "
+                f"underscores, with no suffix, but got {path.name!r}."
+            )
+        return cls(path.with_suffix(".o"), path.with_suffix(".h"))
+
+    @property
+    def name(self) -> str:
+        return self.object.stem
+
+    def write(self, code: bytes, header: str) -> None:
+        self.object.parent.mkdir(parents=True, exist_ok=True)
+        self.object.write_bytes(code)
+        self.header.write_text(header, encoding="ascii")
 
 
 class ObjectFile:
@@ -41,17 +73,22 @@ class ObjectFile:
     def words(self, words: Sequence[int | str]) -> str:
         """Add a constant array of 64-bit words. The name of a constant or a function stands for its address."""
         name = f"@words.{len(self.lines)}"
-        spelled = ", ".join(f"i64 ptrtoint (ptr {x} to i64)" if isinstance(x, str) else f"i64 {+x}" for x in words)
-        self.lines.append(f"{name} = internal constant [{len(words)} x i64] [{spelled}]")
+        self.lines.append(f"{name} = internal constant {_spelled(words)}")
         return name
 
-    def export_address(self, function: str, constant: str) -> None:
-        """Add a visible function without arguments, which returns the constant's address on any processor."""
-        self.visible.append(function)
-        self.lines.append(f"define ptr @{function}() nounwind {self.baseline.attributes} {{ ret ptr {constant} }}")
+    def export_words(self, name: str, words: Sequence[int | str], weak_alias: str) -> None:
+        """Add visible words. Any number of objects that are linked together may define the same ``weak_alias``."""
+        self.visible.append(name)
+        self.lines.append(f"@{name} = constant {_spelled(words)}")
+        self.lines.append(f"@{weak_alias} = weak alias [{len(words)} x i64], ptr @{name}")
 
     def export(self, function: str, signature: str, define: Callable[[Variant, Function], None]) -> None:
-        """Add a visible function that returns a status, as an ``int``. It runs the best variant that the processor has.
+        """Add a :meth:`function` that is visible."""
+        self.visible.append(function)
+        self.function(function, signature, define)
+
+    def function(self, function: str, signature: str, define: Callable[[Variant, Function], None]) -> str:
+        """Add a function that returns a status, as an ``int``. It runs the best variant that the processor has.
 
         ``signature`` is that of a :class:`Function`. ``define`` writes and finishes the body, once for each variant.
         """
@@ -67,13 +104,13 @@ class ObjectFile:
   %code.{count} = trunc i64 %status.{count} to i32
   ret i32 %code.{count}
 """)
-        self.visible.append(function)
         self.lines.append(f"""define i32 @{function}({arguments}) nounwind {self.baseline.attributes} {{
   %count = call i32 @fitting()
   switch i32 %count, label %refuse [{" ".join(cases)}]
 {"".join(bodies)}refuse:
   ret i32 {Status.WRONG_PROCESSOR.value}
 }}""")
+        return f"@{function}"
 
     def _set_level(self, first: int, level: Level) -> None:
         """Compile the functions from this position on with the instructions of the level."""
@@ -83,6 +120,11 @@ class ObjectFile:
 
     def compile(self) -> bytes:
         return jit.object_file("\n".join([str(self.code), *self.lines]), self.baseline.target, self.visible)
+
+
+def _spelled(words: Sequence[int | str]) -> str:
+    entries = ", ".join(f"i64 ptrtoint (ptr {x} to i64)" if isinstance(x, str) else f"i64 {+x}" for x in words)
+    return f"[{len(words)} x i64] [{entries}]"
 
 
 class Variant:
@@ -139,13 +181,14 @@ def build(script: Script, weights: Mapping[int, bytes], function: str, levels: S
         for flag in wrong:
             status.set(flag.select(Status.BAD_ARGUMENT, status.get(), status.get()))
         with f.when(status.get().compare("==", Status.OK)):
-            registers, words = f.words(assembly.registers), [0, *counts.values(), *map(Pointer.address, pointers)]
+            words = [*counts.values(), *map(Pointer.address, pointers)]
+            registers = f.words(count := len(words) + len(weights))
             for position, word in enumerate(words):
                 registers[position] = word
             for i in f.range(len(weights)):
                 registers[i + len(words)] = variant.pointer(f, addresses)[i]
             table = variant.pointer(f, variant.words(assembly.words))
-            status.set(variant.pointer(f, Launcher()).result(table, registers))
+            status.set(variant.pointer(f, Launcher()).result(table, registers, f.integer(count)))
         f.finish(status.get())
 
     file.export(function, "i" * len(script.kinds) + "p" * len(given), define)

@@ -1,21 +1,23 @@
-"""Runs a whole script on one thread: lays out its memory, fills each step's frame, and calls the step.
+"""Runs a whole script: lays out its memory, fills each step's frame, and calls the step.
 
 It is the same code for every script. The script is a table of words, and all that changes from call to call lies in
-*registers*: first a zero, then the counts of rows, the caller's addresses, two for each buffer, and room for a frame.
+*registers*: a zero, the team's address, the counts of rows, the caller's addresses, one for each buffer, and a frame.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from equifuse.backends.cpu.codegen import team
 from equifuse.backends.cpu.codegen.emit import POINTER, VOID, Function, Int, Pointer, Variable
 from equifuse.backends.cpu.codegen.routines import Code
-from equifuse.backends.cpu.codegen.team import Team
+from equifuse.backends.cpu.codegen.team import Team, run
 from equifuse.backends.cpu.target import Tile
 
+MOST_ROWS = 2**31 - 1  # Of one kind. No size in bytes can then overflow.
+TEAM, FIRST_GIVEN = 1, 2  # Registers.
 _PAGE, _LINE = 4096, 64
 
 
@@ -42,7 +44,8 @@ class Head(IntEnum):
 
     BUFFERS = 0
     STEPS = 1
-    FIRST_BUFFER = 2  # The register of its offset. The next holds its address, and so on for the other buffers.
+    FIRST_BUFFER = 2  # The register of its address. Those of the other buffers follow.
+    REGISTERS = 3
 
 
 class Call(IntEnum):
@@ -52,59 +55,84 @@ class Call(IntEnum):
     COUNT = 1  # The step runs only if this register is at least LEAST and less than BOUND.
     LEAST = 2
     BOUND = 3
-    WORDS = 4
+    AFTER_ERRORS = 4  # Whether it runs although an earlier step has failed.
+    WORDS = 5
 
 
 _WORD_BYTES = 8 * len(Word._fields)
 
 
+class Launch:
+    """Emits one run of a script. Its registers lie on the stack."""
+
+    def __init__(
+        self, table: Pointer, team: Pointer, given: Sequence[Int], addresses: Pointer, count: Int | int
+    ) -> None:
+        """The caller's registers are the ``given`` words, and then so many ``addresses``."""
+        self.f, self.table, self.team = table.f, table, team
+        self.registers = registers = self.f.words(table[Head.REGISTERS])
+        registers[0], registers[TEAM] = 0, team.address()
+        for position, word in enumerate(given, FIRST_GIVEN):
+            registers[position] = word
+        for i in self.f.range(count):
+            registers[i + (FIRST_GIVEN + len(given))] = addresses[i]
+        self.buffers, self.sizes = registers + table[Head.FIRST_BUFFER] * 8, table + 8 * len(Head)
+
+    def lay_out(self) -> Int:
+        """Give each buffer its offset. Returns the bytes of memory that :meth:`run` needs."""
+        total = Variable(self.f.integer(0))
+        for i in self.f.range(self.table[Head.BUFFERS]):
+            self.buffers[i] = total.get()
+            total.set(total.get() + _value(self.sizes + i * _WORD_BYTES, self.registers).aligned(_LINE))
+        return total.get() + _PAGE
+
+    def run(self, memory: Pointer) -> Int:
+        """Returns a :class:`Status`."""
+        count = self.table[Head.BUFFERS]
+        for i in self.f.range(count):
+            self.buffers[i] += memory.address().aligned(_PAGE)
+        return self._run_steps(self.sizes + count * _WORD_BYTES, self.buffers + count * 8)
+
+    def _run_steps(self, first: Pointer, frame: Pointer) -> Int:
+        f, registers = self.f, self.registers
+        cursor, status = Variable(first), Variable(f.integer(Status.OK))
+        for _ in f.range(self.table[Head.STEPS]):
+            step = cursor.get()
+            words, rows = step + 8 * len(Call), registers[step[Call.COUNT]]
+            cursor.set(words + step[Call.WORDS] * _WORD_BYTES)
+            is_due = rows.compare(">=", step[Call.LEAST]) & rows.compare("<", step[Call.BOUND])
+            may_run = status.get().compare("==", Status.OK) | step[Call.AFTER_ERRORS].compare("!=", 0)
+            with f.when(is_due & may_run):
+                for i in f.range(step[Call.WORDS]):
+                    frame[i] = _value(words + i * _WORD_BYTES, registers)
+                result = run(self.team, step[Call.CODE].pointer(), frame)
+                with f.when(result.compare("!=", 0)):
+                    status.set(result.compare("<", 0).select(Status.NO_MEMORY, Status.BAD_INDEX, result))
+        return status.get()
+
+
 @dataclass(frozen=True)
 class Launcher(Code):
-    """Takes a table and the registers, and returns a :class:`Status`. Each call has memory of its own."""
+    """Runs a script on the calling thread, with memory of its own, and returns a :class:`Status`.
+
+    It takes a table, the caller's registers, and their number.
+    """
 
     def define(self, module: Any, name: str, tile: Tile) -> None:
-        f = Function(module, name, "pp", tile, returns=True)
-        table, registers = f.args
-        count, sizes = table[Head.BUFFERS], table + 8 * len(Head)
-        buffers, total = registers + table[Head.FIRST_BUFFER] * 8, Variable(f.integer(0))
-        for i in f.range(count):
-            buffers[i * 2] = total.get()
-            total.set(total.get() + _rounded(_value(sizes + i * _WORD_BYTES, registers), _LINE))
-        memory = Pointer(f, f.call("malloc", POINTER, total.get() + _PAGE))
+        f = Function(module, name, "ppi", tile, returns=True)
+        table, given, count = f.args
+        team = f.words(len(Team))
+        team.clear(f.integer(8 * len(Team)))
+        team[Team.THREADS] = 1
+        launch = Launch(table, team, (), given, count)
+        memory = Pointer(f, f.call("malloc", POINTER, launch.lay_out()))
         status = Variable(f.integer(Status.NO_MEMORY))
         with f.when(memory.address().compare("!=", 0)):
-            for i in f.range(count):
-                buffers[i * 2 + 1] = _rounded(memory.address(), _PAGE) + buffers[i * 2]
-            threads = buffers[1].pointer()
-            threads.clear(f.integer(8 * len(Team)))
-            threads[Team.THREADS] = 1
-            steps = sizes + count * _WORD_BYTES
-            status.set(_run_steps(threads, table[Head.STEPS], steps, registers, buffers + count * 16))
-            f.call("free", VOID, threads[Team.MEMORY].pointer())
+            status.set(launch.run(memory))
             f.call("free", VOID, memory)
+            f.call("free", VOID, team[Team.MEMORY].pointer())
         f.finish(status.get())
-
-
-def _run_steps(threads: Pointer, count: Int, first: Pointer, registers: Pointer, frame: Pointer) -> Int:
-    f = threads.f
-    cursor, status = Variable(first), Variable(f.integer(Status.OK))
-    for _ in f.range(count):
-        step = cursor.get()
-        words, rows = step + 8 * len(Call), registers[step[Call.COUNT]]
-        cursor.set(words + step[Call.WORDS] * _WORD_BYTES)
-        is_due = rows.compare(">=", step[Call.LEAST]).binary("and_", rows.compare("<", step[Call.BOUND]))
-        with f.when(is_due), f.when(status.get().compare("==", Status.OK)):
-            for i in f.range(step[Call.WORDS]):
-                frame[i] = _value(words + i * _WORD_BYTES, registers)
-            result = team.run(threads, step[Call.CODE].pointer(), frame)
-            with f.when(result.compare("!=", 0)):
-                status.set(result.compare("<", 0).select(Status.NO_MEMORY, Status.BAD_INDEX, result))
-    return status.get()
 
 
 def _value(word: Pointer, registers: Pointer) -> Int:
     return word[0] + word[1] * registers[word[2]]
-
-
-def _rounded(x: Int, unit: int) -> Int:
-    return (x + (unit - 1)).binary("and_", -unit)

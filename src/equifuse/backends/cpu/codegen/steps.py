@@ -4,107 +4,173 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from llvmlite import ir
 
 from equifuse.backends.cpu.codegen.attention import GROUP_WORDS
 from equifuse.backends.cpu.codegen.emit import I64, Flag, Function, Int, Pointer, Real, Variable
 from equifuse.backends.cpu.codegen.routines import Code
+from equifuse.backends.cpu.codegen.team import Team, parallel
 from equifuse.backends.cpu.target import Tile
 
+_ROWS_PER_THREAD = 4096  # Fewer take less time than handing them to another thread.
 
-class _Step(Code):
-    """The frame holds the address and the rows of each argument and of the result, and then the settings."""
 
-    arrays = 3
+class Frame:
+    """What a small step is called with: a team, its refusal, its number of arrays, and then the arrays and settings.
+
+    Each array is an address and a number of rows. The arguments come first, and then the results.
+    """
+
+    TEAM, REFUSAL, ARRAYS, FIRST_ARRAY = range(4)
+
+    def __init__(self, words: Pointer) -> None:
+        self.words = words
+
+    @property
+    def team(self) -> Pointer:
+        return self.words[self.TEAM].pointer()
+
+    def address(self, array: int) -> Pointer:
+        return self.words[self.FIRST_ARRAY + 2 * array].pointer()
+
+    def rows(self, array: int) -> Int:
+        return self.words[self.FIRST_ARRAY + 2 * array + 1]
+
+    def setting(self, number: int) -> Int:
+        return self.words[self.words[self.ARRAYS] * 2 + (self.FIRST_ARRAY + number)]
+
+    def require(self, condition: Flag) -> Flag:
+        """Refuse the call unless this holds. Any thread may do so. Returns the condition."""
+        with self.words.f.when(~condition):
+            self.words[self.REFUSAL] = 1
+        return condition
+
+
+class SmallStep(Code):
+    """A step that runs on the calling thread."""
+
+    #: Whether it runs although an earlier step has failed, as one must that other processes wait for.
+    runs_after_errors: ClassVar[bool] = False
 
     def define(self, module: Any, name: str, tile: Tile) -> None:
         f = Function(module, name, "p", tile, returns=True)
-        (frame,) = f.args
-        arrays = [(frame[2 * i].pointer(), frame[2 * i + 1]) for i in range(self.arrays)]
-        refusal = Variable(f.integer(0))
-        self.emit(f, arrays, frame + 16 * self.arrays, refusal)
-        f.finish(refusal.get())
+        frame = Frame(*f.args)
+        self.emit(f, frame)
+        f.finish(frame.words[Frame.REFUSAL])
 
     @abstractmethod
-    def emit(
-        self, f: Function, arrays: list[tuple[Pointer, Int]], settings: Pointer, refusal: Variable[Int]
-    ) -> None: ...
+    def emit(self, f: Function, frame: Frame) -> None: ...
+
+    def call(self, f: Function, team: Pointer, arrays: Sequence[tuple[Pointer, Int]]) -> None:
+        """Run it from other generated code, outside a script."""
+        given = [team.address(), 0, len(arrays), *(x for start, rows in arrays for x in (start.address(), rows))]
+        words = f.words(len(given))
+        for position, word in enumerate(given):
+            words[position] = word
+        self.emit(f, Frame(words))
 
 
-def _is_below(x: Int, bound: Int) -> Flag:
-    return x.compare(">=", 0).binary("and_", x.compare("<", bound))
+class SharedStep(SmallStep):
+    """A step of independent tasks, which the team's threads share."""
+
+    def emit(self, f: Function, frame: Frame) -> None:
+        module = f.builder.module
+        body = Function(module, module.get_unique_name(f"{f.function.name}.tasks"), "iip", f.tile)
+        begin, end, closure = body.args
+        for number in body.range(end, start=begin):
+            self.emit_one(body, Frame(closure), number)
+        parallel(frame.team, *self.extent(frame), body.finish(), frame.words)
+
+    @abstractmethod
+    def extent(self, frame: Frame) -> tuple[Int, int]:
+        """The number of tasks, and the fewest that are worth a thread."""
+
+    @abstractmethod
+    def emit_one(self, f: Function, frame: Frame, number: Int) -> None: ...
 
 
-def _require(condition: Flag, refusal: Variable[Int]) -> Flag:
-    refusal.set(condition.select(refusal.get(), 1, refusal.get()))
-    return condition
+class RowStep(SharedStep):
+    """A step with a task for each row of its result, which is its last array."""
+
+    def extent(self, frame: Frame) -> tuple[Int, int]:
+        return frame.words[frame.words[Frame.ARRAYS] * 2 + (Frame.FIRST_ARRAY - 1)], _ROWS_PER_THREAD
+
+
+def is_below(x: Int, bound: Int) -> Flag:
+    """Whether ``0 <= x < bound``."""
+    return x.compare(">=", 0) & x.compare("<", bound)
 
 
 @dataclass(frozen=True)
-class Lookup(_Step):
+class Lookup(RowStep):
     """``y[row] = table[index[row]]``, of integers."""
 
-    def emit(self, f: Function, arrays: list[tuple[Pointer, Int]], settings: Pointer, refusal: Variable[Int]) -> None:
-        (table, length), (index, rows), (y, _) = arrays
-        for row in f.range(rows):
-            with f.when(_require(_is_below(entry := index[row], length), refusal)):
-                y[row] = table[entry]
+    def emit_one(self, f: Function, frame: Frame, row: Int) -> None:
+        table, index, y = map(frame.address, range(3))
+        with f.when(frame.require(is_below(entry := index[row], frame.rows(0)))):
+            y[row] = table[entry]
 
 
 @dataclass(frozen=True)
-class Pair(_Step):
+class Pair(RowStep):
     """Numbers each ordered pair of species. The settings are how many there are of each."""
 
-    def emit(self, f: Function, arrays: list[tuple[Pointer, Int]], settings: Pointer, refusal: Variable[Int]) -> None:
-        (first, rows), (second, _), (y, _) = arrays
-        for row in f.range(rows):
-            _require(_is_below(first[row], settings[0]), refusal)
-            _require(_is_below(second[row], settings[1]), refusal)
-            y[row] = first[row] * settings[1] + second[row]
+    def emit_one(self, f: Function, frame: Frame, row: Int) -> None:
+        first, second, y = map(frame.address, range(3))
+        frame.require(is_below(first[row], frame.setting(0)))
+        frame.require(is_below(second[row], frame.setting(1)))
+        y[row] = first[row] * frame.setting(1) + second[row]
 
 
 @dataclass(frozen=True)
-class Search(_Step):
+class Reverse(RowStep):
+    """``y[row]`` is 1 if the edge is its own reverse, and else 0. Each edge must be paired with one that runs back."""
+
+    def emit_one(self, f: Function, frame: Frame, row: Int) -> None:
+        reverse, sources, targets, y = map(frame.address, range(4))
+        with f.when(frame.require(is_below(back := reverse[row], frame.rows(0)))):
+            frame.require(reverse[back].compare("==", row))
+            frame.require(sources[back].compare("==", targets[row]))
+            y[row] = back.compare("==", row).select(1, 0, row)
+
+
+@dataclass(frozen=True)
+class Search(RowStep):
     """``y[row] = values[n]``, where ``n`` of the rising bounds are at most the key. The setting counts the bounds."""
 
-    arrays = 4
-
-    def emit(self, f: Function, arrays: list[tuple[Pointer, Int]], settings: Pointer, refusal: Variable[Int]) -> None:
-        (keys, rows), (bounds, _), (values, _), (y, _) = arrays
-        size, count = f.tile.itemsize, settings[0]
+    def emit_one(self, f: Function, frame: Frame, row: Int) -> None:
+        keys, bounds, values, y = map(frame.address, range(4))
+        size, count = f.tile.itemsize, frame.setting(0)
         digits = f.integer(64) - count.intrinsic("ctlz", Flag(f, ir.IntType(1)(0)))
-        for row in f.range(rows):
-            key, found = (keys + row * size).scalar(), Variable(f.integer(0))
-            for digit in f.range(digits):
-                more = (found.get() + f.integer(1).binary("shl", digits - digit - 1)).intrinsic("smin", count)
-                is_reached = f.builder.fcmp_ordered(">=", key.value, (bounds + (more - 1) * size).scalar().value)
-                found.set(Flag(f, is_reached).select(more, found.get(), more))
-            y[row] = values[found.get()]
+        key, found = (keys + row * size).scalar(), Variable(f.integer(0))
+        for digit in f.range(digits):
+            more = (found.get() + f.integer(1).binary("shl", digits - digit - 1)).min(count)
+            is_reached = f.builder.fcmp_ordered(">=", key.value, (bounds + (more - 1) * size).scalar().value)
+            found.set(Flag(f, is_reached).select(more, found.get(), more))
+        y[row] = values[found.get()]
 
 
 @dataclass(frozen=True)
-class Piece(_Step):
+class Piece(RowStep):
     """``y[row]`` is the piece of a spline in which the row's key lies, or -1.
 
     The settings count the tables and the starts, and say whether each row has a table of its own or takes table 0.
     """
 
-    arrays = 5
-
-    def emit(self, f: Function, arrays: list[tuple[Pointer, Int]], settings: Pointer, refusal: Variable[Int]) -> None:
-        (keys, rows), (spans, _), (starts, _), (tables, _), (y, _) = arrays
+    def emit_one(self, f: Function, frame: Frame, row: Int) -> None:
+        keys, spans, starts, tables, y = map(frame.address, range(5))
         size = f.tile.itemsize
-        for row in f.range(rows):
-            table, y[row] = Variable(f.integer(0)), -1
-            with f.when(settings[2].compare("!=", 0)):
-                table.set(tables[row])
-            with f.when(_is_below(table.get(), settings[0])):
-                first, stop = (_whole((spans + (table.get() * 2 + end) * size).scalar()) for end in (0, 1))
-                with f.when(_is_below(first, stop)), f.when(stop.compare("<=", settings[1])):
-                    y[row] = _bisect(starts, first, stop, (keys + row * size).scalar())
+        table, y[row] = Variable(f.integer(0)), -1
+        with f.when(frame.setting(2).compare("!=", 0)):
+            table.set(tables[row])
+        with f.when(is_below(table.get(), frame.setting(0))):
+            first, stop = (_whole((spans + (table.get() * 2 + end) * size).scalar()) for end in (0, 1))
+            with f.when(is_below(first, stop)), f.when(stop.compare("<=", frame.setting(1))):
+                y[row] = _bisect(starts, first, stop, (keys + row * size).scalar())
 
 
 def _whole(x: Real) -> Int:
@@ -126,58 +192,66 @@ def _bisect(starts: Pointer, first: Int, stop: Int, key: Real) -> Int:
         mask = Int(f, f.builder.sext(is_reached(found.get() + half).value, I64))
         found.set(found.get() + half.binary("and_", mask))
         left.set(left.get() - half)
-    is_inside = is_reached(first).binary("and_", found.get().compare("<", stop - 1))
+    is_inside = is_reached(first) & found.get().compare("<", stop - 1)
     return is_inside.select(found.get(), -1, first)
 
 
 @dataclass(frozen=True)
-class Largest(_Step):
-    """``y[i]`` is the largest ``x[row]`` whose index is ``i``, in each channel. The setting counts the channels."""
+class Largest(SharedStep):
+    """``y[i]`` is the largest ``x[row]`` whose index is ``i``, in each channel. The setting counts the channels.
 
-    def emit(self, f: Function, arrays: list[tuple[Pointer, Int]], settings: Pointer, refusal: Variable[Int]) -> None:
-        (x, rows), (index, _), (y, targets) = arrays
-        size = f.tile.itemsize
-        for i in f.range(targets * settings[0]):
+    Each task owns a run of the results, and passes over the rows of the others.
+    """
+
+    def extent(self, frame: Frame) -> tuple[Int, int]:
+        worth = frame.rows(0) * frame.setting(0) // _ROWS_PER_THREAD + 1
+        return worth.min(frame.team[Team.THREADS]), 1
+
+    def emit_one(self, f: Function, frame: Frame, number: Int) -> None:
+        x, index, y = map(frame.address, range(3))
+        size, channels, targets, (tasks, _) = f.tile.itemsize, frame.setting(0), frame.rows(2), self.extent(frame)
+        first, stop = targets * number // tasks, targets * (number + 1) // tasks
+        for i in f.range(stop * channels, start=first * channels):
             (y + i * size).store(f.constant(-math.inf).lane(0))
-        for row in f.range(rows):
-            with f.when(_require(_is_below(entry := index[row], targets), refusal)):
-                for channel in f.range(settings[0]):
-                    new = (x + (row * settings[0] + channel) * size).scalar()
-                    place = y + (entry * settings[0] + channel) * size
+        for row in f.range(frame.rows(0)):
+            frame.require(is_below(entry := index[row], targets))
+            with f.when(is_below(entry - first, stop - first)):
+                for channel in f.range(channels):
+                    new = (x + (row * channels + channel) * size).scalar()
+                    place = y + (entry * channels + channel) * size
                     place.store((new - place.scalar()).where(">", 0.0, new, place.scalar()))
 
 
 @dataclass(frozen=True)
-class Groups(_Step):
+class Groups(SmallStep):
     """An attention's groups, from the offsets of its queries and of its keys. The settings count those two."""
 
-    def emit(self, f: Function, arrays: list[tuple[Pointer, Int]], settings: Pointer, refusal: Variable[Int]) -> None:
-        *sides, (groups, count) = arrays
-        for side, (offsets, _) in enumerate(sides):
+    def emit(self, f: Function, frame: Frame) -> None:
+        for side in (0, 1):
+            offsets = frame.address(side)
             stop = Variable(offsets[0])
-            _require(stop.get().compare("==", 0), refusal)
-            for i in f.range(count):
-                group, start = groups + (i * GROUP_WORDS + 2 * side) * 8, stop.get()
+            frame.require(stop.get().compare("==", 0))
+            for i in f.range(frame.rows(2)):
+                group, start = frame.address(2) + (i * GROUP_WORDS + 2 * side) * 8, stop.get()
                 stop.set(offsets[i + 1])
                 group[0], group[1] = start, stop.get()
-                _require(start.compare("<=", stop.get()), refusal)
-            _require(stop.get().compare("==", settings[side]), refusal)
+                frame.require(start.compare("<=", stop.get()))
+            frame.require(stop.get().compare("==", frame.setting(side)))
 
 
 @dataclass(frozen=True)
-class Whole(_Step):
+class Whole(SmallStep):
     """The one group in which all attend to all. The settings count the queries and the keys."""
 
-    arrays = 1
-
-    def emit(self, f: Function, arrays: list[tuple[Pointer, Int]], settings: Pointer, refusal: Variable[Int]) -> None:
-        ((group, _),) = arrays
-        group[0], group[1], group[2], group[3] = 0, settings[0], 0, settings[1]
+    def emit(self, f: Function, frame: Frame) -> None:
+        group = frame.address(0)
+        group[0], group[1], group[2], group[3] = 0, frame.setting(0), 0, frame.setting(1)
 
 
-STEPS: dict[str, Code] = {
+STEPS: dict[str, SmallStep] = {
     "lookup": Lookup(),
     "pair": Pair(),
+    "reverse": Reverse(),
     "search": Search(),
     "piece": Piece(),
     "largest": Largest(),
