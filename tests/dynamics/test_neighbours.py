@@ -12,9 +12,11 @@ def listed(receivers, senders, vectors):
 
 
 def assert_as_ase(neighbours, atoms):
-    pairs = neighbours(atoms.positions, atoms.cell.array, atoms.pbc)
+    pairs, shifts, cell = neighbours(atoms.positions, atoms.cell.array, atoms.pbc)
+    vectors = atoms.positions[pairs[:, 1]] - atoms.positions[pairs[:, 0]] + shifts @ cell
+    near = np.linalg.norm(vectors, axis=1) < neighbours.cutoff
     expected = listed(*neighbor_list("ijD", atoms, neighbours.cutoff))
-    np.testing.assert_allclose(listed(pairs.receivers, pairs.senders, pairs.vectors), expected, atol=1e-11)
+    np.testing.assert_allclose(listed(*pairs[near].T, vectors[near]), expected, atol=1e-11)
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -70,7 +70,7 @@ class Unchanged:
 
 
 def candidates_of(atoms, cutoff=4.0):
-    return Neighbours(cutoff, 0.4).candidates(atoms.positions, atoms.cell.array, atoms.pbc)
+    return Neighbours(cutoff, 0.4)(atoms.positions, atoms.cell.array, atoms.pbc)
 
 
 def run(step, atoms, **options):

@@ -93,16 +93,6 @@ def _dropout(like: Tensor, rank: int, width: int, probability: float) -> Tensor:
     return nn.functional.dropout(like.new_ones(shape), probability)
 
 
-def _search(keys: Tensor, bounds: tuple[float, ...], values: tuple[int, ...], refusal: str) -> Tensor:
-    """In each row, the value whose position counts the bounds that are at most its key. Negative ones are refused."""
-    keys = keys.detach()[..., 0]
-    found = torch.bucketize(keys.contiguous(), keys.new_tensor(bounds), right=True)
-    found = found.new_tensor(values)[found]
-    if refusal and modes.is_plain([found]) and not found.is_meta and len(wrong := keys[found < 0]):
-        raise ValueError(f"{refusal}, but got {wrong[0]:g}.")
-    return found
-
-
 def _piece(keys: Tensor, *rest: Any) -> Tensor:
     """The piece of a spline in which each row's key lies. For none, -1, or an error that ``refusal`` words.
 
@@ -134,7 +124,6 @@ STEPS: dict[str, Callable[..., Tensor]] = {
     "column": _column,
     "lookup": lambda table, index: table.index_select(0, index),
     "pair": _pair,
-    "search": _search,
     "piece": _piece,
     "blank": _blank,
     "largest": _largest,

@@ -90,10 +90,6 @@ class Scripted:
                 return script.add(Array("graphs" if settings[0] else self._rows(counted), (0,)))
             case "numbers", _:
                 return self._numbers(settings)
-            case "search", (keys,):
-                tables = self._numbers(settings[0]), self._numbers(settings[1], is_index=True)
-                result = Array(self._rows(keys), (), True)
-                return script.apply("search", (self._array(keys), *tables), result, (len(settings[0]),))
             case "piece", (keys, *table, spans, starts):
                 arrays = tuple(map(self._array, (keys, spans, starts, *(table or [keys]))))
                 lengths = tuple(script.arrays[x].shape[0] for x in arrays[1:3])

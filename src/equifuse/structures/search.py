@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +33,14 @@ def find_pairs(
     positions: np.ndarray, cell: np.ndarray, periodic: np.ndarray, reach: float, *, both_ways: bool
 ) -> Found:
     """The pairs closer than ``reach``, in no particular order: each once, or once in each direction."""
+    first, second, shifts, lengths = search(positions, cell, periodic, reach, "ijSd", both_ways=both_ways)
+    return Found(first.astype(np.int64), second.astype(np.int64), shifts, lengths)
+
+
+def search(
+    positions: np.ndarray, cell: np.ndarray, periodic: np.ndarray, reach: float, quantities: str, *, both_ways: bool
+) -> list[np.ndarray]:
+    """These of vesin's ``quantities`` for the same pairs. They are not copied, which one thread would have to do."""
     import vesin
 
     if not (np.isfinite(positions).all() and np.isfinite(cell).all()):
@@ -42,10 +51,11 @@ def find_pairs(
         repeats = 1 + 2 * reach * faces / abs(np.linalg.det(cell))
     if not repeats[periodic].prod() <= _MOST_IMAGES:
         raise ValueError(f"The cell {cell.tolist()} is flat, or far too small for neighbours within {reach} Å.")
-    search = vesin.NeighborList(cutoff=reach, full_list=both_ways, n_threads=torch.get_num_threads())
+    found = vesin.NeighborList(cutoff=reach, full_list=both_ways, n_threads=torch.get_num_threads())
     compact = _without_gaps(positions, cell[~periodic], 2 * reach)
-    first, second, shifts, lengths = search.compute(compact, cell, periodic, "ijSd")
-    return Found(first.astype(np.int64), second.astype(np.int64), shifts, lengths)
+    views = found.compute(compact, cell, periodic, quantities, copy=False)
+    # Each array keeps vesin's list alive, which owns its memory.
+    return [np.asarray(SimpleNamespace(__array_interface__=x.__array_interface__, owners=(x, found))) for x in views]
 
 
 def _without_gaps(positions: np.ndarray, directions: np.ndarray, widest: float) -> np.ndarray:

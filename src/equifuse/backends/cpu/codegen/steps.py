@@ -139,22 +139,6 @@ class Reverse(RowStep):
 
 
 @dataclass(frozen=True)
-class Search(RowStep):
-    """``y[row] = values[n]``, where ``n`` of the rising bounds are at most the key. The setting counts the bounds."""
-
-    def emit_one(self, f: Function, frame: Frame, row: Int) -> None:
-        keys, bounds, values, y = map(frame.address, range(4))
-        size, count = f.tile.itemsize, frame.setting(0)
-        digits = f.integer(64) - count.intrinsic("ctlz", Flag(f, ir.IntType(1)(0)))
-        key, found = (keys + row * size).scalar(), Variable(f.integer(0))
-        for digit in f.range(digits):
-            more = (found.get() + f.integer(1).binary("shl", digits - digit - 1)).min(count)
-            is_reached = f.builder.fcmp_ordered(">=", key.value, (bounds + (more - 1) * size).scalar().value)
-            found.set(Flag(f, is_reached).select(more, found.get(), more))
-        y[row] = values[found.get()]
-
-
-@dataclass(frozen=True)
 class Piece(RowStep):
     """``y[row]`` is the piece of a spline in which the row's key lies, or -1.
 
@@ -252,7 +236,6 @@ STEPS: dict[str, SmallStep] = {
     "lookup": Lookup(),
     "pair": Pair(),
     "reverse": Reverse(),
-    "search": Search(),
     "piece": Piece(),
     "largest": Largest(),
     "groups": Groups(),
