@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from equifuse.tracing.features import SymmetryError
     from equifuse.tracing.indices import Batch, EdgeIndex, Index, Species, stored
     from equifuse.tracing.scalars import ScalarLayout, Scalars
+    from equifuse.tracing.tokens import Tokens
     from equifuse.tracing.tracer import parameter, trace
 
 __version__ = "0.2.0"
@@ -38,6 +39,7 @@ __all__ = [
     "Sequential",
     "Species",
     "SymmetryError",
+    "Tokens",
     "accelerate",
     "backend",
     "explain",
@@ -62,6 +64,7 @@ _HOMES = {
     "Sequential": "sequential",
     "Species": "tracing.indices",
     "SymmetryError": "tracing.features",
+    "Tokens": "tracing.tokens",
     "accelerate": "hosts.convert",
     "backend": "runtime.choice",
     "explain": "explanation",

@@ -39,7 +39,8 @@ class Block(Traceable):
             if not isinstance(layout, Layout):
                 raise TypeError(
                     f"{type(self).__name__} needs a layout for {name}, but got {type(layout).__name__}. "
-                    "Use o3.Layout(irreps), lorentz.Layout(channels) or equifuse.ScalarLayout(channels)."
+                    "Use o3.Layout(irreps), lorentz.Layout(channels), lorentz.VectorLayout(channels) or "
+                    "equifuse.ScalarLayout(channels)."
                 )
         if all(isinstance(layout, SharedLayout) for layout in layouts.values()):
             raise TypeError(f"{type(self).__name__} needs an input with rows: call super().__init__(x=layout).")

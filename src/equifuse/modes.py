@@ -106,6 +106,11 @@ def is_transformed() -> bool:
     return _has_transforms() or getattr(forward_ad, "_current_level", 0) >= 0
 
 
+def is_functionalized() -> bool:
+    """Whether ``torch.func.functionalize`` is active, under which no ``autograd.Function`` runs."""
+    return _has_transforms() and any(transform.key().name == "Functionalize" for transform in _transforms())
+
+
 def is_traced(tensors: Sequence[Tensor]) -> bool:
     """Whether something sees each operator, so that the tensors may hold no values."""
     return is_dynamo_compiling() or _has_dispatch_mode() or is_tracing() or not PLAIN.issuperset(map(type, tensors))
@@ -148,7 +153,7 @@ def obstacle(tensors: Sequence[Tensor]) -> str | None:
             return f"a tensor is a {kind.__name__}"
     if is_transformed() and is_traced(tensors):
         return "a transform is being traced"
-    if _has_transforms() and any(transform.key().name == "Functionalize" for transform in _transforms()):
+    if is_functionalized():
         return "torch.func.functionalize is active"
     return None
 

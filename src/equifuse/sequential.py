@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
@@ -14,13 +14,28 @@ from torch.compiler import is_dynamo_compiling
 from equifuse.runtime.call import call, derived, known_tape
 from equifuse.runtime.checks import in_order
 from equifuse.runtime.play import play
+from equifuse.runtime.scope import Scope, with_options
 from equifuse.tracing.features import Layout, SymmetryError
 from equifuse.tracing.guard import Guard, memo_of
-from equifuse.tracing.rules import Equation, Traceable, equation_of, hook_tables, is_fusable
+from equifuse.tracing.indices import Index
+from equifuse.tracing.jets import SCOPE, SCOPES, Attends, attention_in, declared_layouts, scopes_of
+from equifuse.tracing.rules import Equation, Traceable, equation_of, is_fusable
+from equifuse.tracing.state import current
 from equifuse.tracing.tracer import result_layouts, trace
 
-# The bounds of a fused run and the names of its inputs, or (i, i + 1, None) for a member that is called.
-Span = tuple[int, int, tuple[str, ...] | None]
+Keywords = dict[str, Any]
+
+
+class Span(NamedTuple):
+    """A run of members that is fused, or one member that is called."""
+
+    start: int
+    stop: int
+    is_fused: bool
+    names: tuple[str, ...]  # Of its inputs, if it declares them.
+    attends: bool  # Whether it holds an attention.
+    batch: str | None  # The input that gives each row its jet, if it has one.
+
 
 # A longer run is cut into pieces, which share their kernels if they are alike. Each cut costs one pass over the rows.
 _LONGEST = 8
@@ -29,7 +44,8 @@ _LONGEST = 8
 class Sequential(Traceable, nn.Sequential):
     """``nn.Sequential``, with the same keys, in which each run of blocks is fused. Other modules simply run.
 
-    A member that returns a tuple, such as ``(multivectors, scalars)``, passes it on as several inputs.
+    A member that returns a tuple, such as ``(multivectors, scalars)``, passes it on as several inputs. The options
+    of an attention, such as ``offsets``, are given as keywords and reach every member that holds one.
     """
 
     def __init__(self, *members: Any) -> None:
@@ -51,28 +67,35 @@ class Sequential(Traceable, nn.Sequential):
         if not layouts or not all(layouts):
             return None
 
+        own = {name: layout.loosened() for name, layout in layouts[0].items() if name not in SCOPES}
+        scopes = {} if _batch_input(own) else _scope_layouts(members)
+
         def through(*inputs: Any) -> Any:
-            for member in members:
-                result = trace(member, *inputs)
-                inputs = result if isinstance(result, tuple) else (result,)
+            with scopes_of(current(), dict(zip(scopes, inputs[len(own) :], strict=True))):
+                inputs = inputs[: len(own)]
+                for member in members:
+                    result = trace(member, *inputs)
+                    inputs = result if isinstance(result, tuple) else (result,)
             return result
 
-        return Equation(through, {name: layout.loosened() for name, layout in layouts[0].items()})
+        return Equation(through, own | scopes)
 
     def forward(self, /, *inputs: Any, **named: Any) -> Any:
         if not is_dynamo_compiling() and not named:
             padded = _padded(self, inputs)
             if tape := known_tape(self, padded):  # The whole is one run, as in an earlier call.
                 return play(self, tape, padded)
-        spans = derived(_spans, self) or [(i, i + 1, None) for i in range(len(self))]
         members, result = list(self), inputs[0] if len(inputs) == 1 else inputs
-        for start, stop, names in spans:
-            if names is None:
-                result = members[start](*inputs, **named)
+        spans = derived(_spans, self) or [_called(i, x, getattr(x, "layouts", {})) for i, x in enumerate(members)]
+        options, named = _attention_options(spans, inputs, named)
+        for span in spans:
+            if span.attends and span.batch is None:
+                named = {**named, **options}
+            if span.is_fused:
+                inputs = _arguments(type(members[span.start]).__name__, span.names, inputs, named)
+                result = call(self, inputs, (span.start, span.stop) if len(spans) > 1 else ())
             else:
-                if named or len(inputs) != len(names):
-                    inputs = in_order(type(members[start]).__name__, names, inputs, named)
-                result = call(self, inputs, (start, stop) if len(spans) > 1 else ())
+                result = members[span.start](*inputs, **named)
             inputs, named = result if isinstance(result, tuple) else (result,), {}
         return result
 
@@ -89,6 +112,40 @@ def _layouts(member: nn.Module) -> dict[str, Layout]:
     return dict(equation.layouts or {}) if equation else {}
 
 
+def _batch_input(layouts: Mapping[str, Layout]) -> str | None:
+    """The name of the input that gives each row its jet: a ``Batch``, or else another index into other rows."""
+    indices = {name: x for name, x in layouts.items() if isinstance(x, Index) and x.into != x.rows}
+    batches = [name for name, x in indices.items() if (x.rows, x.into) == ("nodes", "graphs")]
+    return next(iter(batches or indices), None)
+
+
+def _scope_layouts(members: Sequence[nn.Module]) -> dict[str, Layout]:
+    """The scopes that the attentions in these members take."""
+    parts = [part for part in map(attention_in, members) if part is not None]
+    is_conditional = any(isinstance(part, Attends) and "crossattn_kwargs" in declared_layouts(part) for part in parts)
+    return dict(SCOPES if is_conditional else SCOPE if parts else {})
+
+
+def _attention_options(spans: Sequence[Span], inputs: Sequence[Any], named: Keywords) -> tuple[Keywords, Keywords]:
+    """The keywords for the members that attend, and those that are left for the first member."""
+    if not any([span.attends for span in spans]):  # noqa: C419  (The compiler of torch 2.10 takes no generator here.)
+        return {}, named
+    first = spans[0]
+    if first.batch is not None:
+        position = first.names.index(first.batch)
+        return {"batch": inputs[position] if position < len(inputs) else named.get(first.batch)}, named
+    own = [name for name in first.names if name not in SCOPES]
+    options = {name: x for name, x in named.items() if name in (*Scope.OPTIONS, *SCOPES) and name not in own}
+    return options, {name: x for name, x in named.items() if name not in options}
+
+
+def _arguments(owner: str, names: tuple[str, ...], inputs: tuple[Any, ...], named: Keywords) -> tuple[Any, ...]:
+    """One input for each name of a fused run."""
+    if "attn_kwargs" in names and named:
+        return tuple(with_options(owner, names, inputs, named))
+    return in_order(owner, names, inputs, named) if named or len(inputs) != len(names) else inputs
+
+
 def _padded(sequence: Sequential, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     """With ``None`` for those that were left out, going by the last call that was a single program."""
     known = memo_of(sequence).get(())
@@ -98,7 +155,7 @@ def _padded(sequence: Sequential, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
 def _spans(sequence: Sequential) -> Sequence[Span]:
     memo = memo_of(sequence)
     if (spans := memo.recall("spans", sequence)) is None:
-        spans = tuple(piece for run in _runs(sequence) for piece in _pieces(sequence, *run))
+        spans = tuple(piece for run in _runs(sequence, _is_fused) for piece in _pieces(sequence, *run))
         if len(spans) > 1:  # Tracing a lone span checks as much.
             _check_neighbours(sequence)
         # The attributes of other members, which may change at every call, decide nothing here.
@@ -108,23 +165,40 @@ def _spans(sequence: Sequential) -> Sequence[Span]:
     return spans
 
 
-def _runs(sequence: Sequential) -> Iterator[tuple[int, int, bool]]:
-    """The bounds of each run of blocks that may be fused, and of each run of other members."""
-    are_blocks = [is_fusable(member) and bool(_layouts(member)) for member in sequence]
-    for is_block, group in groupby(range(len(sequence)), are_blocks.__getitem__):
+def _is_fused(member: nn.Module) -> bool:
+    return is_fusable(member) and bool(_layouts(member))
+
+
+def _runs(sequence: Sequential, is_block: Callable[[nn.Module], Any]) -> Iterator[tuple[int, int, bool]]:
+    """The bounds of each run of members that pass this test, and of each run of other members."""
+    are_blocks = [bool(is_block(member)) for member in sequence]
+    for passes, group in groupby(range(len(sequence)), are_blocks.__getitem__):
         run = list(group)
-        yield run[0], run[-1] + 1, is_block
+        yield run[0], run[-1] + 1, passes
 
 
-def _pieces(sequence: Sequential, start: int, stop: int, is_block: bool) -> list[Span]:
-    if not is_block:
-        return [(i, i + 1, None) for i in range(start, stop)]
-    return [(i, min(i + _LONGEST, stop), tuple(_layouts(sequence[i]))) for i in range(start, stop, _LONGEST)]
+def _pieces(sequence: Sequential, start: int, stop: int, is_fused: bool) -> list[Span]:
+    if not is_fused:
+        return [_called(i, sequence[i], _layouts(sequence[i])) for i in range(start, stop)]
+    return [_fused(sequence, i, min(i + _LONGEST, stop)) for i in range(start, stop, _LONGEST)]
+
+
+def _called(position: int, member: nn.Module, layouts: Mapping[str, Layout]) -> Span:
+    return Span(position, position + 1, False, tuple(layouts), attention_in(member) is not None, _batch_input(layouts))
+
+
+def _fused(sequence: Sequential, start: int, stop: int) -> Span:
+    equation = sequence.equation(start, stop)
+    layouts = (equation and equation.layouts) or {}
+    return Span(start, stop, True, tuple(layouts), "attn_kwargs" in layouts, _batch_input(layouts))
 
 
 def _check_neighbours(sequence: Sequential) -> None:
-    """Trace each run of blocks from its first member of known width, and the members on both sides of it."""
-    members, runs = list(sequence), list(_runs(sequence))
+    """Trace each run of blocks from its first member of known width, and the members on both sides of it.
+
+    A hooked block counts too, since it is expected to give what its equation says.
+    """
+    members, runs = list(sequence), list(_runs(sequence, _layouts))
     for number, (start, stop, is_block) in enumerate(runs):
         if not is_block:
             continue
@@ -132,7 +206,9 @@ def _check_neighbours(sequence: Sequential) -> None:
         first = next((i for i in range(start, stop) if _has_known_width(members[i])), end)
         if end - first > 1 and (run := sequence.equation(first, stop)):
             equation = Equation(partial(_with_readers, run, members[stop:end]))
-            result_layouts(sequence, equation, (run.layouts or {}).values())
+            result_layouts(
+                sequence, equation, [None if name in SCOPES else x for name, x in (run.layouts or {}).items()]
+            )
         if is_block and first == start > 0 and type(writer := members[start - 1]).__module__.startswith("torch.nn."):
             # What such a layer may not read, it may not write either.
             equation = Equation(partial(_with_readers, Equation(lambda x: x), [writer]))
@@ -148,8 +224,6 @@ def _with_readers(run: Equation, readers: Sequence[nn.Module], *inputs: Any) -> 
     result = features = run.trace(*inputs)
     try:
         for reader in readers:
-            if any(hook_tables(reader)):
-                break
             features = trace(reader, *(features if isinstance(features, tuple) else (features,)))
             if equation_of(reader) is None:
                 break

@@ -16,6 +16,7 @@ FUNCTIONS = {
     "tanh": np.tanh,
     "softplus": lambda x: np.logaddexp(0, x),
     "asinh": np.arcsinh,
+    "atan": np.arctan,
     "erf": lambda x: np.vectorize(math.erf, otypes=[x.dtype])(x),
     "absolute": np.abs,
     "reciprocal": lambda x: 1 / x,

@@ -18,6 +18,7 @@ ORACLES = {
     "tanh": np.tanh,
     "softplus": lambda x: np.logaddexp(x, 0),
     "asinh": np.arcsinh,
+    "atan": np.arctan,
     "erf": lambda x: scipy.special.erf(x.astype(float)),
     "sin": np.sin,
     "cos": np.cos,

@@ -49,11 +49,11 @@ def test_blocks_for_any_number_of_rows(tmp_path, target):
         with equifuse.backend("torch"):
             expected = model(x := torch.randn(rows, 70))
         y = blank(expected)
-        assert run(n_rows=rows, in_features=x, out_0=y) == OK
+        assert run(n_rows=rows, in_features=x, out_features=y) == OK
         assert_close(y, expected)
-    assert run(n_rows=0, in_features=None, out_0=None) == OK
+    assert run(n_rows=0, in_features=None, out_features=None) == OK
     for rows, given in ((-1, x), (2**31, x), (1, None)):
-        assert run(n_rows=rows, in_features=given, out_0=y) == BAD_ARGUMENT
+        assert run(n_rows=rows, in_features=given, out_features=y) == BAD_ARGUMENT
 
 
 def test_the_wrong_processor_is_a_status(tmp_path, monkeypatch):
@@ -61,7 +61,7 @@ def test_the_wrong_processor_is_a_status(tmp_path, monkeypatch):
     reserved = level.bits[0] | 1 << 16  # No processor sets this bit of cpuid.
     monkeypatch.setitem(levels.LEVELS, "avx2", level._replace(bits=(reserved, *level.bits[1:])))
     run = linked(o3.Linear("1x0e", "1x0e"), tmp_path / "model", target="avx2")
-    assert run(n_rows=1, in_features=torch.ones(1), out_0=torch.ones(1)) == WRONG_PROCESSOR
+    assert run(n_rows=1, in_features=torch.ones(1), out_features=torch.ones(1)) == WRONG_PROCESSOR
 
 
 def test_arm_code_is_built(tmp_path):
@@ -81,7 +81,7 @@ def test_a_conditional_transformer_from_several_threads(tmp_path):
         results = tuple(map(blank, expected))
         counts = {"n_particles": 90, "n_condition": 7, "n_jets": 4}
         inputs = {"in_vectors": x, "in_vectors_cond": y, "in_scalars": s, "in_scalars_cond": t}
-        outputs = {"out_0": results[0], "out_1": results[1]}
+        outputs = {"out_vectors": results[0], "out_scalars": results[1]}
         return run(**counts, **inputs, offsets_particles=offsets, offsets_condition=partons, **outputs), results
 
     with ThreadPoolExecutor(4) as pool:
@@ -91,16 +91,13 @@ def test_a_conditional_transformer_from_several_threads(tmp_path):
     assert call(None)[0] == BAD_ARGUMENT
 
 
-def test_an_accelerated_attention_with_shared_keys(tmp_path):
+def test_a_stock_attention_with_shared_keys(tmp_path):
     lgatr = pytest.importorskip("lgatr")
     config = lgatr.SelfAttentionConfig(in_mv_channels=2, out_mv_channels=1, num_heads=2, multi_query=True)
     model, x = lgatr.layers.SelfAttention(config, lgatr.PrimitivesConfig()), torch.randn(2, 5, 2, 16)
     expected, _ = model(x)
-    with pytest.raises(equifuse.ExportError, match="accelerate"):
-        equifuse.export(model, tmp_path / "model")
-    equifuse.accelerate(model)
     run, offsets, y = linked(model, tmp_path / "model"), torch.tensor([0, 5, 10]), blank(expected)
-    assert run(n_particles=10, n_jets=2, in_multivectors=x, offsets_particles=offsets, out_0=y) == OK
+    assert run(n_particles=10, n_jets=2, in_multivectors=x, offsets_particles=offsets, out_multivectors=y) == OK
     assert_close(y, expected)
 
 
@@ -132,9 +129,9 @@ def test_energies_and_forces_from_a_neighbour_list(tmp_path):
         (slopes,) = torch.autograd.grad(energies.sum(), positions)
     named = {"n_nodes": 40, "n_edges": 300, "n_graphs": 3, "in_positions": positions, "in_species": species}
     named |= {"in_edges_source": edges[0], "in_edges_target": edges[1], "in_batch": batch}
-    named |= {"out_0": blank(energies), "gradient_positions": blank(slopes)}
+    named |= {"out_scalars": blank(energies), "gradient_positions": blank(slopes)}
     assert run(**named) == OK
-    assert_close((named["out_0"], named["gradient_positions"]), (energies, slopes))
+    assert_close((named["out_scalars"], named["gradient_positions"]), (energies, slopes))
     for name in ("in_species", "in_edges_source", "in_edges_target", "in_batch"):
         for wrong in (-1, 40):
             assert run(**named | {name: named[name].index_fill(0, torch.tensor(7), wrong)}) == BAD_INDEX

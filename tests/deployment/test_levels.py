@@ -73,7 +73,7 @@ def test_the_wider_variant_is_right_beside_the_narrower(tmp_path, monkeypatch):
         with equifuse.backend("torch"):
             expected = model(x := torch.randn(rows, 26, generator=torch.Generator().manual_seed(0)))
         y = torch.empty_like(expected)
-        assert run(n_rows=rows, in_features=x, out_0=y) == OK
+        assert run(n_rows=rows, in_features=x, out_features=y) == OK
         assert_close(y, expected)
 
 

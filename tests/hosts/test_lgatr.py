@@ -85,9 +85,70 @@ def test_jets_end_to_end_with_or_without_fusion(pair):
     assert_close(derivatives(ours, inputs, 0, offsets=torch.tensor([0, 2, 5])), expected[:2], TOLERANCE)
 
 
-def test_an_example_with_offsets_names_the_remedy():
-    with pytest.raises(TypeError, match="pass attn_mask"):
-        equifuse.accelerate(slim(), tuple(particles(4)), example_kwargs={"offsets": torch.tensor([0, 2, 5])})
+@pytest.mark.parametrize("build", [network, slim])
+def test_an_example_may_have_offsets(build):
+    inputs = tuple(particles(16 if build is network else 4))
+    report = equifuse.accelerate(build(), inputs, example_kwargs={"offsets": torch.tensor([0, 2, 5])})
+    assert report.agreement.difference < TOLERANCE
+    assert len(report.fused) == 1
+
+
+@pytest.mark.parametrize("budget", [None, 0.5])
+def test_a_network_that_compiles_itself_is_fused_and_restored(budget, tmp_path):
+    model = slim(compile=True, compile_kwargs={"backend": (graphs := Graphs())}, activation_memory_budget=budget)
+    compiled, inputs = model.forward, particles(4)
+    expected = type(model).forward(model, *inputs)
+    assert [entry.kind for entry in equifuse.accelerate(model, tuple(inputs)).entries] == ["LGATrSlim"]
+    assert_close(model(*inputs), expected, TOLERANCE)
+    assert not graphs
+    assert "forward" not in vars(copy.deepcopy(model))
+    equifuse.restore(model)
+    assert model.forward is compiled
+    if budget:
+        assert "offsets_particles" in equifuse.export(model, tmp_path / "model", target="native").header.read_text()
+        assert model.forward is compiled
+        assert type(model) is lgatr.LGATrSlim
+        equifuse.accelerate(model)
+        model.to("meta")(*[x.to("meta") for x in inputs])  # As on a GPU, no kernel runs there.
+        assert graphs
+
+
+def test_another_wrapper_around_a_compiled_forward_is_left_alone():
+    model = slim(compile=True)
+    model.forward = torch.autocast("cpu")(model.forward)
+    assert equifuse.accelerate(model).skipped[0].reason == "its forward method was replaced"
+
+
+@pytest.mark.parametrize("narrow", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("build", [network, slim, lambda: slim(naive_amp=True)])
+def test_autocast_stays_fused_in_float32_with_the_hosts_dtypes(build, narrow):
+    stock, ours, _ = twins(build().float())
+    x, s = (y.float() for y in particles(16 if build is network else 4))
+    s = s.to(narrow)
+    with torch.autocast("cpu", torch.bfloat16):
+        got, rounded = ours(x, s), stock(x, s)
+        assert len(equifuse.explain(ours, x, s).programs) == 2
+    assert [y.dtype for y in got] == [y.dtype for y in rounded]
+    for y, exact in zip(got, ours(x, s.float()), strict=True):
+        assert torch.equal(y, exact.to(y.dtype))
+
+
+class Caller(nn.Module):
+    def __init__(self, call):
+        super().__init__()
+        self.net, self.call = slim().float(), call
+
+    def forward(self, x, s):
+        return self.call(self.net, x, s)[1].float()
+
+
+def test_the_report_says_what_the_example_ran():
+    inputs = tuple(y.float() for y in particles(4))
+    report = equifuse.accelerate(Caller(torch.autocast("cpu")(lambda net, x, s: net(x, s))), inputs)
+    assert [entry.kind for entry in report.fused] == ["LGATrSlim"]
+    report = equifuse.accelerate(slim(checkpoint_blocks=True), tuple(particles(4)))
+    assert "the example calls it in a way" in report.skipped[0].reason
+    assert ("LGATrSlim", False) in {(share.kind, share.fused) for share in report.times}
 
 
 def test_lgatrs_own_attention_back_ends_are_used(pair):
@@ -158,8 +219,6 @@ def test_a_hook_is_reported_and_fusion_resumes_without_it():
 def test_calls_that_are_not_fused_are_the_hosts(pair):
     stock, ours = (copy.deepcopy(model).float() for model in pair)
     x, s = (y.float() for y in particles())
-    with torch.autocast("cpu", torch.bfloat16):
-        assert_close(ours(x, s), stock(x, s), 0)
     assert_close(ours.linear_in(x, s[0]), stock.linear_in(x, s[0]), 0)
     wide = torch.randn(3, 4, 16), torch.randn(4)
     assert_close(ours.blocks[0].norm1(*wide), stock.blocks[0].norm1(*wide), 0)

@@ -1,5 +1,6 @@
 """Attention by every route agrees, to second order, with a loop over queries."""
 
+import itertools
 import math
 
 import pytest
@@ -20,6 +21,9 @@ SHUFFLED = BATCH[torch.randperm(len(BATCH), generator=torch.Generator().manual_s
 OTHER = torch.tensor([0, 0, 1, 2, 2, 2, 5])
 HOLES = torch.rand(4, 1, 9, 9, generator=torch.Generator().manual_seed(0)) < 0.5
 EYE = torch.eye(9, dtype=torch.bool)
+CAUSAL_CROSS = (
+    torch.block_diag(*[torch.ones(n, m).tril() for n, m in [(3, 2), (0, 1), (70, 3), (1, 0), (17, 0), (0, 1)]]) > 0
+)
 
 # The options, the same as a mask, the rows of queries and keys, and the pairs that are computed if they are groups.
 SCOPES = {
@@ -37,6 +41,14 @@ SCOPES = {
     "by head": ({"attn_mask": HOLES[:3, 0]}, HOLES[:3, 0], (4, 9), (4, 9), None),
     "triangle": ({"attn_mask": BLOCKS.tril()}, BLOCKS.tril(), (91,), (91,), None),
     "causal jets": ({"batch": BATCH, "is_causal": True}, BLOCKS.tril(), (91,), (91,), None),
+    "causal shuffled": (
+        {"batch": SHUFFLED, "is_causal": True},
+        (SHUFFLED[:, None] == SHUFFLED).tril(),
+        (91,),
+        (91,),
+        None,
+    ),
+    "causal cross": ({"batch": (BATCH, OTHER), "is_causal": True}, CAUSAL_CROSS, (91,), (7,), None),
 }
 
 
@@ -139,3 +151,74 @@ def test_offsets_work_and_are_checked_under_transforms(wrapper):
     torch.testing.assert_close(run(q, OFFSETS), oracle(q, k, v, BLOCKS))
     with pytest.raises((ValueError, RuntimeError), match="rise from 0"):
         run(q, OFFSETS.clamp(max=90))
+
+
+def test_causal_cross_attention_counts_from_the_start_of_each_jet_when_compiled():
+    q, k, v = tensors((91,), (7,))
+    run = WRAPPERS["compile"](lambda q, batch: attention(q, k, v, Scope(batch=(batch, OTHER), is_causal=True)))
+    close(run(q, BATCH), oracle(q, k, v, CAUSAL_CROSS))
+
+
+def eagerly(function, *inputs):
+    inputs = [x.clone().requires_grad_() for x in inputs]
+    y = function(*inputs)
+    return y, lambda cotangent: torch.autograd.grad(y, inputs, cotangent, retain_graph=True)
+
+
+RUNS = {
+    "eager": eagerly,
+    "func": torch.func.vjp,
+    "compile": lambda f, *inputs: eagerly(torch.compile(f, backend="aot_eager", fullgraph=True), *inputs),
+}
+APART = {
+    "offsets": (lambda: {"offsets": OFFSETS}, BATCH),
+    "computed offsets": (lambda: {"offsets": OFFSETS + 0}, BATCH),
+    "causal": (lambda: {"offsets": OFFSETS, "is_causal": True}, BATCH),
+    "dropout": (lambda: {"batch": BATCH, "dropout_p": 0.3}, BATCH),
+    "shuffled": (lambda: {"batch": SHUFFLED}, SHUFFLED),
+    "mask": (lambda: {"attn_mask": BLOCKS.tril().double().log()}, BATCH),
+}
+
+
+@pytest.mark.parametrize(
+    ("run", "name"), [*itertools.product(["eager", "func"], APART), ("compile", "offsets"), ("compile", "mask")]
+)
+def test_a_nan_stays_in_its_jet_on_every_route_forward_and_backward(run, name):
+    options, batch = APART[name]
+    q, k, v = tensors((91,), (91,))
+    first, second = (int((batch == jet).nonzero()[0]) for jet in (2, 4))
+    k[first, 0, 0], v[first, 1, 0] = math.nan, math.inf
+    y, pull_back = RUNS[run](lambda *qkv: attention(*qkv, Scope(**options())), q, k, v)
+    assert y[batch != 2].isfinite().all()
+    assert not y[batch == 2].isfinite().all()
+    cotangent = torch.ones_like(y)
+    cotangent[second] = math.nan
+    for gradient in pull_back(cotangent):
+        assert gradient[(batch != 2) & (batch != 4)].isfinite().all()
+        assert gradient[second].isnan().all()
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_mask_may_be_overwritten_before_the_backward_pass(create_graph):
+    q, k, v = tensors((4, 9), (4, 9))
+    mask = HOLES.clone()
+    y = attention(q.requires_grad_(), k, v, Scope(mask))
+    mask.fill_(True)
+    got = torch.autograd.grad(y.sum(), q, create_graph=create_graph)
+    close(got, torch.autograd.grad(oracle(q, k, v, HOLES).sum(), q))
+
+
+@pytest.mark.parametrize("name", ["offsets", "batch", "shuffled batch", "causal jets"])
+def test_on_another_device_the_jets_are_read_once_and_nothing_else_is(name, monkeypatch):
+    """The meta device holds no numbers, so any step that would wait for a GPU raises."""
+    options, _, rows, _, _ = SCOPES[name]
+    given, reads = options.get("offsets", options.get("batch")), []
+    numpy = torch.Tensor.numpy
+    monkeypatch.setattr(torch.Tensor, "numpy", lambda x, **named: (reads.append(x is given), numpy(x, **named))[1])
+    y, k, v = (x.to("meta").requires_grad_() for x in tensors(rows, rows))
+    scope = Scope(**options)
+    for _ in range(3):
+        y = attention(y, k, v, scope)
+    y.sum().backward()
+    assert k.grad.shape == k.shape
+    assert sum(reads) == 1

@@ -48,7 +48,7 @@ def test_pieces(tmp_path, by_table):
     for table in range(len(SPANS) if by_table else 1):
         for key in [*STARTS, *(x + 0.1 for x in STARTS), -5.0, math.nan, math.inf, -math.inf]:
             inputs = {"in_keys": torch.tensor([[key]])} | ({"in_table": torch.tensor([table])} if by_table else {})
-            status = run(n_rows=1, **inputs, out_0=(y := torch.empty(1, 1)))
+            status = run(n_rows=1, **inputs, out_scalars=(y := torch.empty(1, 1)))
             if (expected := scanned(key, table)) is None:
                 assert status == BAD_INDEX
                 with pytest.raises(ValueError, match="Outside, but got"):

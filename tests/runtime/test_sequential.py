@@ -111,3 +111,11 @@ def test_pytorchs_layers_may_only_meet_invariants(reader):
         Sequential(reader, vectors)
     members = reader.eval(), o3.Linear("3x0e", "3x0e"), reader
     assert_close(Sequential(*members)(x), nn.Sequential(*members)(x))
+
+
+@pytest.mark.parametrize("hooked", [0, 1])
+def test_a_hook_does_not_let_an_activation_read_vectors(hooked):
+    members = o3.Linear("1x1o", "1x1o"), nn.ReLU()
+    members[hooked].register_forward_hook(lambda *_: None)
+    with pytest.raises(equifuse.SymmetryError, match=r"use nn\.Sequential"):
+        Sequential(*members)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from equifuse.program.program import Program
 
@@ -40,6 +40,8 @@ class Script:
     steps: list[Step] = field(default_factory=list)
     outside: list[int] = field(default_factory=list)
     first_kinds: tuple[str, ...] = ()  # Kinds of rows that a call counts first, whether or not an array has them.
+    #: The kinds of rows whose count is a sum of others' counts, each times a factor.
+    sums: dict[str, dict[str, int]] = field(default_factory=dict)
 
     @property
     def kinds(self) -> list[str]:
@@ -51,6 +53,19 @@ class Script:
         """The array whose memory holds this one."""
         within = self.arrays[array].within
         return array if within is None else within
+
+    @property
+    def counted(self) -> list[str]:
+        """The kinds of rows that only the user can count."""
+        return [kind for kind in self.kinds if kind not in self.sums]
+
+    def counts(self, given: Mapping[str, Any]) -> list[Any]:
+        """The count of each of ``kinds``, from those of ``counted``. They are numbers, or registers."""
+        known = dict(given)
+        for kind, factors in self.sums.items():
+            first, *others = (known[part] * factor for part, factor in factors.items())
+            known[kind] = sum(others, start=first)
+        return [known[kind] for kind in self.kinds]
 
     def add(self, array: Array) -> int:
         self.arrays.append(array)

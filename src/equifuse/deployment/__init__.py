@@ -16,6 +16,7 @@ from equifuse.backends.cpu.levels import levels_for
 from equifuse.deployment.header import header
 from equifuse.deployment.interface import Interface
 from equifuse.deployment.models import traced
+from equifuse.hosts.convert import accelerated
 from equifuse.runtime.scripts import NoScriptError
 
 
@@ -34,18 +35,23 @@ def export(
     example_inputs: Any = None,
     *,
     target: str | None = None,
+    outputs: Sequence[str] | None = None,
     gradients: Sequence[str] = (),
+    gradient_of: str | None = None,
 ) -> Exported:
     """Write ``<path>.o``, with the model's present weights, and ``<path>.h``, which declares ``<name>_run``.
 
     Args:
-        model: a block, an ``equifuse.Sequential`` of blocks, a recipe's pipeline, or an accelerated module.
+        model: a block, an ``equifuse.Sequential`` of blocks, a recipe's pipeline, or a module that ``accelerate``
+            can fuse whole, such as a network of lgatr's.
         path: without a suffix. Its last part is the ``name``, so it must be fit for C.
         example_inputs: a tuple of the model's inputs, or its only input. Needed only if the model takes any number
             of channels, or to say which optional inputs are given. Its numbers of rows do not matter.
         target: ``"sse2"``, ``"avx2"``, ``"avx512"``, ``"neon"`` or ``"native"``, or several between commas, of
             which the object runs the best that the processor has. On x86-64 the default is ``"avx2,avx512"``.
-        gradients: names of inputs. The function also gives the gradient of the first output's sum in each of them.
+        outputs: a name for each result that has channels. By default a name says what the result holds.
+        gradients: names of inputs. The function also gives the gradient of an output's sum in each of them.
+        gradient_of: the name of that output. By default it is the first.
     """
     if not isinstance(model, nn.Module):
         hint = " Use calculator.export(path, atoms)." if hasattr(model, "calculate") else ""
@@ -56,11 +62,12 @@ def export(
             f"The last part of the path names a C function, so it must be a letter followed by letters, digits or "
             f"underscores, with no suffix, but got {name!r}."
         )
+    if gradient_of is not None and not gradients:
+        raise ValueError("gradient_of names an output to differentiate, so gradients must name at least one input.")
     try:
-        with torch.no_grad():
-            interface = Interface(
-                traced(model, example_inputs), [gradients] if isinstance(gradients, str) else gradients
-            )
+        with torch.no_grad(), accelerated(model):
+            whole = traced(model, example_inputs, [outputs] if isinstance(outputs, str) else outputs)
+            interface = Interface(whole, [gradients] if isinstance(gradients, str) else gradients, gradient_of)
     except NoScriptError as error:
         raise ExportError(f"{type(model).__name__} cannot be exported, since {error}.") from None
     function = f"{name}_run"

@@ -18,15 +18,19 @@ _MEANINGS = {
     Status.BAD_ARGUMENT: f"a count is negative or above {MOST_ROWS}, or an array that has rows is null",
     Status.WRONG_PROCESSOR: "this processor lacks the instructions that the object file was built for",
 }
+_ONE_JET = "/* All the particles of a call attend to each other, so give it one jet. */"
 _LONGEST = 200  # Characters of a name that are kept.
 
 
 def header(interface: Interface, name: str, model: str, level: str) -> str:
     script, macro = interface.script, name.upper()
-    words = {kind: kind.removesuffix(", None)") for kind in script.kinds}  # A recipe's domain may have no support.
-    if JETS in words or len(words) == 1:  # Rows are called nodes unless a layout says otherwise.
-        words["nodes"] = "particles" if JETS in words else "rows"
-    counts = dict(zip(script.kinds, _identifiers(f"n_{words[kind]}" for kind in script.kinds), strict=True))
+    words = {kind: kind.removesuffix(", None)") for kind in script.counted}  # A recipe's domain may have no support.
+    if "graphs" in interface.jets:
+        words["graphs"] = JETS
+    has_jets = JETS in words.values()
+    if has_jets or len(words) == 1:  # Rows are called nodes unless a layout says otherwise.
+        words["nodes"] = "particles" if has_jets else "rows"
+    counts = dict(zip(script.counted, _identifiers(f"n_{words[kind]}" for kind in script.counted), strict=True))
     names = _identifiers(f"{x.role}_{words[x.name] if x.role == 'offsets' else x.name}" for x in interface.arguments)
     real = "double" if interface.dtype.itemsize == 8 else "float"
 
@@ -51,6 +55,7 @@ def header(interface: Interface, name: str, model: str, level: str) -> str:
         '\n#ifdef __cplusplus\nextern "C"\n#endif',
         "/* Returns a status. Arrays are dense, last axis fastest, and no output may overlap another array.",
         "   It runs on the calling thread, and any number of threads may call it at once. */",
+        *([_ONE_JET] if interface.is_one_jet else []),
         f"int {name}_run(",
         *(f"    {text}{end}{comment}" for (text, comment), end in zip(parameters, ends, strict=True)),
         ");\n\n#endif\n",

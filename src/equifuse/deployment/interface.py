@@ -16,6 +16,7 @@ from equifuse.tracing.tape import Expected, Parameter
 
 _MOST_WEIGHT_BYTES = 1 << 30  # A program's code and constants must lie within 2 GiB of each other.
 JETS = "jets"
+_OFFSETS = "0, then where each jet stops"
 
 
 class Argument(NamedTuple):
@@ -28,21 +29,28 @@ class Argument(NamedTuple):
 class Interface:
     """``script.outside`` lists the arrays of ``arguments``, and then those of ``weights``."""
 
-    def __init__(self, traced: Traced, gradients: Sequence[str]) -> None:
+    def __init__(self, traced: Traced, gradients: Sequence[str], gradient_of: str | None = None) -> None:
         scripted = Scripted(traced.tape)
         self.script, self.traced = scripted.script, traced
         floats = [x.dtype for x in (*traced.root.parameters(), *traced.root.buffers()) if x.is_floating_point()]
         self.dtype = torch.float64 if floats[:1] == [torch.float64] else torch.float32
         given = scripted.given.items()
         inputs = sorted((source, array) for source, array in given if isinstance(source, Input))
-        arguments = [self._input(source, array) for source, array in inputs]
+        arguments = [self._input(source, array) for source, array in inputs if array not in scripted.jets]
+        arguments += [
+            self._batch_as_offsets(array, scripted.jets[array]) for _, array in inputs if array in scripted.jets
+        ]
+        self.jets = set(scripted.jets.values())  # The kinds of rows that offsets count.
+        self.is_one_jet = any(isinstance(source, Jets) and source.scope is None for source in scripted.given)
         arguments += self._offsets([(source, array) for source, array in given if isinstance(source, Jets)])
         outputs = [
             Argument("out", name, array, str(layout))
             for (name, layout), array in zip(traced.results, scripted.results, strict=True)
             if array is not None
         ]
-        arguments += outputs + self._gradients(list(dict.fromkeys(gradients)), arguments, outputs)
+        arguments += outputs + self._gradients(
+            list(dict.fromkeys(gradients)), arguments, self._chosen(outputs, gradient_of)
+        )
         self.arguments = [x for x in arguments if self.script.arrays[x.array].row_bytes(1)]
 
         tensors = {array: self._weight(source) for source, array in given if isinstance(source, Parameter | Numbers)}
@@ -73,16 +81,35 @@ class Interface:
                 if kind not in offsets:
                     offsets[kind] = script.add(Array(JETS, (), is_index=True, extra_rows=1))
             script.steps.insert(0, Step("groups", tuple(offsets[kind] for kind in kinds), (groups,), tuple(kinds)))
-        return [Argument("offsets", kind, array, "0, then where each jet stops") for kind, array in offsets.items()]
+        return [Argument("offsets", kind, array, _OFFSETS) for kind, array in offsets.items()]
 
-    def _gradients(self, names: list[str], inputs: list[Argument], outputs: list[Argument]) -> list[Argument]:
+    def _batch_as_offsets(self, batch: int, jets: str) -> Argument:
+        """A batch that must be sorted follows from offsets, which a C program has at hand."""
+        script, kind = self.script, str(self.script.arrays[batch].rows)
+        offsets, groups = script.add(Array(jets, (), is_index=True, extra_rows=1)), script.add(Array(jets, (4,), True))
+        script.steps[:0] = [
+            Step("groups", (offsets, offsets), (groups,), (kind, kind)),
+            Step("token batch", (groups,), (batch,), (0,)),
+        ]
+        return Argument("offsets", kind, offsets, _OFFSETS)
+
+    def _chosen(self, outputs: list[Argument], name: str | None) -> Argument | None:
+        """The output to differentiate. One without channels is no output."""
+        choices = {x.name: x for x in outputs if self.script.arrays[x.array].row_bytes(1)}
+        if name is not None and name not in choices:
+            raise ValueError(f"There is no output {name!r} to differentiate. The choices are {', '.join(choices)}.")
+        return next(iter(choices.values()), None) if name is None else choices[name]
+
+    def _gradients(self, names: list[str], inputs: list[Argument], output: Argument | None) -> list[Argument]:
         arrays = {x.name: x.array for x in inputs if not self.script.arrays[x.array].is_index}
         if unknown := [name for name in names if name not in arrays]:
             raise ValueError(f"There is no input {unknown[0]!r} to differentiate. The choices are {', '.join(arrays)}.")
         if not names:
             return []
-        found = scripts.gradients(self.script, outputs[0].array, [arrays[name] for name in names])
-        meaning = "the gradient of the first output's sum"
+        if output is None:
+            raise scripts.NoScriptError("it has no output to differentiate")
+        found = scripts.gradients(self.script, output.array, [arrays[name] for name in names])
+        meaning = f"the gradient of the sum of the output {output.name}"
         return [Argument("gradient", name, array, meaning) for name, array in zip(names, found, strict=True)]
 
     def _weight(self, source: Parameter | Numbers) -> Tensor:

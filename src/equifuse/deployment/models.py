@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from equifuse.hosts.adapter import Adapter, as_reason, trusted_equation
+from equifuse import lorentz
+from equifuse.hosts.adapter import Adapter, trusted_equation
 from equifuse.pipeline.module import Pipeline, Slots, can_trace, gather, store
 from equifuse.pipeline.specs import layouts_of
 from equifuse.runtime import checks
@@ -14,8 +16,11 @@ from equifuse.runtime.scripts import NoScriptError
 from equifuse.tracing.features import Layout, SharedLayout
 from equifuse.tracing.opaque import OpaqueLayout
 from equifuse.tracing.rules import Equation, equation_of, hook_tables
+from equifuse.tracing.scalars import ScalarLayout
 from equifuse.tracing.tape import Tape
 from equifuse.tracing.tracer import record, result_layouts
+
+_WORDS = {ScalarLayout: "scalars", lorentz.VectorLayout: "vectors", lorentz.Layout: "multivectors"}
 
 
 class Traced(NamedTuple):
@@ -26,7 +31,8 @@ class Traced(NamedTuple):
     results: list[tuple[str, Layout | None]]
 
 
-def traced(model: nn.Module, example: Any) -> Traced:
+def traced(model: nn.Module, example: Any, outputs: Sequence[str] | None = None) -> Traced:
+    """The tape for inputs like the example. ``outputs`` names the results that have channels."""
     for name, part in model.named_modules():
         if any(hook_tables(part)):
             raise NoScriptError(f"its part {name} is hooked" if name else "it is hooked")
@@ -35,7 +41,22 @@ def traced(model: nn.Module, example: Any) -> Traced:
     _, tape = record(root, equation, layouts)
     found = result_layouts(root, equation, layouts.values())
     results = found if isinstance(found, tuple) else (found,)
-    return Traced(root, tape, list(zip(names or map(str, range(len(results))), results, strict=True)))
+    if outputs is not None or not names:
+        names = _output_names(type(model).__name__, results, outputs)
+    return Traced(root, tape, list(zip(names, results, strict=True)))
+
+
+def _output_names(owner: str, results: Sequence[Layout | None], given: Sequence[str] | None) -> list[str]:
+    """A name for each result. By default it says what the result holds, with a number if several hold the same."""
+    filled = {i: layout for i, layout in enumerate(results) if layout and layout.argument.size}
+    if given is None:
+        words = {i: _WORDS.get(type(layout), "features") for i, layout in filled.items()}
+        given = [word if list(words.values()).count(word) == 1 else f"{word}_{i}" for i, word in words.items()]
+    if not all(isinstance(name, str) for name in given) or not len(set(given)) == len(given) == len(filled):
+        held = "; ".join(map(str, filled.values()))
+        raise ValueError(f"outputs needs a name of its own for each result of {owner} ({held}), but got {given!r}.")
+    names = dict(zip(filled, given, strict=True))
+    return [names.get(i, "") for i in range(len(results))]
 
 
 def _equation(model: nn.Module) -> Equation:
@@ -44,15 +65,15 @@ def _equation(model: nn.Module) -> Equation:
     if isinstance(model, Adapter):
         try:
             trusted_equation(model)
-        except Exception as error:
-            raise NoScriptError(as_reason(error)) from None
+        except ValueError as error:
+            raise NoScriptError(str(error)) from None
     for name, member in model.named_children() if isinstance(model, nn.Sequential) else ():
         if equation_of(member) is None:
             raise NoScriptError(f"its part {name} ({type(member).__name__}) has no equation")
     whole = [name for name, part in model.named_children() if (found := equation_of(part)) and found.layouts]
     raise NoScriptError(
         "its own forward is plain Python. Export a Block, an equifuse.Sequential of blocks, a recipe, or a module that "
-        "accelerate has fused whole" + (f", such as its part {whole[0]}" if whole else "")
+        "accelerate can fuse whole" + (f", such as its part {whole[0]}" if whole else "")
     )
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import copy
 import copyreg
 import pkgutil
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
@@ -20,6 +21,7 @@ from torch import Tensor, nn
 from equifuse import modes
 from equifuse.hosts.check import can_check, objection, random_inputs
 from equifuse.hosts.classes import HOST, host_type, is_a, names_of, retype
+from equifuse.hosts.compiled import compiled_forward
 from equifuse.program.activations import SHIFTED_SOFTPLUS, Activation
 from equifuse.tracing.activations import identify
 from equifuse.tracing.guard import MEMO, Guard, memo_of
@@ -43,6 +45,7 @@ class Adapter(nn.Module):
     ranks: tuple[int, ...] = (1,)  # The trailing rank of each input.
     broadcasts = False  # Whether the host broadcasts its inputs' leading axes as the runtime does.
     draws = False  # Whether it is a dropout.
+    compiles_itself = False  # Whether the host has an option that puts `forward` under `torch.compile`.
 
     if TYPE_CHECKING:
 
@@ -62,6 +65,11 @@ class Adapter(nn.Module):
         By default they are a few rows for each input of the equation.
         """
         return random_inputs(self, random)
+
+    @classmethod
+    def host_keywords(cls) -> Callable[..., Any] | None:
+        """If ``forward`` takes keywords that the host's does not: a pre-hook that turns them into the host's."""
+        return None
 
     def __new__(cls, *_: Any, **__: Any) -> Any:
         """Pickles of release 0.1 name the adapter in the place of the converted class."""
@@ -116,6 +124,8 @@ def _mixed(adapter: Any, host: Any) -> type[Adapter]:
 def give_back(module: nn.Module) -> None:
     """Undo the conversion of one module."""
     retype(module, host_type(module))
+    if forward := compiled_forward(module):
+        module.forward = forward
     vars(module).pop(MEMO, None)
 
 
@@ -135,9 +145,22 @@ def trusted_equation(module: Any) -> Equation:
     return equation
 
 
-def as_reason(error: Exception) -> str:
-    """Reading a module that is not as its constructor left it may raise anything. A ``ValueError`` says why."""
-    return str(error) if isinstance(error, ValueError) and str(error) else f"reading it raised {error!r}"
+def as_reason(module: nn.Module, error: Exception) -> str:
+    """Why a module runs its host's code, after this error in reading or tracing it.
+
+    A ``ValueError`` is a refusal, and gives the reason. Any other may be a fault of ours, so it is also a warning.
+    It is not raised, since the host's code still works for a module that is not as its constructor left it.
+    """
+    if isinstance(error, ValueError) and str(error):
+        return str(error)
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    warnings.warn(
+        f"equifuse did not expect {error!r} ({place.filename}, line {place.lineno}), so a {type(module).__name__} "
+        "runs its library's own code, which is slower. Unless the module was edited, please report this.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+    return f"reading it raised {error!r}"
 
 
 def guard_of(module: nn.Module) -> Guard:
@@ -148,7 +171,8 @@ def _as_child(module: Any) -> Equation | None:
     """The equation that a parent may trace through."""
     try:
         return trusted_equation(module)
-    except Exception:
+    except Exception as error:
+        as_reason(module, error)
         return None
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from equifuse import modes
+from equifuse.hosts import autocast
 from equifuse.hosts.adapter import ChildError, as_reason, guard_of, tree, trusted_equation
 from equifuse.runtime import checks, choice, graphs
 from equifuse.runtime.binding import FLOATS
@@ -31,20 +33,77 @@ class Plan(NamedTuple):
     obstacle: str = ""
 
 
+_WITNESSES: dict[int, set[nn.Module]] = {}
+
+
+@contextmanager
+def witnessing() -> Iterator[set[nn.Module]]:
+    """The converted modules that meanwhile run their programs, and not their host's code."""
+    played: set[nn.Module] = set()
+    _WITNESSES[id(played)] = played
+    try:
+        yield played
+    finally:
+        del _WITNESSES[id(played)]
+
+
 def run(module: Any, stock: Any, *inputs: Any) -> Any:
     """A call of a converted module. ``stock`` is the host's ``forward``."""
-    result = attempt(module, *inputs)
+    result = attempt(module, *inputs, are_arguments=True)
     return stock(*inputs) if result is None else result
 
 
-def attempt(module: Any, *inputs: Any) -> Any:
-    """For a ``forward`` that unpacks its arguments: the equation's result, or ``None`` if the host's code must run."""
+def attempt(module: Any, *inputs: Any, are_arguments: bool = False) -> Any:
+    """For a ``forward`` that unpacks its arguments: the equation's result, or ``None`` if the host's code must run.
+
+    If the inputs ``are_arguments`` of the host's ``forward``, the module also stays fused under autocast.
+    """
     if module.draws and not module.training:  # The host hands its inputs back, where a program would copy them.
         return None
     try:
-        return _played(module, inputs)
+        if not _is_autocast(inputs[0]):
+            result = _played(module, inputs)
+        else:
+            result = _played_in_float32(module, inputs) if are_arguments else None
     except IndexError:  # The host counts a negative index from the end, or raises its own error.
+        if all(x.is_floating_point() for x in inputs if isinstance(x, Tensor)):
+            raise
         return None
+    if not is_dynamo_compiling() and _WITNESSES and result is not None:
+        for witness in list(_WITNESSES.values()):
+            witness.add(module)
+    return result
+
+
+def _is_autocast(x: Any) -> bool:
+    if not isinstance(x, Tensor):
+        return False
+    return torch.is_autocast_enabled("cpu") if x.is_cpu else modes.is_autocast(x.device.type)  # The first is quicker.
+
+
+def _played_in_float32(module: Any, inputs: Sequence[Any]) -> Any:
+    wide = autocast.widened(inputs)
+    tape = _tape_for(module, wide)
+    if tape is None or any([x is not None and x.into is not None for x in tape.inputs]):  # noqa: C419
+        return None
+    device, given = inputs[0].device, tuple([x.dtype if isinstance(x, Tensor) else None for x in inputs])
+    dtypes = derived(
+        _host_dtypes, module, _shapes(module, inputs), given, device, torch.get_autocast_dtype(device.type)
+    )
+    return autocast.narrowed(play(module, tape, wide, copies=True), dtypes) if dtypes else None
+
+
+def _host_dtypes(module: Any, shapes: Shapes, *call: Any) -> autocast.Dtypes:
+    """What :func:`autocast.host_dtypes` finds, remembered until the module changes."""
+    memo, tape = memo_of(module), plan(module, shapes).tape
+    if (dtypes := memo.recall((shapes, call), module)) is None:
+        dtypes = autocast.host_dtypes(module, tape, *call) if tape else ()
+        memo.remember((shapes, call), guard_of(module), dtypes)
+    return dtypes
+
+
+def _shapes(module: Any, inputs: Sequence[Any]) -> Shapes:
+    return tuple([checks.trailing_shape("", "", rank, x) for rank, x in zip(module.ranks, inputs, strict=True)])
 
 
 def _played(module: Any, inputs: Sequence[Any]) -> Any:
@@ -75,7 +134,7 @@ def plan(module: Any, shapes: Shapes) -> Plan:
         guard, tape = _record(module, shapes)
         new = Plan(tape, tuple(_tensors(module, tape)))
     except Exception as error:
-        guard, new = guard_of(module), Plan(obstacle=as_reason(error))
+        guard, new = guard_of(module), Plan(obstacle=as_reason(module, error))
     memo.remember(shapes, guard, new)
     return new
 
@@ -83,7 +142,7 @@ def plan(module: Any, shapes: Shapes) -> Plan:
 def _likely_tape(module: Any, inputs: Sequence[Any]) -> Tape | None:
     """An earlier call's tape, for a plain call on the CPU. It refuses every tensor that the host would convert."""
     first = inputs[0]
-    if type(first) is not Tensor or not first.is_cpu or torch.is_autocast_enabled("cpu") or not modes.is_quiet():
+    if type(first) is not Tensor or not first.is_cpu or not modes.is_quiet():
         return None
     tape = known_tape(module, inputs)
     return tape if tape and (len(inputs) == 1 or tape.is_graph or _rows_agree(module, tape, inputs)) else None
@@ -92,7 +151,7 @@ def _likely_tape(module: Any, inputs: Sequence[Any]) -> Tape | None:
 def _tape_for(module: Any, inputs: Sequence[Any]) -> Tape | None:
     """The tape that computes this call. There is none where the host would promote, broadcast, cast or raise."""
     floats = [x for x in inputs if isinstance(x, Tensor) and x.dtype in FLOATS]
-    if not floats or modes.is_autocast(floats[0].device.type):
+    if not floats:
         return None
     # Exporting lgatr's own code would leave fake tensors in its caches, which fused calls have not filled.
     if not (runs_kernels(floats[0]) or modes.is_exporting()):
@@ -100,7 +159,7 @@ def _tape_for(module: Any, inputs: Sequence[Any]) -> Tape | None:
     dtype, device = floats[0].dtype, floats[0].device
     if not all(isinstance(x, OpaqueInput | None) or (_is_dense(x) and x.device == device) for x in inputs):
         return None
-    shapes = tuple([checks.trailing_shape("", "", rank, x) for rank, x in zip(module.ranks, inputs, strict=True)])
+    shapes = _shapes(module, inputs)
     tape = derived(_tape_in, module, shapes, dtype, device)
     if not tape or not _fit(module, tape, inputs, dtype):
         return None

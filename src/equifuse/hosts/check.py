@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import copy
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,8 @@ from equifuse.hosts.trial import MismatchError, Trial, compare
 from equifuse.runtime.choice import backend
 from equifuse.tracing.guard import MEMO
 from equifuse.tracing.tracer import result_layouts
+
+T = TypeVar("T")
 
 _ROWS = 5
 _THREAD = "equifuse-check"
@@ -35,9 +38,13 @@ def can_check(module: nn.Module) -> bool:
 
 def objection(module: nn.Module) -> str:
     """Why the adapter cannot stand in for the host's code, if so. The module and its caller notice nothing."""
-    # A new thread is free of all the caller's modes: gradients, autocast, checkpoints, transforms and compilers.
+    return apart(lambda: _objection(module))
+
+
+def apart(function: Callable[[], T]) -> T:
+    """Call a function in a new thread, which is free of the caller's gradients, autocast, transforms and compilers."""
     with ThreadPoolExecutor(1, _THREAD) as pool:
-        return pool.submit(_objection, module).result()
+        return pool.submit(function).result()
 
 
 def likely_layouts(module: Any) -> list[Any]:
@@ -59,7 +66,7 @@ def _objection(module: Any) -> str:
         return torch.randn(shape, generator=generator, dtype=torch.float64).requires_grad_()
 
     twins: dict[int, Any] = {}
-    twin = _twin(module, twins, random)
+    twin = twin_of(module, twins, lambda x: _shaken(x, random))
     trial = Trial(twin, twin.example(random), {})
     kinds = {part: (type(part), host_type(part)) for part in twins.values()}
     for part, (_, host) in kinds.items():
@@ -79,19 +86,24 @@ def _objection(module: Any) -> str:
     return ""
 
 
-def _twin(x: Any, twins: dict[int, Any], random: Any) -> Any:
-    """A copy in float64 on the CPU, with no hooks. Its weights are shaken, since zeros would hide a path."""
-    if isinstance(x, torch.jit.ScriptModule):
-        return copy.deepcopy(x).to("cpu", torch.float64)
-    if isinstance(x, nn.Module):
+def twin_of(x: Any, twins: dict[int, Any], change: Callable[[Any], Any]) -> Any:
+    """A copy of a module with no hooks, in which ``change`` has replaced each tensor, setting and scripted part."""
+    if isinstance(x, nn.Module) and not isinstance(x, torch.jit.ScriptModule):
         if id(x) not in twins:
             is_fx = isinstance(x, torch.fx.GraphModule)  # Its own class prints whatever its code raises.
             kind: Any = type("Code", (nn.Module,), {"forward": type(x).forward}) if is_fx else type(x)
             twins[id(x)] = twin = object.__new__(kind)
             state = {name: item for name, item in vars(x).items() if name not in (MEMO, "_compiled_call_impl")}
             state |= {name: empty for name, empty in vars(nn.Module()).items() if "hook" in name}
-            vars(twin).update(tree_map(lambda item: _twin(item, twins, random), state))
+            vars(twin).update(tree_map(lambda item: twin_of(item, twins, change), state))
         return twins[id(x)]
+    return change(x)
+
+
+def _shaken(x: Any, random: Any) -> Any:
+    """A copy in float64 on the CPU. Weights are moved a little at random, since zeros would hide a path."""
+    if isinstance(x, torch.jit.ScriptModule):
+        return copy.deepcopy(x).to("cpu", torch.float64)
     if isinstance(x, Tensor):
         y = x.detach().to("cpu", torch.float64 if x.is_floating_point() else x.dtype, copy=True)
         is_weight = isinstance(x, nn.Parameter) and x.is_floating_point()

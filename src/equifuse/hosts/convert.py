@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from equifuse.hosts.adapter import Adapter, give_back
+from equifuse.hosts.calls import witnessing
 from equifuse.hosts.classes import load_adapters
+from equifuse.hosts.compiled import set_aside
 from equifuse.hosts.profile import profile, seconds
 from equifuse.hosts.report import Report
-from equifuse.hosts.survey import convert, idle_device
-from equifuse.hosts.trial import MismatchError, Trial, compare
+from equifuse.hosts.stock import watching, with_added_keywords
+from equifuse.hosts.survey import adapt, idle_device, survey
+from equifuse.hosts.trial import TOLERANCES, MismatchError, Trial, compare
 
 # In ASE's units. The forces in a perfect crystal are rounding noise, so they cannot be the measure of a difference.
 _LEAST_FORCE = 0.1
@@ -46,13 +50,13 @@ def accelerate(
         if not hasattr(example_inputs, "get_positions"):
             raise TypeError(f"The example for a calculator is an ase.Atoms, but got {type(example_inputs).__name__}.")
         example_inputs = example_inputs.copy()  # Without its own calculator.
-    for kind in set(map(type, module.modules())):
-        load_adapters(kind)
+    _load_adapters(module)
 
     kinds = {part: type(part) for part in module.modules()}
     try:
         if example_inputs is None and example_kwargs is None:
-            report = Report(name, convert(module), idle_device(module))
+            adapt(module)
+            report = Report(name, survey(module), idle_device(module))
         else:
             report = _tried(model, Trial(module, example_inputs, example_kwargs or {}), tolerance)
     except MismatchError as error:
@@ -64,6 +68,8 @@ def accelerate(
     except BaseException:
         restore(module)
         for part, kind in kinds.items():
+            if issubclass(kind, Adapter) and kind.compiles_itself:
+                set_aside(part)
             part.__class__ = kind
         raise
     if not report.fused:
@@ -75,19 +81,40 @@ def accelerate(
 def _tried(whole: Any, trial: Trial, tolerance: float | None) -> Report:
     restore(model := trial.model)
     with torch.compiler.set_stance("force_eager"):
-        try:
-            expected, before = trial.run(), seconds(trial)
-        except TypeError as error:
-            if "'offsets'" not in str(error) and "'batch'" not in str(error):
-                raise
-            raise TypeError(
-                f"{error}. The example first runs on the host's own code, so it can use nothing that accelerate adds: "
-                "for jets end to end, pass attn_mask and not offsets or batch."
-            ) from error
-        entries = convert(model)
-        agreement = compare(expected, trial.run(), tolerance, _LEAST_FORCE * isinstance(model, _Calculation))
+        with with_added_keywords(model):
+            with watching(model) as seen:
+                expected = trial.run()
+            before = seconds(trial)
+        adapt(model)
+        survey(model)  # This gives back the modules that are refused.
+        with witnessing() as played:
+            results = trial.run()
+        if tolerance is None:  # Under autocast the host rounds more than its results' dtypes show.
+            tolerance = max([expected.tolerance, *(TOLERANCES[dtype] for dtype in seen.dtypes)])
+        agreement = compare(expected, results, tolerance, _LEAST_FORCE * isinstance(model, _Calculation))
+        device = idle_device(model)
+        entries = survey(model, idle=() if device else seen.modules - played)
         shares = profile(trial, entries, whole)
-        return Report(type(whole).__name__, entries, idle_device(model), agreement, shares, (before, seconds(trial)))
+        return Report(type(whole).__name__, entries, device, agreement, shares, (before, seconds(trial)))
+
+
+@contextmanager
+def accelerated(model: nn.Module) -> Iterator[None]:
+    """Meanwhile, each module of the model that has an adapter is converted."""
+    _load_adapters(model)
+    stock = [module for module in model.modules() if not isinstance(module, Adapter)]
+    try:
+        adapt(model)
+        yield
+    finally:
+        for module in stock:
+            if isinstance(module, Adapter):
+                give_back(module)
+
+
+def _load_adapters(model: nn.Module) -> None:
+    for kind in set(map(type, model.modules())):
+        load_adapters(kind)
 
 
 def restore(model: Any) -> None:

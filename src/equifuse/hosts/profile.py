@@ -17,11 +17,15 @@ from equifuse.hosts.report import Entry, Share
 from equifuse.hosts.trial import Trial, tensors_in
 from equifuse.runtime.graphs import STEPS
 
+_OPERATORS = "operators", False, "PyTorch's"
+_CALLS = 3  # The first traces again, because of the hooks. Of the others, the quicker counts.
+
 
 class _Clock:
     """Books time to the module that is running, and that of a backward step to the module that made the step.
 
-    A force field differentiates itself, so most of its call is such steps.
+    A force field differentiates itself, so most of its call is such steps. A fused module owns only its programs': any
+    other step before its results is PyTorch's, and may be the user's, so it goes to the module around.
     """
 
     def __init__(self, root: tuple[str, bool, str]) -> None:
@@ -34,12 +38,14 @@ class _Clock:
         """Up to now. The running module also owns the new steps that lead to the tensors ``made``."""
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
-        self.seconds[owner := self.owners[-1]] += time.perf_counter() - self.last
+        self.seconds[running := self.owners[-1]] += time.perf_counter() - self.last
+        around = next((owner for owner in reversed(self.owners) if not owner[1]), _OPERATORS)
         pending = [x.grad_fn for x in tensors_in("", made).values()]
         while pending:
             if (node := pending.pop()) is not None and node not in self.claimed and node.next_functions:
                 self.claimed.add(node)
-                node.register_prehook(lambda _: self.enter(owner))
+                owner = running if hasattr(node, "binding") else around
+                node.register_prehook(lambda _, owner=owner: self.enter(owner))
                 node.register_hook(lambda *_: self.leave())
                 pending += [following for following, _ in node.next_functions]
         self.last = time.perf_counter()
@@ -77,23 +83,29 @@ def profile(trial: Trial, entries: Sequence[Entry], whole: Any) -> tuple[Share, 
         return kind, module in roots, library
 
     def timed_attention(*inputs: Any) -> Any:
-        clock.enter(("attention", False, "the"))
+        clock.enter(("attention", False, "the"), inputs[:3])
         clock.leave(result := attention(*inputs))
         return result
 
+    def entering(module: nn.Module, *arguments: Any) -> None:
+        clock.enter(owner(module), arguments)
+
     clock: _Clock
+    calls = []
     with ExitStack() as hooks:
         attention, STEPS["attention"] = STEPS["attention"], timed_attention
         hooks.callback(STEPS.update, attention=attention)
         for module in set(tree(model)) - inside - {model}:
             if not isinstance(module, torch.fx.GraphModule):  # Generated code counts as its parent's.
-                hooks.enter_context(module.register_forward_pre_hook(lambda m, args: clock.enter(owner(m), args)))
+                hooks.enter_context(module.register_forward_pre_hook(entering, with_kwargs=True))
                 hooks.enter_context(module.register_forward_hook(lambda m, args, result: clock.leave(result)))
-        for _ in range(2):  # The hooks make the first call trace again.
+        for _ in range(_CALLS):
             args, kwargs = trial.inputs()
             with trial.harmless():
                 clock = _Clock(owner(model))
                 model(*args, **kwargs)
                 clock.book()
                 clock.claimed.clear()  # The steps refer to the clock.
-    return tuple(Share(kind, fused, spent, library) for (kind, fused, library), spent in clock.seconds.items())
+            calls.append(clock.seconds)
+    times = min(calls[1:], key=lambda call: sum(call.values()))
+    return tuple(Share(kind, fused, spent, library) for (kind, fused, library), spent in times.items())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -14,15 +14,23 @@ from equifuse.hosts.adapter import Adapter, as_reason, converted, give_back
 from equifuse.hosts.calls import plan, runs_kernels
 from equifuse.hosts.check import likely_layouts
 from equifuse.hosts.classes import host_type, retype, title
+from equifuse.hosts.compiled import set_aside
 from equifuse.hosts.report import Entry
 
 
-def convert(model: nn.Module) -> tuple[Entry, ...]:
-    """Returns the largest fused modules, and what is left around them."""
+def adapt(model: nn.Module) -> None:
+    """Give each module that has an adapter its converted class."""
     for module in model.modules():
-        if (kind := converted(host_type(module))) and "forward" not in vars(module):
-            retype(module, kind)
-    return tuple(_entries(model, "", set()))
+        if kind := converted(host_type(module)):
+            if kind.compiles_itself:
+                set_aside(module)
+            if "forward" not in vars(module):
+                retype(module, kind)
+
+
+def survey(model: nn.Module, idle: Collection[nn.Module] = ()) -> tuple[Entry, ...]:
+    """The largest fused modules, and what is left around them. The ``idle`` ones were seen to run their host's code."""
+    return tuple(_entries(model, "", set(), idle))
 
 
 def idle_device(model: nn.Module) -> str | None:
@@ -31,23 +39,25 @@ def idle_device(model: nn.Module) -> str | None:
     return None if x is None or x.is_cpu or runs_kernels(x) else x.device.type
 
 
-def _entries(module: Any, name: str, seen: set[nn.Module]) -> Iterator[Entry]:
+def _entries(module: Any, name: str, seen: set[nn.Module], idle: Collection[nn.Module]) -> Iterator[Entry]:
     if module in seen:
         return
     seen.add(module)
     reason, (library, kind) = _reason(module), title(module)
-    if not reason and isinstance(module, Block | Adapter):
-        yield Entry(name, kind, _size(module), True, None, library)
-        return
     # A parent is fused again as soon as its child is put back as it was.
     if reason and isinstance(module, Adapter) and not reason.startswith("its child"):
         give_back(module)
+    if not reason and module in idle and not (module.draws and not module.training):
+        reason = "the example calls it in a way that runs its library's own code"
+    if not reason and isinstance(module, Block | Adapter):
+        yield Entry(name, kind, _size(module), True, None, library)
+        return
     children = {key: child for key, child in module.named_children() if not _is_part(module, key, child)}
     own = _size(module) - _size(nn.ModuleList(children.values()))
     if reason or own or not (children or isinstance(module, nn.ModuleList | nn.ModuleDict)):
         yield Entry(name, kind, own, False, reason, library)
     for key, child in children.items():
-        yield from _entries(child, f"{name}.{key}" if name else key, seen)
+        yield from _entries(child, f"{name}.{key}" if name else key, seen, idle)
 
 
 def _reason(module: Any) -> str | None:
@@ -64,7 +74,7 @@ def _reason(module: Any) -> str | None:
     try:
         return plan(module, tuple(layout and layout.shape for layout in likely_layouts(module))).obstacle or None
     except Exception as error:
-        return as_reason(error)
+        return as_reason(module, error)
 
 
 def _is_part(parent: nn.Module, name: str, child: nn.Module) -> bool:

@@ -14,7 +14,7 @@ from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map
 from equifuse.hosts.report import Agreement
 
 # A .double() e3nn model keeps tables that were rounded to float32, and lgatr rounds some constants in any model.
-_TOLERANCES = {torch.float64: 1e-5, torch.float32: 2e-3, torch.float16: 5e-2, torch.bfloat16: 2e-1}
+TOLERANCES = {torch.float64: 1e-5, torch.float32: 2e-3, torch.float16: 5e-2, torch.bfloat16: 2e-1}
 
 # A gradient that is zero in exact arithmetic holds rounding noise from the others, up to this share of the largest.
 _NOISE_FLOOR = 1e-3
@@ -73,7 +73,7 @@ class Trial:
                 raise ValueError(f"{type(self.model).__name__} returned no tensor on the example, so none is compared.")
             gradients = _gradients([y for _, y in sorted(outputs.items()) if y.requires_grad], leaves)
             dtypes = {x.dtype for x in (*outputs.values(), *self.model.parameters())}
-            tolerance = max(_TOLERANCES.get(dtype, 0.0) for dtype in dtypes)
+            tolerance = max(TOLERANCES.get(dtype, 0.0) for dtype in dtypes)
             return Results({name: y.detach().clone() for name, y in outputs.items()}, gradients, tolerance)
 
 

@@ -1,5 +1,6 @@
 """Lorentz-equivariant layers on multivectors ``(..., channels, 16)``, with lgatr's names and state dicts."""
 
+from equifuse.lorentz import lab
 from equifuse.lorentz.attention import CrossAttention, SelfAttention
 from equifuse.lorentz.bilinear import GeometricBilinear
 from equifuse.lorentz.config import CrossAttentionConfig, MLPConfig, PrimitivesConfig, SelfAttentionConfig
@@ -25,6 +26,7 @@ from equifuse.lorentz.networks import ConditionalLGATr, ConditionalLGATrBlock, L
 from equifuse.lorentz.nonlinearity import ScalarGatedNonlinearity
 from equifuse.lorentz.norm import EquiLayerNorm
 from equifuse.lorentz.slim.attention import SlimCrossAttention, SlimSelfAttention
+from equifuse.lorentz.slim.features import VectorLayout, Vectors
 from equifuse.lorentz.slim.layers import SlimDropout, SlimGLU, SlimLinear, SlimMLP, SlimRMSNorm
 from equifuse.lorentz.slim.networks import ConditionalLGATrSlim, ConditionalSlimBlock, LGATrSlim, SlimBlock
 from equifuse.lorentz.spurions import get_num_spurions, get_spurions
@@ -60,6 +62,8 @@ __all__ = [
     "SlimMLP",
     "SlimRMSNorm",
     "SlimSelfAttention",
+    "VectorLayout",
+    "Vectors",
     "embed_axialvector",
     "embed_bivector",
     "embed_pseudoscalar",
@@ -74,4 +78,5 @@ __all__ = [
     "geometric_product",
     "get_num_spurions",
     "get_spurions",
+    "lab",
 ]

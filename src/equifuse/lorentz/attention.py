@@ -13,11 +13,12 @@ from equifuse.lorentz.algebra import GRADES, SQUARES
 from equifuse.lorentz.config import CrossAttentionConfig, PrimitivesConfig, SelfAttentionConfig
 from equifuse.lorentz.dropout import GradeDropout
 from equifuse.lorentz.features import Layout, Multivectors
-from equifuse.lorentz.heads import SCOPE, Attending, Heads, attend, cross_layouts, split_heads
+from equifuse.lorentz.heads import Attending, Heads, attend, cross_layouts, split_heads
 from equifuse.lorentz.linear import EquiLinear
 from equifuse.lorentz.norm import EquiLayerNorm
 from equifuse.lorentz.pair import Pair, pair_layouts, trace_pair
 from equifuse.program import value as v
+from equifuse.tracing.jets import SCOPE
 from equifuse.tracing.opaque import Opaque
 from equifuse.tracing.options import check_flag
 from equifuse.tracing.scalars import ScalarLayout, Scalars

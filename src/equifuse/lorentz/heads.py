@@ -9,19 +9,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+from torch.utils.checkpoint import checkpoint
+
 from equifuse.block import Block
 from equifuse.program.program import Argument
 from equifuse.program.value import Value
-from equifuse.runtime.checks import in_order
-from equifuse.runtime.scope import Scope
+from equifuse.runtime.scope import with_options
 from equifuse.tracing.features import Features, Layout
-from equifuse.tracing.opaque import Opaque, OpaqueLayout
+from equifuse.tracing.jets import CONDITION, Attends
+from equifuse.tracing.opaque import Opaque
 from equifuse.tracing.state import current
 from equifuse.tracing.tape import Apply
-
-#: The last inputs of a layer that attends among its particles, and of one that also attends to a condition.
-SCOPE = {"attn_kwargs": OpaqueLayout(optional=True)}
-SCOPES = {**SCOPE, "crossattn_kwargs": OpaqueLayout(optional=True)}
 
 
 def cross_layouts(
@@ -31,7 +30,7 @@ def cross_layouts(
     layouts = {}
     for name in own:
         layouts[name + own_suffix] = own[name]
-        layouts[name + other_suffix] = replace(other[name], rows="condition")
+        layouts[name + other_suffix] = replace(other[name], rows=CONDITION)
     return layouts
 
 
@@ -88,21 +87,11 @@ def attend(q: Heads, k: Heads, values: Heads, scope: Opaque | None) -> Heads:
     return q.layout.read(tracer.symbols.applied(step, q.layout.argument, tracer.symbols[sources[0]].rows))
 
 
-class Attending(Block):
+class Attending(Block, Attends):
     """A block with attention. The options come as keywords, or as a mapping for each of ``SCOPE`` or ``SCOPES``."""
 
     def forward(self, /, *inputs: Any, **named: Any) -> Any:
-        options = {name: named.pop(name) for name in Scope.OPTIONS if name in named}
-        if unknown := [name for name in named if name not in self.layouts]:
-            known = ", ".join([*self.layouts, *Scope.OPTIONS])
-            raise TypeError(f"{type(self).__name__} takes no keyword {unknown[0]!r}. It takes {known}.")
-        given = list(in_order(type(self).__name__, self.layouts, inputs, named))
-        first = len(given) - (len(SCOPES) if "crossattn_kwargs" in self.layouts else len(SCOPE))
-        if options and given[first] is not None:
-            raise TypeError(f"{type(self).__name__} takes attn_kwargs or the keywords in it, but got both.")
-        given[first] = options or given[first]
-        return super().forward(*given[:first], *map(_scope, given[first:]))
-
-
-def _scope(given: Scope | Mapping[str, Any] | None) -> Scope:
-    return given if isinstance(given, Scope) else Scope(**given or {})
+        given = with_options(type(self).__name__, self.layouts, inputs, named)
+        if self.is_checkpointed and self.training and torch.is_grad_enabled():
+            return checkpoint(super().forward, *given, use_reentrant=False)
+        return super().forward(*given)

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from typing import overload
+
 import torch
 from torch import Tensor
 
 from equifuse.lorentz.algebra import DUAL, GRADES
+from equifuse.lorentz.features import Multivectors
+from equifuse.lorentz.slim.features import Vectors
+from equifuse.program import value as v
 from equifuse.runtime.checks import misfit, trailing_shape
 from equifuse.tracing.tape import Expected
 
@@ -15,8 +20,15 @@ def embed_scalar(scalars: Tensor) -> Tensor:
     return _embed("scalar", scalars, 0)
 
 
-def embed_vector(vectors: Tensor) -> Tensor:
-    """``(..., 4)``, ordered (t, x, y, z), into slots 1 to 4."""
+@overload
+def embed_vector(vectors: Tensor) -> Tensor: ...
+@overload
+def embed_vector(vectors: Vectors) -> Multivectors: ...
+def embed_vector(vectors: Tensor | Vectors) -> Tensor | Multivectors:
+    """``(..., 4)``, ordered (t, x, y, z), into slots 1 to 4. Inside ``trace``, it takes ``Vectors``."""
+    if isinstance(vectors, Vectors):
+        zeros = [v.zeros(len(vectors), len(slots)) for slots in GRADES]
+        return Multivectors((zeros[0], vectors.value, *zeros[2:]))
     return _embed("vector", vectors, 1)
 
 
@@ -40,8 +52,14 @@ def extract_scalar(multivectors: Tensor) -> Tensor:
     return _extract("scalar", multivectors, 0)
 
 
-def extract_vector(multivectors: Tensor) -> Tensor:
-    """Slots 1 to 4, as (t, x, y, z)."""
+@overload
+def extract_vector(multivectors: Tensor) -> Tensor: ...
+@overload
+def extract_vector(multivectors: Multivectors) -> Vectors: ...
+def extract_vector(multivectors: Tensor | Multivectors) -> Tensor | Vectors:
+    """Slots 1 to 4, as (t, x, y, z). Inside ``trace``, it takes ``Multivectors``."""
+    if isinstance(multivectors, Multivectors):
+        return Vectors(multivectors.grades[1])
     return _extract("vector", multivectors, 1)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,11 +12,12 @@ from equifuse.lorentz import transformer
 from equifuse.lorentz.attention import CrossAttention, SelfAttention
 from equifuse.lorentz.config import CrossAttentionConfig, MLPConfig, PrimitivesConfig, SelfAttentionConfig
 from equifuse.lorentz.features import Multivectors
-from equifuse.lorentz.heads import SCOPE, SCOPES, Attending, cross_layouts
+from equifuse.lorentz.heads import Attending, cross_layouts
 from equifuse.lorentz.linear import EquiLinear
 from equifuse.lorentz.mlp import GeoMLP
 from equifuse.lorentz.norm import EquiLayerNorm
 from equifuse.lorentz.pair import Pair, pair_layouts, pair_like
+from equifuse.tracing.jets import SCOPE, SCOPES
 from equifuse.tracing.options import check_count
 from equifuse.tracing.scalars import Scalars
 from equifuse.tracing.tracer import trace
@@ -133,6 +134,9 @@ class LGATr(_Network):
 
     The input channels that ``reinsert_mv_channels`` and ``reinsert_s_channels`` list are every attention's additional
     features.
+
+    With ``checkpoint_blocks``, training keeps only each block's inputs, and runs the block again in the backward pass.
+    The arguments after it choose how lgatr runs. They are taken so that its configurations work, and change nothing.
     """
 
     def __init__(
@@ -151,6 +155,11 @@ class LGATr(_Network):
         reinsert_s_channels: Sequence[int] | None = None,
         dropout_prob: float | None = None,
         norm_elementwise_affine: bool = True,
+        checkpoint_blocks: bool = False,
+        naive_amp: bool = False,
+        compile: bool = False,
+        compile_kwargs: Mapping[str, Any] | None = None,
+        activation_memory_budget: float | None = None,
     ) -> None:
         super().__init__(**pair_layouts(in_mv_channels, in_s_channels), **SCOPE)
         group, hidden = PrimitivesConfig.cast(primitives or {}), (hidden_mv_channels, hidden_s_channels)
@@ -163,13 +172,17 @@ class LGATr(_Network):
             for _ in range(check_count("num_blocks", num_blocks, least=0))
         ]
         self._add_layers(group, [(in_mv_channels, in_s_channels), hidden, (out_mv_channels, out_s_channels)], blocks)
+        transformer.set_checkpoints(blocks, checkpoint_blocks)
 
     def trace(self, *inputs: Any) -> Pair:
         return network(self, self._sizes, self._reinserted, *inputs)
 
 
 class ConditionalLGATr(_Network):
-    """An ``EquiLinear``, ``num_blocks`` of :class:`ConditionalLGATrBlock` on one condition, and an ``EquiLinear``."""
+    """An ``EquiLinear``, ``num_blocks`` of :class:`ConditionalLGATrBlock` on one condition, and an ``EquiLinear``.
+
+    The last five arguments are as for :class:`LGATr`.
+    """
 
     def __init__(
         self,
@@ -188,6 +201,11 @@ class ConditionalLGATr(_Network):
         primitives: PrimitivesConfig | Any = None,
         dropout_prob: float | None = None,
         norm_elementwise_affine: bool = True,
+        checkpoint_blocks: bool = False,
+        naive_amp: bool = False,
+        compile: bool = False,
+        compile_kwargs: Mapping[str, Any] | None = None,
+        activation_memory_budget: float | None = None,
     ) -> None:
         given, condition = (in_mv_channels, in_s_channels), (mv_channels_cond, s_channels_cond)
         super().__init__(**cross_layouts(pair_layouts(*given), pair_layouts(*condition)), **SCOPES)
@@ -198,6 +216,7 @@ class ConditionalLGATr(_Network):
             for _ in range(check_count("num_blocks", num_blocks, least=0))
         ]
         self._add_layers(group, [given, hidden, (out_mv_channels, out_s_channels)], blocks)
+        transformer.set_checkpoints(blocks, checkpoint_blocks)
 
     def trace(self, *inputs: Any) -> Pair:
         return conditional_network(self, self._sizes, *inputs)

@@ -27,7 +27,7 @@ def get_spurions(
     ``beam_mirror`` by ``(E, 0, 0, −1)``, where ``E`` is 1 for ``"lightlike"``, 0 for ``"spacelike"`` and √2 for
     ``"timelike"``.
     """
-    spurions = _spurions(beam_spurion, add_time_spurion, beam_mirror)
+    spurions = spurion_slots(beam_spurion, add_time_spurion, beam_mirror)
     numbers = [spurion.get(slot, 0.0) for spurion in spurions for slot in range(16)]
     return torch.tensor(numbers, device=device, dtype=dtype).view(len(spurions), 16)
 
@@ -36,11 +36,11 @@ def get_num_spurions(
     beam_spurion: str | None = "xyplane", add_time_spurion: bool = True, beam_mirror: bool = True
 ) -> int:
     """How many :func:`get_spurions` gives."""
-    return len(_spurions(beam_spurion, add_time_spurion, beam_mirror))
+    return len(spurion_slots(beam_spurion, add_time_spurion, beam_mirror))
 
 
-def _spurions(beam: str | None, add_time: bool, mirror: bool) -> list[dict[int, float]]:
-    """The slots of each that are not zero."""
+def spurion_slots(beam: str | None, add_time: bool, mirror: bool) -> list[dict[int, float]]:
+    """For each spurion, its slots that are not zero."""
     time = [{_TIME: 1.0}] if check_flag("add_time_spurion", add_time) else []
     if beam is None:
         return time

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from equifuse.lorentz.pair import layouts_of, trace_like
+from equifuse.tracing.options import check_flag
 from equifuse.tracing.tracer import Like, trace, watch
 
 AnyPair = tuple[Any, Any]
@@ -39,6 +40,12 @@ def network(
         inputs = (x, s) if condition is None else (x, condition[0], s, condition[1])
         x, s = trace_like(member, layouts_of(x, s), *inputs, *others)
     return trace_like(layer.linear_out, out, x, s)
+
+
+def set_checkpoints(blocks: Sequence[Any], checkpoint_blocks: bool) -> None:
+    """Say whether each block is called under a checkpoint in training, and not fused with its neighbours."""
+    for member in blocks:
+        member.is_checkpointed = check_flag("checkpoint_blocks", checkpoint_blocks)
 
 
 def _residual(child: nn.Module, x: Any, s: Any, *inputs: Any) -> AnyPair:

@@ -43,6 +43,7 @@ ACTIVATIONS = {
         Activation("softplus", f.softplus),
         Activation("softsign", lambda x: x * f.reciprocal(1 + f.absolute(x)), -1),
         Activation("asinh", f.asinh, -1),
+        Activation("atan", f.atan, -1),
         Activation("sin", f.sin, -1),
         Activation("cos", f.cos, 1),
         Activation("abs", f.absolute, 1),

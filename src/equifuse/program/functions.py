@@ -39,6 +39,7 @@ sigmoid: Function = _primitive("sigmoid", lambda g, x, y: g * (y * (1 - y)), 0.5
 tanh: Function = _primitive("tanh", lambda g, x, y: g * (1 - y * y), 0.0)
 softplus: Function = _primitive("softplus", lambda g, x, y: g * sigmoid(x), math.log(2))
 asinh: Function = _primitive("asinh", lambda g, x, y: g * rsqrt(1 + x * x), 0.0)
+atan: Function = _primitive("atan", lambda g, x, y: g * reciprocal(1 + x * x), 0.0)
 erf: Function = _primitive("erf", lambda g, x, y: g * exp(-(x * x)) * (2 / math.sqrt(math.pi)), 0.0)
 sin: Function = _primitive("sin", lambda g, x, y: g * cos(x), 0.0)
 cos: Function = _primitive("cos", lambda g, x, y: -(g * sin(x)), 1.0)
@@ -58,6 +59,14 @@ def root_floor(tiny: float, eps: float) -> float:
 
 def rsqrt(x: Value) -> Value:
     return reciprocal(sqrt(x))
+
+
+def atan2(y: Value, x: Value) -> Value:
+    """The angle of the point ``(x, y)``, from −π to π. At the origin it is 0, and so are its derivatives."""
+    is_steep = absolute(y) - absolute(x)
+    angle = atan(where(is_steep, x, y) * inverse(where(is_steep, y, x)))
+    half_turn = where(-y, -math.pi, math.pi)
+    return where(is_steep, half_turn * 0.5 - angle, angle + where(-x, half_turn, 0))
 
 
 def maximum(x: Value, floor: float) -> Value:

@@ -10,18 +10,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from equifuse import modes
 from equifuse.backends import Kernel
-from equifuse.backends.groups import Groups, buckets
 from equifuse.runtime import choice
+from equifuse.runtime.masked import by_head, by_mask
 from equifuse.runtime.scope import ForeignScope, Scope
-
-Attend = Callable[..., Tensor]  # Like ``scaled_dot_product_attention``, on ``(..., heads, particles, width)``.
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, scope: Scope | ForeignScope | None) -> Tensor:
@@ -32,26 +29,35 @@ def attention(q: Tensor, k: Tensor, v: Tensor, scope: Scope | ForeignScope | Non
         k, v = _broadcast(k, q), _broadcast(v, q)
     scope = Scope() if scope is None else scope
     if isinstance(scope, ForeignScope):
-        return _by_head(scope.attend, q, k, v)
-    sizes = q.shape[-3], k.shape[-3]
+        return by_head(scope.attend, q, k, v)
+    leading, sizes = q.shape[:-3], (q.shape[-3], k.shape[-3])
     if torch.compiler.is_compiling():
-        return _by_head(scaled_dot_product_attention, q, k, v, **scope.torch_options(*sizes))
-    if not modes.is_plain([q, k, v]):
-        return _by_head(_plain, q, k, v, **scope.torch_options(*sizes))
+        return by_mask(scaled_dot_product_attention, q, k, v, **scope.torch_options(*sizes))
+
+    is_plain = modes.is_plain([q, k, v])
+    if scope.has_readable_jets() and not modes.is_traced([q, k, v]):
+        if order := scope.order(*sizes, q.device):
+            q, k, v = q.index_select(-3, order.queries), k.index_select(-3, order.keys), v.index_select(-3, order.keys)
+            return attention(q, k, v, order.scope).index_select(-3, order.back)
+        groups = scope.jets(leading, *sizes)
+    elif is_plain and q.is_cpu:  # Reading a mask would make a GPU wait, and all pairs cost it little.
+        groups = scope.groups(leading, *sizes)
+    else:
+        groups = None
 
     scale = scope.factor(q.shape[-1])
-    # Reading a mask would make a GPU wait, and padding costs it little.
-    groups = scope.groups(q.shape[:-3], *sizes) if q.is_cpu or scope.offsets or scope.batch else None
     if groups is None:
-        options = scope.torch_options(*sizes)
-        if scope.dropout_p or (scope.attn_mask is not None and scope.attn_mask.requires_grad):
-            return _by_head(scaled_dot_product_attention, q, k, v, **options)
-        route: Callable[..., Tensor] = partial(_by_head, **options)
+        route = partial(by_mask, **scope.torch_options(*sizes))
     else:
-        route = partial(_by_group, groups=groups, scale=scale)
+        route = partial(scope.padded(groups, q.device), scale=scale, dropout_p=scope.dropout_p)
+    if not is_plain:
+        return route(_plain, q, k, v)
+    if scope.dropout_p or (scope.attn_mask is not None and scope.attn_mask.requires_grad):
+        return route(scaled_dot_product_attention, q, k, v)
+
     kernel_for = getattr(choice.load(choice.choose([q, k, v])[0]), "attention_for", None)
     is_differentiated = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
-    if groups and kernel_for and (kernel := kernel_for(groups, scale, q.dtype)):
+    if groups and kernel_for and not scope.is_causal and (kernel := kernel_for(groups, scale, q.dtype)):
         return _Native.apply(kernel, route, q, k, v) if is_differentiated else kernel([q, k, v])[0]
     y = route(scaled_dot_product_attention, q, k, v)
     return _HigherOrders.apply(y, route, q, k, v) if is_differentiated else y
@@ -62,36 +68,6 @@ def _broadcast(x: Tensor, q: Tensor) -> Tensor:
     if len(own) > len(wanted) or any(n not in (1, m) for n, m in zip(own[::-1], wanted[::-1], strict=False)):
         raise ValueError(f"Attention expects keys whose jets broadcast to {tuple(wanted)}, but got {tuple(own)}.")
     return x.expand(*wanted, *x.shape[-3:])
-
-
-def _by_head(attend: Attend, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-    # PyTorch's fast kernels want exactly one axis of jets, and keys for every head.
-    inputs = [x.expand(*x.shape[:-2], *q.shape[-2:]).transpose(-3, -2) for x in (q, k, v)]
-    if q.ndim == 3:
-        return attend(*[x[None] for x in inputs], **options)[0].transpose(-3, -2)
-    return attend(*inputs, **options).transpose(-3, -2)
-
-
-def _by_group(attend: Attend, q: Tensor, k: Tensor, v: Tensor, groups: Groups, scale: float) -> Tensor:
-    """Groups of about one size are padded to one batch."""
-    if len(groups.bounds) == math.prod(q.shape[:-3]) and groups.pairs == groups.queries * k.shape[-3]:
-        return _by_head(attend, q, k, v, scale=scale)
-    shape = q.shape
-    q, k, v = (x.flatten(0, -3) for x in (q, k, v))
-    targets, results = [q.new_zeros(0, dtype=torch.int64)], [q[:0]]
-    for bounds in buckets(groups):
-        (queries, is_query), (keys, is_key) = _padded(bounds[:, :2], q.device), _padded(bounds[:, 2:], q.device)
-        y = _by_head(attend, q[queries], k[keys], v[keys], attn_mask=is_key[:, None, None], scale=scale)
-        targets.append(queries[is_query])
-        results.append(y[is_query])
-    return q.new_zeros(q.shape).index_copy(0, torch.cat(targets), torch.cat(results)).view(shape)
-
-
-def _padded(runs: np.ndarray, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The rows of each run, with its last one repeated up to the longest, and which of them are its own."""
-    start, stop = runs[:, :1], runs[:, 1:]
-    rows = start + np.arange((stop - start).max())
-    return torch.as_tensor(np.minimum(rows, stop - 1), device=device), torch.as_tensor(rows < stop, device=device)
 
 
 def _plain(

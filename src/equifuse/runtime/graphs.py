@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from equifuse import modes
-from equifuse.runtime import checks
+from equifuse.runtime import checks, jets
 from equifuse.runtime.attention import attention
 from equifuse.tracing.tape import Expected, Tape
 
@@ -130,4 +130,5 @@ STEPS: dict[str, Callable[..., Tensor]] = {
     "dropout": _dropout,
     "numbers": lambda like, *numbers: like.new_tensor(numbers),
     "attention": attention,
+    **jets.STEPS,
 }

@@ -19,7 +19,7 @@ from equifuse.runtime import choice
 from equifuse.runtime.scope import Scope
 from equifuse.runtime.scripts import Input, Jets, NoScriptError, Scripted
 from equifuse.tracing.guard import memo_of
-from equifuse.tracing.tape import Parameter, Tape
+from equifuse.tracing.tape import Apply, Parameter, Tape
 
 Leading = dict[Any, tuple[int, ...]]  # The axes that count each kind of rows.
 
@@ -68,8 +68,10 @@ class _Weights:
 class _Launch:
     @classmethod
     def of(cls, module: nn.Module, tape: Tape) -> _Launch | None:
-        """Not with indices or computed weights, which PyTorch must prepare."""
-        if any(expected and expected.into is not None for expected in tape.inputs):
+        """Not with computed weights, which PyTorch must prepare, and with indices only for jets."""
+        indices = [expected for expected in tape.inputs if expected and expected.into is not None]
+        has_jets = any(isinstance(step, Apply) and step.function == "scope" for step in tape.steps)
+        if indices and (not has_jets or any(expected.ends for expected in indices)):
             return None
         try:
             return cls(module, Scripted(tape))
@@ -82,10 +84,15 @@ class _Launch:
         weights = [x for x in given if isinstance(x, Parameter)]
         if len(inputs) + len(weights) + len(jets) < len(given):
             raise NoScriptError("it has a setting that keeps changing")
-        script.outside += [given[x] for x in (*inputs, *weights, *jets)]
+        indices = [x for x in inputs if script.arrays[given[x]].is_index]
+        floats = [x for x in inputs if x not in indices]
+        if not floats:
+            raise NoScriptError("it has no input that holds numbers")
+        script.outside += [given[x] for x in (*floats, *weights, *indices, *jets)]
         script.outside += [y for y in scripted.results if y is not None]
         self.script, self.kinds, self.weights = script, script.kinds, _Weights(module, weights)
-        self.inputs = {x.slot: script.arrays[given[x]] for x in inputs}
+        self.inputs = {x.slot: script.arrays[given[x]] for x in floats}
+        self.indices = {x.slot: expected for x in indices if (expected := scripted.tape.inputs[x.slot])}
         self.jets = {script.arrays[given[x]].rows: x for x in jets}
         self.results = [None if y is None else script.arrays[y] for y in scripted.results]
         self.launches: dict[tuple[str, torch.dtype], Any] = {}
@@ -101,6 +108,8 @@ class _Launch:
         arrays = self.inputs.values()
         leading = {array.rows: x.shape[: x.ndim - len(array.shape)] for x, array in zip(given, arrays, strict=True)}
         leading[None] = torch.Size()
+        if (indices := self._indices(inputs, leading)) is None:
+            return None
         if (groups := self._groups(inputs, leading)) is None:
             return None
         counts = tuple(len(groups[kind].bounds) if kind in groups else math.prod(leading[kind]) for kind in self.kinds)
@@ -112,6 +121,7 @@ class _Launch:
         if (addresses := _addresses(tensors, shapes)) is None:
             return None
         results = [y and given[0].new_empty((*leading[y.rows], *y.shape)) for y in self.results]
+        addresses += [x.data_ptr() for x in indices]
         addresses += [each.bounds.ctypes.data for each in groups.values()]
         addresses += [y.data_ptr() for y in results if y is not None]
         return results if launch(counts, addresses) else None
@@ -123,6 +133,20 @@ class _Launch:
             launch_for = getattr(choice.load(backend), "launch_for", None)
             self.launches[backend, dtype] = launch_for and launch_for(self.script, dtype)
         return self.launches[backend, dtype]
+
+    def _indices(self, inputs: Sequence[Any], leading: Leading) -> list[Tensor] | None:
+        """The indices as the script reads them. The rows that only they count are added to ``leading``."""
+        found = [inputs[slot] for slot in self.indices]
+        if not all(type(x) is Tensor and x.is_cpu and x.data_ptr() for x in found):
+            return None
+        found = [x.long().resolve_neg().contiguous() for x in found]
+        leading.update({expected.rows: x.shape for x, expected in zip(found, self.indices.values(), strict=True)})
+        for x, expected in zip(found, self.indices.values(), strict=True):
+            if isinstance(expected.into, str) and expected.into not in leading:
+                leading[expected.into] = (int(x.numpy().max()) + 1,)
+        for kind, factors in self.script.sums.items():
+            leading[kind] = (sum(leading[part][0] * factor for part, factor in factors.items()),)
+        return found
 
     def _groups(self, inputs: Sequence[Any], leading: Leading) -> dict[Any, Groups] | None:
         found = {}

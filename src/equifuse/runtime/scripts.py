@@ -47,6 +47,8 @@ class Scripted:
         self.tape, self.script = tape, Script()
         self.given: dict[Any, int] = {}
         self.slots: list[int | None] = []
+        self.groups: dict[tuple[int, int], int] = {}  # For the batches of queries and keys, which must be sorted.
+        self.jets: dict[int, str] = {}  # For each of those batches, the kind of rows that it names.
         for slot, expected in enumerate(tape.inputs):
             if expected is None or expected.is_opaque or expected.ends:
                 self.slots.append(None)
@@ -81,6 +83,14 @@ class Scripted:
     def _rows(self, source: Any) -> str:
         return str(self.script.arrays[self._array(source)].rows)
 
+    def _groups_of(self, queries: Any, keys: Any, jets: str) -> int:
+        """The array of an attention's groups, from the slots of two batches."""
+        batches = self._array(queries), self._array(keys)
+        if batches not in self.groups:
+            self.groups[batches] = self.script.apply("groups of batch", batches, Array(jets, (4,), True))
+            self.jets.update(dict.fromkeys(batches, jets))
+        return self.groups[batches]
+
     def _applied(self, step: Apply) -> int:
         script, sources, settings = self.script, step.sources, step.settings
         match step.function, sources:
@@ -102,11 +112,25 @@ class Scripted:
                 return script.apply(
                     "largest", (self._array(x), self._array(index)), Array(self._rows(counter), shape), shape
                 )
+            case "scope", (queries, keys):
+                return self._groups_of(queries, keys, *settings)
+            case "numbering", (counter,):
+                return script.apply("numbering", (), Array(self._rows(counter), (), True))
+            case "token rows", (particles, jets):
+                script.sums[settings[1]] = {self._rows(particles): 1, self._rows(jets): settings[0]}
+                return script.add(Array(settings[1], (0,)))
+            case "token batch" | "particle places" | "token places", (batch, jets):
+                count, rows, *token = settings
+                groups = self._groups_of(batch, batch, self._rows(jets))
+                return script.apply(step.function, (groups,), Array(rows, (), True), (count, *token))
             case "attention", (q, k, values, *scope):
-                jets = Jets(next(iter(scope), None), self._rows(q), self._rows(k))  # type: ignore[arg-type]
-                groups = self._given(jets, Array(f"groups of {jets}", (4,), True))
-                arrays = *map(self._array, (q, k, values)), groups
-                return script.apply("attention", arrays, script.arrays[arrays[0]])
+                if scope and isinstance(scope[0], int) and scope[0] >= len(self.tape.inputs):
+                    groups = self._array(scope[0])
+                else:
+                    given = Jets(next(iter(scope), None), self._rows(q), self._rows(k))  # type: ignore[arg-type]
+                    groups = self._given(given, Array(f"groups of {given}", (4,), True))
+                arrays = groups, *map(self._array, (q, k, values))
+                return script.apply("attention", arrays, script.arrays[arrays[1]])
             case "dropout", _:
                 raise NoScriptError("it has a dropout in training mode")
         raise NoScriptError(f"its step {step.function!r} runs only in PyTorch")
@@ -127,6 +151,9 @@ def gradients(script: Script, output: int, inputs: Sequence[int]) -> list[int]:
 
 
 def _pull_back(script: Script, step: Step, active: set[int], cotangents: dict[int, list[int]]) -> None:
+    if step.work == "attention":
+        _pull_back_attention(script, step, cotangents)
+        return
     if not isinstance(step.work, Program):
         raise NoScriptError(f"the gradient of its {step.work} runs only in PyTorch")
     wanted, given = tuple(x in active for x in step.arguments), tuple(y in cotangents for y in step.results)
@@ -136,6 +163,21 @@ def _pull_back(script: Script, step: Step, active: set[int], cotangents: dict[in
     results = script.run(derived.key.program, tuple(offered[i] for i in derived.taken))
     for position, gradient in zip(derived.results, results, strict=True):
         cotangents[step.arguments[position]].append(gradient)
+
+
+def _pull_back_attention(script: Script, step: Step, cotangents: dict[int, list[int]]) -> None:
+    (_, q, k, values), (y,) = step.arguments, step.results
+    cotangent, (heads, width) = _sum(script, y, cotangents[y]), script.arrays[q].shape
+    cotangents[q].append(dq := script.add(script.arrays[q]))
+    by_head = script.arrays[k]._replace(shape=(heads, width))
+    dk, dv = (script.apply("zeros", (), by_head, (heads * width,)) for _ in range(2))
+    script.steps.append(Step("attention", (*step.arguments, cotangent), (dq, dk, dv)))
+    for x, gradient in ((k, dk), (values, dv)):
+        if script.arrays[x] != by_head:  # All heads share one key and one value.
+            argument = Argument((heads, width), ((width, 1),) * heads)
+            total = Rows((1, width), (v.add(*argument.read(0)),))
+            (gradient,) = script.run(Program((argument,), (total,)), (gradient,))
+        cotangents[x].append(gradient)
 
 
 def _sum(script: Script, like: int, terms: Sequence[int], constant: float = 0.0) -> int:

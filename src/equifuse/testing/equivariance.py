@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from equifuse.lorentz import lab
 from equifuse.testing.groups import Element, elements, normal
 from equifuse.testing.kinds import Kind, declared_inputs, declared_outputs, declares_subgroup, kinds_of
 
@@ -35,10 +36,12 @@ def equivariance_error(
     The inputs are unit normal and float64, or random indices, and a module is copied and converted. For irreps, ``g``
     includes reflections; for multivectors, boosts. A result that is not finite gives infinity.
 
+    What a block reads from ``lorentz.lab`` is transformed too, so the error is that of any other broken symmetry.
+
     Args:
         inputs: how the arguments transform, if the module does not say. One tensor is described by irreps
-            (``"4x0e+2x1o"``), ``(channels, 16)`` for multivectors, a number of invariant channels, a layout, or
-            ``None`` if it is absent. Several are a list, or a dict for keyword arguments.
+            (``"4x0e+2x1o"``), ``(channels, 16)`` for multivectors, ``(channels, 4)`` for four-vectors, a number of
+            invariant channels, a layout, or ``None`` if it is absent. Several are a list, or a dict for keywords.
         outputs: the same for the results. A dict describes a dict of results.
         subgroup: ``False`` adds parity and time reversal to the Lorentz group. By default the module's
             ``primitives`` or layouts decide, and else it is ``True``.
@@ -89,14 +92,16 @@ def _worst(
     kinds_in = kinds_of(inputs)
     present = [kind for kind in kinds_in.values() if kind]
     if not any(kind.irreps is not None or kind.is_lorentz for kind in present):
-        raise ValueError(f"No group acts on the inputs {inputs!r}. Describe one by irreps, or as (channels, 16).")
+        raise ValueError(f"No group acts on the inputs {inputs!r}. Describe one by irreps, or as (channels, 16 or 4).")
     x = {key: kind and kind.drawn(generator, rows) for key, kind in kinds_in.items()}
     y = evaluate(x)
     kinds_out = kinds_of(declared_outputs(function, present, y) if outputs is None else outputs)
     _check_results(y, kinds_out)
     errors = []
     for element in elements(generator, declares_subgroup(function, inputs) if subgroup is None else subgroup):
-        got, expected = evaluate(_transformed(x, kinds_in, element)), _transformed(y, kinds_out, element)
+        with lab.transformed(element.lorentz.tolist()):
+            got = evaluate(_transformed(x, kinds_in, element))
+        expected = _transformed(y, kinds_out, element)
         action = _describe(element, present)
         errors += [(_error(got[key], expected[key]), f"output {key!r} under {action}") for key in y if kinds_out[key]]
     return max(errors, key=lambda entry: entry[0])

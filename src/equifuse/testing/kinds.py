@@ -37,6 +37,9 @@ class Kind:
     index: Expected | None = None  # If it holds integers, which nothing transforms.
 
     def drawn(self, generator: torch.Generator, rows: int) -> Tensor:
+        if self.vector_axis == -1:  # Four-momenta, whose mass and energy have a logarithm.
+            p = normal(generator, rows, *self.shape)
+            return torch.cat([p.norm(dim=-1, keepdim=True), p[..., 1:]], -1)
         if self.index is None:
             return normal(generator, *[rows] * self.per_row, *self.shape)
         count = self.index.into if isinstance(self.index.into, int) else rows
@@ -78,9 +81,12 @@ def kind_of(stated: Any) -> Kind | None:
         return Kind((Irreps(stated).dim,), Irreps(stated))
     if isinstance(stated, tuple) and len(stated) == 2 and isinstance(stated[0], int) and stated[1] == 16:
         return Kind(stated)
+    if isinstance(stated, tuple) and len(stated) == 2 and isinstance(stated[0], int) and stated[1] == 4:
+        return Kind(stated, vector_axis=-1)
     raise TypeError(
-        "A tensor is described by irreps such as '4x0e+2x1o', by (channels, 16) for multivectors, by a number of "
-        f"invariant channels, by a layout or by None, and several by a list or a dict of those, but got {stated!r}."
+        "A tensor is described by irreps such as '4x0e+2x1o', by (channels, 16) for multivectors, by (channels, 4) "
+        "for four-vectors, by a number of invariant channels, by a layout or by None, and several by a list or a dict "
+        f"of those, but got {stated!r}."
     )
 
 
@@ -141,7 +147,7 @@ def declares_subgroup(function: Any, inputs: Any) -> bool:
 def _by_rank(y: Any, vector_axis: int | None) -> Any:
     if not isinstance(y, Tensor):
         return None
-    if y.ndim == 3 and vector_axis:
+    if y.ndim == 3 and vector_axis and y.shape[vector_axis] == 4:
         return VectorLayout(channels_last=vector_axis == -2).closed(y.shape[1:])
     return tuple(y.shape[1:]) if y.ndim == 3 else y.shape[-1]
 

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain, repeat
 from typing import Any
 
 from torch import nn
 
 from equifuse.program.view import View
-from equifuse.tracing.features import Features, Indices
+from equifuse.tracing.features import Features, Indices, Layout
+from equifuse.tracing.jets import check_called, with_scopes
+from equifuse.tracing.opaque import Opaque
 from equifuse.tracing.rules import Equation, equation_of, is_fusable, trimmed
 from equifuse.tracing.scalars import ScalarLayout
 from equifuse.tracing.state import Like, Tracer, as_tuple
@@ -18,15 +21,24 @@ from equifuse.tracing.tape import Call, Piece
 
 def apply_child(tracer: Tracer, module: nn.Module, inputs: tuple[Any, ...], like: Like | None) -> Any:
     """A child's symbolic result."""
-    equation = equation_of(module)
+    equation, inputs = equation_of(module), with_scopes(tracer, module, inputs)
     if equation is not None and is_fusable(module):
         tracer.traced.append(module)
         return _through(tracer, module, equation, inputs)
     tracer.called.append(module)
+    check_called(tracer, module, inputs)
     if equation is None and any(isinstance(x, Features) and x.as_scalars() is None for x in inputs):
         _check_symmetry(tracer, module, inputs)
     like = _placed(tracer, like, inputs) or _result_layouts(tracer, module, equation, inputs)
+    if equation is not None and equation.layouts:
+        inputs = tuple(map(_in_layout, inputs, chain(equation.layouts.values(), repeat(None))))
     return _call(tracer, module, inputs, like)
+
+
+def _in_layout(x: Any, layout: Layout | None) -> Any:
+    """Features as a child's layout holds them, since the same ones can lie in a tensor in several orders."""
+    accepted = layout.accept(x) if layout and isinstance(x, Features) else None
+    return x if accepted is None or accepted.layout == x.layout else accepted
 
 
 def _call(tracer: Tracer, module: nn.Module, inputs: tuple[Any, ...], like: Like) -> Any:
@@ -57,7 +69,7 @@ def _operand(tracer: Tracer, x: Any, rows: str | None) -> int | Piece | None:
 def _placed(tracer: Tracer, like: Like | None, inputs: tuple[Any, ...]) -> Like | None:
     """The layouts of a called child's results, on the rows of its inputs unless it may move them."""
     kinds = {tracer.rows_of(x) for x in inputs} - {None} or {tracer.latest_rows}
-    if not like or len(kinds) > 1 or any(isinstance(x, Indices) for x in inputs):
+    if not like or len(kinds) > 1 or any(isinstance(x, Indices) and not isinstance(x, Opaque) for x in inputs):
         return like
     layouts = tuple(layout and replace(layout, rows=next(iter(kinds))) for layout in as_tuple(like))
     return layouts if isinstance(like, tuple) else layouts[0]

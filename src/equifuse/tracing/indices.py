@@ -46,7 +46,9 @@ class Index(_Integers):
     into: str = field(kw_only=True, compare=False)
 
     def read(self, position: int) -> Pointer:
-        return Pointer.at(self._column(position), self.rows, self.into)
+        pointer = Pointer.at(self._column(position), self.rows, self.into)
+        current().groupings.append(pointer)
+        return pointer
 
     def expected(self, name: str) -> Expected:
         return super().expected(name)._replace(into=self.into)
@@ -122,7 +124,7 @@ class Pointer(Indices):
         """``y[i] = Σ x[row]`` over the rows whose index is ``i``."""
         symbols = current().symbols
         self._expect("sum", x, self.layout.rows)
-        self._counter()
+        self.counter()
         return _mapped(x, lambda block: symbols.store(block, self.layout.rows, self.position), self.layout.into)
 
     def mean(self, x: F) -> F:
@@ -136,12 +138,13 @@ class Pointer(Indices):
         symbols, logits = current().symbols, s.invariants_for("A softmax")
         layout = logits.layout
         written = symbols.tensor(layout.argument, logits.values, self.layout.rows)
-        step = Apply("largest", (written, self.position, self._counter()))
+        step = Apply("largest", (written, self.position, self.counter()))
         largest = layout.read(symbols.applied(step, layout.argument, self.layout.into))
         weights = (layout.read(written) - self.gather(largest)).apply("exp")
         return weights / self.gather(self.sum(weights))
 
-    def _counter(self) -> int:
+    def counter(self) -> int:
+        """The symbol of a tensor that has the rows which this index names."""
         symbols, into = current().symbols, self.layout.into
         if into not in symbols.counters:
             raise ValueError(

@@ -25,6 +25,7 @@ class Traceable(nn.Module):
 
     layouts: Mapping[str, Layout]
     trace: Callable[..., Any]
+    is_checkpointed = False  # Whether, in training, its call keeps only its inputs for the backward pass.
 
     def equation(self, *part: int) -> Equation | None:
         """The whole equation. Containers that fuse only runs of their members also take the run's bounds."""
@@ -73,6 +74,8 @@ def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
 
 def is_fusable(module: nn.Module) -> bool:
     """Whether a parent may trace through this module instead of calling it."""
+    if isinstance(module, Traceable) and module.is_checkpointed and module.training:
+        return False
     return not any(hook_tables(module)) and equation_of(module) is not None
 
 

@@ -152,6 +152,15 @@ class Scalars(Features):
             x = -functions.larger(-x, -_operand(max))
         return Scalars(x)
 
+    def atan2(self, x: Scalars | View | float) -> Scalars:
+        """The angle of the point ``(x, self)``, from −π to π. At the origin it is 0, with no derivative."""
+        return Scalars(functions.atan2(*v.broadcast(self.value, _operand(x))))
+
+    def hypot(self, other: Scalars | View | float) -> Scalars:
+        """``√(self² + other²)``, with no derivative where it is 0."""
+        a, b = v.broadcast(self.value, _operand(other))
+        return Scalars(functions.root(a * a + b * b))
+
     def normalized(self, eps: float) -> Scalars:
         """Zero mean and unit variance over the channels: a layer norm with no gain."""
         centred = self - self.mean()

@@ -44,6 +44,8 @@ class Tracer:
         self.assumed: list[Callable[[], bool]] = []
         self.settings = Settings()
         self.modes = Modes.now()  # The caller's.
+        self.groupings: list[Any] = []  # The indices that put rows into groups, such as particles into jets.
+        self.scopes: dict[str, Any] = {}  # What an attention takes if it is given no scope.
         self.running: nn.Module | None = None  # The module whose equation is the innermost.
 
     def apply(self, equation: Equation, layouts: Iterable[Layout | None]) -> Any:

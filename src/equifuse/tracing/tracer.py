@@ -14,23 +14,33 @@ from equifuse.tracing.children import apply_child
 from equifuse.tracing.cutting import cut
 from equifuse.tracing.features import Layout
 from equifuse.tracing.guard import Guard, memo_of
+from equifuse.tracing.indices import Pointer
+from equifuse.tracing.jets import SCOPES, scopes_of
 from equifuse.tracing.rules import Equation
 from equifuse.tracing.scalars import ScalarLayout, Scalars
 from equifuse.tracing.state import Like, Tracer, as_tuple, current, is_users
 from equifuse.tracing.tape import Apply, Call, Run, Tape, name_of, spent_slots
 
 
-def trace(module: nn.Module, *inputs: Any, like: Like | None = None) -> Any:
+def trace(module: nn.Module, *inputs: Any, like: Like | None = None, batch: Any = None) -> Any:
     """Apply a child module to symbolic features, inside a block's ``trace``.
 
     The child's equation becomes part of the caller's program. A child that is hooked, or has no equation, is called
     as usual between two programs. ``like`` is then the layout of its result; without it, the child's own
     description (``irreps_out``, ``out_features``) is expected, or that of the one module it wraps, or else the layout
     of its inputs.
+
+    An attention in the child stays inside the jets of the block's ``Batch``. ``batch`` chooses another index for that,
+    or a pair of them for a cross-attention's queries and keys.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"trace takes a submodule, but got {module!r}. For a function of invariants, use .apply(name).")
-    return apply_child(current(), module, inputs, like)
+    if batch is None:
+        return apply_child(current(), module, inputs, like)
+    if not all(isinstance(x, Pointer) for x in as_tuple(batch)):
+        raise TypeError(f"batch takes an input whose layout is equifuse.Batch() or Index(...), but got {batch!r}.")
+    with scopes_of(current(), dict.fromkeys(SCOPES, batch)):
+        return apply_child(current(), module, inputs, like)
 
 
 def parameter(module: nn.Module, name: str, shape: Sequence[int] | None = None) -> View:

@@ -9,6 +9,7 @@ from typing import Any
 from equifuse.backends.cpu.codegen.attention import Attention
 from equifuse.backends.cpu.codegen.driver import Driver
 from equifuse.backends.cpu.codegen.frames import frame_of
+from equifuse.backends.cpu.codegen.jets import JET_STEPS
 from equifuse.backends.cpu.codegen.launcher import FIRST_GIVEN, MOST_ROWS, TEAM, Word
 from equifuse.backends.cpu.codegen.records import encode
 from equifuse.backends.cpu.codegen.routines import Code
@@ -80,9 +81,9 @@ class Assembly:
         if isinstance(step.work, Program):
             self._run(step.work, (*step.arguments, *step.results))
         elif step.work == "attention":
-            self._attend(*step.arguments, *step.results)
+            self._attend(step.arguments[0], (*step.arguments[1:], *step.results))
         else:
-            code = STEPS[step.work] if isinstance(step.work, str) else step.work
+            code = (STEPS | JET_STEPS)[step.work] if isinstance(step.work, str) else step.work
             assert isinstance(code, SmallStep)
             given = (*step.arguments, *step.results)
             arrays = [word for x in given for word in (self._of(x), self._rows(x))]
@@ -110,13 +111,15 @@ class Assembly:
                 self.plans[program, lanes] = tables_for(program, self.tile, lanes)
             yield range(start, stop), self.plans[program, lanes]
 
-    def _attend(self, q: int, k: int, v: int, groups: int, y: int) -> None:
+    def _attend(self, groups: int, arrays: Sequence[int]) -> None:
+        """The arrays are ``q, k, v, y``, or ``q, k, v, dy, dq, dk, dv`` where ``dk`` and ``dv`` hold zeros."""
+        q, k, *_ = arrays
         (heads, width), (key_heads, _) = (self.script.arrays[x].shape for x in (q, k))
-        code = Attention(heads, width, shared_keys=key_heads != heads, backward=False)
+        code = Attention(heads, width, shared_keys=key_heads != heads, backward=len(arrays) > 4)
         fixed = code.scratch_bytes(0, self.tile)
         scratch = self.memory.take(_scaled(self._rows(k), code.scratch_bytes(1, self.tile) - fixed, fixed))
         frame = [self._of(groups), self._rows(groups), Word(encode(width**-0.5, self.tile)), Word(0), Word(1)]
-        self._call(code, [*frame, scratch, Word(0), *map(self._of, (q, k, v, y))])
+        self._call(code, [*frame, scratch, Word(0), *map(self._of, arrays)])
         self.memory.release(scratch)
 
     def _call(

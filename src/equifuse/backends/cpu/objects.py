@@ -164,7 +164,7 @@ class Variant:
 def build(script: Script, weights: Mapping[int, bytes], function: str, levels: Sequence[Level], itemsize: int) -> bytes:
     """An object file whose one function runs a script. ``weights`` are the last arrays of ``script.outside``.
 
-    The function takes the counts of ``script.kinds`` and the addresses of the other arrays, and returns a ``Status``.
+    The function takes the counts of ``script.counted`` and the addresses of the other arrays, and returns a ``Status``.
     """
     file = ObjectFile(levels, itemsize)
     addresses = file.words([file.data(data) for data in weights.values()])
@@ -172,7 +172,8 @@ def build(script: Script, weights: Mapping[int, bytes], function: str, levels: S
 
     def define(variant: Variant, f: Function) -> None:
         assembly = Assembly(script, variant.tile, {})
-        counts, pointers = dict(zip(script.kinds, f.args, strict=False)), f.args[len(script.kinds) :]
+        counted, pointers = dict(zip(script.counted, f.args, strict=False)), f.args[len(script.counted) :]
+        counts = dict(zip(script.kinds, script.counts(counted), strict=True))
         wrong = [flag for count in counts.values() for flag in (count.compare("<", 0), count.compare(">", MOST_ROWS))]
         for array, pointer in zip((script.arrays[i] for i in given), pointers, strict=True):
             rows = f.integer(1) if array.rows is None else counts[array.rows] + array.extra_rows
@@ -191,5 +192,5 @@ def build(script: Script, weights: Mapping[int, bytes], function: str, levels: S
             status.set(variant.pointer(f, Launcher()).result(table, registers, f.integer(count)))
         f.finish(status.get())
 
-    file.export(function, "i" * len(script.kinds) + "p" * len(given), define)
+    file.export(function, "i" * len(script.counted) + "p" * len(given), define)
     return file.compile()

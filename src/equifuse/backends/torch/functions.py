@@ -38,6 +38,7 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "tanh": torch.tanh,
     "softplus": lambda x: functional.softplus(x, threshold=40),
     "asinh": torch.asinh,
+    "atan": torch.atan,
     "erf": torch.erf,
     "sin": torch.sin,
     "cos": torch.cos,

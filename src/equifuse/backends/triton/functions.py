@@ -51,6 +51,20 @@ def asinh(x):
 
 
 @triton.jit
+def atan(x):
+    # Halving the angle twice leaves a tangent below 0.2, where twelve terms of the series reach double precision.
+    a = tl.abs(x)
+    t = tl.where(a > 1, 1 / a, a)
+    t = t / (1 + sqrt(1 + t * t))
+    t = t / (1 + sqrt(1 + t * t))
+    one, series = tl.full((), 1, x.dtype), tl.full((), 0, x.dtype)
+    for k in tl.static_range(12):
+        series = one / (23 - 2 * k) - t * t * series
+    y = tl.where(a > 1, tl.full((), 1.5707963267948966, x.dtype) - 4 * t * series, 4 * t * series)
+    return tl.where(x < 0, -y, y)
+
+
+@triton.jit
 def erf(x):
     return tl.erf(x)
 

@@ -2,32 +2,58 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from equifuse.hosts.adapter import Adapter
-from equifuse.hosts.calls import attempt
+from equifuse.hosts.calls import attempt, runs_kernels
+from equifuse.hosts.compiled import compiled_forward
 from equifuse.runtime.scope import ForeignScope, Scope
+from equifuse.tracing.jets import Attends
 from equifuse.tracing.opaque import OpaqueLayout
 
 Options = Mapping[str, Any]
 
 
-class Attending(Adapter):
+class Attending(Adapter, Attends):
     """Besides the host's keywords, it takes ``offsets`` and ``batch``."""
 
+    compiles_itself = True
     keys: int | None = None  # In an attention itself, the input that has the keys' rows.
 
-    def attending(self, stock: Callable[..., Any], inputs: Sequence[Any], options: Options) -> Any:
-        scope = _scope(options)
-        if (result := self._attempt(inputs, scope)) is not None:
+    @classmethod
+    def host_keywords(cls) -> Callable[..., Any] | None:
+        if (keys := cls.keys) is None:
+            return None
+
+        def translate(module: Any, args: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...] | None:
+            given = inspect.signature(module.forward).bind(*args, **named).arguments
+            options, inputs = given.pop("attn_kwargs", {}), list(given.values())
+            return (), {**given, **_for_host(options, inputs[0], inputs[keys])}
+
+        return translate
+
+    def attending(self, stock: Callable[..., Any], inputs: Sequence[Any], scope: Any, options: Options) -> Any:
+        """``scope`` is given in the place of the ``options`` by a block that calls this module."""
+        if scope is not None and (options or not isinstance(scope, Scope)):
+            raise TypeError(f"{type(self).__name__} takes the options of its attention as keywords, but got {scope!r}.")
+        if (result := self._attempt(inputs, _scope(options) if scope is None else scope)) is not None:
             return result
-        if self.keys is not None and isinstance(scope, Scope) and (scope.offsets or scope.batch):
-            options = scope.torch_options(inputs[0].shape[-3], inputs[self.keys].shape[-3])
-        return stock(*inputs, **options)
+        options = options if scope is None else scope.keywords()
+        if self.keys is not None:
+            options = _for_host(options, inputs[0], inputs[self.keys])
+        return self._unfused(stock, inputs[0])(*inputs, **options)
+
+    def _unfused(self, stock: Callable[..., Any], x: Any) -> Callable[..., Any]:
+        """The host's ``forward``. On a GPU, where no kernel of ours runs, one that the host has compiled stays so."""
+        if is_dynamo_compiling() or not isinstance(x, Tensor) or x.is_cpu or runs_kernels(x):
+            return stock
+        return compiled_forward(self) or stock
 
     def example(self, random: Callable[..., Tensor]) -> tuple[Any, ...]:
         layouts = [x for x in (self.equation().layouts or {}).values() if not isinstance(x, OpaqueLayout)]
@@ -38,15 +64,25 @@ class Attending(Adapter):
             return None
         # The host broadcasts the jets of queries against those of keys.
         jets = [x.shape[: -rank - 1] for x, rank in zip(inputs, self.ranks, strict=False) if isinstance(x, Tensor)]
-        return attempt(self, *inputs, *scopes) if jets[1:] == jets[:-1] else None
+        return attempt(self, *inputs, *scopes, are_arguments=True) if jets[1:] == jets[:-1] else None
 
 
 class Conditional(Attending):
     ranks = (2, 2, 1, 1, 0, 0)
 
-    def conditioned(self, stock: Callable[..., Any], inputs: Sequence[Any], *options: Options | None) -> Any:
-        result = self._attempt(inputs, *[_scope(given or {}) for given in options])
-        return stock(*inputs, *options) if result is None else result
+    def conditioned(self, stock: Callable[..., Any], inputs: Sequence[Any], *given: Options | Scope | None) -> Any:
+        scopes = [x if isinstance(x, Scope) else _scope(x or {}) for x in given]
+        if (result := self._attempt(inputs, *scopes)) is not None:
+            return result
+        return self._unfused(stock, inputs[0])(*inputs, *[x.keywords() if isinstance(x, Scope) else x for x in given])
+
+
+def _for_host(options: Options, queries: Tensor, keys: Tensor) -> Options:
+    """An attention's options, with a mask in the place of ``offsets`` or ``batch``."""
+    if "offsets" not in options and "batch" not in options:
+        return options
+    scope = _scope(options)
+    return scope.torch_options(queries.shape[-3], keys.shape[-3]) if isinstance(scope, Scope) else options
 
 
 def _scope(options: Options) -> Scope | ForeignScope:

@@ -15,13 +15,14 @@ from equifuse.lorentz import attention, networks, transformer
 from equifuse.lorentz.bilinear import bilinear
 from equifuse.lorentz.dropout import grade_dropout
 from equifuse.lorentz.features import Multivectors
-from equifuse.lorentz.heads import SCOPE, SCOPES, attend, cross_layouts
+from equifuse.lorentz.heads import attend, cross_layouts
 from equifuse.lorentz.linear import linear
 from equifuse.lorentz.mlp import chain
 from equifuse.lorentz.nonlinearity import scalar_gate
 from equifuse.lorentz.norm import layer_norm
 from equifuse.lorentz.pair import Pair, pair_layouts
 from equifuse.program import value as v
+from equifuse.tracing.jets import SCOPE, SCOPES
 from equifuse.tracing.rules import Equation
 from equifuse.tracing.scalars import Scalars
 from equifuse.tracing.tracer import parameter
@@ -119,10 +120,11 @@ class _AmongParticles(Attending):
         scalars: Tensor | None = None,
         additional_qk_features_mv: Tensor | None = None,
         additional_qk_features_s: Tensor | None = None,
+        _scope: Any = None,
         **attn_kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
         inputs = multivectors, scalars, additional_qk_features_mv, additional_qk_features_s
-        return self.attending(super().forward, inputs, attn_kwargs)
+        return self.attending(super().forward, inputs, _scope, attn_kwargs)
 
 
 @adapts("lgatr.layers.SelfAttention")
@@ -152,9 +154,12 @@ class CrossAttention(Attending):
         multivectors_kv: Tensor,
         scalars_q: Tensor | None = None,
         scalars_kv: Tensor | None = None,
+        _scope: Any = None,
         **attn_kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        return self.attending(super().forward, (multivectors_q, multivectors_kv, scalars_q, scalars_kv), attn_kwargs)
+        return self.attending(
+            super().forward, (multivectors_q, multivectors_kv, scalars_q, scalars_kv), _scope, attn_kwargs
+        )
 
 
 @adapts("lgatr.layers.LGATrBlock")
@@ -172,8 +177,10 @@ class LGATr(Attending):
         reinserted = self._reinsert_mv_channels, self._reinsert_s_channels
         return Equation(partial(networks.network, self, sizes, reinserted), layouts | SCOPE)
 
-    def forward(self, multivectors: Tensor, scalars: Tensor | None = None, **attn_kwargs: Any) -> Any:
-        return self.attending(super().forward, (multivectors, scalars), attn_kwargs)
+    def forward(
+        self, multivectors: Tensor, scalars: Tensor | None = None, _scope: Any = None, **attn_kwargs: Any
+    ) -> Any:
+        return self.attending(super().forward, (multivectors, scalars), _scope, attn_kwargs)
 
 
 class _Conditional(Conditional):

@@ -12,10 +12,11 @@ from equifuse.hosts.adapter import Adapter, adapts, known, plain
 from equifuse.hosts.calls import run
 from equifuse.hosts.lgatr.attending import Attending, Conditional
 from equifuse.lorentz import transformer
-from equifuse.lorentz.heads import SCOPE, SCOPES, cross_layouts
+from equifuse.lorentz.heads import cross_layouts
 from equifuse.lorentz.slim import attention, layers, networks
 from equifuse.lorentz.slim.features import Channels, Pair, pair_layouts
 from equifuse.program import value as v
+from equifuse.tracing.jets import SCOPE, SCOPES
 from equifuse.tracing.rules import Equation
 from equifuse.tracing.tracer import parameter
 
@@ -86,8 +87,10 @@ class SlimMLP(_Pair):
 class _AmongParticles(Attending):
     ranks = (2, 1, 0)
 
-    def forward(self, vectors: Tensor, scalars: Tensor, **attn_kwargs: Any) -> tuple[Tensor, Tensor]:
-        return self.attending(super().forward, (vectors, scalars), attn_kwargs)
+    def forward(
+        self, vectors: Tensor, scalars: Tensor, _scope: Any = None, **attn_kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        return self.attending(super().forward, (vectors, scalars), _scope, attn_kwargs)
 
 
 @adapts("lgatr.layers.SlimSelfAttention")
@@ -108,9 +111,15 @@ class SlimCrossAttention(Attending):
         return Equation(_with_metric(attention.cross_attention, self), layouts | SCOPE)
 
     def forward(
-        self, vectors_q: Tensor, vectors_kv: Tensor, scalars_q: Tensor, scalars_kv: Tensor, **attn_kwargs: Any
+        self,
+        vectors_q: Tensor,
+        vectors_kv: Tensor,
+        scalars_q: Tensor,
+        scalars_kv: Tensor,
+        _scope: Any = None,
+        **attn_kwargs: Any,
     ) -> tuple[Tensor, Tensor]:
-        return self.attending(super().forward, (vectors_q, vectors_kv, scalars_q, scalars_kv), attn_kwargs)
+        return self.attending(super().forward, (vectors_q, vectors_kv, scalars_q, scalars_kv), _scope, attn_kwargs)
 
 
 @adapts("lgatr.layers.SlimBlock")

@@ -8,11 +8,12 @@ from typing import Any
 from torch import nn
 
 from equifuse.lorentz.algebra import METRIC
-from equifuse.lorentz.heads import SCOPE, Attending, Heads, attend, cross_layouts, split_heads
+from equifuse.lorentz.heads import Attending, Heads, attend, cross_layouts, split_heads
 from equifuse.lorentz.pair import trace_like
 from equifuse.lorentz.slim.features import Channels, Metric, Pair, Vectors, pair_layouts, pair_like
 from equifuse.lorentz.slim.layers import SlimDropout, SlimLinear, SlimRMSNorm, checked_channels, trace_exactly
 from equifuse.program import value as v
+from equifuse.tracing.jets import SCOPE
 from equifuse.tracing.opaque import Opaque
 from equifuse.tracing.options import check_count
 from equifuse.tracing.scalars import Scalars
@@ -42,7 +43,8 @@ def _attended(layer: Any, parts: list[list[Pair]], scope: Opaque | None, channel
     q, k, values = parts
     attended = attend(_packed([(x.lowered(metric), s) for x, s in q]), _packed(k), _packed(values), scope)
     *components, s = (v.concat(blocks) for blocks in zip(*attended.heads, strict=True))
-    y, t = trace_like(layer.linear_out, pair_like(channels), Vectors(v.stack(components)), Scalars(s))
+    x = Vectors(v.stack(components), channels_last=True)
+    y, t = trace_like(layer.linear_out, pair_like(channels), x, Scalars(s))
     return (y, t) if layer.dropout is None else trace(layer.dropout, y, t)
 
 

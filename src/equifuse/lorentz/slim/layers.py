@@ -43,7 +43,7 @@ def trace_exactly(child: nn.Module, x: Vectors, s: Scalars, channels: Channels) 
 
 def linear(layer: Any, channels: Channels, x: Vectors, s: Scalars) -> Pair:
     """The equation of :class:`SlimLinear`."""
-    y = Vectors(v.mix(parameter(layer, "weight_v", (channels[0], len(x))).T, x.value))
+    y = Vectors(v.mix(parameter(layer, "weight_v", (channels[0], len(x))).T, x.value), channels_last=True)
     if layer.linear_s is None:
         return y, Scalars(v.zeros(channels[1], 1))
     return y, trace(layer.linear_s, s, like=ScalarLayout(channels[1]))

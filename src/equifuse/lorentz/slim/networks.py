@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
 from equifuse.lorentz import transformer
-from equifuse.lorentz.heads import SCOPE, SCOPES, Attending, cross_layouts
+from equifuse.lorentz.heads import Attending, cross_layouts
 from equifuse.lorentz.slim.attention import SlimCrossAttention, SlimSelfAttention
 from equifuse.lorentz.slim.features import Channels, Pair, Vectors, pair_layouts, pair_like
 from equifuse.lorentz.slim.layers import SlimLinear, SlimMLP, SlimRMSNorm
+from equifuse.tracing.jets import SCOPE, SCOPES
 from equifuse.tracing.options import check_count
 
 
@@ -21,19 +22,24 @@ def conditional_block(layer: Any, *inputs: Any) -> Pair:
     return transformer.conditional_block(layer, layer.selfattention, (x, s), (other_x, other_s), [scope], cross_scope)
 
 
+def _inside(x: Vectors) -> Vectors:
+    """A network's input in the order of axes that its layers take."""
+    return Vectors(x.value, channels_last=True)
+
+
 def network(layer: Any, sizes: Sequence[Channels], *inputs: Any) -> Pair:
     """The equation of :class:`LGATrSlim`, from the hidden and the output channels."""
     x, s, scope = inputs
-    y, t = transformer.network(layer, (Vectors(x.value), s), None, [scope], *map(pair_like, sizes))
-    return Vectors(y.value, channels_last=False), t
+    y, t = transformer.network(layer, (_inside(x), s), None, [scope], *map(pair_like, sizes))
+    return Vectors(y.value), t
 
 
 def conditional_network(layer: Any, sizes: Sequence[Channels], *inputs: Any) -> Pair:
     """The equation of :class:`ConditionalLGATrSlim`, from the hidden and the output channels."""
     x, other_x, s, other_s, *scopes = inputs
-    own, condition = (Vectors(x.value), s), (Vectors(other_x.value), other_s)
+    own, condition = (_inside(x), s), (_inside(other_x), other_s)
     y, t = transformer.network(layer, own, condition, scopes, *map(pair_like, sizes))
-    return Vectors(y.value, channels_last=False), t
+    return Vectors(y.value), t
 
 
 class SlimBlock(Attending):
@@ -107,7 +113,7 @@ class _Network(Attending):
 class LGATrSlim(_Network):
     """A ``SlimLinear``, ``num_blocks`` of :class:`SlimBlock`, and another ``SlimLinear``.
 
-    The further arguments are the blocks', from ``num_heads`` on.
+    From ``num_heads`` on, the arguments are the blocks'. The last five are as for :class:`LGATr`.
     """
 
     def __init__(
@@ -119,13 +125,29 @@ class LGATrSlim(_Network):
         in_s_channels: int,
         out_s_channels: int,
         hidden_s_channels: int,
-        *options: Any,
-        **named: Any,
+        num_heads: int,
+        nonlinearity: str = "gelu",
+        nonlinearity_v: str | None = "sigmoid",
+        mlp_ratio: int = 2,
+        attn_ratio: int = 1,
+        num_layers_mlp: int = 2,
+        dropout_prob: float | None = None,
+        norm_elementwise_affine: bool = True,
+        checkpoint_blocks: bool = False,
+        naive_amp: bool = False,
+        compile: bool = False,
+        compile_kwargs: Mapping[str, Any] | None = None,
+        activation_memory_budget: float | None = None,
     ) -> None:
+        options = num_heads, nonlinearity, nonlinearity_v, mlp_ratio, attn_ratio, num_layers_mlp, dropout_prob
         given, hidden = (in_v_channels, in_s_channels), (hidden_v_channels, hidden_s_channels)
         super().__init__(**pair_layouts(*given, channels_last=False), **SCOPE)
-        blocks = [SlimBlock(*hidden, *options, **named) for _ in range(check_count("num_blocks", num_blocks, least=0))]
+        blocks = [
+            SlimBlock(*hidden, *options, norm_elementwise_affine)
+            for _ in range(check_count("num_blocks", num_blocks, least=0))
+        ]
         self._add_layers(given, hidden, (out_v_channels, out_s_channels), blocks)
+        transformer.set_checkpoints(blocks, checkpoint_blocks)
 
     def trace(self, *inputs: Any) -> Pair:
         return network(self, self._sizes, *inputs)
@@ -134,7 +156,7 @@ class LGATrSlim(_Network):
 class ConditionalLGATrSlim(_Network):
     """A ``SlimLinear``, ``num_blocks`` of :class:`ConditionalSlimBlock` on one condition, and a ``SlimLinear``.
 
-    The further arguments are the blocks', from ``num_heads`` on.
+    From ``num_heads`` on, the arguments are the blocks'. The last five are as for :class:`LGATr`.
     """
 
     def __init__(
@@ -148,17 +170,32 @@ class ConditionalLGATrSlim(_Network):
         s_channels_cond: int,
         out_s_channels: int,
         hidden_s_channels: int,
-        *options: Any,
-        **named: Any,
+        num_heads: int,
+        nonlinearity: str = "gelu",
+        nonlinearity_v: str | None = "sigmoid",
+        mlp_ratio: int = 2,
+        attn_ratio: int = 1,
+        num_layers_mlp: int = 2,
+        dropout_prob: float | None = None,
+        norm_elementwise_affine: bool = True,
+        checkpoint_blocks: bool = False,
+        naive_amp: bool = False,
+        compile: bool = False,
+        compile_kwargs: Mapping[str, Any] | None = None,
+        activation_memory_budget: float | None = None,
     ) -> None:
+        options = num_heads, nonlinearity, nonlinearity_v, mlp_ratio, attn_ratio, num_layers_mlp, dropout_prob
         given, hidden = (in_v_channels, in_s_channels), (hidden_v_channels, hidden_s_channels)
         condition = pair_layouts(v_channels_cond, s_channels_cond, channels_last=False)
         super().__init__(**cross_layouts(pair_layouts(*given, channels_last=False), condition), **SCOPES)
         blocks = [
-            ConditionalSlimBlock(hidden[0], v_channels_cond, hidden[1], s_channels_cond, *options, **named)
+            ConditionalSlimBlock(
+                hidden[0], v_channels_cond, hidden[1], s_channels_cond, *options, norm_elementwise_affine
+            )
             for _ in range(check_count("num_blocks", num_blocks, least=0))
         ]
         self._add_layers(given, hidden, (out_v_channels, out_s_channels), blocks)
+        transformer.set_checkpoints(blocks, checkpoint_blocks)
 
     def trace(self, *inputs: Any) -> Pair:
         return conditional_network(self, self._sizes, *inputs)

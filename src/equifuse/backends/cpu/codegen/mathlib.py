@@ -105,6 +105,15 @@ def asinh(x: Real) -> Real:
     return (_log1p(argument) + a.where(">", huge, _LN2, 0.0)).intrinsic("copysign", x)
 
 
+def atan(x: Real) -> Real:
+    """From the nearest of the angles 0, π/4 and π/2, which leaves a tangent of at most tan(π/8) for a series."""
+    a, low, high = abs(x), math.tan(math.pi / 8), math.tan(3 * math.pi / 8)
+    t = a.where(">", high, -1.0 / a, a.where(">", low, (a - 1.0) / (a + 1.0), a))
+    start = a.where(">", high, math.pi / 2, a.where(">", low, math.pi / 4, 0.0))
+    series = _horner(t * t, [(-1) ** k / (2 * k + 1) for k in range(9 if _info(x).bits == 32 else 20)])
+    return (t * series + start).intrinsic("copysign", x)
+
+
 @cache
 def _erf_series(limit: float, degree: int) -> list[float]:
     """The smooth ``h`` of ``-log(erfc(a)) = a (2 / √π + a h)``, as a polynomial in ``2 a / limit - 1``."""
@@ -167,6 +176,7 @@ FUNCTIONS: dict[str, Callable[..., Real]] = {
     "tanh": tanh,
     "softplus": softplus,
     "asinh": asinh,
+    "atan": atan,
     "erf": erf,
     "sin": lambda x: _wave(x, "sin", 0.0),
     "cos": lambda x: _wave(x, "cos", 0.5),

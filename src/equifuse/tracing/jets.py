@@ -1,0 +1,138 @@
+"""Keeps each attention of a traced call inside its jet, however deep in the block it sits.
+
+A layer with attention takes its *scope*, which says who attends to whom, as a last input. Where an equation gives
+none, the scope comes from the block's index of jets, or from the options of the container around it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from equifuse.tracing.features import Indices, Layout
+from equifuse.tracing.indices import Pointer
+from equifuse.tracing.opaque import Opaque, OpaqueLayout
+from equifuse.tracing.state import Tracer
+from equifuse.tracing.tape import Apply
+
+#: The last inputs of a layer that attends among its particles, and of one that also attends to a condition.
+SCOPE = {"attn_kwargs": OpaqueLayout(optional=True)}
+SCOPES = {**SCOPE, "crossattn_kwargs": OpaqueLayout(optional=True)}
+CONDITION = "condition"  # The rows of a cross-attention's keys.
+
+
+class Attends:
+    """The base of every module whose equation, and whose call, takes ``SCOPE`` or ``SCOPES`` as its last inputs."""
+
+
+def declared_layouts(module: Any) -> Mapping[str, Layout]:
+    """The inputs of a module that :class:`Attends`, whether or not it can be fused now."""
+    return module.equation().layouts
+
+
+def attention_in(module: nn.Module) -> nn.Module | None:
+    """The outermost part of a module that is known to let its rows attend to each other."""
+    for part in module.modules():
+        kind = type(part)
+        is_foreign = kind.__module__.startswith(("lgatr.", "torch.nn.")) and "Attention" in kind.__name__
+        if is_foreign or isinstance(part, Attends):
+            return part
+    return None
+
+
+@contextmanager
+def scopes_of(tracer: Tracer, scopes: Mapping[str, Any]) -> Iterator[None]:
+    """Meanwhile, these scopes or indices serve the attentions that are given none."""
+    outer = tracer.scopes
+    tracer.scopes = {**outer, **{name: scope for name, scope in scopes.items() if scope is not None}}
+    try:
+        yield
+    finally:
+        tracer.scopes = outer
+
+
+def with_scopes(tracer: Tracer, module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A child's inputs, with a scope for each of its attentions, if the call has jets."""
+    if not isinstance(module, Attends) or not (tracer.scopes or tracer.groupings or _has_index(inputs)):
+        return inputs
+    layouts = declared_layouts(module)
+    given = list(inputs) + [None] * (len(layouts) - len(inputs))
+    kinds = [layout.rows for layout in layouts.values()]
+    own = _rows(tracer, given[0], given)
+    slots = [(i, name) for i, (name, layout) in enumerate(layouts.items()) if isinstance(layout, OpaqueLayout)]
+    for i, name in slots:
+        is_cross = CONDITION in kinds and i == slots[-1][0]
+        keys = _rows(tracer, given[kinds.index(CONDITION)], given) if is_cross else own
+        scope = tracer.scopes.get(name) if given[i] is None else given[i]
+        if scope is None or _has_index(scope if isinstance(scope, tuple) else (scope,)):
+            scope = _scope(tracer, own, keys, scope)
+        given[i] = scope
+    return tuple(given)
+
+
+def check_called(tracer: Tracer, module: nn.Module, inputs: tuple[Any, ...]) -> None:
+    """Refuse to call a child whose attention would see all the jets."""
+    if any(isinstance(x, Indices) for x in inputs) or attention_in(module) is None:
+        return
+    if tracer.scopes or any(_candidates(tracer, tracer.rows_of(x)) for x in inputs):
+        raise ValueError(
+            f"{tracer.symbols.owner} cannot tell its jets to the attention in its part {'.'.join(tracer.path(module))} "
+            f"({type(module).__name__}), which is hooked or has no equation, so the jets would mix. Give that part "
+            "the batch as an input, for it to pass on. For a network of lgatr's, first call accelerate(network)."
+        )
+
+
+def _has_index(inputs: tuple[Any, ...]) -> bool:
+    return any(isinstance(x, Pointer) for x in inputs)
+
+
+def _rows(tracer: Tracer, x: Any, others: list[Any]) -> str:
+    """A constant lies on the rows of the inputs beside it."""
+    return next(filter(None, map(tracer.rows_of, [x, *others])), tracer.latest_rows)
+
+
+def _candidates(tracer: Tracer, rows: str | None) -> list[Pointer]:
+    return [x for x in tracer.groupings if x.layout.rows == rows != x.layout.into]
+
+
+def _scope(tracer: Tracer, queries: str, keys: str, chosen: Pointer | tuple[Pointer, ...] | None) -> Opaque | None:
+    """The scope in which rows attend to each other if they belong to the same jet."""
+    named = () if chosen is None else chosen if isinstance(chosen, tuple) else (chosen,)
+    targets = {x.layout.into for x in named or _candidates(tracer, queries) + _candidates(tracer, keys)}
+    if not targets and any(x.layout.into == queries == keys for x in tracer.groupings):
+        targets = {queries}  # Each row is a jet, and is alone in it.
+    if not targets:
+        return None
+    jets = "graphs" if "graphs" in targets else min(targets)
+    if len(targets) > 1 and jets != "graphs":
+        raise _ambiguous(tracer, queries)
+    positions = tuple(_jet_of(tracer, rows, jets, named) for rows in (queries, keys))
+    layout = SCOPE["attn_kwargs"]
+    return layout.read(tracer.symbols.applied(Apply("scope", positions, (jets,)), layout.argument, None))
+
+
+def _jet_of(tracer: Tracer, rows: str, jets: str, named: tuple[Pointer, ...]) -> int:
+    """The symbol of the index that gives each of these rows its jet."""
+    symbols = tracer.symbols
+    if rows == jets:
+        return symbols.integers("numbering", (symbols.counters[rows],), rows)
+    for pointers in (named, tracer.groupings):
+        found = {x.position for x in pointers if (x.layout.rows, x.layout.into) == (rows, jets)}
+        if len(found) > 1:
+            raise _ambiguous(tracer, rows)
+        if found:
+            return found.pop()
+    raise ValueError(
+        f"{symbols.owner} keeps an attention inside each of its {jets}, but no input says to which of them its {rows} "
+        f'belong. Add the input equifuse.Index(rows="{rows}", into="{jets}").'
+    )
+
+
+def _ambiguous(tracer: Tracer, rows: str) -> ValueError:
+    return ValueError(
+        f"{tracer.symbols.owner} has several indices that group its {rows}, so it is unclear who attends to whom. "
+        "Choose one, as in equifuse.trace(network, x, s, batch=index)."
+    )

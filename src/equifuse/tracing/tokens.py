@@ -1,0 +1,82 @@
+"""Rows that an equation adds to each jet, such as the beams or a token that gathers the jet's score."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from equifuse.program.view import View
+from equifuse.tracing.features import Features, refuse_array
+from equifuse.tracing.indices import Pointer
+from equifuse.tracing.options import check_count
+from equifuse.tracing.scalars import ScalarLayout, Scalars
+from equifuse.tracing.state import current
+from equifuse.tracing.tape import Apply
+
+F = TypeVar("F", bound=Features)
+
+
+class Tokens:
+    """Inside a block's ``trace``: ``count`` more rows in each jet of a ``Batch``, before its particles.
+
+    :meth:`join` moves features to these longer jets, in which an attention then stays. :meth:`read` and
+    :meth:`particles` bring results back. ``batch`` is the index that gives each of the longer jets' rows its jet.
+    """
+
+    def __init__(self, batch: Pointer, count: int) -> None:
+        if not isinstance(batch, Pointer):
+            raise TypeError(f"Tokens takes an input whose layout is equifuse.Batch(), but got {type(batch).__name__}.")
+        self.count, self._jets = check_count("count", count), batch
+        tracer, particles, jets = current(), batch.layout.rows, batch.layout.into
+        rows = f"{particles} with {count} tokens for each of the {jets}"
+        blank = Apply("token rows", (tracer.symbols.counters[particles], batch.counter()), (self.count, rows))
+        tracer.symbols.counters[rows] = tracer.symbols.applied(blank, ScalarLayout(0).argument, rows)
+        self.batch = self._index("token batch", rows, jets)
+        self._particle_places = self._index("particle places", particles, rows)
+        self._token_places = [self._index("token places", jets, rows, i) for i in range(self.count)]
+        tracer.groupings.append(self.batch)
+
+    def join(self, particles: F, tokens: Sequence[F | View | None] | View) -> F:
+        """The features of the tokens and the particles of each jet.
+
+        Each token is features like the particles', which are constant or have one row for each jet, or ``None`` for
+        zeros. For scalars, the tokens may also be a parameter or buffer of shape ``(count, channels)``.
+        """
+        refuse_array(tokens)
+        if isinstance(tokens, View):
+            tokens = [tokens[i] for i in range(tokens.shape[0])] if len(tokens.shape) > 1 else [tokens]
+        if len(tokens) != self.count:
+            raise ValueError(f"There are {self.count} tokens in each jet, but join got features for {len(tokens)}.")
+        joined: Any = self._particle_places.sum(particles)
+        for places, token in zip(self._token_places, tokens, strict=True):
+            if token is not None:
+                joined = joined + places.sum(_like(particles, token))
+        current().place(joined, self.batch.layout.rows)
+        return joined
+
+    def read(self, x: F, token: int = 0) -> F:
+        """For each jet, the features of one of its tokens."""
+        if token not in range(-self.count, self.count):
+            raise IndexError(f"There are {self.count} tokens in each jet, but read got the number {token!r}.")
+        return self._token_places[token].gather(x)
+
+    def particles(self, x: F) -> F:
+        """The features of the particles alone, in the order in which they came."""
+        return self._particle_places.gather(x)
+
+    def _index(self, function: str, rows: str, into: str, *settings: int) -> Pointer:
+        sources = self._jets.position, self._jets.counter()
+        return Pointer.at(current().symbols.integers(function, sources, rows, self.count, rows, *settings), rows, into)
+
+
+def _like(particles: F, token: F | View) -> F:
+    """A token's features in the layout of the particles'."""
+    refuse_array(token)
+    given = Scalars.of(token) if isinstance(token, View) else token
+    if (accepted := particles.layout.accept(given)) is None:
+        got = given.layout if isinstance(given, Features) else type(given).__name__
+        raise ValueError(
+            f"A token must hold {particles.layout}, as the particles do, but got {got}. Constant four-vectors come "
+            "from lorentz.lab."
+        )
+    return accepted
