@@ -40,7 +40,9 @@ def test_a_pickle_and_a_state_dict(release, name):
         return  # Since 0.2.0, an accelerated model is pickled as its host's own.
     with equifuse.backend("torch"):
         assert len(equifuse.explain(opened, *inputs).programs) >= 1
-    assert repr(opened) == repr(built)
+    assert list(opened.state_dict()) == list(built.state_dict())
+    if name != "deeph_e3.yaml":  # Its stages without weights have other ids now.
+        assert repr(opened) == repr(built)
 
 
 def test_a_pickle_opens_before_equifuse_is_imported():

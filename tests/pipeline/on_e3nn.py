@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.functional import one_hot, silu
 
 from examples.e3nn_peer import Terms
-from tests.o3 import esen_references, references
+from tests.o3 import esen_references, graph_references, references
 from tests.o3 import hamiltonian_references as layers
 
 
@@ -72,6 +72,68 @@ def by_species(source, target, count, on_edges):
     return Step(function, o3.FullyConnectedTensorProduct(source, f"{kinds}x0e", target))
 
 
+class Weights(nn.Module):
+    """``function(*weights, *inputs)``, with weights of the stage's shapes."""
+
+    def __init__(self, function, stage):
+        super().__init__()
+        self.function, self.weights = function, nn.ParameterList(torch.empty_like(x) for x in filled(stage))
+
+    def forward(self, *inputs):
+        return self.function(*self.weights, *inputs)
+
+
+def envelope(stage):
+    def function(vectors):
+        r = vectors.norm(dim=1, keepdim=True)
+        if hasattr(stage.function, "sigma"):
+            return torch.exp(-(r**2) / (2 * stage.function.sigma**2))
+        return torch.cos(math.pi / 2 * (r / stage.function.cutoff).clamp(max=1)) ** 2
+
+    return Step(function)
+
+
+def pair_envelope(table, vectors, species, edges):
+    (i, j), r = species[edges], vectors.norm(dim=1)
+    log_amplitude, log_rate, power, radius, log_softness = ((table[i, j] + table[j, i]) / 2).T
+    wall = 1 + torch.exp((r - radius) / log_softness.exp())
+    return (log_amplitude.exp() * (1 + r) ** power * torch.exp(-log_rate.exp() * r) / wall)[:, None]
+
+
+def scale(x, factors):
+    """For one factor, or for features that are all scalars."""
+    return x * factors.view(len(x), *[1] * (x.ndim - 2), -1)
+
+
+def species_product(stage, source, target, count):
+    """The embedding of each row, and then the full product."""
+    width = filled(stage)[0].shape[1]
+    product = o3.FullyConnectedTensorProduct(f"{width}x0e", source, target, internal_weights=False, shared_weights=True)
+    sizes = [math.prod(path.path_shape[1:]) for path in product.instructions]
+
+    def function(embedding, weight, x, species, edges=None):
+        kinds = species if edges is None else pairs(species, edges, count)
+        return product(embedding[kinds], x, torch.cat([part.flatten() for part in weight.split(sizes, 1)]))
+
+    return Weights(function, stage)
+
+
+def attention(stage, source, nodes, radial):
+    """Node by node, with each head's linear map on the edges."""
+    heads, scores = len(stage.value), stage.query.irreps_out
+
+    def function(query, key, values, messages, x, radial, edges, envelope=None):
+        products = query(x)[edges[1]] * key(torch.cat([radial, messages], 1))
+        logits = products.unflatten(1, (heads, -1)).sum(2) / math.sqrt(scores.dim / heads)
+        logits = logits if envelope is None else logits + envelope.log()
+        mapped = torch.stack([value(messages) for value in values], 1)
+        arriving = [edges[1] == i for i in range(len(x))]
+        return torch.stack([(logits[own].softmax(0)[..., None] * mapped[own]).sum(0).mean(0) for own in arriving])
+
+    values = nn.ModuleList(o3.Linear(source, source) for _ in range(heads))
+    return Step(function, o3.Linear(nodes, scores), o3.Linear(radial + source, scores), values)
+
+
 def translated(transform, stage, specs, out):
     """A module with the stage's parameters, in the same order. It reads the stage's settings, and runs none of it."""
     irreps = [None if spec.irreps is None else o3.Irreps(spec.irreps) for spec in specs]
@@ -107,6 +169,25 @@ def translated(transform, stage, specs, out):
             return Step(lambda norm, x, batch, edges: norm(x, batch[edges[0]]), norm) if on_edges else norm
         case "orbital_head":
             return layers.OrbitalHead(first, stage.orbitals.species, onsite=stage.onsite)
+        case "envelope":
+            return envelope(stage)
+        case "pair_envelope":
+            return Weights(pair_envelope, stage)
+        case "scale":
+            return Step(scale)
+        case "tensor_square":
+            return o3.TensorSquare(first, out)
+        case "full_product":
+            return o3.FullyConnectedTensorProduct(*irreps, out)
+        case "species_product":
+            return species_product(stage, first, out, specs[1].width)
+        case "attention":
+            return attention(stage, *irreps[:3])
+        case "convolution":
+            widths = [layer.in_features for layer in stage.modules() if isinstance(layer, nn.Linear)]
+            return graph_references.Convolution(*irreps[:2], "+".join({str(ir) for _, ir in out}), widths)
+        case "norm_activation":
+            return references.Radial(out, stage.phi)
         case "irrep_linear":
             return o3.Linear(first, out, biases=stage.bias_numel > 0)
         case "equivariant_glu":

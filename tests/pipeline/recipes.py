@@ -9,7 +9,8 @@ from equifuse.pipeline.specs import global_irreps
 
 FILES = sorted((Path(__file__).parents[2] / "examples" / "recipes").glob("*.yaml"))
 GRAPH_EXAMPLES = {path.stem: path for path in FILES if "edge_index" in path.read_text(encoding="utf-8")}
-EXAMPLES = [path for path in FILES if path.stem not in GRAPH_EXAMPLES]
+POTENTIAL = FILES[0].with_name("potential.yaml")
+EXAMPLES = [path for path in FILES if path.stem not in GRAPH_EXAMPLES and path != POTENTIAL]
 LAYOUT = "3x0e+2x1o"
 IRREPS = {"domain": "node", "irreps": LAYOUT}
 MULTIVECTORS = {"domain": "particle", "mv_channels": 2, "s_channels": 3}
@@ -74,6 +75,20 @@ def every_graph_stage():
         stage("last", "aggregate", "e edges x"),
         stage("onsite", "orbital_head", "last species", orbitals=orbitals),
         stage("offsite", "orbital_head", "e species edges reverse", orbitals=orbitals),
+        stage("decay", "pair_envelope", "vectors species edges", radius=4),
+        stage("decayed", "scale", "offsite decay"),
+        stage("square", "tensor_square", "gated", irreps_out=hidden),
+        stage("full", "full_product", "square harmonics"),
+        stage("embedded", "species_product", "full species edges", width=3),
+        stage("active", "norm_activation", "embedded"),
+        stage("envelope", "envelope", "vectors", cutoff=5),
+        stage("heard", "attention", "active x radial edges envelope", heads=2, width=4),
+        stage("gaussian", "envelope", "vectors", shape="gaussian", sigma=2),
+        stage("damped", "scale", "harmonics gaussian"),
+        stage("by_copy", "scale", "radial pair"),
+        stage("attended", "attention", "damped heard by_copy edges", heads=1, width=2),
+        stage("own_product", "species_product", "attended species", width=2),
+        stage("convolved", "convolution", "own_product harmonics radial edges", hidden=3, hidden_layers=1),
     ]
     return recipe(*stages, **GRAPH)
 

@@ -67,6 +67,9 @@ PAST = {
     "radial layers": (on_graph("radial_scale", "x x", hidden_layers=10**5), limits.LAYERS),
     "factored paths": (on_graph("factored_product", "x x", x="+".join(["0e"] * 256)), limits.PATHS),
     "rotations": (on_graph("so2_convolution", "x vectors", x="+".join(["12e"] * 256)), limits.PATHS),
+    "full paths": (on_graph("full_product", "x x", x="+".join(["0e"] * 256)), limits.PATHS),
+    "square": (chain(1, "tensor_square", "1000x0e"), limits.PARAMETERS),
+    "weights of pairs": (on_graph("species_product", "x species edges", 128, "100x0e"), limits.COMPONENTS),
     "orbitals": (on_graph(*HEAD, orbitals=["999i" * 16, [10**9]]), limits.ORBITALS),
     "masks": (on_graph(*HEAD, 128, "0x0e", orbitals=["64s"] * 128), limits.COMPONENTS),
     "ratio": (chain(1, "geo_mlp", MULTIVECTORS, mlp_ratio=10**6), limits.PARAMETERS),
@@ -144,7 +147,9 @@ def test_every_limit_is_in_the_manual():
         assert not isinstance(limit, limits.Limit) or f"| {limit.most:,} | {limit.unit} |" in manual
 
 
-@pytest.mark.parametrize("name", [name for name in BUILT_IN if name not in ("add", "concat", *ON_GRAPHS)])
+@pytest.mark.parametrize(
+    "name", [name for name in BUILT_IN if name not in ("add", "concat", *ON_GRAPHS - {"tensor_square"})]
+)
 def test_counted_parameters_are_those_built(name):
     rng, factory = random.Random(name), BUILT_IN[name]
 

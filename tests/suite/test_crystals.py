@@ -131,10 +131,10 @@ def test_a_graph_norm_whose_one_scalar_is_all_mean(backend):
 @pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.stem)
 @pytest.mark.parametrize("backend", ["torch", pytest.param("cpu", marks=pytest.mark.exhaustive)], indirect=True)
 def test_every_recipe(path, backend):
-    pipeline = pytest.importorskip("equifuse.pipeline").load(path)
+    pipeline = pytest.importorskip("equifuse.pipeline.loader").load_with_lines(path).pipeline
     from equifuse.pipeline.specs import layouts_of
 
-    inputs = {slot: layouts_of(pipeline.specs[slot], on_graph=True)[0] for slot in pipeline.wiring.inputs}
+    inputs = {slot: layouts_of(pipeline.specs[slot], on_graph=True)[0] for slot in pipeline.wiring.required}
     assert crystal_error(pipeline, inputs) < LIMIT
 
 

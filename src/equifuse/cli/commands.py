@@ -106,10 +106,10 @@ def bench(
         import torch
 
         from equifuse.cli import timing
-        from equifuse.pipeline import load
+        from equifuse.pipeline.loader import load_with_lines
 
         _import_plugins(plugin)
-        pipeline, place = load(recipe, _input_specs(inputs)), _device(device)
+        pipeline, place = load_with_lines(recipe, _input_specs(inputs)).pipeline, _device(device)
         torch.set_num_threads(threads or torch.get_num_threads())
         kind = getattr(torch, dtype.value)
         report = {

@@ -31,7 +31,7 @@ _ROWS = 8  # Of every input, so a graph has as many edges as nodes.
 def check(path: Path, inputs: Any, tolerance: float) -> Report:
     """Each stage's layouts, size, cost and equivariance error, with what is wrong or wasted."""
     with _exact():
-        pipeline, lines, unread = load_with_lines(path, inputs)
+        pipeline, _, lines, unread = load_with_lines(path, inputs)
         programs = pipeline.programs
         stages: list[Report] = []
         errors: list[Report] = []

@@ -93,7 +93,7 @@ def parse(text: bytes) -> Node:
 
 def wrap(data: Any) -> Node:
     """The tree of data that is already parsed. It has no lines, and the same limits."""
-    tally = _Tally()
+    tally = Tally()
 
     def node(x: Any, depth: int) -> Node:
         tally.add(1, len(x) if isinstance(x, str) else 0, depth)
@@ -111,7 +111,9 @@ def wrap(data: Any) -> Node:
 
 
 @dataclass
-class _Tally:
+class Tally:
+    """Counts a tree as it grows, and refuses it at the limits."""
+
     values: int = 0
     characters: int = 0
     deepest: int = 0
@@ -129,7 +131,7 @@ class _Reader:
     def __init__(self, stream: Iterator[Any]) -> None:
         self.stream = stream
         self.line = 1
-        self.tally = _Tally()
+        self.tally = Tally()
         self.anchors: dict[str, tuple[Node, int, int, int]] = {}  # With what each use adds to the tally.
         self.open: list[dict[str, Node]] = []  # The mappings that are being read, outermost first.
 

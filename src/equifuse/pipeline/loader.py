@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -16,7 +16,9 @@ from equifuse.pipeline.document import Node
 from equifuse.pipeline.errors import OptionError, RecipeError, unknown
 from equifuse.pipeline.module import Pipeline, can_trace, is_free_id
 from equifuse.pipeline.options import validated
-from equifuse.pipeline.recipe import Recipe, located, options_of, read_inputs, read_recipe
+from equifuse.pipeline.potential import RecipePotential, as_potential
+from equifuse.pipeline.reading import entries_of, located
+from equifuse.pipeline.recipe import Recipe, options_of, read_inputs, read_recipe
 from equifuse.pipeline.specs import Spec, check_spec, layouts_of
 from equifuse.pipeline.transforms.factory import BuiltIn
 from equifuse.pipeline.transforms.joins import Bypass
@@ -33,8 +35,10 @@ def load(
     *,
     options: Mapping[str, Mapping[str, Any]] | None = None,
     mapper: Any = None,
-) -> Pipeline:
-    """The pipeline that a recipe describes. A mistake in the recipe raises :class:`RecipeError`.
+) -> Any:
+    """The :class:`Pipeline` that a recipe describes, or with the key ``potential``, the ``equifuse.Potential``.
+
+    A mistake in the recipe raises :class:`RecipeError`.
 
     Args:
         source: the path of a YAML file, or the parsed mapping or list of stages.
@@ -42,30 +46,37 @@ def load(
         options: for some stage ids, options that add to the recipe's or replace them.
         mapper: passed to every factory.
     """
-    pipeline, _, unread = load_with_lines(source, inputs, options, mapper)
-    for warning in unread:
+    loaded = load_with_lines(source, inputs, options, mapper)
+    for warning in loaded.unread:
         warnings.warn(str(warning), stacklevel=2)
-    return pipeline
+    return loaded.pipeline if loaded.potential is None else loaded.potential
 
 
-def load_with_lines(
-    source: Any, inputs: Any = None, options: Any = None, mapper: Any = None
-) -> tuple[Pipeline, dict[str, int | None], list[RecipeError]]:
-    """As :func:`load`, with the line at which each stage starts, and the options that have no effect."""
+class Loaded(NamedTuple):
+    pipeline: Pipeline
+    potential: RecipePotential | None  # Of the same stages, if the recipe is one.
+    lines: dict[str, int | None]  # At which each stage starts.
+    unread: list[RecipeError]  # The options that have no effect.
+
+
+def load_with_lines(source: Any, inputs: Any = None, options: Any = None, mapper: Any = None) -> Loaded:
+    """As :func:`load`, with what a report on the recipe needs."""
     file = os.fspath(source) if isinstance(source, str | os.PathLike) else None
     try:
-        recipe = read_recipe(document.wrap(source) if file is None else document.read(Path(file)))
-        loader = _Loader(recipe, read_inputs(document.wrap(inputs)), document.wrap(options or {}).data(), mapper)
+        overrides = entries_of(document.wrap(options or {}), "options")
+        recipe = read_recipe(document.wrap(source) if file is None else document.read(Path(file)), overrides)
+        loader = _Loader(recipe, read_inputs(document.wrap(inputs)), overrides, mapper)
         pipeline = loader.pipeline()
+        potential = None if recipe.potential is None else as_potential(pipeline, recipe.potential)
     except RecipeError as error:
         raise RecipeError(error.cause, file, error.line, error.stage) from error.__cause__
     unread = [RecipeError(cause, file, line, stage) for cause, line, stage in loader.unread]
-    return pipeline, {stage.id: node.line for stage, node in recipe.stages}, unread
+    return Loaded(pipeline, potential, {stage.id: node.line for stage, node in recipe.stages}, unread)
 
 
 class _Loader:
-    def __init__(self, recipe: Recipe, inputs: dict[str, Spec], options: dict[str, Any], mapper: Any) -> None:
-        self.recipe, self.options, self.mapper = recipe, options, mapper
+    def __init__(self, recipe: Recipe, inputs: dict[str, Spec], overridden: Collection[str], mapper: Any) -> None:
+        self.recipe, self.overridden, self.mapper = recipe, overridden, mapper
         self.inputs = recipe.inputs | inputs
         self.specs = dict(self.inputs)
         self.factories = transforms()
@@ -94,13 +105,14 @@ class _Loader:
     def check_names(self) -> None:
         """Ids, transforms and slots, before any factory runs."""
         ids: dict[str, Node] = {}
+        blocks = self.recipe.blocks
         writers = dict.fromkeys(self.inputs, "it is an input")
         for stage, node in self.recipe.stages:
             with located(node, stage.id):
                 _check_id(stage.id, ids)
                 ids[stage.id] = node
-                if stage.transform not in self.factories:
-                    raise OptionError(unknown("transform", stage.transform, self.factories), ("transform",))
+                if stage.transform not in self.factories and (stage.enabled or stage.transform not in blocks):
+                    raise OptionError(self.unknown_transform(stage.transform), ("transform",))
                 for position, slot in enumerate(stage.inputs):
                     if slot not in writers:
                         raise OptionError(self.undefined(slot, writers), ("inputs", position))
@@ -114,9 +126,14 @@ class _Loader:
         for slot, node in (self.recipe.outputs or {}).values():
             if slot not in writers:
                 raise RecipeError(f"outputs: {self.undefined(slot, writers)}", line=node.line)
-        for name in self.options:
-            if name not in ids:
-                raise RecipeError(f"options: {unknown('stage', name, ids)}")
+        for name in self.overridden:
+            if name not in ids and name not in self.recipe.expanded:
+                raise RecipeError(f"options: {unknown('stage', name, [*self.recipe.expanded, *ids])}")
+
+    def unknown_transform(self, name: str) -> str:
+        if name in self.recipe.blocks:
+            return f"A block can use only the blocks above it, and {name!r} is not among those."
+        return unknown("transform", name, [*self.recipe.blocks, *self.factories])
 
     def undefined(self, slot: str, defined: Mapping[str, str]) -> str:
         for stage, _ in self.recipe.stages:
@@ -134,8 +151,8 @@ class _Loader:
 
     def plan(self, stage: Stage, node: Node) -> Callable[[], nn.Module]:
         """Record the specs and size of a stage, and return what gives its module."""
-        factory, inputs = self.factories[stage.transform], [self.specs[slot] for slot in stage.inputs]
-        options = options_of(node) | self.options.get(stage.id, {})
+        factory, inputs = self.factories.get(stage.transform), [self.specs[slot] for slot in stage.inputs]
+        options = options_of(node)
         outputs: Sequence[Spec]
         build: Callable[[], nn.Module]
         try:
@@ -148,6 +165,7 @@ class _Loader:
                 outputs = [output]
                 self.unread += [(cause, node.at(("options", name)).line, stage.id) for name, cause in unread.items()]
             else:
+                assert factory is not None
                 module, outputs, size = run_factory(factory, options, inputs, self.mapper, self.size.parameters)
                 build = lambda: module  # noqa: E731
         except OptionError as error:

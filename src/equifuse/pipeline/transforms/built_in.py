@@ -14,6 +14,7 @@ from equifuse.lorentz.linear import SCHEMES as INITIALIZATIONS
 from equifuse.lorentz.nonlinearity import NAMES as LORENTZ_NONLINEARITIES
 from equifuse.o3 import Irreps
 from equifuse.o3.e3mlp import DEFAULTS, NONLINEARITIES, PRODUCTS, VARIANTS, unread_options
+from equifuse.o3.e3mlp.steps import Radial
 from equifuse.o3.features import SIZES
 from equifuse.o3.grid import checked_resolution
 from equifuse.pipeline import limits
@@ -145,6 +146,13 @@ def grid_activation(options: Options, inputs: Sequence[Spec]) -> Plan:
     build = partial(layer, options["activation"], resolution=resolution)
     unread = {} if hidden else {"hidden_layers": "hidden_layers has no effect unless hidden is above 0."}
     return Plan(build, holding(spec, source), sizes.grid(source, hidden, resolution), unread)
+
+
+@built_in(model(activation=(_ACTIVATION, "silu")))
+def norm_activation(options: Options, inputs: Sequence[Spec]) -> Plan:
+    """Each copy keeps its direction, and its length goes through an activation."""
+    spec, source = irreps_input(inputs)
+    return Plan(partial(Radial, source, options["activation"]), spec, sizes.termwise(source))
 
 
 @built_in(model(p=(Probability, 0.1)))

@@ -9,7 +9,13 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from equifuse.pipeline.transforms import built_in, graph_stages  # noqa: F401  (they fill BUILT_IN)
+from equifuse.pipeline.transforms import (  # noqa: F401  (they fill BUILT_IN)
+    built_in,
+    envelopes,
+    graph_stages,
+    messages,
+    products,
+)
 from equifuse.pipeline.transforms.factory import BUILT_IN
 
 ENTRY_POINT_GROUP = "equifuse.transforms"
