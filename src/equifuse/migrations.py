@@ -10,6 +10,7 @@ from typing import Any
 
 #: For each module that is gone, the classes that pickles name in it, and where they are now.
 MOVED = {
+    "equifuse.dynamics.table": {"Table": "equifuse.dynamics.splines.table:Table"},
     "equifuse.runtime.activations": {"Elementwise": "equifuse.tracing.activations:Elementwise"},
     "equifuse.runtime.features": {
         "ScalarLayout": "equifuse.tracing.scalars:ScalarLayout",

@@ -52,6 +52,7 @@ _keys_below_autograd = _needed("torch._C:_after_autograd_keyset")
 _saved_tensor_hooks = _private("torch._C._autograd:_top_saved_tensors_default_hooks", lambda _: True)
 _no_transforms = _private("torch._C:_DisableFuncTorch", nullcontext)
 _no_modes = _private("torch.utils._python_dispatch:_disable_current_modes", nullcontext)
+_function_modes = _private("torch._C:_EnableTorchFunction", nullcontext)
 _add_batch_axis = _needed("torch:_add_batch_dim")
 _remove_batch_axis = _needed("torch:_remove_batch_dim")
 _is_jit_tracing = _private("torch._C:_is_tracing", is_tracing)  # The same, in a third of the time.
@@ -162,6 +163,13 @@ def obstacle(tensors: Sequence[Tensor]) -> str | None:
 def unwatched() -> Iterator[None]:
     """Work on plain tensors that no transform or tracer should see."""
     with _no_modes(), _no_transforms():
+        yield
+
+
+@contextmanager
+def function_modes_on() -> Iterator[None]:
+    """Lets a ``TorchFunctionMode`` work inside Dynamo's guards, which turn those off."""
+    with _function_modes():
         yield
 
 

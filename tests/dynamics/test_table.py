@@ -1,5 +1,7 @@
 import copy
+import lzma
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -83,3 +85,63 @@ def test_a_number_outside_is_refused(table, number):
 def test_what_cannot_be_tabulated_is_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
         Table(*arguments)
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.radial = torch.nn.Sequential(torch.nn.Linear(1, 8), torch.nn.SiLU(), torch.nn.Linear(8, 19)).double()
+        self.filter = Filter(Table(self.radial, [-1, 2], 1e-9)).double()
+
+    def forward(self, x, r, edges):
+        return self.filter(x, r, edges)
+
+    def exactly(self, x, r, edges):
+        return torch.zeros_like(x).index_add(0, edges[1], x[edges[0]] * self.radial(r).repeat_interleave(3, dim=1))
+
+
+def graph():
+    return torch.randn(9, 57, dtype=torch.float64), numbers(80), torch.randint(9, (2, 80))
+
+
+@pytest.mark.parametrize("with_gradients", [False, True])
+@pytest.mark.parametrize("made", [lambda x: x, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_table_follows_the_weights_of_its_function(made, with_gradients):
+    model, inputs = made(Model()), graph()
+    changes = [
+        lambda: model.load_state_dict(Model().state_dict(), strict=True),
+        lambda: model.load_state_dict(Model().state_dict(), assign=True),
+        lambda: model.radial[0].weight.data.mul_(10),  # This needs more knots.
+    ]
+    with torch.set_grad_enabled(with_gradients), equifuse.backend("torch"):
+        model(*inputs)
+        for change in changes:
+            change()
+            torch.testing.assert_close(model(*inputs), model.exactly(*inputs), rtol=0, atol=1e-7)
+
+
+def test_the_weights_of_its_function_get_their_gradients():
+    model, inputs = Model(), graph()
+    found, expected = (
+        torch.autograd.grad(y.square().sum(), list(model.parameters()))
+        for y in (model(*inputs), model.exactly(*inputs))
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-6, atol=1e-6)
+
+
+def test_a_model_may_be_cast_and_compiled_with_its_table():
+    model, (x, r, edges) = Model().float(), graph()
+    inputs = x.float(), r.float(), edges
+    with equifuse.backend("torch"):
+        compiled = torch.compile(model, backend="aot_eager")
+        for _ in range(2):
+            torch.testing.assert_close(compiled(*inputs), model.exactly(*inputs), rtol=0, atol=1e-5)
+            model.radial[2].bias.data += 1
+
+
+def test_a_table_that_release_0_2_pickled_opens():
+    """It is ``Table(lambda x: (x - 0.5).abs() ** 3, [0, 0.5, 1]).double()``."""
+    table = pickle.loads(lzma.decompress(Path(__file__).with_name("table-0.2.0.pickle.xz").read_bytes()))
+    x = torch.linspace(0, 1, 301, dtype=torch.float64)[:, None]
+    for opened in (table, pickle.loads(pickle.dumps(table))):
+        torch.testing.assert_close(opened(x), (x - 0.5).abs() ** 3, rtol=0, atol=1e-12)

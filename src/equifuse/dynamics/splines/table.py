@@ -25,14 +25,15 @@ from equifuse.tracing.tracer import assume
 _PROBES = 16  # The numbers at which each call looks whether the function has changed.
 
 
+def _widened(x: Tensor) -> Tensor:
+    return x.to("cpu", torch.float64 if x.is_floating_point() else x.dtype)
+
+
 class _InFloat64(TorchFunctionMode):
     """Lets a function work on float64 numbers on the CPU, whatever its model has been cast or moved to."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def widened(x: Tensor) -> Tensor:
-            return x.to("cpu", torch.float64 if x.is_floating_point() else x.dtype)
-
-        args, kwargs = tree_map_only(Tensor, widened, (args, kwargs or {}))
+        args, kwargs = tree_map_only(Tensor, _widened, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
@@ -60,6 +61,7 @@ class _Fit:
                 "list its kinks among the bounds."
             )
         self.pieces, self.knots = fitting.as_pieces(stretches), [spline.knots for spline in stretches]
+        self.all_knots = torch.from_numpy(np.concatenate(self.knots))[:, None]
         self.seen = self.evaluate(self.probes).detach()
         # The coefficients are this matrix times the function's values at the knots.
         matrices = [fitting.interpolated(knots, np.eye(len(knots))).c for knots in self.knots]
@@ -89,6 +91,7 @@ class Table(Block):
     """
 
     spans: Tensor
+    fitted: Tensor
 
     def __init__(self, function: Callable[[Tensor], Tensor], bounds: Sequence[float], tolerance: float = 5e-7) -> None:
         super().__init__(x=ScalarLayout(1))
@@ -126,6 +129,7 @@ class Table(Block):
         self._cast(self.spans)
         return self
 
+    @modes.function_modes_on()
     def _refreshed(self) -> int:
         """Fit again if the function has changed, and give the table's number of rows."""
         if self.fit.function is not None and modes.is_quiet():
@@ -140,11 +144,11 @@ class Table(Block):
     def coefficients(self) -> Tensor:
         """Where a derivative may be wanted, they are computed from the function at every call."""
         fit = self.fit
-        if fit.function is None or (modes.is_quiet() and not torch.is_grad_enabled()):
-            return self.get_buffer("fitted")
-        values = fit.evaluate(torch.from_numpy(np.concatenate(fit.knots))[:, None])
-        return (fit.matrix @ values).to(self.spans)
+        if fit.function is None or (modes.is_plain([]) and not torch.is_grad_enabled()):
+            return self.fitted
+        return (fit.matrix @ fit.evaluate(fit.all_knots)).to(self.spans)
 
+    @modes.function_modes_on()
     def trace(self, x: Scalars) -> Scalars:
         rows = self._refreshed()
         assume(lambda: self._refreshed() == rows)
