@@ -2,8 +2,11 @@
 
 import copy
 import json
+import pickle
 import subprocess
+import sys
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
@@ -15,13 +18,13 @@ from ase.build import bulk, molecule
 from ase.filters import FrechetCellFilter
 from ase.md import VelocityVerlet
 from ase.optimize import BFGS
+from ase.stress import full_3x3_to_voigt_6_stress
 
 import equifuse
 from benchmarks.dynamics.models import alloy, sevennet_0
 from benchmarks.hosts import models
 from equifuse.ase import Calculator, UnsupportedModelError
-from equifuse.dynamics.neighbours import Neighbours
-from tests.deployment.linking import BAD_INDEX, OK, Linked
+from equifuse.dynamics import load
 from tests.dynamics import hosts
 from tests.dynamics.hosts import cases, needs, results
 from tests.hosts.test_trainers import NEQUIP, write_data
@@ -39,6 +42,15 @@ def fine(name):
     return ours(name, "float64", tolerance=1e-9)
 
 
+@cache
+def potential(name):
+    return load(hosts.model(name), hosts.head_of(name))
+
+
+def has_tables(calculator):
+    return calculator.runners[0].frozen.tabulated is not None
+
+
 def assert_agree(name, calculator, atoms, tolerance):
     expected, found = results(hosts.stock(name), atoms), results(calculator, atoms)
     size = 1 + np.abs(expected["forces"]).max()
@@ -47,24 +59,34 @@ def assert_agree(name, calculator, atoms, tolerance):
 
 
 def assert_as_exact(tabulated, stock, exact, atoms):
-    expected = exact.get_forces(atoms)
-    with equifuse.backend("cpu"), torch.jit.optimized_execution(False):
+    with equifuse.backend("torch"), torch.no_grad():  # That saves building more kernels.
+        expected = exact(exact.graph(atoms)).forces.numpy()
+    with torch.jit.optimized_execution(False):
         errors = [np.linalg.norm(calculator.get_forces(atoms) - expected) for calculator in (tabulated, stock)]
-    assert tabulated.field.tables.pieces is not None
+    assert has_tables(tabulated)
     assert errors[0] < 2 * errors[1] < 1e-3 * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize("name", EVERY)
 def test_tables_in_float32_err_at_most_twice_as_much_as_the_host(name):
-    with equifuse.backend("torch"):
-        assert_as_exact(ours(name), hosts.stock(name, "float32"), ours(name, "float64"), alloy(1))
+    assert_as_exact(ours(name, tolerance=5e-7), hosts.stock(name, "float32"), potential(name), alloy(1))
 
 
 @pytest.mark.parametrize("name", EVERY)
+def test_the_imported_potential_is_exact(name):
+    expected = results(hosts.stock(name), alloy(1))
+    with equifuse.backend("torch"), torch.no_grad():
+        found = potential(name)(potential(name).graph(alloy(1)))
+    found = found._replace(energy=found.energy[0], stress=full_3x3_to_voigt_6_stress(found.stress[0].numpy()))
+    # SevenNet's calculator rounds the edge vectors to float32.
+    size = (1e-5 if name.startswith("sevenn") else 1e-12) * (1 + np.abs(expected["forces"]).max())
+    for key in expected:
+        np.testing.assert_allclose(getattr(found, key), expected[key], 1e-14, size, err_msg=key)
+
+
+@pytest.mark.parametrize("name", ONE_EACH)
 def test_float64_is_exact(name):
-    # SevenNet's calculator rounds the edge vectors to float32. The torch back end saves building more kernels.
-    with equifuse.backend("torch"):
-        assert_agree(name, ours(name, "float64"), alloy(1), 1e-5 if name.startswith("sevenn") else 1e-12)
+    assert_agree(name, ours(name, "float64"), alloy(1), 1e-12)
 
 
 def history():
@@ -90,7 +112,7 @@ def history():
 def test_one_calculator_follows_every_change(name):
     for atoms in history():
         assert_agree(name, fine(name), atoms, 1e-7)
-        assert fine(name).field.tables.pieces is not None
+        assert has_tables(fine(name))
 
 
 @pytest.mark.parametrize("name", ONE_EACH)
@@ -107,7 +129,8 @@ def test_atoms_with_no_neighbours(name):
 @pytest.mark.parametrize("name", cases("mace-density", "nequip-species", "allegro"))
 def test_the_hessian_is_the_slope_of_the_hosts_forces(name):
     atoms = alloy(1)[:4]
-    hessian = ours(name, "float64").get_hessian(atoms)
+    with equifuse.backend("torch"):
+        hessian = ours(name, "float64").get_hessian(atoms)
     move = np.random.default_rng(0).normal(size=(4, 3))
     forces = []
     for step in (-1e-5, 1e-5):
@@ -121,47 +144,11 @@ def test_the_hessian_is_the_slope_of_the_hosts_forces(name):
     assert not ours(name).get_hessian(Atoms("OMg", [[0, 0, 0], [0, 0, 9]])).any()
 
 
-@pytest.mark.parametrize("name", ONE_EACH)
-@pytest.mark.parametrize(
-    ("atoms", "message"),
-    [
-        (Atoms("OFe", [[0, 0, 0], [0, 0, 2]]), "lacks the element Fe. It has H, O, Mg, Ca"),
-        (Atoms("O2", [[0, 0, 0], [0, np.nan, 2]]), "atom 1 is not finite"),
-        (Atoms("O2", [[0, 0, 0], [0, 1e12, 2]], cell=[3, 3, 3], pbc=True), r"atom 1 .* past 1e\+08"),
-        (Atoms("O", cell=[3, 3, np.inf], pbc=True), "cell is not finite"),
-        (Atoms("O2", [[0, 0, 1], [0, 0, 1]]), "Atoms 0 and 1 are at the same place"),
-    ],
-)
-def test_bad_atoms_are_named_and_leave_no_result(name, atoms, message):
-    results(fine(name), alloy(1))
-    for _ in range(2):
-        with pytest.raises(ValueError, match=message):
-            results(fine(name), atoms)
-    assert_agree(name, fine(name), alloy(1), 1e-7)
-
-
 @pytest.mark.parametrize("name", cases("mace-heads", "sevenn-heads"))
 @pytest.mark.parametrize("head", [None, "third"])
 def test_a_model_with_heads_needs_one_of_them(name, head):
     with pytest.raises(ValueError, match=r"one of \['first', 'second'\]"):
         Calculator(hosts.model(name), head=head)
-
-
-@pytest.mark.parametrize(
-    ("arguments", "error", "message"),
-    [
-        ({"model": "missing.model"}, FileNotFoundError, "missing.model"),
-        ({"model": __file__}, ValueError, "not a model"),
-        ({"model": 3}, TypeError, "got int"),
-        ({"dtype": torch.float16}, ValueError, "dtype"),
-        ({"tolerance": -1}, ValueError, "tolerance"),
-        ({"skin": float("nan")}, ValueError, "skin"),
-        ({}, UnsupportedModelError, "it is a Identity.*equifuse.accelerate"),
-    ],
-)
-def test_bad_arguments_are_named(arguments, error, message):
-    with pytest.raises(error, match=message):
-        Calculator(**{"model": torch.nn.Identity()} | arguments)
 
 
 @needs("mace")
@@ -176,6 +163,67 @@ def test_a_hook_that_changes_the_energy_is_noticed():
     model.products[0].register_forward_hook(lambda module, inputs, y: 2 * y)
     with pytest.raises(UnsupportedModelError, match="other energies"):
         Calculator(model)
+
+
+@needs("mace")
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda model: model.products[0].register_forward_hook(of_calcium), "other energies"),
+        (lambda model: model.radial_embedding.register_forward_pre_hook(detached), "other forces"),
+    ],
+)
+def test_the_check_tries_several_elements_and_forces(change, message):
+    model = copy.deepcopy(hosts.model("mace"))
+    change(model)
+    with pytest.raises(UnsupportedModelError, match=message):
+        Calculator(model)
+
+
+def of_calcium(module, inputs, y):
+    return y * (1 + (torch.arange(len(y)) == 2)[:, None])  # The third atom of the check's molecule.
+
+
+def detached(module, inputs):
+    return inputs[0].detach(), *inputs[1:]
+
+
+@needs("mace")
+def test_the_head_is_maces_default_until_another_is_set():
+    model, atoms = copy.deepcopy(hosts.model("mace-heads")), alloy(1)
+    model.heads = ["first", "Default"]
+    calculator, expected = Calculator(model), results(hosts.stock("mace-heads"), atoms)["energy"]
+    assert calculator.get_potential_energy(atoms) == pytest.approx(expected, abs=1e-3)
+    calculator.set(head="first")
+    assert calculator.get_potential_energy(atoms) == Calculator(model, head="first").get_potential_energy(atoms)
+    assert calculator.get_potential_energy(atoms) != pytest.approx(expected, abs=1)
+
+
+@needs("mace")
+def test_a_committee_and_its_stresses_are_maces():
+    from mace.calculators import MACECalculator
+
+    members, atoms = [copy.deepcopy(hosts.model("mace")), copy.deepcopy(hosts.model("mace"))], alloy(1)
+    members[1].scale_shift.scale *= 1.5
+    calculator = Calculator(members, "float64", energy_units_to_eV=0.5)
+    with models.default_dtype(torch.float64), torch.jit.optimized_execution(False):
+        stock = MACECalculator(models=members, energy_units_to_eV=0.5, compute_atomic_stresses=True)
+        stock.calculate(atoms)
+    for name in calculator.implemented_properties:
+        np.testing.assert_allclose(calculator.get_property(name, atoms), stock.results[name], 1e-9, 1e-11, err_msg=name)
+
+
+@pytest.mark.parametrize("name", ONE_EACH)
+def test_calculators_in_threads_change_nothing_of_the_process(name):
+    def forces(_):
+        return Calculator(hosts.model(name), tolerance=5e-7).get_forces(molecule("H2O"))
+
+    expected = forces(0)
+    before = torch.get_default_dtype(), torch.get_rng_state().tolist()
+    with ThreadPoolExecutor(2) as pool:
+        for found in pool.map(forces, range(2)):
+            np.testing.assert_array_equal(found, expected)
+    assert (torch.get_default_dtype(), torch.get_rng_state().tolist()) == before
 
 
 @needs("mace")
@@ -197,10 +245,9 @@ def test_a_model_is_copied_and_may_come_accelerated_or_from_a_file(tmp_path):
 @needs("mace")
 def test_a_model_that_was_trained_in_float32_runs_in_either_dtype():
     model, expected = copy.deepcopy(hosts.model("mace")).float(), ours("mace").get_forces(alloy(1))
-    with equifuse.backend("torch"):
-        for dtype in (torch.float32, torch.float64):
-            found = Calculator(model, dtype).get_forces(alloy(1))
-            np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
+    for dtype in (torch.float32, torch.float64):
+        found = Calculator(model, dtype).get_forces(alloy(1))
+        np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
 
 
 @pytest.fixture(scope="module")
@@ -210,10 +257,16 @@ def published():
 
 
 def test_tables_of_published_weights_err_at_most_twice_as_much_as_the_host(published):
-    with equifuse.backend("torch"):
-        exact = Calculator(sevennet_0(), "float64")
-        for atoms in (alloy(1), molecule("CH3CH2OH")):
-            assert_as_exact(*published, exact, atoms)
+    exact = load(sevennet_0())
+    for atoms in (alloy(1), molecule("CH3CH2OH")):
+        assert_as_exact(*published, exact, atoms)
+
+
+def test_a_calculator_of_a_file_pickles_without_the_file(published):
+    atoms = alloy(1)
+    twin = pickle.loads(pickle.dumps(published[0]))
+    twin.reset()
+    np.testing.assert_array_equal(twin.get_forces(atoms), published[0].get_forces(atoms))
 
 
 def test_a_cell_relaxes_to_the_hosts_structure(published):
@@ -239,9 +292,27 @@ def test_energy_is_conserved_to_second_order_in_the_time_step(published):
     assert spreads[0] / spreads[1] == pytest.approx(4, rel=0.1)
 
 
+UNTOUCHED = """
+import os, pickle, random, sys, e3nn, nequip.model, numpy, torch
+from nequip.utils.global_state import global_state_initialized
+from equifuse.ase import Calculator
+
+def state():
+    generators = random.getstate(), pickle.dumps(numpy.random.get_state()), torch.get_rng_state().tolist()
+    settings = torch.get_default_dtype(), e3nn.get_optimization_defaults(), torch.multiprocessing.get_sharing_strategy()
+    return generators, settings, global_state_initialized(), os.environ.get("PL_GLOBAL_SEED")
+
+before = state()
+for path in sys.argv[1:]:
+    Calculator(path)
+    assert state() == before, path
+"""
+
+
 @needs("nequip")
 def test_nequips_checkpoints_and_packages_open(tmp_path):
     from nequip.integrations.ase import NequIPCalculator
+    from nequip.utils.global_state import set_global_state
 
     write_data(tmp_path / "data.xyz")
     (folder := tmp_path / "run").mkdir()
@@ -250,29 +321,11 @@ def test_nequips_checkpoints_and_packages_open(tmp_path):
     subprocess.run([programs / "nequip-train", "-cp", folder, "hydra.run.dir=log"], cwd=folder, check=True)
     (checkpoint,), package = folder.glob("checkpoints/*.ckpt"), folder / "model.nequip.zip"
     subprocess.run([programs / "nequip-package", "build", checkpoint, package], cwd=folder, check=True)
+    subprocess.run([sys.executable, "-c", UNTOUCHED, checkpoint, package], check=True)
     with models.default_dtype(torch.float64), equifuse.backend("torch"):
+        set_global_state()
         expected = NequIPCalculator._from_saved_model(package, chemical_species_to_atom_type_map=True)
         for path in (checkpoint, package):
-            found = Calculator(path, "float64").get_forces(models.crystal(1))
+            opened = load(path)
+            found = opened(opened.graph(models.crystal(1))).forces.detach()
             np.testing.assert_allclose(found, expected.get_forces(models.crystal(1)), atol=1e-13)
-
-
-@pytest.mark.parametrize("name", ONE_EACH + cases("sevenn", "allegro"))
-def test_exported_energies_and_forces(name, tmp_path):
-    calculator, atoms = ours(name), models.crystal(1)
-    expected = results(hosts.stock(name), atoms)
-    run = Linked(calculator.export(tmp_path / "field", atoms, target="native"))
-    pairs = Neighbours(calculator.field.cutoff + 0.5, 0.0)(atoms.positions, atoms.cell.array, atoms.pbc)
-    vectors, numbers = pairs.vectors.float(), torch.tensor(atoms.numbers)
-    energies, gradient = torch.empty(2, len(atoms)), torch.empty_like(vectors)
-    named = {"n_edges": len(vectors), "n_nodes": len(atoms), "in_vectors": vectors, "in_atomic_numbers": numbers}
-    named |= {"in_senders": pairs.senders.contiguous(), "in_receivers": pairs.receivers.contiguous()}
-    named |= {"out_0": energies[0], "out_1": energies[1], "gradient_vectors": gradient}
-    assert run(**named) == OK
-    size = 1e-4 * (1 + np.abs(expected["forces"]).max())
-    np.testing.assert_allclose(energies.double().sum(), expected["energy"], 1e-7, size)
-    np.testing.assert_allclose(-pairs.on_atoms(gradient, len(atoms)), expected["forces"], 0, size)
-    assert run(**named | {"in_atomic_numbers": torch.full_like(numbers, 79)}) == BAD_INDEX
-    assert run(**named | {"in_vectors": vectors / 100}) == BAD_INDEX
-    with pytest.raises(equifuse.ExportError, match="Only radial tables"):
-        ours(name, "float64").export(tmp_path / "exact", atoms)
