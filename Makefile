@@ -66,17 +66,21 @@ bench: .venv/dev.ready
 demo-dynamics: .venv-hosts/ready
 	.venv-hosts/bin/python examples/melt.py
 
-test-lammps: .venv-lammps/ready
-	.venv-lammps/bin/pytest -q tests/dynamics/test_lammps.py
+# The runs share a cache, so that LAMMPS's headers are downloaded once.
+test-lammps: export EQUIFUSE_CACHE ?= $(abspath .venv-lammps/cache)
+test-lammps: .venv-lammps/ready .venv-e3nn04/ready .venv-hosts/ready | .venv-hosts/extras.ready
+	$(HOSTS_PYTEST) --lmp=.venv-lammps/bin/lmp tests/lammps -k "not mace"
+	$(MACE_PYTEST) -n 0 --lmp=.venv-lammps/bin/lmp tests/lammps/test_agreement.py -k mace
 
 bench-dynamics: .venv-symmetrix/ready .venv-hosts/ready
 	for name in symmetrix hessian resources; do .venv-symmetrix/bin/python -m benchmarks.dynamics $$name || exit; done
 	for name in sevennet drift; do .venv-hosts/bin/python -m benchmarks.dynamics $$name || exit; done
 
-bench-lammps: .venv-lammps/ready
-	.venv-lammps/bin/python -m benchmarks.dynamics lammps --threads 1
+bench-lammps: .venv-lammps/ready .venv-hosts/ready
+	for name in lammps lammps_memory; do .venv-hosts/bin/python -m benchmarks.dynamics $$name --threads 1 || exit; done
 
 environments: .venv/dev.ready .venv-hosts/ready .venv-e3nn04/ready .venv-oldest/ready .venv-newest/ready
+environments: .venv-lammps/ready
 
 .venv/demo.ready: pyproject.toml requirements/demo.txt
 	$(PYTHON) -m venv .venv
@@ -102,10 +106,10 @@ environments: .venv/dev.ready .venv-hosts/ready .venv-e3nn04/ready .venv-oldest/
 	$(@D)/bin/pip install -q --no-deps -r requirements/deeptb.txt -r requirements/models.txt
 	touch $@
 
-# conda-forge's LAMMPS, with its own Python and MPI. It needs micromamba.
-.venv-lammps/ready: requirements/e3nn-0.4.txt pyproject.toml
-	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge 'lammps=2025.07.22=cpu_py311*openmpi*' pip
-	$(@D)/bin/pip install -q -e . pytest $(shell grep '^torch' requirements/demo.txt) -r $<
+# conda-forge's LAMMPS and its MPI, without PyTorch. This needs micromamba.
+.venv-lammps/ready:
+	@command -v micromamba > /dev/null || { echo "Install micromamba, which installs LAMMPS." >&2; exit 1; }
+	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge 'lammps=2025.07.22=cpu*openmpi*'
 	touch $@
 
 # Every dependency, optional ones included, at the minimum that pyproject.toml states. Its torch takes several GB.

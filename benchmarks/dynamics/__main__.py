@@ -12,6 +12,7 @@ RUNS = {
     "hessian": "hessian",
     "resources": "resources",
     "lammps": "ranks",
+    "lammps_memory": "ranks",
 }
 
 if __name__ == "__main__":

@@ -1,81 +1,126 @@
-"""LAMMPS on one and two ranks."""
+"""LAMMPS: a rank's start and memory, its step beside the calculator's, and two ranks beside one."""
 
 from __future__ import annotations
 
-import os
 import re
-import subprocess
-import sys
 import tempfile
+import time
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from ase import Atoms
 from ase.io import write
 
 from benchmarks.dynamics import models
+from benchmarks.dynamics.launching import launch
 from benchmarks.hosts.models import crystal
-from benchmarks.report import ROOT, Report, duration, table, times
+from benchmarks.report import BUILD, ROOT, Report, duration, table, times
 
-_STEPS = 20
-_CUTOFF = 6.0
-_SHARED_BYTES = 4 * (128 + 2 * 512)  # For each ghost: both layers' features, and the second's gradient.
+LMP = ROOT / ".venv-lammps" / "bin" / "lmp"
+_ROUNDS = 3
 
 METHOD = """\
-MACE medium in float32 on rattled MgO, with the manual's script and one thread on each rank. Times are per atom and
-step."""
-ESTIMATE = """\
-Beyond two ranks this is an estimate. A rank computes nothing for its ghosts, but exchanges their features. The table
-gives their number around a cubic domain, and the exchange's share of a step at 1 GB/s for each rank."""
+SevenNet-0 in float32 on rattled MgO, in conda-forge's LAMMPS with a skin of 0.5 Å and one thread on each rank. The two
+sides of each ratio took turns, and each time is the best of three."""
+START = """\
+*Start* runs from launching `lmp` to its exit after the forces on 8 atoms. *Memory* is its peak resident size."""
+LARGE_METHOD = """\
+SevenNet-0 in float32 on rattled MgO, in conda-forge's LAMMPS on one rank with one thread. *Memory* is the process's
+peak resident size after the forces on all atoms."""
 
 
-def manual_script() -> str:
-    """The input script of the manual, up to its run."""
-    manual = (ROOT / "docs" / "dynamics.md").read_text(encoding="utf-8")
-    return manual.partition("```lammps\n")[2].partition("\nrun ")[0] + "\n"
+class Run(NamedTuple):
+    seconds: float  # From launch to exit.
+    step_seconds: float
+    peak_bytes: int
 
 
-def run(folder: Path, script: str, atoms: Atoms, elements: list[str], ranks: int) -> subprocess.CompletedProcess[str]:
-    """With the LAMMPS of this environment, on ranks that share this machine's memory."""
-    programs = Path(sys.executable).parent
-    (folder / "in.md").write_text(script.replace("Mg O", " ".join(elements)))
-    write(folder / "crystal.data", atoms, format="lammps-data", specorder=elements, masses=True)
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
-    launch = [
-        programs / "mpirun",
-        "--allow-run-as-root",
-        "--oversubscribe",
-        "--mca",
-        "pml",
-        "ob1",
-        "--mca",
-        "btl",
-        "self,sm",
+def _prepare() -> Path:
+    """Compile the model and build the plugin, and return the folder that holds them."""
+    from equifuse.lammps import build_plugin, compile_model
+
+    folder = BUILD / "lammps"
+    build_plugin(folder, LMP, download_headers=True)
+    compile_model(models.sevennet_0(), folder / "model.so", ["Mg", "O"])
+    return folder
+
+
+def _run(built: Path, atoms: Atoms, steps: int, ranks: int = 1, with_model: bool = True) -> Run:
+    model = f"pair_style equifuse\npair_coeff * * {built / 'model.so'} Mg O"
+    script = f"""
+        {f"plugin load {built / 'equifuseplugin.so'}" if with_model else ""}
+        units metal
+        read_data atoms.data
+        {model if with_model else ""}
+        neighbor 0.5 bin
+        velocity all create 300 1
+        fix integrate all nve
+        run {steps} post no
+        info memory
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        write(Path(folder, "atoms.data"), atoms, "lammps-data", specorder=["Mg", "O"], masses=True)
+        start = time.perf_counter()
+        done = launch(LMP, Path(folder), script, ranks)
+        seconds = time.perf_counter() - start
+    if done.returncode:
+        raise RuntimeError(done.stdout)
+    loop = float(re.findall(r"Loop time of (\S+)", done.stdout)[-1])
+    peak = float(re.findall(r"Maximum resident set size: (\S+) Mbyte", done.stdout)[-1])
+    return Run(seconds, loop / max(steps, 1), round(peak * 2**20))
+
+
+def _calculator_step(calculator: Any, atoms: Atoms, steps: int) -> float:
+    atoms = atoms.copy()
+    start = time.perf_counter()
+    for _ in range(steps):
+        atoms.positions += 1e-3
+        calculator.get_forces(atoms)
+    return (time.perf_counter() - start) / steps
+
+
+def starts(built: Path) -> list[dict[str, str]]:
+    rows = []
+    for name, with_model in (("with the model", True), ("with no pair style", False)):
+        best = min(_run(built, crystal(1), 0, with_model=with_model) for _ in range(_ROUNDS))
+        rows.append({"LAMMPS": name, "Start": duration(best.seconds), "Memory": f"{best.peak_bytes / 1e6:.0f} MB"})
+    return rows
+
+
+def beside_the_calculator(built: Path, calculator: Any) -> list[dict[str, str]]:
+    atoms, steps = crystal(5), 4
+    _calculator_step(calculator, atoms, 2)
+    rounds = [
+        (_calculator_step(calculator, atoms, steps), _run(built, atoms, steps).step_seconds) for _ in range(_ROUNDS)
     ]
-    command = [*launch, "-n", str(ranks), programs / "lmp", "-in", "in.md"]
-    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=600)
+    theirs, ours = map(min, zip(*rounds, strict=True))
+    step = {"Calculator's step": duration(theirs), "LAMMPS's step": duration(ours), "Ratio": f"{ours / theirs:.2f}"}
+    return [{"Atoms": f"{len(atoms):,}", **step}]
+
+
+def two_ranks(built: Path) -> list[dict[str, str]]:
+    atoms = crystal(8)
+    rounds = [[_run(built, atoms, 2, ranks).step_seconds for ranks in (1, 2)] for _ in range(_ROUNDS)]
+    one, two = map(min, zip(*rounds, strict=True))
+    steps = {"A step on one rank": duration(one), "On two": duration(two), "Speed-up": times(one / two)}
+    return [{"Atoms": f"{len(atoms):,}", **steps}]
 
 
 def lammps(report: Report) -> None:
-    from equifuse.dynamics.pair_style import prepare
+    from equifuse.ase import Calculator
 
-    atoms, seconds = crystal(5), {}
-    script = manual_script().replace("timestep 0.001", "timestep 0.0002") + f"run 2\nrun {_STEPS}\n"
-    with tempfile.TemporaryDirectory() as folder:
-        prepare(models.saved("medium"), Path(folder, "medium.pkl"))
-        for ranks in (1, 2):
-            done = run(Path(folder), script, atoms, ["Mg", "O"], ranks)
-            if done.returncode:
-                raise RuntimeError(done.stdout + done.stderr)
-            seconds[ranks] = float(re.findall(r"Loop time of (\S+)", done.stdout)[-1]) / _STEPS / len(atoms)
-    measured = [
-        {"Ranks": ranks, "Atoms": f"{len(atoms):,}", "Time": duration(x), "Speed-up": times(seconds[1] / x)}
-        for ranks, x in seconds.items()
-    ]
-    estimated = []
-    for count in (100, 1000, 10_000):
-        side = (count * atoms.get_volume() / len(atoms)) ** (1 / 3)
-        ghosts = (1 + 2 * _CUTOFF / side) ** 3 - 1
-        exchange = ghosts * _SHARED_BYTES / 1e9
-        share = f"{exchange / (exchange + seconds[1]):.0%}"
-        estimated.append({"Atoms per rank": f"{count:,}", "Ghosts per atom": f"{ghosts:.1f}", "Exchange": share})
-    report.publish("LAMMPS", METHOD, table(measured), ESTIMATE, table(estimated))
+    built = _prepare()
+    calculator = Calculator(models.sevennet_0())
+    tables = [table(rows) for rows in (beside_the_calculator(built, calculator), two_ranks(built), starts(built))]
+    report.publish("LAMMPS", METHOD, *tables[:2], START, tables[2])
+
+
+def lammps_memory(report: Report) -> None:
+    built, atoms = _prepare(), crystal(24)
+    peak = _run(built, atoms, 0).peak_bytes
+    row = {
+        "Atoms": f"{len(atoms):,}",
+        "Memory": f"{peak / 1e9:.1f} GB",
+        "Per atom": f"{peak / len(atoms) / 1e3:.0f} kB",
+    }
+    report.publish("LAMMPS's memory", LARGE_METHOD, table([row]))

@@ -2,8 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Callable
 from enum import Enum
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
@@ -13,6 +12,8 @@ from typing import Annotated, Any
 import typer
 
 from equifuse import __version__
+from equifuse.cli.lammps import lammps
+from equifuse.cli.mistakes import mistakes
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 
@@ -72,7 +73,7 @@ def check(
     """
     from equifuse.cli import tables
 
-    with _mistakes(as_json):
+    with mistakes(as_json):
         if not tolerance < float("inf"):
             raise ValueError(f"--tolerance must be finite, but got {tolerance}.")
         from equifuse.cli import inspection
@@ -102,7 +103,7 @@ def bench(
     """Time a recipe on this machine."""
     from equifuse.cli import tables
 
-    with _mistakes(as_json):
+    with mistakes(as_json):
         import torch
 
         from equifuse.cli import timing
@@ -129,7 +130,9 @@ def export(
     recipe: Recipe,
     weights: Annotated[Path, typer.Argument(help="The pipeline's state dict, from torch.save.", show_default=False)],
     path: Annotated[Path, typer.Argument(help="Where to write, without a suffix.", show_default=False)],
-    target: Annotated[str | None, typer.Option(help="sse2, avx2, avx512, neon or native.  [default: avx2]")] = None,
+    target: Annotated[
+        str | None, typer.Option(help="sse2, avx2, avx512, neon or native.  [default: avx2,avx512]")
+    ] = None,
     double: Annotated[bool, typer.Option("--double", help="Compute in float64.")] = False,
     gradient: Annotated[
         list[str] | None, typer.Option(metavar="INPUT", help="Also give the gradient of the first output's sum.")
@@ -141,7 +144,7 @@ def export(
     """Write a recipe with its weights as an object file and a C header."""
     from equifuse.cli import tables
 
-    with _mistakes(as_json):
+    with mistakes(as_json):
         import torch
 
         from equifuse import deployment
@@ -159,7 +162,7 @@ def transforms(plugin: Plugins = None, as_json: Json = False) -> None:
     """List the transforms, with their options and defaults."""
     from equifuse.cli import tables
 
-    with _mistakes(as_json):
+    with mistakes(as_json):
         from equifuse.cli.catalogue import catalogue
 
         _import_plugins(plugin)
@@ -167,20 +170,7 @@ def transforms(plugin: Plugins = None, as_json: Json = False) -> None:
     _show(report, tables.transforms, as_json)
 
 
-@app.command()
-def lammps(
-    model: Annotated[Path, typer.Argument(help="A MACE, SevenNet, NequIP or Allegro file.", show_default=False)],
-    output: Annotated[Path, typer.Argument(help="The .pkl file to write.", show_default=False)],
-    dtype: Annotated[str, typer.Option(metavar="float32|float64")] = "float32",
-    head: Annotated[str | None, typer.Option(help="The head or modality, if there are several.")] = None,
-    tolerance: Annotated[float | None, typer.Option(help="The radial tables' relative error; 0 for none.")] = None,
-) -> None:
-    """Prepare a force field for LAMMPS, and print the lines that load it."""
-    with _mistakes(as_json=False):
-        from equifuse.dynamics.pair_style import prepare
-
-        script = prepare(model, output, dtype, head, tolerance)
-    print(script)
+app.command()(lammps)
 
 
 @app.command()
@@ -191,7 +181,7 @@ def cache(
     from equifuse.backends import cache as kernels
     from equifuse.cli import tables
 
-    with _mistakes(as_json):
+    with mistakes(as_json):
         before = len(kernels.entries())
         if clear:
             kernels.clear()
@@ -211,30 +201,9 @@ def run(
     """
     from equifuse.cli import trainers
 
-    with _mistakes(as_json=False):
+    with mistakes(as_json=False):
         script = trainers.find_script(command)
     trainers.run_trainer(command, script, context.args)
-
-
-@contextmanager
-def _mistakes(as_json: bool) -> Iterator[None]:
-    """Ends the command with a short message. Plugins may raise anything, and what they print is not our output."""
-    from equifuse.cli.tables import complain
-
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    except Exception as error:
-        found = {name: getattr(error, name, None) for name in ("file", "line", "stage")}
-        if isinstance(error, OSError) and error.filename:
-            found |= {"file": str(error.filename), "message": f"{error.strerror}."}
-        else:
-            found["message"] = getattr(error, "cause", None) or str(error) or type(error).__name__
-        if as_json:
-            print(json.dumps({"ok": False, "errors": [{"kind": "invalid", **found}]}, indent=2))
-        else:
-            complain(found)
-        raise typer.Exit(1) from None
 
 
 def _show(report: dict[str, Any], table: Callable[[dict[str, Any]], None], as_json: bool) -> None:
