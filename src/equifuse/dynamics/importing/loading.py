@@ -21,7 +21,7 @@ from equifuse.dynamics.importing.registry import importer_of, opener_of
 from equifuse.dynamics.importing.units import Rescaled
 from equifuse.hosts.classes import load_adapters
 from equifuse.hosts.convert import restore
-from equifuse.hosts.survey import convert
+from equifuse.hosts.survey import adapt
 from equifuse.potential import Potential
 
 # The libraries' loaders change PyTorch's default dtype for a while. Two at once would not both put it back.
@@ -113,7 +113,7 @@ def _fused(potential: Potential) -> Potential:
     potential.to("cpu", torch.float64).eval().requires_grad_(False)
     for kind in set(map(type, potential.modules())):
         load_adapters(kind)
-    convert(potential)
+    adapt(potential)
     return potential
 
 
