@@ -314,3 +314,34 @@ def test_bad_arguments():
         equifuse.accelerate(torch.nn.Identity(), "text")
     with pytest.raises(TypeError, match="qualified names"):
         hosts.adapts(torch.nn.Identity)
+
+
+def test_a_sum_of_calculators_is_looked_into_and_keeps_its_results():
+    pytest.importorskip("ase")
+    from ase.build import molecule
+    from ase.calculators import calculator, lj, mixing
+
+    class Learnt(calculator.Calculator):
+        implemented_properties = ("energy", "forces")
+
+        def __init__(self):
+            super().__init__()
+            self.model, self.calls = o3.Linear("1o", "1o"), []
+
+        def calculate(self, atoms, *changes):
+            super().calculate(atoms)
+            self.calls.append(isinstance(self.model, equifuse.hosts.Adapter))
+            self.results = {
+                "energy": 0.0,
+                "forces": self.model(torch.tensor(atoms.positions)).numpy(force=True),
+            }
+
+    inner = Learnt()
+    both = mixing.SumCalculator([lj.LennardJones(), mixing.AverageCalculator([inner])])
+    both.get_forces(molecule("H2O"))
+    report = equifuse.accelerate(both, molecule("CH4"))
+    assert [entry.name for entry in report.fused] == ["calculator1.calculator0.model"]
+    assert inner.calls[-1]
+    assert len(inner.results["forces"]) == len(both.results["forces"]) == 3
+    equifuse.restore(both)
+    assert not isinstance(inner.model, equifuse.hosts.Adapter)

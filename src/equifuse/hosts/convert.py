@@ -50,7 +50,6 @@ def accelerate(
         if not hasattr(example_inputs, "get_positions"):
             raise TypeError(f"The example for a calculator is an ase.Atoms, but got {type(example_inputs).__name__}.")
         example_inputs = example_inputs.copy()  # Without its own calculator.
-    _load_adapters(module)
 
     kinds = {part: type(part) for part in module.modules()}
     try:
@@ -80,6 +79,8 @@ def accelerate(
 
 def _tried(whole: Any, trial: Trial, tolerance: float | None) -> Report:
     restore(model := trial.model)
+    for kind in set(map(type, model.modules())):  # The stock run asks the adapters about keywords.
+        load_adapters(kind)
     with torch.compiler.set_stance("force_eager"):
         with with_added_keywords(model):
             with watching(model) as seen:
@@ -101,7 +102,6 @@ def _tried(whole: Any, trial: Trial, tolerance: float | None) -> Report:
 @contextmanager
 def accelerated(model: nn.Module) -> Iterator[None]:
     """Meanwhile, each module of the model that has an adapter is converted."""
-    _load_adapters(model)
     stock = [module for module in model.modules() if not isinstance(module, Adapter)]
     try:
         adapt(model)
@@ -110,11 +110,6 @@ def accelerated(model: nn.Module) -> Iterator[None]:
         for module in stock:
             if isinstance(module, Adapter):
                 give_back(module)
-
-
-def _load_adapters(model: nn.Module) -> None:
-    for kind in set(map(type, model.modules())):
-        load_adapters(kind)
 
 
 def restore(model: Any) -> None:
@@ -143,10 +138,27 @@ class _Calculation(nn.Module):
                 self.add_module(name, held)
             elif isinstance(held, list | tuple) and held and all(isinstance(x, nn.Module) for x in held):
                 self.add_module(name, nn.ModuleList(held))
+        for number, term in enumerate(map(_Calculation, _terms_of(calculator))):
+            if list(term.children()):
+                self.add_module(f"calculator{number}", term)
 
     def forward(self, atoms: Any) -> dict[str, Tensor]:
-        calculator = copy.copy(self.calculator)  # The user's keeps its atoms and results.
-        calculator.results = {}
-        calculator.calculate(atoms)
+        calculator = _without_results(self.calculator)
+        calculator.calculate(atoms, ["energy", "forces"], ["positions", "numbers", "cell", "pbc"])
         results = calculator.results.items()
         return {name: torch.tensor(x) for name, x in results if isinstance(x, float) or hasattr(x, "dtype")}
+
+
+def _terms_of(calculator: Any) -> list[Any]:
+    """The calculators inside one of ASE's sums or averages."""
+    return calculator.mixer.calcs if hasattr(calculator, "mixer") else []
+
+
+def _without_results(calculator: Any) -> Any:
+    """A copy that shares the models, so that the user's calculator keeps its atoms and results."""
+    twin = copy.copy(calculator)
+    twin.results, twin.atoms = {}, None
+    if terms := _terms_of(calculator):
+        twin.mixer = copy.copy(calculator.mixer)
+        twin.mixer.calcs = list(map(_without_results, terms))
+    return twin

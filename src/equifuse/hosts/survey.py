@@ -13,19 +13,21 @@ from equifuse.block import Block
 from equifuse.hosts.adapter import Adapter, as_reason, converted, give_back
 from equifuse.hosts.calls import plan, runs_kernels
 from equifuse.hosts.check import likely_layouts
-from equifuse.hosts.classes import host_type, retype, title
+from equifuse.hosts.classes import host_type, load_adapters, retype, title
 from equifuse.hosts.compiled import set_aside
 from equifuse.hosts.report import Entry
 
 
 def adapt(model: nn.Module) -> None:
     """Give each module that has an adapter its converted class."""
+    for kind in set(map(type, model.modules())):
+        load_adapters(kind)
     for module in model.modules():
-        if kind := converted(host_type(module)):
-            if kind.compiles_itself:
+        if adapted := converted(host_type(module)):
+            if adapted.compiles_itself:
                 set_aside(module)
             if "forward" not in vars(module):
-                retype(module, kind)
+                retype(module, adapted)
 
 
 def survey(model: nn.Module, idle: Collection[nn.Module] = ()) -> tuple[Entry, ...]:

@@ -12,6 +12,7 @@ from torch import Tensor
 from equifuse.dynamics.errors import UnsupportedModelError
 from equifuse.dynamics.importing.affine import Affine
 from equifuse.dynamics.samples import sample_graph
+from equifuse.hosts.survey import adapt
 from equifuse.potential import InfoValue, Potential
 from equifuse.runtime.choice import backend
 from equifuse.structures import Graph
@@ -62,6 +63,7 @@ class Imported(Potential):
             if energies is None:
                 return
             (gradient,) = torch.autograd.grad(energies.sum(), positions)
+        adapt(self)  # Only now, since the reference must run the library's own layers.
         with backend("torch"), torch.no_grad():  # One call does not pay for kernels.
             found = self(graph)
         constants = self.constants[graph.species]

@@ -19,7 +19,6 @@ from equifuse.dynamics.importing.imported import Imported, calling_host
 from equifuse.dynamics.importing.reading import choose_head
 from equifuse.dynamics.importing.registry import importer_of, opener_of
 from equifuse.dynamics.importing.units import Rescaled
-from equifuse.hosts.classes import load_adapters
 from equifuse.hosts.convert import restore
 from equifuse.hosts.survey import adapt
 from equifuse.potential import Potential
@@ -55,9 +54,10 @@ def load(
             choose_head("heads", head, [])
             if options:
                 raise TypeError(f"This model takes no option {min(options)}.")
-            potential = _fused(model)
+            potential = model
         else:
             potential = _imported(model, head, options)
+        adapt(potential)
     if energy_units_to_eV == length_units_to_A == 1:
         return potential
     return Rescaled(potential, energy_units_to_eV, length_units_to_A)
@@ -98,22 +98,13 @@ def _imported(model: Any, head: str | None, options: dict[str, Any]) -> Potentia
     if (importer := importer_of(model)) is None:
         raise UnsupportedModelError(f"it is a {type(model).__name__}, which is no Potential and has no importer")
     try:
-        potential = _fused(importer(model, head, **options))
+        potential = importer(model, head, **options).to("cpu", torch.float64).eval().requires_grad_(False)
         if isinstance(potential, Imported):
             potential.check()
     except (HeadError, UnsupportedModelError):
         raise
     except (AttributeError, LookupError, ValueError) as error:  # A part is not as its constructor left it.
         raise UnsupportedModelError(str(error).rstrip(".")) from error
-    return potential
-
-
-def _fused(potential: Potential) -> Potential:
-    """Give the layers of other libraries inside a potential their equations."""
-    potential.to("cpu", torch.float64).eval().requires_grad_(False)
-    for kind in set(map(type, potential.modules())):
-        load_adapters(kind)
-    adapt(potential)
     return potential
 
 
