@@ -104,10 +104,8 @@ def from_c(kind: str) -> Iterator[Row]:
     }
     seconds = _seconds(entrants)
 
-    config = stock.blocks[0].attention.qkv_module.config
-    width = config.num_heads * (16 * config.hidden_mv_channels + config.hidden_s_channels)
-    work = sum(call.multiply_adds for call in equifuse.explain(ours, *inputs).programs) + BLOCKS * 2 * particles * width
-    case, least = f"{kind}, one jet of {particles} from C", particles * work / floor.peak("cpu", torch.float32, 1)
+    work = equifuse.explain(ours, *inputs).total_multiply_adds
+    case, least = f"{kind}, one jet of {particles} from C", work / floor.peak("cpu", torch.float32, 1)
     yield case, seconds, ""
     yield case, {"ours": seconds["ours"], "the floor": least}, "0.5×"
 

@@ -327,3 +327,12 @@ def test_lgatrs_keys_are_taken_and_checkpoints_keep_less():
     assert sum(saved[1]) < sum(saved[0]) / 4
     with pytest.raises(TypeError, match=r"LGATrSlim.*'heads'"):
         slim(heads=2)
+
+
+def test_explain_counts_the_pairs_inside_jets():
+    model = slim()
+    report, pairs = equifuse.explain(model, *particles(), offsets=OFFSETS), 3**2 + 4**2 + 2**2
+    assert [(call.rows, call.pairs) for call in report.attentions] == [(9, pairs)]
+    in_programs, width = sum(call.multiply_adds for call in report.programs), 2 * 4 + 4
+    assert report.total_multiply_adds == 9 * in_programs + pairs * 2 * width
+    assert f"attention: {pairs} pairs" in str(report).splitlines()[1]

@@ -16,9 +16,13 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from equifuse import modes
 from equifuse.backends import Kernel
+from equifuse.backends.groups import Groups
 from equifuse.runtime import choice
 from equifuse.runtime.masked import by_head, by_mask
 from equifuse.runtime.scope import ForeignScope, Scope
+
+#: Each is told of every attention that runs eagerly: its queries, and the pairs of a query and a key that it computes.
+LISTENERS: list[Callable[[Tensor, int], None]] = []
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, scope: Scope | ForeignScope | None) -> Tensor:
@@ -29,6 +33,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, scope: Scope | ForeignScope | Non
         k, v = _broadcast(k, q), _broadcast(v, q)
     scope = Scope() if scope is None else scope
     if isinstance(scope, ForeignScope):
+        _tell(q, k)
         return by_head(scope.attend, q, k, v)
     leading, sizes = q.shape[:-3], (q.shape[-3], k.shape[-3])
     if torch.compiler.is_compiling():
@@ -45,6 +50,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, scope: Scope | ForeignScope | Non
     else:
         groups = None
 
+    _tell(q, k, groups)
     scale = scope.factor(q.shape[-1])
     if groups is None:
         route = partial(by_mask, **scope.torch_options(*sizes))
@@ -61,6 +67,11 @@ def attention(q: Tensor, k: Tensor, v: Tensor, scope: Scope | ForeignScope | Non
         return _Native.apply(kernel, route, q, k, v) if is_differentiated else kernel([q, k, v])[0]
     y = route(scaled_dot_product_attention, q, k, v)
     return _HigherOrders.apply(y, route, q, k, v) if is_differentiated else y
+
+
+def _tell(q: Tensor, k: Tensor, groups: Groups | None = None) -> None:
+    for listener in () if torch.compiler.is_compiling() else LISTENERS:
+        listener(q, math.prod(q.shape[:-2]) * k.shape[-3] if groups is None else groups.pairs)
 
 
 def _broadcast(x: Tensor, q: Tensor) -> Tensor:

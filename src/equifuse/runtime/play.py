@@ -21,8 +21,8 @@ from equifuse.tracing.tape import Apply, Call, Expected, Parameter, Piece, Run, 
 
 Computed = dict[Any, Any]  # What this call has evaluated: properties, parametrizations and copies of inputs.
 
-#: Each is told of every program that runs eagerly: its module's name, its binding and its dtype.
-LISTENERS: list[Callable[[str, Binding, torch.dtype], None]] = []
+#: Each is told of every program that runs eagerly: its module's name, its binding and its tensors.
+LISTENERS: list[Callable[[str, Binding, Sequence[Tensor]], None]] = []
 
 
 @modes.never_a_frame
@@ -94,7 +94,7 @@ def _run(
         if (binding := bind(key, tensors)) is None:
             raise refusal(key.program, tensors)
     for listener in LISTENERS:
-        listener(tape.owner, binding, tensors[0].dtype)
+        listener(tape.owner, binding, tensors)
     if torch.is_grad_enabled() and (copies or modes.hooks_saved_tensors()):
         _copy_saved_inputs(tape, key, sources, tensors, computed)
     return execute(binding, tensors)

@@ -7,7 +7,7 @@ memory, key by key, and nothing of the size of all pairs is ever stored.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -20,8 +20,8 @@ from equifuse.backends.cpu.target import Tile
 
 SPAN = 64  # Queries. More would leave the first-level cache, and fewer would add to the keys' gradients more often.
 GROUP_WORDS = 4  # Where a group's queries start and stop, then its keys.
-_KEYS = 8  # Scored together, which hides the latency of a multiply-add.
-_ACCUMULATORS, _PANEL = 12, 3  # Vectors of a weighted sum that stay in registers, and how many of them share a row.
+_WIDE = 2  # Vectors in one row of a block of sums, so that each broadcast number feeds two multiply-adds.
+_TALLEST = 8  # Rows of such a block. More would not find registers for their addresses.
 
 
 class Frame(IntEnum):
@@ -64,7 +64,10 @@ class Attention(Code):
 
     def scratch_bytes(self, keys: Any, tile: Tile) -> Any:
         """For groups of at most this many keys, as a number or in a register."""
-        return (keys + _KEYS) * (2 * SPAN * tile.itemsize) + self.width * tile.target.vector_bytes
+        row = _whole_lines(self.width * tile.itemsize)
+        for_each_key = 2 * (SPAN * tile.itemsize + row)
+        fixed = self.width * _WIDE * tile.target.vector_bytes + SPAN * (tile.itemsize + 2 * row)
+        return (keys + _TALLEST) * for_each_key + _whole_lines(fixed)
 
     def define(self, module: Any, name: str, tile: Tile) -> None:
         run_parts = self._run_parts(Function(module, f"{name}_parts", "iip", tile))
@@ -102,106 +105,174 @@ class Attention(Code):
             return _Rows(frame[Frame.TENSORS + tensor].pointer() + offset, stride, length)
 
         queries, keys = (group[1] - start).intrinsic("smin", SPAN), group[3] - group[2]
-        q = rows(0, start, queries)
-        k, v = (rows(tensor, group[2], keys, self.shared_keys) for tensor in (1, 2))
         span = _Span(f, self.width, scratch, keys, (frame + 8 * Frame.SCALE).splat())
-        for first in f.range(queries, step=f.tile.lanes):
-            span.dots(span.weights, first, q, k)
-            span.softmax(first)
-            if self.backward:
-                span.dots(span.slopes, first, rows(3, start, queries), v)
-                span.softmax_backward(first)
-        if self.backward:
-            span.sum_over_keys(rows(4, start, queries), span.slopes, k)
-            span.add_over_queries(rows(5, group[2], keys), span.slopes, q)
-            span.add_over_queries(rows(6, group[2], keys), span.weights, rows(3, start, queries))
-        else:
-            span.sum_over_keys(rows(3, start, queries), span.weights, v)
+        k, v = (span.copied(rows(tensor, group[2], keys, self.shared_keys), keys + _TALLEST) for tensor in (1, 2))
+        q, last = rows(0, start, queries), rows(3, start, queries)
+        if not self.backward:
+            for first, vectors in _columns(f, queries):
+                span.weigh(first, vectors, q, k)
+            span.sum_over_keys(last, span.weights, v, span.factors)
+            return
+        q, dy = span.copied(q, SPAN), span.copied(last, SPAN)
+        for first, vectors in _columns(f, queries):
+            span.weigh(first, vectors, q, k)
+            span.differentiate(first, vectors, dy, v)
+        span.sum_over_keys(rows(4, start, queries), span.slopes, k)
+        span.add_over_queries(rows(5, group[2], keys), span.slopes, q)
+        span.add_over_queries(rows(6, group[2], keys), span.weights, dy)
+
+
+def _whole_lines(size: int) -> int:
+    return size + -size % 64
+
+
+def _columns(f: Function, queries: Int) -> Iterator[tuple[Int, int]]:
+    """A run-time loop over the queries: the first of some, and how many vectors they fill."""
+    step = _WIDE * f.tile.lanes
+    in_pairs = (queries + (f.tile.lanes - 1)) // step * step
+    for first in f.range(in_pairs, step=step):
+        yield first, _WIDE
+    with f.when(in_pairs.compare("<", queries)):
+        yield in_pairs, 1
 
 
 class _Span:
-    """Scratch memory: a vector of queries, transposed; then ``weights`` and ``slopes``, each ``(keys, SPAN)``."""
+    """The work on one head of up to ``SPAN`` queries, and its scratch memory.
+
+    ``weights`` and ``slopes`` are ``(keys, SPAN)``. ``factors`` holds 1 over each query's sum of weights.
+    """
 
     def __init__(self, f: Function, width: int, scratch: Pointer, keys: Int, scale: Real) -> None:
         self.f, self.width, self.keys, self.scale = f, width, keys, scale
-        self.pitch = SPAN * f.tile.itemsize
-        self.columns = scratch
-        self.weights = scratch + width * f.tile.target.vector_bytes
-        self.slopes = self.weights + (keys + _KEYS) * self.pitch
+        self.pitch, self.free = SPAN * f.tile.itemsize, scratch
+        self.columns = self._take(width * _WIDE * f.tile.target.vector_bytes)
+        self.factors = self._take(self.pitch)
+        self.weights, self.slopes = (self._take((keys + _TALLEST) * self.pitch) for _ in range(2))
 
-    def at(self, table: Pointer, key: Int, query: Int) -> Pointer:
-        return table + (key * self.pitch + query * self.f.tile.itemsize)
+    def _take(self, size: Int | int) -> Pointer:
+        start, self.free = self.free, self.free + size
+        return start
 
-    def dots(self, table: Pointer, first: Int, left: _Rows, right: _Rows) -> None:
-        """``table[j, i] = left[i] · right[j]``, for one vector of ``i``."""
+    def _height(self, vectors: int) -> int:
+        """The rows of a block of sums. A quarter of the registers hold operands."""
+        return min(self.f.tile.target.registers * 3 // 4 // vectors, _TALLEST)
+
+    def _pieces(self) -> tuple[list[int], int]:
+        """Where each vector of a row starts, and how many numbers each has. The last two may overlap."""
+        lanes = self.f.tile.lanes
+        count = min(lanes, self.width)
+        return [min(start, self.width - count) * self.f.tile.itemsize for start in range(0, self.width, lanes)], count
+
+    def at(self, table: Pointer, key: Int | int, query: Int) -> Pointer:
+        return table + (query * self.f.tile.itemsize + key * self.pitch)
+
+    def copied(self, rows: _Rows, room: Int | int) -> _Rows:
+        """The rows side by side. Where they lie, a row of all heads apart, they would evict each other."""
+        stride, (offsets, count) = _whole_lines(self.width * self.f.tile.itemsize), self._pieces()
+        first = self._take(room * stride)
+        for i in self.f.range(rows.length):
+            for offset in offsets:
+                (first + (i * stride + offset)).store((rows.first + (i * rows.stride + offset)).load(count), count)
+        return _Rows(first, stride, rows.length)
+
+    def weigh(self, first: Int, vectors: int, q: _Rows, k: _Rows) -> None:
+        """Write the weights and the factors of some vectors of queries."""
+        f, queries = self.f, [first + i * self.f.tile.lanes for i in range(vectors)]
+        largest = [Variable(f.constant(-math.inf)) for _ in queries]
+        for scores in self._dots(self.weights, queries, q, k, self.scale):
+            for most, score in zip(largest, scores, strict=True):
+                most.set(score.where(">", most.get(), score, most.get()))
+        totals = [Variable(f.constant(0)) for _ in queries]
+        for key in f.range(self.keys):
+            for query, most, total in zip(queries, largest, totals, strict=True):
+                place = self.at(self.weights, key, query)
+                place.store(weight := exp(place.load() - most.get()))
+                total.set(total.get() + weight)
+        for query, total in zip(queries, totals, strict=True):  # A query without keys gets zero.
+            self.at(self.factors, 0, query).store(total.get().where("==", 0.0, 0.0, 1.0 / total.get()))
+
+    def differentiate(self, first: Int, vectors: int, dy: _Rows, v: _Rows) -> None:
+        """Write the slopes in the dot products of queries and keys, and make the weights sum to 1."""
+        f, queries = self.f, [first + i * self.f.tile.lanes for i in range(vectors)]
+        for _ in self._dots(self.slopes, queries, dy, v):
+            pass
+        factors, means = (
+            [self.at(self.factors, 0, i).load() for i in queries],
+            [Variable(f.constant(0)) for _ in queries],
+        )
+        for key in f.range(self.keys):
+            for query, factor, mean in zip(queries, factors, means, strict=True):
+                place = self.at(self.weights, key, query)
+                place.store(weight := place.load() * factor)
+                mean.set(mean.get() + weight * self.at(self.slopes, key, query).load())
+        for key in f.range(self.keys):
+            for query, mean in zip(queries, means, strict=True):
+                slope = self.at(self.slopes, key, query)
+                slope.store((slope.load() - mean.get()) * self.at(self.weights, key, query).load() * self.scale)
+
+    def _dots(
+        self, table: Pointer, queries: Sequence[Int], left: _Rows, right: _Rows, scale: Real | None = None
+    ) -> Iterator[list[Real]]:
+        """``table[j, i] = scale left[i] · right[j]``, for the vectors of ``i`` that start at ``queries``.
+
+        It is a run-time loop, which gives each ``j``'s vectors as they are stored. The last ``j`` may come again.
+        """
         f, lanes, itemsize = self.f, self.f.tile.lanes, self.f.tile.itemsize
         size, count = f.tile.target.vector_bytes, min(lanes, self.width)
-        for start in f.range(self.width, step=lanes):
-            column = start.intrinsic("smin", self.width - count)
-            square = [(left.row(first + lane) + column * itemsize).load(count) for lane in range(lanes)]
-            for offset, x in enumerate(transpose(f, square)[:count]):
-                (self.columns + (column + offset) * size).store(x)
-        for key in f.range(self.keys, step=_KEYS):
-            rows = [right.row(key + j) for j in range(_KEYS)]
-            sums = [Variable(f.constant(0)) for _ in rows]
+        for vector in f.range(len(queries)):
+            for start in f.range(self.width, step=lanes):
+                column, first = start.intrinsic("smin", self.width - count), queries[0] + vector * lanes
+                square = [(left.row(first + lane) + column * itemsize).load(count) for lane in range(lanes)]
+                for offset, x in enumerate(transpose(f, square)[:count]):
+                    (self.columns + ((column + offset) * _WIDE + vector) * size).store(
+                        x if scale is None else x * scale
+                    )
+        height = self._height(len(queries))
+        for key in f.range(self.keys, step=height):
+            rows = [right.row(key + j) for j in range(height)]
+            sums = [[Variable(f.constant(0)) for _ in queries] for _ in rows]
             for column in f.range(self.width):
-                x = (self.columns + column * size).load()
-                for row, total in zip(rows, sums, strict=True):
-                    total.set(total.get() + (row + column * itemsize).splat() * x)
-            for j, total in enumerate(sums):
-                self.at(table, key + j, first).store(total.get())
+                line = [(self.columns + (column * _WIDE + i) * size).load() for i in range(len(queries))]
+                _add_products(sums, [row + column * itemsize for row in rows], line)
+            for j, totals in enumerate(sums):
+                for query, total in zip(queries, totals, strict=True):
+                    self.at(table, key + j, query).store(total.get())
+                yield [total.get() for total in totals]
 
-    def softmax(self, first: Int) -> None:
-        f = self.f
-        largest, total = Variable(f.constant(-math.inf)), Variable(f.constant(0))
-        for key in f.range(self.keys):
-            place = self.at(self.weights, key, first)
-            place.store(score := place.load() * self.scale)
-            largest.set((score - largest.get()).where(">", 0.0, score, largest.get()))
-        for key in f.range(self.keys):
-            place = self.at(self.weights, key, first)
-            place.store(weight := exp(place.load() - largest.get()))
-            total.set(total.get() + weight)
-        factor = 1.0 / total.get()
-        for key in f.range(self.keys):
-            place = self.at(self.weights, key, first)
-            place.store(place.load() * factor)
-
-    def softmax_backward(self, first: Int) -> None:
-        """Turns the slopes in the weights into those in the dot products."""
-        mean = Variable(self.f.constant(0))
-        for key in self.f.range(self.keys):
-            mean.set(mean.get() + self.at(self.weights, key, first).load() * self.at(self.slopes, key, first).load())
-        for key in self.f.range(self.keys):
-            slope = self.at(self.slopes, key, first)
-            slope.store((slope.load() - mean.get()) * self.at(self.weights, key, first).load() * self.scale)
-
-    def sum_over_keys(self, target: _Rows, table: Pointer, source: _Rows) -> None:
-        """``target[i] = Σ_j table[j, i] source[j]``."""
-        self._weighted(target, lambda i, j: self.at(table, j, i), source, add=False)
+    def sum_over_keys(self, target: _Rows, table: Pointer, source: _Rows, factors: Pointer | None = None) -> None:
+        """``target[i] = factors[i] Σ_j table[j, i] source[j]``."""
+        self._weighted(target, lambda i, j: self.at(table, j, i), source, False, factors)
 
     def add_over_queries(self, target: _Rows, table: Pointer, source: _Rows) -> None:
         """``target[j] += Σ_i table[j, i] source[i]``."""
-        self._weighted(target, lambda j, i: self.at(table, j, i), source, add=True)
+        self._weighted(target, lambda j, i: self.at(table, j, i), source, True, None)
 
-    def _weighted(self, target: _Rows, weight: Callable[[Int, Int], Pointer], source: _Rows, add: bool) -> None:
+    def _weighted(
+        self, target: _Rows, weight: Callable[[Int, Int], Pointer], source: _Rows, add: bool, factors: Pointer | None
+    ) -> None:
         """Rows past the end repeat the last, and the last two vectors overlap. So all are read before any is stored."""
-        f, lanes = self.f, self.f.tile.lanes
-        count = min(lanes, self.width)
-        offsets = [min(start, self.width - count) * f.tile.itemsize for start in range(0, self.width, lanes)]
-        for stop in range(len(offsets), 0, -_PANEL):
-            panel = offsets[max(stop - _PANEL, 0) : stop]
-            height = min(_ACCUMULATORS // len(panel), _KEYS)
+        f, (offsets, count) = self.f, self._pieces()
+        # Panels are pairs of vectors. An odd one joins the last pair, so the two that overlap stay together.
+        starts = range(0, max(len(offsets) - 1, 1), _WIDE)
+        for start, stop in zip(starts, [*starts[1:], len(offsets)], strict=True):
+            panel = offsets[start:stop]
+            height = self._height(len(panel))
             for first in f.range(target.length, step=height):
                 rows = [(first + i).intrinsic("smin", target.length - 1) for i in range(height)]
                 places = [[target.first + (row * target.stride + offset) for offset in panel] for row in rows]
                 sums = [[Variable(p.load(count) if add else f.constant(0)) for p in line] for line in places]
                 for term in f.range(source.length):
-                    vectors = [(source.first + (term * source.stride + offset)).load(count) for offset in panel]
-                    for row, totals in zip(rows, sums, strict=True):
-                        factor = weight(row, term).splat()
-                        for total, x in zip(totals, vectors, strict=True):
-                            total.set(total.get() + factor * x)
-                for line, totals in zip(places, sums, strict=True):
-                    for place, total in zip(line, totals, strict=True):
-                        place.store(total.get(), count)
+                    line = [(source.first + (term * source.stride + offset)).load(count) for offset in panel]
+                    _add_products(sums, [weight(row, term) for row in rows], line)
+                for row, own_places, totals in zip(rows, places, sums, strict=True):
+                    for place, total in zip(own_places, totals, strict=True):
+                        x = total.get() if factors is None else total.get() * self.at(factors, 0, row).splat()
+                        place.store(x, count)
+
+
+def _add_products(sums: Sequence[Sequence[Variable[Real]]], numbers: Sequence[Pointer], line: Sequence[Real]) -> None:
+    """``sums[j][i] += numbers[j] line[i]``."""
+    for number, totals in zip(numbers, sums, strict=True):
+        factor = number.splat()
+        for total, x in zip(totals, line, strict=True):
+            total.set(total.get() + factor * x)
