@@ -17,7 +17,8 @@ class Backend(Protocol):
     """What the package of a back end defines.
 
     It may add ``attention_for(groups, scale, dtype)`` and ``launch_for(script, dtype)``, which may give ``None``.
-    Without them, PyTorch's attention runs, and Python plays each step of a tape.
+    Without them, PyTorch's attention runs, and Python plays each step of a tape. One that generates no code adds
+    ``is_large(program, tensors)``: whether autograd would keep too much, so that derived programs should run.
     """
 
     #: If so, it needs plain tensors, and derivatives are programs. Otherwise PyTorch sees and differentiates its work.

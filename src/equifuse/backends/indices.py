@@ -1,4 +1,4 @@
-"""Indices for the back ends that have none of their own: rows are gathered before a program, and summed after it.
+"""Indices for a back end that has none of its own: rows are gathered before a program, and summed after it.
 
 Weights that an index chooses become weights of each row. No shape depends on an index's entries, so compilers,
 exporters and transforms can follow.

@@ -78,9 +78,14 @@ def _keeper(binding: Binding, tensors: Sequence[Tensor], wanted: Flags) -> Bindi
 
 
 def _as_operators(binding: Binding, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    # Two cases need the derived program. Autocast would narrow the products of PyTorch's own backward pass, and
-    # `make_fx` would record that pass with detached intermediates, so that forces in its graph could not be trained.
-    if (modes.is_recorded() or modes.is_autocast(tensors[0].device.type)) and modes.obstacle(tensors) is None:
+    """Run a back end of ordinary operators. Autograd differentiates those, unless derived programs do better."""
+    backend: Any = choice.load(binding.backend)
+    needs_derived_programs = (
+        modes.is_autocast(tensors[0].device.type)  # It would narrow the products of PyTorch's backward pass.
+        or modes.is_recorded()  # `make_fx` would detach that pass's intermediates, so forces could not be trained.
+        or backend.is_large(binding.key.program, tensors)  # Autograd would keep gigabytes of intermediates.
+    )
+    if needs_derived_programs and modes.obstacle(tensors) is None:
         return _Transformable.apply(binding, *tensors)
     return binding.kernel(tensors)
 

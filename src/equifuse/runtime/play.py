@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from equifuse import modes
 from equifuse.program import registry
 from equifuse.program.registry import Key
-from equifuse.runtime import checks, choice, graphs, halves
+from equifuse.runtime import checks, choice, graphs, halves, ranges
 from equifuse.runtime.binding import Binding, bind, refusal
 from equifuse.runtime.execute import execute, run_named
 from equifuse.runtime.launch import launched
@@ -32,6 +32,7 @@ def play(module: nn.Module, tape: Tape, inputs: Sequence[Any], copies: bool = Fa
     if tape.is_graph:
         graphs.check(tape, slots)
         graphs.widen(slots)
+        ranges.check_unless_kernels_do(tape, slots)
     elif len(tape.steps) > 1:  # A lone program's inputs are broadcast only once they prove to need it.
         checks.broadcast_rows(tape.owner, tape.inputs, slots)
     if is_half := tape.is_graph and halves.would_overflow(module, tape, slots):
@@ -51,7 +52,7 @@ def play(module: nn.Module, tape: Tape, inputs: Sequence[Any], copies: bool = Fa
                 slots[slot] = None
     except (IndexError, RuntimeError):
         if tape.is_graph and not is_dynamo_compiling():
-            graphs.blame(tape, inputs)
+            ranges.check(tape, inputs)
         raise
     result = tape.result
     if type(result) is int:

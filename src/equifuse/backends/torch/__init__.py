@@ -1,6 +1,6 @@
 """The ``torch`` back end: runs a program as ordinary operations, on any device and under any transform.
 
-PyTorch differentiates these operations itself.
+PyTorch differentiates these operations itself, unless a call is so large that it cannot keep their results.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from equifuse import modes
 from equifuse.backends import Kernel
-from equifuse.backends.indices import run_with_indices
+from equifuse.backends.torch import chunks
 from equifuse.backends.torch.bundles import ARGUMENTS
 from equifuse.backends.torch.plan import plan
 from equifuse.program.program import Program
@@ -35,20 +35,29 @@ def kernel_for(program: Program, dtype: torch.dtype) -> Kernel:
 
 
 def run(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The outputs, in the dtype of the tensors, which is float32 or float64."""
-    return run_with_indices(_run, program, tensors)
+    """The outputs, in the dtype of the tensors, which is float32 or float64.
 
-
-def _run(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
-    like = tensors[program.first_row_argument]
-    device = like.device.type
+    PyTorch's operators refuse an index that is out of range. Looking first would make a GPU wait.
+    """
+    device = tensors[0].device.type
     if modes.is_autocast(device):
         with torch.autocast(device, enabled=False):
-            return _run(program, tensors)
-    is_eager = modes.is_plain(tensors) and not any(map(_refuses_writes, tensors))
-    needs_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-    schedule, leading = _schedule(program, is_eager, needs_gradients), program.leading(like.shape)
-    outputs = schedule([math.prod(leading), leading, *tensors], like, not is_eager and modes.is_traced(tensors))
+            return run(program, tensors)
+    if not _is_eager(tensors):
+        tensors = [_unwrappable(x) if i in program.indices else x for i, x in enumerate(tensors)]
+    elif not _needs_gradients(tensors) and (made := chunks.bytes_made(program, tensors)) > chunks.CHUNK_BYTES:
+        return chunks.run_in_chunks(_run, program, tensors, math.ceil(made / chunks.CHUNK_BYTES))
+    return chunks.run_whole(_run, program, tensors)
+
+
+def is_large(program: Program, tensors: Sequence[Tensor]) -> bool:
+    return _is_eager(tensors) and chunks.bytes_made(program, tensors) > chunks.LARGE_BYTES
+
+
+def _run(program: Program, leading: tuple[int, ...], tensors: Sequence[Tensor]) -> list[Tensor]:
+    is_eager, needs_gradients = _is_eager(tensors), _needs_gradients(tensors)
+    schedule = _schedule(program, is_eager, needs_gradients)
+    outputs = schedule([math.prod(leading), leading, *tensors], tensors[0], not is_eager and modes.is_traced(tensors))
     if not needs_gradients:
         return outputs
     unused = [x for position, x in enumerate(tensors, start=ARGUMENTS) if position not in schedule.used]
@@ -57,6 +66,19 @@ def _run(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def kernel_count(program: Program, dtype: torch.dtype) -> int:
     return 0
+
+
+def _is_eager(tensors: Sequence[Tensor]) -> bool:
+    return modes.is_plain(tensors) and not any(map(_refuses_writes, tensors))
+
+
+def _needs_gradients(tensors: Sequence[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+
+
+def _unwrappable(index: Tensor) -> Tensor:
+    """Compiled and exported operators count negative entries from the end. These go past it, and are refused."""
+    return torch.where(index < 0, 2**31 - 1, index)
 
 
 def _refuses_writes(x: Tensor) -> bool:

@@ -81,7 +81,16 @@ def gather(places: Sequence[Place]) -> Bundle:
 
 def family(view: View) -> Hashable:
     """The same for views that interleave, as the weights of a multivector's grades do."""
+    if view.choice is not None:
+        return view
     return view.argument, view.shape, view.strides, view.offset // max(min(view.strides), 1)
+
+
+def _vector_family(vector: View) -> Hashable:
+    """The same for vectors that interleave, or that are rows of one table."""
+    (length,), (stride,) = vector.shape, vector.strides
+    place = vector.offset // stride if stride > 1 else vector.offset % length
+    return vector.argument, length, stride, vector.choice, place
 
 
 def alike(strips: Sequence[Strip], places: Mapping[Strip, Place]) -> Iterator[list[Strip]]:
@@ -118,7 +127,7 @@ def _kind(x: Strip, places: Mapping[Strip, Place]) -> Hashable:
     sources = tuple(places[arg].bundle for arg in x.args)
     match x.op:
         case Shared(vector):
-            return family(vector)
+            return _vector_family(vector)
         case Mixes(mixes):
             return family(mixes[0][1])
         case Polynomial():

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from equifuse.backends.strips import Column, Mixes, Strip
-from equifuse.backends.torch import rows
+from equifuse.backends.torch import rows, species
 from equifuse.backends.torch.bundles import Bundle, Place, family, gather
 from equifuse.backends.torch.graph import Constant, Node, Operand
 from equifuse.backends.torch.indexing import Grid
@@ -32,9 +32,14 @@ class _Addend(NamedTuple):
     matrix: View | None = None
 
 
+def is_chosen(y: Strip) -> bool:
+    """Whether an index chooses any of the matrices that make it."""
+    return isinstance(y.op, Mixes) and any(matrix.choice for _, matrix in y.op.terms)
+
+
 def is_narrow(y: Strip) -> bool:
     """Whether it only mixes arguments, and ``W ⊗ 1`` spends less on its zeros than two transpositions would take."""
-    if not isinstance(y.op, Mixes) or len(y.args) > len(y.op.terms):
+    if not isinstance(y.op, Mixes) or len(y.args) > len(y.op.terms) or is_chosen(y):
         return False
     return all(
         isinstance(x.op, Column) and matrix.size * (x.op.step - 1) <= _TRANSPOSITION * sum(matrix.shape)
@@ -45,14 +50,18 @@ def is_narrow(y: Strip) -> bool:
 def mixed(group: Sequence[Strip], places: Mapping[Strip, Place], stacked: Stacker, in_rows: bool) -> Bundle:
     """``in_rows`` asks for ``W ⊗ 1``, which keeps the layout of the arguments: 2× for a narrow linear map."""
     dim, copies = len(group), group[0].copies
-    varies = any(places[x].bundle.varies for y in group for x in y.args)
+    varies = any(map(is_chosen, group)) or any(places[x].bundle.varies for y in group for x in y.args)
     rounds = _rounds(group, places)
     matrices = [each.matrix for addends in rounds for each in addends if each.matrix]
     total: Operand | None = None
     for addends in rounds:
         x, matrix = gather([each.x for each in addends]), addends[0].matrix
         is_whole, part = len(addends) == dim, x.with_rows(varies)
-        if matrix is not None:
+        if matrix is not None and matrix.choice is not None:
+            stack, _ = stacked([species.all_options(matrix)])
+            options = combine([((addends[0].c,), Node(torch.squeeze, stack.node, 0))])
+            part = Node(species.mix, part, options, species.blocks_of(matrix.choice))
+        elif matrix is not None:
             weights = _weights(addends, *stacked([other for other in matrices if family(other) == family(matrix)]))
             if weights.dim == 1 < x.dim and in_rows:
                 part = _mix_in_rows(part, weights, x.dim)
@@ -83,8 +92,9 @@ def _rounds(group: Sequence[Strip], places: Mapping[Strip, Place]) -> list[list[
         assert isinstance(y.op, Mixes)
         seen: Counter[Hashable] = Counter()
         for (c, matrix), x in zip(y.op.terms, y.args, strict=False):
-            seen[family(matrix)] += 1
-            rounds[family(matrix), seen[family(matrix)]].append(_Addend(k, places[x], c, matrix))
+            kind = family(matrix), c if matrix.choice else None
+            seen[kind] += 1
+            rounds[kind, seen[kind]].append(_Addend(k, places[x], c, matrix))
         if len(y.args) > len(y.op.terms):
             rounds[None].append(_Addend(k, places[y.args[-1]]))
     return sorted(rounds.values(), key=lambda addends: (-len(addends), addends[0].matrix is not None))

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from equifuse.backends.strips import Accumulation, Strip
-from equifuse.backends.torch import rows
+from equifuse.backends.torch import rows, species
 from equifuse.backends.torch.bundles import LEADING, Place, gather
 from equifuse.backends.torch.graph import ZERO, Node, Operand
 from equifuse.backends.torch.indexing import positions_of, put, reshaped
 from equifuse.backends.torch.tables import combine
 from equifuse.program.program import Argument
+from equifuse.program.view import View
 
 
 def per_row(y: Argument, written: Mapping[int, Place]) -> Node:
@@ -47,13 +48,28 @@ def per_row(y: Argument, written: Mapping[int, Place]) -> Node:
 
 
 def shared(y: Argument, accumulations: Sequence[Accumulation], places: Mapping[Strip, Place]) -> Node:
-    parts = []
+    parts, chosen = [], []
     for each in accumulations:
         coefficients, *factors = zip(*each.terms, strict=True)
         a, b = (gather([places[x] for x in strips]).with_rows() for strips in factors)
+        if (choice := each.matrix.choice) is not None:
+            sums = Node(species.outer, combine([(coefficients, a)]), b, species.blocks_of(choice), choice.options)
+            chosen.append((species.all_options(each.matrix), sums))
+            continue
         terms = combine([(coefficients, Node(torch.bmm, Node(torch.transpose, a, 1, 2), b))])
         parts.append((positions_of(each.matrix), reshaped(Node(torch.sum, terms, 0), (-1,))))
-    return Node(rows.packed, reshaped(put(parts, 0, y.size), y.shape)) if parts else Node(_zeros, (), y.shape, ZERO)
+    total = Node(rows.packed, reshaped(put(parts, 0, y.size), y.shape)) if parts else Node(_zeros, (), y.shape, ZERO)
+    for view, sums in chosen:
+        total = Node(_add_to_view, total, view, sums)
+    return total
+
+
+def _add_to_view(total: Tensor, view: View, terms: Tensor) -> Tensor:
+    """The positions are computed on the device, since weights by species can number millions."""
+    positions = torch.full((), view.offset, device=total.device)
+    for length, stride in zip(view.shape, view.strides, strict=True):
+        positions = positions.unsqueeze(-1) + torch.arange(length, device=total.device) * stride
+    return total.reshape(-1).index_add(0, positions.reshape(-1), terms.reshape(-1)).reshape(total.shape)
 
 
 def _zeros(leading: rows.Shape, shape: rows.Shape, like: Tensor) -> Tensor:

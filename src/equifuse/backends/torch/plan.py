@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby
@@ -11,14 +12,14 @@ import torch
 from torch import Tensor
 
 from equifuse.backends.strips import Column, Lowered, Mixes, Polynomial, Strip
-from equifuse.backends.torch import mixes, outputs, rows, tables
+from equifuse.backends.torch import mixes, outputs, rows, species, tables
 from equifuse.backends.torch.bundles import ARGUMENTS, Bundle, Place, alike, gather, terms
 from equifuse.backends.torch.functions import FUNCTIONS
 from equifuse.backends.torch.graph import Constant, Input, Node, Operand, Schedule, merged
 from equifuse.backends.torch.indexing import grid, put, reshaped, strided, take, window
 from equifuse.backends.torch.lowering import lower
 from equifuse.backends.torch.rewrites import rewrite
-from equifuse.program.ops import Map, Positions, Put, Shared, Take, progression
+from equifuse.program.ops import Map, Positions, Put, Shared, Take
 from equifuse.program.program import Argument, Program
 from equifuse.program.view import View
 
@@ -50,7 +51,8 @@ class _Planner:
         to_pack: set[Strip] = set()
         for x in reversed(self.lowered.strips):
             is_repeat = isinstance(x.op, Take) and grid(x.op.positions)
-            if not is_repeat and (x in to_pack or (isinstance(x.op, Mixes) and x not in self.in_rows)):
+            is_product = isinstance(x.op, Mixes) and x not in self.in_rows and not mixes.is_chosen(x)
+            if not is_repeat and (x in to_pack or is_product):
                 to_pack.update(x.args)
         reads = {(x.op.argument, x.op.start): x for x in self.lowered.strips if isinstance(x.op, Column)}
         for position, argument in enumerate(self.arguments):
@@ -66,9 +68,7 @@ class _Planner:
         first, dim = group[0], len(group)
         match first.op:
             case Shared():
-                views = [x.op.vector[None] for x in group if isinstance(x.op, Shared)]
-                stack, numbers = self.stacked(views)
-                return [Place(stack, numbers[view]) for view in views]
+                return self.vectors([x.op.vector for x in group if isinstance(x.op, Shared)])
             case Take():
                 return self.takes(group)
             case Mixes():
@@ -86,15 +86,27 @@ class _Planner:
     def operands(self, group: Sequence[Strip]) -> list[Bundle]:
         return [gather([self.places[x] for x in strips]) for strips in zip(*(y.args for y in group), strict=True)]
 
+    def vectors(self, vectors: Sequence[View]) -> list[Place]:
+        choice = vectors[0].choice
+        views = [species.all_options(vector) if choice else vector[None] for vector in vectors]
+        stack, numbers = self.stacked(views)
+        places = [Place(stack, numbers[view]) for view in views]
+        if choice is None:
+            return places
+        node = Node(torch.index_select, gather(places).node, 1, species.index_of(choice))
+        chosen = Bundle(node, len(places), stack.copies, varies=True)
+        return [Place(chosen, k) for k in range(len(places))]
+
     def stacked(self, views: Sequence[View]) -> tuple[Bundle, dict[View, int]]:
         """A stack that holds these matrices of one family, and the number of each in it."""
         first, offsets = views[0], sorted({view.offset for view in views})
-        start, step = progression(tuple(offsets)) or (offsets[0], 1)
+        start = offsets[0]
+        step = math.gcd(*(offset - start for offset in offsets)) or 1
         count = (offsets[-1] - start) // step + 1
         stack = View(first.argument, (count, *first.shape), (step, *first.strides), start)
         node = strided(Input(ARGUMENTS + first.argument), self.arguments[first.argument].size, stack)
         numbers = {view: (view.offset - start) // step for view in views}
-        return Bundle(node, count, first.shape[1], varies=False), numbers
+        return Bundle(node, count, first.shape[-1], varies=False), numbers
 
     def takes(self, group: Sequence[Strip]) -> list[Place]:
         slices = {op.positions: list(run) for op, run in groupby(group, lambda x: x.op) if isinstance(op, Take)}
