@@ -12,6 +12,7 @@ class Integers:
 
     count: int | None = None
     ends: tuple[int, ...] = ()
+    is_paired: bool = False  # Whether it is an edge index whose edges come both ways, or the reverse of one.
 
 
 @dataclass(frozen=True)

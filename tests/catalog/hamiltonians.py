@@ -14,10 +14,11 @@ def case(name, *args, shapes, **options):
 
 
 BLOCKS = "2x1o+2x0e+1x2e+1x1e", [[1, 0], [0]]
+EDGES_AND_REVERSE = Integers(ends=(2,), is_paired=True), Integers(is_paired=True)
 
 CASES = [
     case("SO2Convolution", IN, OUT, 2, shapes=((DIM,), (3,), (2,))),
     case("FactoredTensorProduct", "2x1o+0x1e+3x0e", "0e+1o", OUT, shapes=((9,), (4,))),
     case("GraphNorm", IN, shapes=((DIM,), Integers(3))),
-    case("OrbitalHead", *BLOCKS, shapes=((16,), Integers(2), Integers(ends=(2,)), Integers())),
+    case("OrbitalHead", *BLOCKS, shapes=((16,), Integers(2), *EDGES_AND_REVERSE)),
 ]

@@ -155,7 +155,10 @@ class OrbitalHead(nn.Module):
         self.has = torch.tensor([[n < own.count(d) for d, n in shells for _ in range(2 * d + 1)] for own in orbitals])
         self.kinds = len(orbitals) if onsite else len(orbitals) ** 2
         self.linear = o3.FullyConnectedTensorProduct(irreps_in, f"{self.kinds}x0e", irreps)
-        self.mask = nn.Buffer(torch.empty(self.kinds, irreps.num_irreps))  # Only a key: the blocks are masked instead.
+        cases = self.kinds if onsite else 2 * self.kinds
+        self.scale = nn.Buffer(torch.ones(cases, irreps.num_irreps))  # Without zeros: the blocks are masked instead.
+        self.shift = nn.Buffer(torch.zeros(cases, irreps.count("0e")))
+        self.dims = torch.tensor([ir.dim for ir, _ in elements])
         if onsite:
             self.bias = nn.Parameter(torch.zeros(self.kinds, irreps.count("0e")))
 
@@ -165,5 +168,8 @@ class OrbitalHead(nn.Module):
         y = self.linear(x, nn.functional.one_hot(kinds, self.kinds).to(x))
         if edges is None:
             y = y + nn.functional.pad(self.bias, (0, y.shape[1] - self.bias.shape[1]))[kinds]
+        cases = kinds if edges is None else 2 * kinds + (reverse == torch.arange(len(reverse)))
+        y = y * self.scale.repeat_interleave(self.dims, 1)[cases]
+        y = y + nn.functional.pad(self.shift, (0, y.shape[1] - self.shift.shape[1]))[cases]
         blocks = torch.einsum("ijk,nk->nij", self.basis.to(x), y) * (self.has[rows, :, None] & self.has[columns, None])
         return (blocks + (blocks if reverse is None else blocks[reverse]).mT) / 2

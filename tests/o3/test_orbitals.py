@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from e3nn.o3 import spherical_harmonics
 
 import equifuse
 from equifuse import o3
@@ -66,10 +67,58 @@ def test_reverse_edges_of_a_crystal():
         o3.reverse_edges(edges[:, [0, 1, 4]], shifts[[0, 1, 4]])
 
 
+def test_reverse_edges_with_shifts_too_large_for_one_integer_key():
+    shifts = torch.randint(-(10**9), 10**9, (6, 3))
+    edges = torch.randint(10**9, (2, 6))
+    found = o3.reverse_edges(torch.cat([edges, edges.flip(0)], 1), torch.cat([shifts, -shifts]))
+    assert found.tolist() == [*range(6, 12), *range(6)]
+
+
+def test_assembling_adds_periodic_images_and_has_a_gradient():
+    orbitals, edges = o3.Orbitals(["s", "sp"]), torch.tensor([[0, 0, 0], [0, 0, 0]])
+    blocks = torch.tensor([5.0, -1, -1])[:, None, None].repeat(1, 4, 4).requires_grad_()
+    matrix = orbitals.assemble(None, blocks, torch.tensor([0]), edges)
+    assert matrix.tolist() == [[3]]
+    assert torch.autograd.grad(matrix.sum(), blocks)[0].nonzero().tolist() == [[i, 0, 0] for i in range(3)]
+
+
+def real_harmonics(x, y, z):
+    """The textbook's, by degree and m, each with a mean square of 1 on the unit sphere."""
+    p = {-1: y, 0: z, 1: x}
+    d = {-2: 2 * x * y, -1: 2 * y * z, 0: (3 * z**2 - 1) / 3**0.5, 1: 2 * x * z, 2: x**2 - y**2}
+    f = {-3: y * (3 * x**2 - y**2), -2: 24**0.5 * x * y * z, -1: 0.6**0.5 * y * (5 * z**2 - 1)}
+    f |= {0: 0.4**0.5 * z * (5 * z**2 - 3), 1: 0.6**0.5 * x * (5 * z**2 - 1), 2: 6**0.5 * z * (x**2 - y**2)}
+    f |= {3: x * (x**2 - 3 * y**2)}
+    return [{m: size**0.5 * value for m, value in shell.items()} for size, shell in [(3, p), (15 / 4, d), (35 / 8, f)]]
+
+
+@pytest.mark.parametrize(
+    ("convention", "orders"),
+    [
+        ("deeph", [range(-1, 2), range(-2, 3), range(-3, 4)]),
+        ("openmx", [[1, -1, 0], [0, 2, -2, 1, -1], [0, 1, -1, 2, -2, 3, -3]]),
+    ],
+)
+def test_a_conventions_orbitals_are_its_polynomials(convention, orders):
+    """PySCF's and SIESTA's are checked against those codes' own orbitals, in tests/matrices."""
+    direction = torch.nn.functional.normalize(torch.randn(3), dim=0)
+    shells = real_harmonics(*direction.tolist())
+    theirs = torch.tensor([1] + [shell[m] for shell, order in zip(shells, orders, strict=True) for m in order])
+    ours = spherical_harmonics([0, 1, 2, 3], direction, True, "component")
+    assert_close(o3.Orbitals(["spdf"]).convert(theirs.outer(theirs), convention), ours.outer(ours))
+
+
 @pytest.mark.parametrize(
     ("attempt", "message"),
     [
         (lambda: o3.Orbitals(["2s1x"]), "counts and letters"),
+        (lambda: o3.Orbitals(["1s 2s 2p"]), r"principal quantum numbers.*\[0, 0, 1\]"),
+        (lambda: o3.Orbitals(["1s2s2p"]), "principal quantum numbers"),
+        (lambda: o3.Orbitals(["3s 3p 3d"]), "principal quantum numbers"),
+        (lambda: o3.Orbitals(["s"]).split(torch.ones(1, 1), SPECIES[1:2], 0 * EDGES[:, :2]), "periodic images"),
+        (lambda: o3.Orbitals(["s"]).convert(torch.ones(1, 1), "vasp"), "conventions of orbitals are e3nn, deeph"),
+        (lambda: o3.Orbitals(["g"]).convert(torch.ones(9, 9), "openmx"), "up to f shells"),
+        (lambda: o3.reverse_edges(EDGES, torch.full((12, 3), 2.7)), "not integers"),
         (lambda: o3.Orbitals([[]]), "at least one"),
         (lambda: o3.Orbitals(["s"]).to_blocks(torch.ones(2)), "end in the shape"),
         (lambda: o3.OrbitalHead("0e+1o+2e", ["sp"]), "hold 1e"),

@@ -10,6 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import equifuse
+from equifuse.testing.kinds import paired_edges
 from tests.catalog import composed, esen, graphs, hamiltonians, lorentz, o3
 from tests.catalog.case import Integers
 
@@ -83,6 +84,9 @@ def sample(case, backend, leading=(5,), dtype=torch.float64):
     leading = (math.prod(leading),) if case.is_graph else leading
 
     def drawn(i, shape):
+        if isinstance(shape, Integers) and shape.is_paired:
+            edges, reverse = paired_edges(torch.Generator().manual_seed(0), leading[0], leading[0])
+            return (edges if shape.ends else reverse).to(backend.device)
         if isinstance(shape, Integers):
             return integers(i, shape.count or leading[0], (*shape.ends, *leading)).to(backend.device)
         return normal(i, shape if i in case.shared else (*leading, *shape)).to(backend.device, dtype)

@@ -26,7 +26,9 @@ from tests.suite.support import (
     present,
 )
 
-every_graph_case = pytest.mark.parametrize("case", [x for x in CASES if x.is_graph], ids=lambda case: case.name)
+# A layer that needs each edge both ways meets its own hard graphs in tests/o3/test_orbitals.py.
+ON_ANY_GRAPH = [x for x in CASES if x.is_graph and not any(getattr(shape, "is_paired", False) for shape in x.shapes)]
+every_graph_case = pytest.mark.parametrize("case", ON_ANY_GRAPH, ids=lambda case: case.name)
 
 
 def on_graph(case, module, backend, nodes, edge_index):

@@ -23,6 +23,7 @@ Spec = Any
 
 _TERM = re.compile(r"(?:[0-9]{1,18}\s*x\s*)?[0-9]{1,18}[eoy]")
 _FLAT = ("irreps", "scalar")  # The representations whose columns are in e3nn's order.
+_BLOCKS = ("blocks", "spinor_blocks")
 _ROWS: dict[tuple[str, str | None], str] = {("node", None): "nodes", ("edge", None): "edges"}
 # The representations that hold integers, each with its domain and its layout.
 _INDICES: dict[str, tuple[str, Callable[[Spec], Layout]]] = {
@@ -130,8 +131,8 @@ def layouts_of(spec: Spec, on_graph: bool = False) -> tuple[Layout, ...] | None:
         layouts = lorentz.Layout(spec.mv_channels, subgroup=spec.subgroup), scalars
     elif is_index(spec):
         return (_INDICES[spec.representation][1](spec),)
-    elif spec.representation == "blocks" and spec.irreps is not None:
-        layouts = (MatrixLayout(parse_irreps(spec.irreps)),)
+    elif spec.representation in _BLOCKS and spec.irreps is not None:
+        layouts = (MatrixLayout(parse_irreps(spec.irreps), spin=spec.representation == "spinor_blocks"),)
     elif has_global_irreps(spec):
         layouts = (o3.Layout(spec.irreps),)
     else:
@@ -150,7 +151,9 @@ def width_of(spec: Spec) -> int:
         return 16 * spec.mv_channels + spec.s_channels
     if spec.irreps is None:
         return spec.width or 0
-    return parse_irreps(spec.irreps).dim ** (2 if spec.representation == "blocks" else 1)
+    if spec.representation in _BLOCKS:
+        return sum(layout.argument.size for layout in layouts_of(spec) or ())
+    return parse_irreps(spec.irreps).dim
 
 
 def check_irreps(irreps: Irreps) -> Irreps:

@@ -78,6 +78,20 @@ def _pair(first: Tensor, second: Tensor, firsts: int, seconds: int) -> Tensor:
     return torch.where(valid, first * seconds + second, -1)
 
 
+def own_reverse(reverse: Tensor, sources: Tensor, targets: Tensor) -> Tensor:
+    """1 for an edge that is its own reverse, and 0 for any other. Where ``reverse`` is wrong, an error or -1."""
+    own = torch.arange(reverse.shape[0], device=reverse.device)
+    # Together these imply that the reverse's target is the edge's source.
+    valid = (reverse.index_select(0, reverse) == own) & (sources.index_select(0, reverse) == targets)
+    if modes.is_plain([valid]) and not valid.is_meta and not valid.all():
+        edge = int(valid.int().argmin())
+        raise ValueError(
+            f"reverse must pair each edge with the one that runs back, but it gives {int(reverse[edge])} for edge "
+            f"{edge}. In a batch, add each graph's first edge to its reverse, as equifuse.Graph.join does."
+        )
+    return torch.where(valid, (reverse == own).long(), -1)
+
+
 def _largest(x: Tensor, index: Tensor, counter: Tensor) -> Tensor:
     """What a softmax subtracts. The result does not depend on it, so it needs no derivative."""
     x = x.detach()
@@ -124,6 +138,7 @@ STEPS: dict[str, Callable[..., Tensor]] = {
     "column": _column,
     "lookup": lambda table, index: table.index_select(0, index),
     "pair": _pair,
+    "reverse": own_reverse,
     "piece": _piece,
     "blank": _blank,
     "largest": _largest,

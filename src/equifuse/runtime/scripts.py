@@ -104,7 +104,7 @@ class Scripted:
                 arrays = tuple(map(self._array, (keys, spans, starts, *(table or [keys]))))
                 lengths = tuple(script.arrays[x].shape[0] for x in arrays[1:3])
                 return script.apply("piece", arrays, Array(self._rows(keys), (), True), (*lengths, len(table)))
-            case "lookup" | "pair", (_, index):
+            case "lookup" | "pair" | "reverse", (*_, index):
                 result = Array(self._rows(index), (), True)
                 return script.apply(step.function, tuple(map(self._array, sources)), result, settings)
             case "largest", (x, index, counter):

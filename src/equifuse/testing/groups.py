@@ -41,6 +41,15 @@ class Element:
             moved.append(y.flatten(-2))
         return torch.cat(moved, -1) if moved else x
 
+    def on_spinor_blocks(self, x: Tensor, irreps: Any) -> Tensor:
+        """Blocks of a matrix with spin, whose last axis holds the real and the imaginary part."""
+        pauli = torch.tensor([[[0, 1], [1, 0]], [[0, -1j], [1j, 0]], [[1, 0], [0, -1]]], dtype=torch.complex128)
+        # U σ U† = Rᵀ σ, so this sum is U times a number. A reflection leaves spins as they are.
+        spinor = torch.eye(2) + torch.einsum("ab,aij,bjk->ik", self.rotation.to(pauli), pauli, pauli)
+        orbitals = self.on_irreps(torch.eye(irreps.dim, dtype=torch.float64), irreps).T
+        matrix = torch.kron(spinor / torch.linalg.det(spinor).sqrt(), orbitals.contiguous())
+        return torch.view_as_real(matrix @ torch.view_as_complex(x.contiguous()) @ matrix.mH)
+
     def on_multivectors(self, x: Tensor) -> Tensor:
         """A blade is a wedge of vectors, so each grade transforms by the minors of the vectors' matrix."""
         blocks = []

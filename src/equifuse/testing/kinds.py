@@ -42,8 +42,11 @@ class Kind:
             return torch.cat([p.norm(dim=-1, keepdim=True), p[..., 1:]], -1)
         if self.index is None:
             return normal(generator, *[rows] * self.per_row, *self.shape)
+        if self.index.ends or self.index.into == self.index.rows == "edges":
+            edges, reverse = paired_edges(generator, rows, rows)
+            return edges if self.index.ends else reverse
         count = self.index.into if isinstance(self.index.into, int) else rows
-        return torch.randint(count, (*self.index.ends, rows), generator=generator, device="cpu")
+        return torch.randint(count, (rows,), generator=generator, device="cpu")
 
     @property
     def is_lorentz(self) -> bool:
@@ -53,6 +56,8 @@ class Kind:
         if self.index is not None:
             return x
         x = x.double()
+        if self.irreps is not None and len(self.shape) == 3:
+            return element.on_spinor_blocks(x, self.irreps)
         if self.irreps is not None and len(self.shape) == 2:  # A block of a matrix.
             return element.on_irreps(element.on_irreps(x, self.irreps).mT, self.irreps).mT
         if self.irreps is not None:
@@ -60,6 +65,13 @@ class Kind:
         if self.vector_axis is not None:
             return (x.movedim(self.vector_axis, -1) @ element.lorentz.T).movedim(-1, self.vector_axis)
         return element.on_multivectors(x) if self.is_lorentz else x
+
+
+def paired_edges(generator: torch.Generator, nodes: int, edges: int) -> tuple[Tensor, Tensor]:
+    """Random edges, each followed by the one that runs back, and their ``reverse``. An odd one out is a loop."""
+    reverse = (torch.arange(edges, device="cpu") ^ 1).clamp(max=edges - 1)
+    sources = torch.randint(max(nodes, 1), (edges,), generator=generator, device="cpu")
+    return torch.stack([sources, sources[reverse]]), reverse
 
 
 def kind_of(stated: Any) -> Kind | None:

@@ -204,13 +204,15 @@ def graph_norm(options: Options, inputs: Sequence[Spec]) -> Plan:
     return Plan(_by_index(partial(o3.GraphNorm, irreps, **options), inputs), inputs[0], sizes.rms_norm(irreps))
 
 
-@_graph_stage(model(orbitals=(Shells, ...)))
+@_graph_stage(model(orbitals=(Shells, ...), spin=(Flag, False), two_centre=(Flag, False)))
 def orbital_head(options: Options, inputs: Sequence[Spec]) -> Plan:
     """The blocks of a Hermitian matrix: those on the atoms from node features, or the others from edge features."""
     _expect(inputs, ["node features", "species"], ["edge features", "species", "edge_index", "reverse"])
     source, orbitals, onsite = global_irreps(inputs[0]), options["orbitals"], len(inputs) == 2
     if len(orbitals.species) != inputs[1].width:
         raise ValueError(f"orbitals must list each of the {inputs[1].width} species, but has {len(orbitals.species)}.")
-    output = FeatureSpec(inputs[0].domain, "blocks", str(orbitals.shell_irreps))
+    orbitals = o3.Orbitals(orbitals.species, spin=options["spin"])
+    limits.ORBITALS.check(orbitals.size)
+    output = FeatureSpec(inputs[0].domain, "spinor_blocks" if orbitals.spin else "blocks", str(orbitals.shell_irreps))
     size = sizes.orbital_head(source, orbitals.irreps, inputs[1].width, onsite)
-    return Plan(partial(o3.OrbitalHead, source, orbitals, onsite=onsite), output, size)
+    return Plan(partial(o3.OrbitalHead, source, orbitals, onsite=onsite, two_centre=options["two_centre"]), output, size)

@@ -125,7 +125,7 @@ def species_linear(source: Irreps, target: Irreps, kinds: int) -> Size:
 
 
 def orbital_head(source: Irreps, target: Irreps, species: int, onsite: bool) -> Size:
-    """Its mask has a number for each copy and kind, which count as components."""
+    """Its scale has a number for each copy and kind, which count as components."""
     kinds = species if onsite else species**2
     assembly = Size(onsite * kinds * target.count(EVEN), 1, target.dim, kinds * target.num_irreps)
     return species_linear(source, target, kinds) + assembly
