@@ -79,7 +79,7 @@ migrations.install()
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("o3", "lorentz", "dynamics", "hosts", "pipeline", "testing"):
+    if name in ("o3", "lorentz", "dynamics", "hosts", "matrices", "pipeline", "testing"):
         return import_module(f"equifuse.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'equifuse' has no attribute {name!r}")

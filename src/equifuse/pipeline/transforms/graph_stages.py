@@ -215,4 +215,6 @@ def orbital_head(options: Options, inputs: Sequence[Spec]) -> Plan:
     limits.ORBITALS.check(orbitals.size)
     output = FeatureSpec(inputs[0].domain, "spinor_blocks" if orbitals.spin else "blocks", str(orbitals.shell_irreps))
     size = sizes.orbital_head(source, orbitals.irreps, inputs[1].width, onsite)
-    return Plan(partial(o3.OrbitalHead, source, orbitals, onsite=onsite, two_centre=options["two_centre"]), output, size)
+    return Plan(
+        partial(o3.OrbitalHead, source, orbitals, onsite=onsite, two_centre=options["two_centre"]), output, size
+    )

@@ -1,0 +1,28 @@
+"""Opens a path with the reader for its format."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from equifuse.matrices import deeph, siesta
+from equifuse.matrices.blocks import BlockMatrix
+from equifuse.matrices.hamiltonian import Hamiltonian
+
+
+def read(path: str | os.PathLike[str]) -> Hamiltonian:
+    """The Hamiltonian in a DeepH folder of either layout, or in a SIESTA file (``.HSX``, ``.nc`` or ``.fdf``)."""
+    path = Path(path)
+    if not path.exists():
+        raise FileNotFoundError(f"{path} is missing.")
+    if path.is_dir():
+        return deeph.read(path)
+    if path.suffix.lower() not in siesta.SUFFIXES:
+        raise ValueError(f"{path} is neither a DeepH folder nor a SIESTA file ({', '.join(siesta.SUFFIXES)}).")
+    return siesta.read(path)
+
+
+def read_matrix(path: str | os.PathLike[str]) -> BlockMatrix:
+    """One ``.h5`` file of a DeepH folder, such as the ``overlap.h5`` of a cell whose Hamiltonian is to be predicted."""
+    path = Path(path)
+    return deeph.read_matrix(path, deeph.read_description(path.parent))
