@@ -17,6 +17,7 @@ SAMPLE ?= 1
 IN_HOSTS := sevenn,nequip,allegro,dptb,fairchem,nequix
 HOSTS_PYTEST := .venv-hosts/bin/python $(PYTEST) --may-lack mace
 MACE_PYTEST := .venv-e3nn04/bin/python $(PYTEST) --may-lack $(IN_HOSTS),lgatr,onnxscript,triton
+MODEL_TESTS := tests/dynamics/test_models.py tests/dynamics/test_old_releases.py
 # What other versions of the dependencies run. The triton back end is written for one Triton, and is left out.
 SHORT_SUITE := tests/backends tests/hosts/test_e3nn.py tests/migrations tests/pipeline tests/runtime tests/suite \
 	tests/tracing --backends torch,cpu --ignore-glob '*triton*' --ignore-glob '*emulator*' --sample 12 --seed $(SEED)
@@ -36,8 +37,8 @@ test-exhaustive: .venv/dev.ready
 
 test-hosts: .venv-hosts/ready .venv-e3nn04/ready | .venv-hosts/extras.ready
 	$(HOSTS_PYTEST) tests/hosts/test_models.py tests/hosts/test_trainers.py tests/hosts/test_deeptb.py \
-		tests/hosts/test_fairchem.py -k "not mace"
-	$(MACE_PYTEST) tests/hosts tests/o3
+		tests/hosts/test_fairchem.py $(MODEL_TESTS) -k "not mace"
+	$(MACE_PYTEST) tests/hosts tests/o3 $(MODEL_TESTS)
 	$(HOSTS_PYTEST) -n 0 tests/dynamics/test_calculator.py
 	$(MACE_PYTEST) -n 0 tests/dynamics/test_calculator.py
 
@@ -105,6 +106,15 @@ environments: .venv-lammps/ready
 .venv-hosts/extras.ready: .venv-hosts/ready requirements/deeptb.txt requirements/models.txt
 	$(@D)/bin/pip install -q --no-deps -r requirements/deeptb.txt -r requirements/models.txt
 	touch $@
+
+# Older releases of the hosts, each in a folder that a test puts first on the path.
+OLD_NEQUIP := .venv-hosts/old/nequip-0.14.0 .venv-hosts/old/nequip-0.15.0
+OLD_MACE := .venv-e3nn04/old/mace-0.3.3 .venv-e3nn04/old/mace-0.3.7
+test-hosts: | $(OLD_NEQUIP) $(OLD_MACE)
+.venv-hosts/old/nequip-%: | .venv-hosts/ready
+	.venv-hosts/bin/pip install -q --no-deps --target $@ nequip==$* nequip-allegro==0.7.1
+.venv-e3nn04/old/mace-%: | .venv-e3nn04/ready
+	.venv-e3nn04/bin/pip install -q --no-deps --target $@ mace-torch==$*
 
 # conda-forge's LAMMPS and its MPI, without PyTorch. This needs micromamba.
 .venv-lammps/ready:

@@ -108,7 +108,8 @@ def save_checkpoint(path: Path, config: dict, mean: float = 0.0) -> Path:
     network, tasks = model(config), []
     for number, name in enumerate(TASKS, start=1):
         references = [-10.0 * number * z for z in range(100)]
-        tasks += [task(name, "energy", 1.5 * number, mean, references), task(name, "forces", 1.5 * number)]
+        tasks.append(task(name, "energy", 1.5 * number, mean, references))
+        tasks += [task(name, quantity, 1.5 * number) for quantity in ("forces", "stress")]
     averaged = {f"module.{key}": x for key, x in network.state_dict().items()} | {"n_averaged": torch.tensor(1)}
     config = config | {"_target_": "fairchem.core.models.base.HydraModel"}
     torch.save(MLIPInferenceCheckpoint(config, {}, averaged, tasks), path)

@@ -13,6 +13,7 @@ from benchmarks.dynamics import models
 from benchmarks.hosts import mace
 from benchmarks.hosts.models import default_dtype
 from equifuse.dynamics.importing.loading import copied
+from tests.dynamics import model_files
 
 NUMBERS, SYMBOLS = [1, 8, 12, 20], ["H", "O", "Mg", "Ca"]
 SMALL = {"r_max": 4.0, "hidden_irreps": "8x0e+8x1o", "max_ell": 2, "radial_MLP": [16, 16], "avg_num_neighbors": 20.0}
@@ -38,6 +39,16 @@ def _non_linear_mace():
         readout_cls=NonLinearBiasReadoutBlock,
         heads=["first", "second"],
     )
+
+
+def omol(**options):
+    """It embeds one feature of each type."""
+    specs = {
+        "total_spin": {"type": "continuous", "per": "graph", "in_dim": 1, "emb_dim": 4},
+        "total_charge": {"type": "categorical", "per": "graph", "num_classes": 9, "offset": 4, "emb_dim": 6},
+    }
+    blocks = {"first": "ResidualNonLinear", "later": "ResidualNonLinear", "edge_irreps": "4x0e+4x1o"}
+    return small_mace(**blocks, embedding_specs=specs, correlation=2, apply_cutoff=False, **options)
 
 
 def _sevennet(modal):
@@ -99,10 +110,14 @@ BY_SPECIES = {
     "pair_potential": {"_target_": "nequip.nn.pair_potential.ZBL", "units": "metal", "chemical_species": SYMBOLS},
 }
 SPLINES = {"_target_": "allegro.nn.TwoBodySplineScalarEmbed", "num_splines": 8, "spline_span": 6}
+BALANCED = {"num_experts": 0, "ff_type": "grid", "mmax": 1, "chg_spin_emb_type": "pos_emb"}
+BALANCED |= {"charge_balanced_channels": [0, 1], "spin_balanced_channels": [3]}
 BUILDERS = {
     "mace": small_mace,
     "mace-density": lambda: small_mace(**models.DENSITY, num_interactions=3, correlation=2),
     "mace-heads": _non_linear_mace,
+    "mace-omol": omol,
+    "mace-attention": partial(small_mace, later="AttResidual", correlation=2),
     "sevenn": lambda: _sevennet(modal=False),
     "sevenn-heads": lambda: _sevennet(modal=True),
     "nequip": partial(_framework, "nequip"),
@@ -110,6 +125,9 @@ BUILDERS = {
     "allegro": partial(_framework, "allegro"),
     "allegro-splines": partial(_framework, "allegro", radial_chemical_embed=SPLINES),
     "allegro-species": partial(_framework, "allegro", num_layers=3, tp_path_channel_coupling=False, **BY_SPECIES),
+    "fairchem-experts": partial(model_files.small_uma, "experts", wrapper="DatasetSpecificMoEWrapper"),
+    "fairchem-balanced": partial(model_files.small_uma, "balanced", BALANCED, mean=0.7),
+    "nequix": partial(model_files.small_nequix, "plain"),
 }
 
 
@@ -122,6 +140,8 @@ def cases(*names):
 
 
 def head_of(name):
+    if name.startswith("fairchem"):
+        return "omol"
     return "second" if name.endswith("heads") else None
 
 
@@ -129,11 +149,16 @@ def head_of(name):
 def model(name):
     torch.manual_seed(0)
     with default_dtype(torch.float64):
-        return BUILDERS[name]().double()
+        built = BUILDERS[name]()
+    return built.double() if isinstance(built, torch.nn.Module) else built  # Or else a file.
 
 
 @cache
 def stock(name, dtype="float64"):
+    if name.startswith("fairchem"):
+        return model_files.fairchem_calculator(model(name), head_of(name), dtype)
+    if name.startswith("nequix"):
+        return model_files.nequix_calculator(model(name), dtype)
     with default_dtype(torch.float64):
         if name.startswith(("nequip", "allegro")):  # They keep some tensors in float64 either way.
             return stock_calculator(name, BUILDERS[name](model_dtype=dtype, weights=model(name)), dtype)
@@ -178,5 +203,6 @@ def results(calculator, atoms):
     with default_dtype(torch.float64), torch.jit.optimized_execution(False), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         found = {"forces": atoms.get_forces(), "energy": np.array(atoms.get_potential_energy())}
-        found["energies"] = np.ravel(calculator.results["energies"])
+        if "energies" in calculator.results:
+            found["energies"] = np.ravel(calculator.results["energies"])
         return found | ({"stress": atoms.get_stress()} if atoms.pbc.all() else {})

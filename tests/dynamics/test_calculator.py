@@ -153,8 +153,10 @@ def test_a_model_with_heads_needs_one_of_them(name, head):
 
 @needs("mace")
 def test_a_part_that_cannot_run_is_named():
-    with pytest.raises(UnsupportedModelError, match=r"interactions.1 is a RealAgnosticAttResidual.*accelerate"):
-        Calculator(hosts.small_mace(later="AttResidual"))
+    model = copy.deepcopy(hosts.model("mace"))
+    model.interactions[1] = torch.nn.Sequential(model.interactions[1])
+    with pytest.raises(UnsupportedModelError, match=r"interactions.1 is a Sequential.*accelerate"):
+        Calculator(model)
 
 
 @needs("mace")

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from equifuse.hosts import Adapter, Equation, adapts, attempt, is_a, plain, run
+from equifuse.hosts import Adapter, Equation, adapts, attempt, plain, run
 from equifuse.hosts.buffers import read, unchanged
-from equifuse.hosts.nequip import NORM, layers_of, neighbour_factors, with_types
+from equifuse.hosts.nequip import layers_of, neighbour_factors, norm_of, with_types
 from equifuse.o3.features import Features, Layout
 from equifuse.o3.irreps import Irreps, as_irreps
 from equifuse.o3.products.paths import Instruction, tensor_product
@@ -105,6 +105,11 @@ def contracted(module: Any, x: Features, y: Features) -> Features:
     return tensor_product(layer, x, y, weights, [1.0] * len(paths))
 
 
+def scatter_factor(module: Any) -> float:
+    """Up to Allegro 0.7, a ``Contracter`` also sums its second input over the neighbours, with this factor."""
+    return getattr(module, "scatter_factor", None) or 1.0
+
+
 def layers(
     module: Any, harmonics: Features, tensors: Features, embedding: Scalars, factors: Scalars, edges: Edges
 ) -> tuple[Scalars, Strided]:
@@ -113,8 +118,10 @@ def layers(
     latents = trace(module.first_layer_env_embed_projection, embedding)
     invariants = [_columns(latents, 0, width)]
     for i in range(len(module.tps)):
-        environment = edges[0].sum(weighted(weighter, harmonics, _columns(latents, width))) * factors
-        tensors = contracted(plain(module, f"tps.{i}", _CONTRACTER), tensors, edges[0].gather(environment))
+        contracter = plain(module, f"tps.{i}", _CONTRACTER)
+        environment = edges[0].sum(weighted(weighter, harmonics, _columns(latents, width)))
+        environment *= factors * scatter_factor(contracter)
+        tensors = contracted(contracter, tensors, edges[0].gather(environment))
         inputs = Scalars.concat([*invariants, Scalars(tensors.blocks[0])])
         latents = radial_network(layers_of(module, f"latents.{i}"), inputs)
         invariants.append(_columns(latents, 0, width))
@@ -125,7 +132,9 @@ def layers(
 class Contracter(Adapter):
     ranks = (2, 2, 0)
 
-    def forward(self, x1: Tensor, x2: Tensor, idxs: Tensor) -> Tensor:
+    def forward(self, x1: Tensor, x2: Tensor, idxs: Tensor, *atoms: int) -> Tensor:
+        if atoms:  # Up to Allegro 0.7. Such a contracter is only fused as a part of its Allegro_Module.
+            return super().forward(x1, x2, idxs, *atoms)
         return run(self, super().forward, x1, x2, idxs)
 
     def equation(self) -> Equation:
@@ -150,21 +159,21 @@ class AllegroModule(Adapter):
 
     def forward(self, data: Any) -> Any:
         result = None
-        if "atom_types" in data and is_a(self.avg_num_neighbors_norm, NORM):
-            *on_edges, embedding = [data[key] for key in self._keys()]
-            factors = neighbour_factors(self.avg_num_neighbors_norm, data, embedding)
+        *on_edges, embedding = [data[key] for key in self._keys()]
+        if (factors := neighbour_factors(self, data, embedding)) is not None:
             result = attempt(self, *on_edges, embedding, factors, data["edge_index"])
         if result is None:
             return super().forward(data)
         data[self.scalar_out_field], environment = result
-        data["node_features"] = environment.flatten(1)
+        if norm_of(self) is not None:
+            data["node_features"] = environment.flatten(1)
         return data
 
     def _keys(self) -> list[str]:
         return [self.tensor_basis_in_field, self.tensor_features_in_field, self.scalar_in_field]
 
     def equation(self) -> Equation:
-        plain(self, "avg_num_neighbors_norm", NORM)
+        norm_of(self)
         harmonics = self.irreps_in[self.tensor_basis_in_field]
         layouts = {
             "harmonics": Layout(harmonics, rows="edges"),
@@ -178,7 +187,7 @@ class AllegroModule(Adapter):
     def example(self, random: Callable[..., Tensor]) -> tuple[Any, ...]:
         *on_edges, factors, edge_index = super().example(random)
         data = dict(zip(self._keys(), on_edges, strict=True), edge_index=edge_index)
-        return (with_types(data, self.avg_num_neighbors_norm, len(factors)),)
+        return (with_types(data, self, len(factors)),)
 
 
 @adapts("allegro.nn.TwoBodySphericalHarmonicTensorEmbed")

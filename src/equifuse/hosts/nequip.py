@@ -31,16 +31,28 @@ def layers_of(parent: Any, name: str) -> Sequence[nn.Module]:
     )
 
 
-def neighbour_factors(norm: Any, data: Any, like: Tensor) -> Tensor:
-    """Each atom's factor for its number of neighbours. As in the host, ``data`` keeps it for later layers."""
-    probe = norm.forward({**data, norm.in_field: like.new_ones(data["atom_types"].shape[0], 1)})
+def norm_of(block: Any) -> Any:
+    """A block's module that scales by the number of neighbours. NequIP before 0.16 and Allegro before 0.8 have none."""
+    return plain(block, "avg_num_neighbors_norm", NORM) if hasattr(block, "avg_num_neighbors_norm") else None
+
+
+def neighbour_factors(block: Any, data: Any, like: Tensor) -> Tensor | None:
+    """Each atom's factor from :func:`norm_of`, or 1. As in the host, ``data`` keeps it for later layers."""
+    norm = getattr(block, "avg_num_neighbors_norm", None)
+    if "atom_types" not in data or not (norm is None or is_a(norm, NORM)):
+        return None
+    ones = like.new_ones(data["atom_types"].shape[0], 1)
+    if norm is None:
+        return ones
+    probe = norm.forward({**data, norm.in_field: ones})
     data[norm.norm_key] = probe[norm.norm_key]
     return probe[norm.out_field]
 
 
-def with_types(data: dict[str, Tensor], norm: Any, atoms: int) -> dict[str, Tensor]:
+def with_types(data: dict[str, Tensor], block: Any, atoms: int) -> dict[str, Tensor]:
     """An example with the fields from which the host counts its atoms and their factors."""
-    return data | {"atom_types": torch.arange(atoms) % len(norm.norm_const), "pos": torch.zeros(atoms, 3)}
+    types = 1 if (norm := norm_of(block)) is None else len(norm.norm_const)
+    return data | {"atom_types": torch.arange(atoms) % types, "pos": torch.zeros(atoms, 3)}
 
 
 def envelope(module: Any, x: Scalars) -> Scalars:
@@ -61,6 +73,7 @@ def interaction(
 ) -> Features:
     """An ``InteractionBlock``. Messages go from an edge's second node to its first."""
     weights = radial_network(layers_of(block, "edge_mlp"), radial)
+    factors *= getattr(block, "scatter_norm_factor", None) or 1.0
     sums = trace(block.tp_scatter, trace(block.linear_1, x) * factors, harmonics, weights, edges[0], edges[1])
     y = trace(block.linear_2, sums)
     return y if block.sc is None else y + trace(block.sc, x, attributes)
@@ -156,11 +169,10 @@ class InteractionBlock(Adapter):
     ranks = (1, 1, 1, 1, 1, 0)
 
     def forward(self, data: Any) -> Any:
-        y = None
+        x, y = data["node_features"], None
         # Under LAMMPS the host cuts off ghost atoms and exchanges them in the middle of the block.
-        if "lmp_data" not in data and "atom_types" in data and is_a(self.avg_num_neighbors_norm, NORM):
-            x = data["node_features"]
-            on_nodes = x, data["node_attrs"], neighbour_factors(self.avg_num_neighbors_norm, data, x)
+        if "lmp_data" not in data and (factors := neighbour_factors(self, data, x)) is not None:
+            on_nodes = x, data["node_attrs"], factors
             y = attempt(self, *on_nodes, data["edge_attrs"], data["edge_embedding"], data["edge_index"])
         if y is None:
             return super().forward(data)
@@ -168,7 +180,7 @@ class InteractionBlock(Adapter):
         return data
 
     def equation(self) -> Equation:
-        plain(self, "avg_num_neighbors_norm", NORM)
+        norm_of(self)
         plain(self, "ghost_exchange", "nequip.nn.NoOpGhostExchangeModule")
         irreps = self.irreps_in
         layouts = {
@@ -183,4 +195,4 @@ class InteractionBlock(Adapter):
 
     def example(self, random: Callable[..., Tensor]) -> tuple[Any, ...]:
         data = dict(zip(self.equation().layouts or (), super().example(random), strict=True))
-        return (with_types(data, self.avg_num_neighbors_norm, len(data.pop("factors"))),)
+        return (with_types(data, self, len(data.pop("factors"))),)

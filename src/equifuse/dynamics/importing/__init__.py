@@ -1,6 +1,6 @@
 """Turns a model of any library into a :class:`equifuse.Potential`. Nothing outside this folder knows the libraries."""
 
-from equifuse.dynamics.importing import allegro, mace, nequip, sevennet  # noqa: F401  (they register themselves)
+from equifuse.dynamics.importing import allegro, mace, nequip, nequix, sevennet, uma  # noqa: F401  (they register themselves)
 from equifuse.dynamics.importing.affine import Affine
 from equifuse.dynamics.importing.imported import Imported
 from equifuse.dynamics.importing.loading import Source, load

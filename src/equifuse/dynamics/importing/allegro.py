@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from equifuse.dynamics.importing.framework import Dense, Framework, pair_of
 from equifuse.dynamics.importing.reading import Neighbourhood, by_species, expect, read_harmonics
 from equifuse.hosts import is_a
-from equifuse.hosts.allegro import contracted
-from equifuse.hosts.nequip import basis
+from equifuse.hosts.allegro import contracted, scatter_factor
+from equifuse.hosts.nequip import basis, norm_of
 from equifuse.o3.features import Features
 from equifuse.o3.weights import part_of, spans
 from equifuse.program.value import Value
@@ -88,8 +88,11 @@ class Allegro(Framework):
         self.products = nn.ModuleList(expect(layers, f"tps.{i}", "allegro.nn.Contracter") for i in depth)
         self.latents = nn.ModuleList(Dense(layers, f"latents.{i}", with_weights) for i in depth)
         self.readout = Dense(expect(model, "edge_readout", "nequip.nn.ScalarMLP"), "mlp_module")
-        self.inner_norms = by_species(self.norms(layers.avg_num_neighbors_norm))
-        self.outer_norms = by_species(self.norms(reduce.norm_module) * 0.5**0.5)
+        self.inner_norms = by_species(self.norms(norm_of(layers)))
+        if hasattr(reduce, "norm_module"):
+            self.outer_norms = by_species(self.norms(reduce.norm_module, 0.5**0.5))
+        else:  # Up to Allegro 0.7.
+            self.outer_norms = by_species(self.norms(None, reduce._factor))
 
     def learnt(self, around: Neighbourhood) -> Scalars:
         centre = around.edges.target
@@ -105,7 +108,7 @@ class Allegro(Framework):
         latent: Any
         for product, latent in zip(self.products, self.latents, strict=True):
             environment = centre.sum(weighted(weights)) * trace(self.inner_norms, around.species)
-            tensors = contracted(product, tensors, centre.gather(environment))
+            tensors = contracted(product, tensors, centre.gather(environment * scatter_factor(product)))
             # Stored, so that the dense layers are a program of their own, and are not repeated by later ones.
             y = stored(latent.of(Scalars.concat([*invariants, stored(Scalars(tensors.blocks[0]))])))
             invariants.append(y[: self.width])

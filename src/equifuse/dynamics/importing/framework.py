@@ -29,6 +29,7 @@ from equifuse.tracing.tracer import trace
 # The screening function of Ziegler, Biersack and Littmark, in ångström, as LAMMPS and NequIP round it.
 _SCREENING_WEIGHTS, _SCREENING_RATES = (0.02817, 0.28022, 0.50986, 0.18175), (0.20162, 0.4029, 0.94229, 3.1998)
 _SCREENING_LENGTH, _SCREENING_EXPONENT = 0.4685, 0.23
+_ENVELOPE_OWNERS = "nequip.nn.BesselEdgeLengthEncoding", "nequip.nn.AddRadialCutoffToData"
 
 
 @opens(".nequip.zip", ".ckpt")
@@ -100,6 +101,9 @@ class Framework(Imported):
         if hasattr(sequence, "pair_potential"):
             self.repulsion = expect(sequence, "pair_potential", "nequip.nn.ZBL")
             self.charges, self.coulomb = by_species(self.repulsion.atomic_numbers), float(self.repulsion._qqr2exesquare)
+            # In older releases it has no cutoff function of its own, and uses the one that an earlier part computed.
+            owners = (part for part in sequence.modules() if is_a(part, *_ENVELOPE_OWNERS))
+            self.envelope_owner = self.repulsion if hasattr(self.repulsion, "cutoff") else next(owners)
 
     def learnt(self, around: Neighbourhood) -> Scalars:
         """Each atom's energy before its scale. The basis of ``around`` is the length over the pair's cutoff."""
@@ -115,16 +119,17 @@ class Framework(Imported):
         first, second = around.at_ends(self.charges)
         x = (power(first, _SCREENING_EXPONENT) + power(second, _SCREENING_EXPONENT)) * lengths / _SCREENING_LENGTH
         screening = ((-x * constants(_SCREENING_RATES)).apply("exp") * constants(_SCREENING_WEIGHTS)).sum()
-        repulsion = first * second / lengths * screening * envelope(self.repulsion, fraction) * self.coulomb
+        repulsion = first * second / lengths * screening * envelope(self.envelope_owner, fraction) * self.coulomb
         return energy + edges.target.sum(repulsion)
 
     def reference(self, graph: Graph) -> Tensor:
         data = {"pos": graph.positions, "atom_types": graph.species, "edge_index": graph.edges}
         return self.sequence(data)["atomic_energy"][:, 0]
 
-    def norms(self, module: Any) -> Tensor:
-        """Each species' factor for its number of neighbours."""
-        return module.norm_const.expand(len(self.numbers), 1)
+    def norms(self, module: Any, factor: float | None = None) -> Tensor:
+        """Each species' factor for its number of neighbours: from a module, or in older releases from one number."""
+        factors = torch.ones(1, 1, dtype=torch.float64) if module is None else module.norm_const
+        return factors.expand(len(self.numbers), 1) * (factor or 1.0)
 
 
 def pair_of(species: RowSpecies, edges: Edges) -> RowSpecies:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.torch_version import TorchVersion
 
 from equifuse.dynamics.errors import UnsupportedModelError
 from equifuse.dynamics.importing.affine import Affine
@@ -19,6 +22,7 @@ from equifuse.hosts.mace.products import contraction
 from equifuse.hosts.mace.radial import embedding, repulsion
 from equifuse.o3.features import Features
 from equifuse.o3.radial import radial_network
+from equifuse.potential import Info
 from equifuse.structures import Graph
 from equifuse.tracing.indices import Edges, RowSpecies, stored
 from equifuse.tracing.scalars import Scalars
@@ -26,9 +30,11 @@ from equifuse.tracing.tracer import trace
 
 _PLAIN = [f"mace.modules.RealAgnostic{kind}InteractionBlock" for kind in ("", "Density")]
 _RESIDUAL = [f"mace.modules.RealAgnostic{kind}ResidualInteractionBlock" for kind in ("", "Density")]
-_NON_LINEAR = "mace.modules.RealAgnosticResidualNonLinearInteractionBlock"
+_OLDEST = "0.3.7"
 _GATE = "mace.modules.GatedEquivariantBlock"
 _READOUTS = [f"mace.modules.{kind}ReadoutBlock" for kind in ("Linear", "NonLinear", "NonLinearBias")]
+# The key in ``atoms.info`` from which MACE's calculator takes a feature, and the value that it assumes without one.
+_KNOWN_FEATURES = {"total_charge": ("charge", 0), "total_spin": ("spin", 1)}
 
 
 def _layers(block: nn.Module, name: str) -> nn.ModuleList:
@@ -95,6 +101,26 @@ class _NonLinearInteraction(_Interaction):
         return self.out.of(y), self.skip.of(x)
 
 
+class _AttentionInteraction(_Interaction):
+    """Its radial network also reads invariants of the features at both ends."""
+
+    def read(self, block: Any, count: int) -> None:
+        self.down = Affine.linear(block.linear, 1 / float(block.avg_num_neighbors))
+        self.skip, self.invariants = Affine.linear(block.skip_linear), Affine.linear(block.linear_down)
+
+    def of(self, x: Features, around: Neighbourhood, envelope: Scalars | float) -> tuple[Features, Features | None]:
+        invariants = self.invariants.of(x).scalars()
+        ends = around.edges.source.gather(invariants), around.edges.target.gather(invariants)
+        return super().of(x, around._replace(basis=Scalars.concat([around.basis, *ends])), envelope)
+
+
+_INTERACTIONS = {
+    **dict.fromkeys(_PLAIN + _RESIDUAL, _Interaction),
+    "mace.modules.RealAgnosticResidualNonLinearInteractionBlock": _NonLinearInteraction,
+    "mace.modules.RealAgnosticAttResidualInteractionBlock": _AttentionInteraction,
+}
+
+
 class _Readout(nn.Module):
     """One head of a readout: linear maps with an activation between each two."""
 
@@ -122,9 +148,16 @@ class _Readout(nn.Module):
 
 @imports("mace.modules.MACE", "mace.modules.ScaleShiftMACE")
 class Mace(Imported):
-    def __init__(self, model: Any, head: str | None) -> None:
-        if hasattr(model, "joint_embedding"):
-            raise UnsupportedModelError("its part joint_embedding reads more than the atoms' elements")
+    """Any MACE, for one of its heads.
+
+    Args:
+        info_keys: as in MACE's calculator, the key in ``atoms.info`` of each feature that the model embeds.
+    """
+
+    def __init__(self, model: Any, head: str | None, info_keys: Mapping[str, str] | None = None) -> None:
+        if TorchVersion(import_module("mace").__version__) < _OLDEST:
+            raise UnsupportedModelError(f"the installed MACE is older than {_OLDEST}. A later one opens the same files")
+        self.inputs_by_feature = _structure_inputs(model, info_keys or {})
         heads = list(getattr(model, "heads", None) or [])
         default = next((name for name in heads if name.lower() == "default"), None)
         number = choose_head("heads", default if head is None else head, heads)
@@ -134,25 +167,39 @@ class Mace(Imported):
         if hasattr(model, "scale_shift"):
             shift, unit = model.scale_shift(torch.tensor([0.0, 1.0], dtype=torch.float64), torch.tensor(number))
         constants = model.atomic_energies_fn(identity)[:, number] + shift
-        super().__init__(model.atomic_numbers.tolist(), float(model.r_max), constants)
+        super().__init__(
+            model.atomic_numbers.tolist(), float(model.r_max), constants, **dict(self.inputs_by_feature.values())
+        )
         vars(self)["model"] = model  # It is no submodule, since the equation reads only some of its parts.
         self.head, self.scale = number, float(unit - shift)
 
         self.harmonics = read_harmonics(model, "spherical_harmonics")
         self.embedding = by_species(model.node_embedding(identity))
+        self._read_joint_embedding(model)
         self._read_radial(model)
         self.interactions: Any = nn.ModuleList()
         self.contractions: Any = nn.ModuleList()
         self.mixes: Any = nn.ModuleList()
         for i in range(len(model.interactions)):
-            block = expect(model, f"interactions.{i}", *_PLAIN, *_RESIDUAL, _NON_LINEAR)
-            kind = _NonLinearInteraction if is_a(block, _NON_LINEAR) else _Interaction
+            block = expect(model, f"interactions.{i}", *_INTERACTIONS)
+            kind = next(kind for name, kind in _INTERACTIONS.items() if is_a(block, name))
             self.interactions.append(kind(block, count))
             product = expect(model, f"products.{i}", "mace.modules.EquivariantProductBasisBlock")
             self.contractions.append(expect(product, "symmetric_contractions", "mace.modules.SymmetricContraction"))
             self.mixes.append(Affine.linear(product.linear))
         readouts = [expect(model, f"readouts.{i}", *_READOUTS) for i in range(len(model.readouts))]
         self.readouts: Any = nn.ModuleList(_Readout(block, number) for block in readouts)
+
+    def _read_joint_embedding(self, model: Any) -> None:
+        self.joint: Any = None
+        self.joint_readout = None
+        if self.inputs_by_feature:
+            self.joint = expect(model, "joint_embedding", "mace.modules.GenericJointEmbedding")
+            if hasattr(model, "embedding_readout"):
+                self.joint_readout = _Readout(expect(model, "embedding_readout", *_READOUTS), self.head)
+
+    def input_names(self) -> list[str]:
+        return ["species", "vectors", "edges", *(name for name, _ in self.inputs_by_feature.values())]
 
     def _read_radial(self, model: Any) -> None:
         self.radial_embedding = expect(model, "radial_embedding", "mace.modules.RadialEmbeddingBlock")
@@ -164,7 +211,7 @@ class Mace(Imported):
             self.charges = by_species(model.atomic_numbers)
             self.repulsion_radii = by_species(self.repulsion.covalent_radii[model.atomic_numbers])
 
-    def trace(self, species: RowSpecies, vectors: Features, edges: Edges) -> Scalars:
+    def trace(self, species: RowSpecies, vectors: Features, edges: Edges, *info: RowSpecies | Scalars) -> Scalars:
         lengths = vectors.norms()
         around = Neighbourhood(species, edges, stored(self.harmonics(vectors)), lengths)
         radii = None if self.radii is None else _total(around.at_ends(self.radii))
@@ -172,6 +219,10 @@ class Mace(Imported):
         around = around._replace(basis=basis)
 
         x = Features.of(trace(self.embedding, species))
+        if info:
+            embedders = [self.joint.embedders[feature] for feature in self.inputs_by_feature]
+            x += trace(self.joint.project, Scalars.concat(list(map(trace, embedders, info))))
+        unscaled = 0.0 if self.joint_readout is None else self.joint_readout.of(x)
         layers = []
         for i, interaction in enumerate(self.interactions):
             y, skip = interaction.of(x, around, 1.0 if envelope is None else envelope)
@@ -186,7 +237,7 @@ class Mace(Imported):
         if self.repulsion is not None:
             radii = _total(around.at_ends(self.repulsion_radii))
             terms.append(edges.target.sum(repulsion(self.repulsion, lengths, around.at_ends(self.charges), radii)))
-        return sum(terms[1:], terms[0]) * self.scale
+        return sum(terms[1:], terms[0]) * self.scale + unscaled
 
     def reference(self, graph: Graph) -> Tensor:
         shifts = torch.zeros_like(graph.vectors)
@@ -201,7 +252,27 @@ class Mace(Imported):
             "ptr": torch.tensor([0, len(graph.species)]),
             "head": torch.tensor([self.head]),
         }
-        return vars(self)["model"](data, compute_force=False)["node_energy"]
+        for feature, (name, entry) in self.inputs_by_feature.items():
+            value = entry.decode(graph.info[f"{name}, encoded"].item())
+            data[feature] = torch.tensor([value], dtype=torch.float64)
+        # MACE leaves the energy of the embedding out of the atoms' energies.
+        return vars(self)["model"](data, compute_force=False)["energy" if self.joint_readout else "node_energy"]
+
+
+def _structure_inputs(model: Any, info_keys: Mapping[str, str]) -> dict[str, tuple[str, Info]]:
+    """For each feature that the model embeds, such as ``total_charge``, the name and description of its input."""
+    specs = model.joint_embedding.specs if hasattr(model, "joint_embedding") else {}
+    inputs = {}
+    for feature, spec in specs.items():
+        if spec["per"] != "graph" or spec.get("in_dim", 1) != 1:
+            raise UnsupportedModelError(f"it embeds {feature}, which is not one number for the whole structure")
+        name, default = _KNOWN_FEATURES.get(feature, (feature, None))
+        key = info_keys.get(feature, name if feature in _KNOWN_FEATURES else spec.get("key", name))
+        choices = None
+        if spec["type"] == "categorical":
+            choices = range(-spec.get("offset", 0), spec["num_classes"] - spec.get("offset", 0))
+        inputs[feature] = name, Info(default if choices is None or default in choices else None, choices, key)
+    return inputs
 
 
 def _total(ends: tuple[Scalars, Scalars]) -> Scalars:

@@ -13,7 +13,7 @@ from equifuse.dynamics.importing.framework import Dense, Framework, sequence_of
 from equifuse.dynamics.importing.gated import GatedLayer
 from equifuse.dynamics.importing.reading import Neighbourhood, by_species, expect, read_harmonics
 from equifuse.dynamics.importing.registry import imports
-from equifuse.hosts.nequip import basis, layers_of
+from equifuse.hosts.nequip import basis, layers_of, norm_of
 from equifuse.o3.features import Features
 from equifuse.tracing.scalars import Scalars
 from equifuse.tracing.tracer import trace
@@ -47,7 +47,8 @@ class NequIP(Framework):
         layer = expect(model, name, "nequip.nn.ConvNetLayer")
         block = expect(model, f"{name}.conv", "nequip.nn.InteractionBlock")
         product = expect(model, f"{name}.conv.tp_scatter", "nequip.nn.TensorProductScatter").tp
-        norms, count, skip = self.norms(block.avg_num_neighbors_norm), len(self.numbers), None
+        norms = self.norms(norm_of(block), getattr(block, "scatter_norm_factor", None))
+        count, skip = len(self.numbers), None
         irreps = block.linear_1.irreps_in, block.linear_1.irreps_out
         up = Affine(lambda x, z: block.linear_1(x) * norms[z], *irreps, count if len(norms.unique()) > 1 else 1)
         down = Affine.shared(block.linear_2, product.irreps_out, block.linear_2.irreps_out)
