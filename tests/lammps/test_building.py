@@ -87,6 +87,7 @@ def test_a_pkl_of_the_last_release_keeps_its_model_and_dtype(run):
     ("words", "message"),
     [
         ("mine.pt mine.pkl --elements O", "must end in .so"),
+        ("mine.pt pair_equifuse.so --elements O", "one of the plugin's files"),
         ("absent.pt m.so --elements O", "no model file absent.pt"),
         ("mine.pt m.so", "Name the element of each atom type"),
         ("mine.pt m.so --elements O,Xx", "Xx"),

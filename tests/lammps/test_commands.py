@@ -115,6 +115,38 @@ def test_gcmc_deletes_an_atom_at_the_right_chemical_potential(run, own, ranks):
     assert (accepted, accepted_below > 0) == (0, True)
 
 
+WATER = """water
+3 atoms
+
+Coords
+
+1 0 0 0
+2 0.96 0 0
+3 -0.24 0.93 0
+
+Types
+
+1 2
+2 1
+3 1
+"""
+
+
+def test_gcmc_exchanges_molecules_with_an_ideal_gas(run, model):
+    """In a box so large that molecules seldom meet, 10 of them are as likely to gain one as to lose one."""
+    (run.folder / "water.txt").write_text(WATER)
+    water = in_box("OHH", [[0, 0, 0], [0.96, 0, 0], [-0.24, 0.93, 0]], side=300.0)
+    water.arrays["mol-id"] = np.ones(3, int)
+    wavelength = 17.458 / np.sqrt(18.015 * 1000)
+    potential = units.kB * 1000 * np.log(10 * wavelength**3 / water.get_volume())
+    own_energy = f"intra_energy {model.calculator.get_potential_energy(water)}"
+    script = run.start(water, atom_style="full") + model.style() + "neighbor 0.5 nsq\nmolecule water water.txt\n"
+    script += f"fix mc all gcmc 1 5 0 0 1 1000 {potential} 0 mol water full_energy {own_energy}\n"
+    script += "variable count equal atoms/3\nfix mean all ave/time 1 300 400 v_count\n"
+    (mean,) = numbers("MEAN", run.output(script + 'run 400\nprint "MEAN $(f_mean)"'))
+    assert mean == pytest.approx(10, abs=1.5)
+
+
 def test_gcmc_with_the_energies_of_all_electrons(run, model, compiled):
     gcmc = "group gas type 1\nfix mc gas gcmc 1 20 3 1 1 3000 -1.3 0.5 full_energy\nfix nve all nve\n"
     assert "--lone-atoms-at-zero" in run.error(run.start(crystal()) + model.style() + gcmc + "run 1")
@@ -153,7 +185,8 @@ def test_a_hybrid_leaves_some_types_to_another_style(run, model, ranks):
     hybrid = (
         f"pair_style hybrid equifuse zero 6\npair_coeff * * equifuse {model.path} NULL O Mg Ca\npair_coeff 1 * zero\n"
     )
-    state = run(run.start(crystal()) + hybrid, ranks=ranks)
+    exclusions = "group other type 1\nneigh_modify exclude group other all exclude type 1 2"
+    state = run(run.start(crystal()) + hybrid + exclusions, ranks=ranks)
     ours = state.atoms.numbers != 1
     assert not state.forces[~ours].any()
     state._replace(atoms=state.atoms[ours], energies=state.energies[ours], forces=state.forces[ours]).check(
@@ -195,6 +228,8 @@ HEAT_FLUX = (
     ("edit", "message"),
     [
         (("run 0", f"{HEAT_FLUX}\nrun 0"), "cannot serve compute heat/flux"),
+        (("run 0", "neigh_modify exclude type 2 3\nrun 0"), "exclude hides some"),
+        (("run 0", "group frozen id 1:8\nneigh_modify exclude group frozen frozen\nrun 0"), "exclude hides some"),
         (("units metal", "units si"), "needs units metal or real, but they are si"),
         ((" Mg Ca", " Mg Fe"), "but pair_coeff names Fe"),
         ((" Mg Ca", " Mg"), "an element for each of the 4 atom types"),

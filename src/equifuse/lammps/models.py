@@ -15,6 +15,7 @@ from equifuse.dynamics.compiling.step import CompiledStep
 from equifuse.dynamics.freezing import Frozen
 from equifuse.lammps.compilers import compiler, install, shared_library
 from equifuse.lammps.pickles import unpacked
+from equifuse.lammps.plugin import PAIR_LIBRARY, PLUGIN
 from equifuse.potential import InfoValue, Potential
 from equifuse.runtime.choice import backend
 from equifuse.structures.elements import Element, atomic_number
@@ -71,6 +72,8 @@ def checked_path(path: str | os.PathLike[str]) -> Path:
     """The suffix also keeps a slip on the command line from overwriting a model."""
     if Path(path).suffix != ".so":
         raise ValueError(f"A compiled model is a shared library, so its name must end in .so, but got {path}.")
+    if Path(path).name in (PLUGIN, PAIR_LIBRARY):
+        raise ValueError(f"{path} is the name of one of the plugin's files. Choose another for the model.")
     return Path(path)
 
 

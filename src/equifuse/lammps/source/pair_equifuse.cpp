@@ -16,6 +16,7 @@
 #include "neighbor.h"
 #include "update.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstdlib>
 #include <dlfcn.h>
@@ -282,7 +283,8 @@ void PairEquifuse::choose_atoms()
   }
   n_own = chosen.size();
   comm->forward_comm(this);
-  refuse_hidden_neighbours();
+  refuse_special_bonds();
+  refuse_exclusions();
   copy_neighbours();
 
   std::vector<int64_t> ghosts;
@@ -334,7 +336,7 @@ void PairEquifuse::copy_neighbours()
   }
 }
 
-void PairEquifuse::refuse_hidden_neighbours()
+void PairEquifuse::refuse_special_bonds()
 {
   if (atom->molecular == Atom::ATOMIC) return;
   int hidden = 0;
@@ -352,6 +354,23 @@ void PairEquifuse::refuse_hidden_neighbours()
   if (hidden)
     error->all(FLERR, "Pair style equifuse needs all neighbours, but special_bonds hides the bonded ones. Use "
                       "'special_bonds lj/coul 1 1 1', or 1e-100 in place of each 0 if another style must skip them");
+}
+
+// Leaving out the pairs within a frozen group is harmless for a pair potential. Here it changes every force nearby.
+void PairEquifuse::refuse_exclusions()
+{
+  if (!neighbor->exclude) return;
+  auto sees_any = [this](int group_bit) {
+    int found = std::any_of(chosen.begin(), chosen.end(), [&](int i) { return atom->mask[i] & group_bit; });
+    MPI_Allreduce(MPI_IN_PLACE, &found, 1, MPI_INT, MPI_MAX, world);
+    return found;
+  };
+  auto is_ours = [this](int type) { return element_of_type[type] != EQUIFUSE_ABSENT; };
+  bool hidden = false;
+  for (int k = 0; k < neighbor->nex_type; k++) hidden |= is_ours(neighbor->ex1_type[k]) && is_ours(neighbor->ex2_type[k]);
+  for (int k = 0; k < neighbor->nex_group; k++) hidden |= sees_any(neighbor->ex1_bit[k]) && sees_any(neighbor->ex2_bit[k]);
+  for (int k = 0; k < neighbor->nex_mol; k++) hidden |= sees_any(neighbor->ex_mol_bit[k]);
+  if (hidden) error->all(FLERR, "Pair style equifuse needs all neighbours, but neigh_modify exclude hides some");
 }
 
 // ---- Each step ----

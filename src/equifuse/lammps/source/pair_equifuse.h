@@ -65,7 +65,8 @@ class PairEquifuse : public Pair {
 
   void choose_atoms();
   void copy_neighbours();
-  void refuse_hidden_neighbours();
+  void refuse_special_bonds();
+  void refuse_exclusions();
   equifuse_step describe_step();
   void add_results(const equifuse_step &);
   void fail(int, int64_t);
