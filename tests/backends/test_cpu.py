@@ -6,6 +6,7 @@ import random
 import tracemalloc
 from array import array
 from contextlib import contextmanager
+from dataclasses import astuple, dataclass
 from itertools import product
 from unittest.mock import Mock
 
@@ -14,7 +15,7 @@ import torch
 
 from equifuse.backends.cpu import jit, kernel, outputs, threads
 from equifuse.backends.cpu.codegen.driver import Driver
-from equifuse.backends.cpu.codegen.frames import PAGE, Frame
+from equifuse.backends.cpu.codegen.frames import PAGE, Frame, Header
 from equifuse.backends.cpu.kernel import Kernel
 from equifuse.backends.cpu.planning.costs import Lanes
 from equifuse.backends.cpu.planning.rows.loops import plan_terms
@@ -68,6 +69,12 @@ def asked(compiled, count, *shapes):
     return frame, -compiled.enter(frame.buffer_info()[0])
 
 
+def force_packing(compiled, packs):
+    """Take the plan that packs the weights for any number of rows, or for none."""
+    words = compiled._linked(compiled.lanes).words
+    words[words[Header.PACKING] + Header.PACKING_GAIN] = 2**40 if packs else 0
+
+
 def check_with_guards(seed, lanes, monkeypatch, target=None, steps=10, indices=False):
     monkeypatch.setattr("equifuse.backends.cpu.outputs.IDLE_LIMIT", 0)  # Every output then comes from PyTorch.
     monkeypatch.setattr(kernel, "WORK_PER_THREAD", 1)
@@ -78,6 +85,7 @@ def check_with_guards(seed, lanes, monkeypatch, target=None, steps=10, indices=F
         compiled = Kernel(program, dtype, target or host(), lanes)
         for rows in (rng.choice((0, 1, 2, 5, 31, 33)), rng.randrange(34, 600)):
             at_end = rng.random() < 0.7
+            force_packing(compiled, packs=rows % 2)
             tensors = [guarded_copy(x, rng, at_end) for x in random_tensors(program, (rows,), seed, dtype)]
             with using_threads(rng.choice((1, 2, 3, 7))):
                 first = compiled(tensors)
@@ -106,6 +114,48 @@ def test_random_programs_of_several_panels(seed, monkeypatch):
     monkeypatch.setattr(random_programs, "SIZES", (3, 64, 70, 97))
     monkeypatch.setattr(random_programs, "CHANNELS", (64, 97, 128))
     check_with_guards(seed, Lanes.CHANNELS, monkeypatch, steps=6, indices=seed >= 3)
+
+
+@dataclass(frozen=True)
+class Imitated(Target):
+    """This processor, with the vectors and the register count of another. LLVM splits and spills as it must."""
+
+    vector_bytes: int = 64
+    registers: int = 32
+
+
+AVX512, NEON = (64, 32), (16, 32)
+
+
+def wide_program(height, width, axes, dim=3):
+    """A mix of values with several components, and its gradients. Only the weights' last axis is dense."""
+    x, lengths = Argument((height * dim,), ((height, dim),)), {"u": height, "v": width, "s": 2}
+    weight = Argument(tuple(lengths[axis] for axis in axes))
+    strides = dict(zip(axes, View.whole(1, weight.shape).strides, strict=True))
+    y = mix(View(1, (height, width), (strides["u"], strides["v"])), *x.read(0))
+    return backward(Program((x, weight), (Rows((width * dim,), (y * 0.5,)),)), [0, 1], [0])
+
+
+@both_planners
+@pytest.mark.parametrize(
+    ("geometry", "axes"), [(None, "uv"), (None, "vu"), (None, "uvs"), (AVX512, "uv"), (AVX512, "vu"), (NEON, "vu")]
+)
+def test_wide_matrices_packed_and_in_place(geometry, axes, lanes, monkeypatch):
+    use_guarded_scratch(monkeypatch)
+    target = Imitated(*astuple(host()), *geometry) if geometry else host()
+    program, rng = wide_program(67, 403, axes), random.Random(0)
+    compiled = Kernel(program, torch.float32, target, lanes)
+    for rows, count, packs in ((2, 1, True), (50, 2, False), (103, 1, True), (211, 3, True)):
+        force_packing(compiled, packs)
+        at_end = rng.random() < 0.7
+        x, w, g = (guarded_empty(t.shape, torch.float32, at_end).copy_(t) for t in random_tensors(program, (rows,), 0))
+        with using_threads(count):
+            got = compiled([x, w, g])
+        x, w = x.double().requires_grad_(), w.double().requires_grad_()
+        matrix = w[..., 0] if axes == "uvs" else w.T if axes == "vu" else w
+        y = 0.5 * (matrix.T @ x.unflatten(1, (-1, 3))).flatten(1)
+        expected = [each.float() for each in torch.autograd.grad(y, [x, w], g.double())]
+        torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-3)
 
 
 def test_products_from_records(monkeypatch, tmp_path):
@@ -142,7 +192,12 @@ def test_narrower_x86_vectors(cpu, features, width, seed, lanes, monkeypatch):
 def test_arm_code_builds(itemsize, lanes):
     tile = Tile(Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"), itemsize)
     program = derivatives(random_program(3, indices=lanes is Lanes.CHANNELS), 1)[1]
-    for code in [Driver(), *tables_for(program, tile, lanes).routines]:
+    routines = [
+        routine
+        for each in (program, wide_program(64, 64, "uv", 1))
+        for routine in tables_for(each, tile, lanes).routines
+    ]
+    for code in {Driver(), *routines}:
         binary = jit.build(code, tile, "kernel")
         assert binary[:4] == b"\x7fELF"
         assert int.from_bytes(binary[18:20], "little") == 183  # The ELF machine number of AArch64.

@@ -1,4 +1,4 @@
-"""A digest of the source that generates a piece of code, so that the kernel cache never serves a stale one."""
+"""A digest of the source that generates some code, so that the kernel cache never serves a stale one."""
 
 from __future__ import annotations
 

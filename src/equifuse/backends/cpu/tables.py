@@ -85,6 +85,7 @@ class _Writer:
             Header.TOTAL_BYTES: plan.total_bytes,
             Header.PACKED_BYTES: plan.packed.size,
             Header.ROW_WORK: round(Costs(self.program, plan.tile).per_row[self.lanes]),
+            Header.PACKING_GAIN: round(plan.packing_gain),
             Header.PREPARE_WORK: sum(command.routine.work(command.record) for command in plan.prepare),
             Header.AFTER_WORK: sum(command.routine.work(command.record) for command in plan.after),
         }

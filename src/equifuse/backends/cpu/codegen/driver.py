@@ -28,8 +28,6 @@ from equifuse.backends.cpu.codegen.sums import BYTES_PER_OPERATION, Summed, SumS
 from equifuse.backends.cpu.codegen.team import WORK_PER_THREAD, Team
 from equifuse.backends.cpu.target import Tile
 
-TILES_TO_PACK = 24  # With fewer tiles in a call, packing the weights does not pay.
-
 
 @dataclass(frozen=True)
 class Driver(Code):
@@ -46,11 +44,11 @@ class Driver(Code):
         f = Function(module, name, "p", tile, returns=True)
         (frame,) = f.args
         threads, sorting = frame[Frame.TEAM].pointer(), f.words(len(Sorting._fields))
-        _choose_plan(frame)
         _start_states(frame)
         frame[Frame.KEY], frame[Frame.ORDER] = choose_key(frame), 0
         frame[Frame.PARTS] = layout.count_parts(frame, self.work_per_thread)
         frame[Frame.DIVIDES] = frame[Frame.PARTS].compare("==", 1).select(1, 0, frame[Frame.PARTS])
+        _choose_plan(frame, self.work_per_thread)
         size = layout.lay_out(frame, sorting, self.work_per_thread)
 
         status = Variable(f.integer(-PAGE) - size)
@@ -64,10 +62,14 @@ class Driver(Code):
         f.finish(status.get())
 
 
-def _choose_plan(frame: Pointer) -> None:
-    plan = frame[Frame.PLAN].pointer()
-    with frame.f.when(frame[Frame.ROWS].compare(">", plan[Header.TILE_ROWS] * (TILES_TO_PACK - 1))):
-        frame[Frame.PLAN] = (plan + plan[Header.PACKING] * 8).address()
+def _choose_plan(frame: Pointer, work_per_thread: int) -> None:
+    """Take the plan that packs the weights, if each part then saves more time than packing takes."""
+    in_place, parts = frame[Frame.PLAN].pointer(), frame[Frame.PARTS]
+    packing = in_place + in_place[Header.PACKING] * 8
+    work = packing[Header.PREPARE_WORK] - in_place[Header.PREPARE_WORK]
+    wait = work.min(work // parts + team.waking_work(parts, work_per_thread))
+    with frame.f.when((frame[Frame.ROWS] * packing[Header.PACKING_GAIN] // parts).compare(">", wait)):
+        frame[Frame.PLAN] = packing.address()
 
 
 def _start_states(frame: Pointer) -> None:

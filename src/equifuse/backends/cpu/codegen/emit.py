@@ -189,8 +189,13 @@ class Pointer(Register):
         f = self.f
         if lanes is None or lanes == f.tile.lanes:
             f.builder.store(x.value, self.value, align=1)
-        elif lanes.bit_count() == 1 and isinstance(x, Real):
-            f.builder.store(x.shuffle(x, range(lanes)).value, self.value, align=1)
+        elif isinstance(x, Real) and (lanes.bit_count() == 1 or f.tile.target.vector_bytes < 64):
+            first = 0  # Before AVX-512, a store under a mask can take as long as twenty plain ones.
+            while first < lanes:
+                count = 2 ** ((lanes - first).bit_length() - 1)
+                narrow = x.shuffle(x, range(first, first + count))
+                f.builder.store(narrow.value, (self + first * f.tile.itemsize).value, align=1)
+                first += count
         else:
             f.call(f"llvm.masked.store.{_mangle(f.vector)}.p0", VOID, x, self, I32(1), f.mask(lanes))
 

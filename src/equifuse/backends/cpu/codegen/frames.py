@@ -30,7 +30,7 @@ class Frame(IntEnum):
     SCRATCH = 7  # Of the first part. The others' follows.
     PACKED = 8  # The packed weights, which all parts read.
     PARTS = 9
-    DIVIDES = 10  # 1 if the only part may hand pieces of its large products to other threads.
+    DIVIDES = 10  # 1 if the only part may hand slices of its large products to other threads.
     KEY = 11  # The number of the index by which the rows are sorted.
     TENSORS = 12
 
@@ -72,16 +72,17 @@ class Header(IntEnum):
     TOTAL_BYTES = 7  # Sums over rows lie first in each part's scratch memory.
     PACKED_BYTES = 8
     ROW_WORK = 9
-    PREPARE_WORK = 10
-    AFTER_WORK = 11
-    INDICES = 12  # A list of :class:`Index`.
-    SUMS = 13  # A list of :class:`Sum`.
+    PACKING_GAIN = 10  # The work that each row saves, since the weights are packed.
+    PREPARE_WORK = 11
+    AFTER_WORK = 12
+    INDICES = 13  # A list of :class:`Index`.
+    SUMS = 14  # A list of :class:`Sum`.
     # The tables, in the order in which they run. Each begins with its number of commands.
-    PREPARE = 14  # Checks the indices, zeroes the sums and packs the weights.
-    BEFORE = 15  # For each part of the rows, before its tiles.
-    EACH_TILE = 16
-    MERGE = 17  # Adds up the parts' own sums, if there are several parts.
-    AFTER = 18  # Adds the sums over all rows, in the first part's scratch memory, to the outputs.
+    PREPARE = 15  # Checks the indices, zeroes the sums and packs the weights.
+    BEFORE = 16  # For each part of the rows, before its tiles.
+    EACH_TILE = 17
+    MERGE = 18  # Adds up the parts' own sums, if there are several parts.
+    AFTER = 19  # Adds the sums over all rows, in the first part's scratch memory, to the outputs.
 
 
 class Index(NamedTuple):

@@ -72,10 +72,13 @@ class Cut(Routine):
     takes = OneIndex
 
     def emit(self, f: Function, c: Context) -> None:
-        first = entry_at(c.frame, c.record.number, c.row)
-        for row in f.range(c.valid):
-            with f.when(entry_at(c.frame, c.record.number, c.row + row).compare("!=", first)):
-                c.part.valid = c.part.valid.min(row)
+        first, length = entry_at(c.frame, c.record.number, c.row), Variable(c.valid)
+        last = entry_at(c.frame, c.record.number, c.row + c.valid - 1)
+        with f.when(last.compare("!=", first) | state_of(c.frame, c.record.number).is_ordered.compare("==", 0)):
+            for row in f.range(c.valid):
+                with f.when(entry_at(c.frame, c.record.number, c.row + row).compare("!=", first)):
+                    length.set(length.get().min(row))
+        c.part.valid = length.get()
 
 
 class Location(NamedTuple):

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from equifuse.backends.cpu.codegen.emit import Function, Variable
+from equifuse.backends.cpu.codegen.frames import CACHE_LINE
 from equifuse.backends.cpu.codegen.records import Matrix
 from equifuse.backends.cpu.codegen.routines import Context, Prefetcher, Routine
 from equifuse.backends.cpu.target import Tile
-
-_PREFETCHES = 2  # In each iteration of the inner loop.
 
 
 class Factors(NamedTuple):
@@ -57,7 +56,7 @@ class Matmul(Routine):
             self._blocks(f, c, 1)
 
     def prefetches(self, record: Multiplication, tile: Tile) -> int:
-        return _PREFETCHES * record.blocks * sum(term.depth for term in record.terms)
+        return _prefetches(tile) * record.blocks * sum(term.depth for term in record.terms)
 
     def _blocks(self, f: Function, c: Context, vectors: int) -> None:
         size = f.tile.target.vector_bytes
@@ -75,7 +74,7 @@ class Matmul(Routine):
                         for total, x in zip(row, line, strict=True):
                             total.set(total.get() + weight * x)
                     a.set(a.get() + step)
-                    ahead.fetch(_PREFETCHES)
+                    ahead.fetch(_prefetches(f.tile))
                 factor = term.rescale
                 with f.when(factor.lane(0).differs(1.0)):
                     for total in (total for row in sums for total in row):
@@ -91,6 +90,11 @@ class Matmul(Routine):
                     elif self.addend == "numbers":
                         x += (addend + step * j).splat()
                     (y + (j * pitch + v * size)).store(x)
+
+
+def _prefetches(tile: Tile) -> int:
+    """In each turn of the inner loop: as many cache lines as it reads of ``b``."""
+    return -(-tile.line // CACHE_LINE)
 
 
 def blocks(length: int, vectors: int, tile: Tile) -> list[tuple[int, int, int]]:

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from equifuse.backends.cpu.codegen.emit import Function, Int, Pointer, Real, Variable
+from equifuse.backends.cpu.codegen.frames import CACHE_LINE
 from equifuse.backends.cpu.codegen.records import Place
 from equifuse.backends.cpu.codegen.routines import Context, Divisible
 from equifuse.backends.cpu.codegen.shuffles import fold
 from equifuse.backends.cpu.target import Tile
 
 HEIGHT = 6  # Of a block of sums. Six rows of a *panel* fill three quarters of the registers.
+_LOW = 2  # Of a last block. It waits for its multiply-adds no longer than a single row would.
 
 
 def panel_width(tile: Tile) -> int:
@@ -43,6 +45,21 @@ class Accumulating(NamedTuple):
     terms: list[RowProduct]
 
 
+class Panels(NamedTuple):
+    """Packed panels in the scratch memory."""
+
+    offset: int
+    advance: int
+    number: int
+
+
+class PackedProduct(NamedTuple):
+    g: Place
+    a: Panels
+    b: Panels
+    terms: int  # Each panel holds the tile's rows this many times.
+
+
 def _work(c: Context, weights: int) -> Int:
     """For this many weights. Fetching them takes about as long as their products with a block of rows."""
     return (c.valid + HEIGHT) * -(-weights // c.valid.f.tile.lanes)
@@ -53,12 +70,12 @@ class _Block:
 
     def __init__(self, f: Function, height: int, width: int) -> None:
         self.f = f
-        self.pieces = [(at * f.tile.itemsize, min(width - at, f.tile.lanes)) for at in range(0, width, f.tile.lanes)]
-        self.sums = [[Variable(f.constant(0)) for _ in self.pieces] for _ in range(height)]
+        self.vectors = [(at * f.tile.itemsize, min(width - at, f.tile.lanes)) for at in range(0, width, f.tile.lanes)]
+        self.sums = [[Variable(f.constant(0)) for _ in self.vectors] for _ in range(height)]
 
     def add(self, numbers: Sequence[Pointer], vectors: Pointer) -> None:
         """One outer product."""
-        loaded = [(vectors + offset).load(lanes) for offset, lanes in self.pieces]
+        loaded = [(vectors + offset).load(lanes) for offset, lanes in self.vectors]
         for number, sums in zip(numbers, self.sums, strict=True):
             factor = number.splat()
             for total, x in zip(sums, loaded, strict=True):
@@ -69,7 +86,7 @@ class _Block:
             total.set(total.get() * factor)
 
     def store(self, row: int, target: Pointer, add: bool) -> None:
-        for (offset, lanes), total in zip(self.pieces, self.sums[row], strict=True):
+        for (offset, lanes), total in zip(self.vectors, self.sums[row], strict=True):
             address = target + offset
             address.store(address.load(lanes) + total.get() if add else total.get(), lanes)
 
@@ -83,17 +100,17 @@ class MixPanels(Divisible):
     width: int
     add: bool
 
-    def pieces(self, c: Context) -> tuple[Int, Int]:
+    def slices(self, c: Context) -> tuple[Int, Int]:
         return c.record.panels, c.record.depth * _work(c, self.width)
 
     def emit(self, f: Function, c: Context) -> None:
         rest = c.valid - c.valid // HEIGHT * HEIGHT
-        singles = rest.compare("<=", 2).select(rest, 0, rest)  # Three cost as much as a block with spare rows.
-        for panel in f.range(c.pieces[1], start=c.pieces[0]):
-            for row in f.range(c.valid - singles, step=HEIGHT):
+        last = rest.compare("<=", _LOW).select(rest, 0, rest)  # More cost as much as a block with spare rows.
+        for panel in f.range(c.slices[1], start=c.slices[0]):
+            for row in f.range(c.valid - last, step=HEIGHT):
                 self._block(f, c, panel, row, HEIGHT)
-            for row in f.range(c.valid, start=c.valid - singles):
-                self._block(f, c, panel, row, 1)
+            with f.when(last.compare(">", 0)):
+                self._block(f, c, panel, c.valid - last, _LOW)
 
     def _block(self, f: Function, c: Context, panel: Int, first: Int, height: int) -> None:
         x, w = c.record.x, c.record.w
@@ -125,14 +142,14 @@ class MixDots(Divisible):
     add: bool
     tail: int
 
-    def pieces(self, c: Context) -> tuple[Int, Int]:
+    def slices(self, c: Context) -> tuple[Int, Int]:
         return c.record.panels, c.record.depth * _work(c, self.width)
 
     def emit(self, f: Function, c: Context) -> None:
         # Several rows share each load of the weights, in blocks with as many sums as a vector has lanes.
         height = max(f.tile.lanes // 4, 1) if self.width == f.tile.lanes else 1
         together = c.valid // height * height
-        for panel in f.range(c.pieces[1], start=c.pieces[0]):
+        for panel in f.range(c.slices[1], start=c.slices[0]):
             for row in f.range(together, step=height):
                 for column in f.range(self.width, step=self.width // height):
                     self._block(f, c, panel, row, column, height, self.width // height)
@@ -172,12 +189,12 @@ class OuterPanels(Divisible):
     height: int
     width: int
 
-    def pieces(self, c: Context) -> tuple[Int, Int]:
+    def slices(self, c: Context) -> tuple[Int, Int]:
         return c.record.blocks, c.record.panels * c.record.terms.count * _work(c, self.height * self.width)
 
     def emit(self, f: Function, c: Context) -> None:
         size, g = self.width * f.tile.itemsize, c.record.g
-        for first in f.range(c.pieces[1] * self.height, start=c.pieces[0] * self.height, step=self.height):
+        for first in f.range(c.slices[1] * self.height, start=c.slices[0] * self.height, step=self.height):
             for column in f.range(c.record.panels * size, step=size):
                 block = _Block(f, self.height, self.width)
                 for term in c.record.terms:
@@ -190,3 +207,35 @@ class OuterPanels(Divisible):
                 corner, stride = c.find(g) + column, g.stride
                 for j in range(self.height):
                     block.store(j, corner + (first + j) * stride, add=True)
+
+
+@dataclass(frozen=True)
+class OuterPacked(Divisible):
+    """The same from packed operands, whose panels are ``height`` and ``width`` wide."""
+
+    takes = PackedProduct
+
+    height: int
+    width: int
+
+    def slices(self, c: Context) -> tuple[Int, Int]:
+        return c.record.a.number, c.record.b.number * c.record.terms * _work(c, self.height * self.width)
+
+    def emit(self, f: Function, c: Context) -> None:
+        itemsize, a, b = f.tile.itemsize, c.record.a, c.record.b
+        depth, stride = c.record.terms * c.valid, c.record.g.stride
+        for number in f.range(c.slices[1], start=c.slices[0]):
+            for panel in f.range(b.number):
+                corner = c.find(c.record.g) + (number * self.height * stride + panel * (self.width * itemsize))
+                for j in range(self.height):  # A large gradient lies outside the cache.
+                    for offset in range(0, self.width * itemsize, CACHE_LINE):
+                        (corner + (stride * j + offset)).prefetch()
+                left = Variable(c.scratch + (a.offset + number * a.advance))
+                right = Variable(c.scratch + (b.offset + panel * b.advance))
+                block = _Block(f, self.height, self.width)
+                for _ in f.range(depth):
+                    block.add([left.get() + j * itemsize for j in range(self.height)], right.get())
+                    left.set(left.get() + self.height * itemsize)
+                    right.set(right.get() + self.width * itemsize)
+                for j in range(self.height):
+                    block.store(j, corner + stride * j, add=True)

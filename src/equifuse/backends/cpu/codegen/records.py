@@ -48,7 +48,8 @@ def write(record: Any, tile: Tile, words: list[int]) -> None:
         elif isinstance(field, float):
             words.append(encode(field, tile))
         else:
-            words += [len(field)] if isinstance(field, list) else []
+            if isinstance(field, list):
+                words.append(len(field))
             write(field, tile, words)
 
 

@@ -50,7 +50,7 @@ class Context:
     row: Int
     valid: Int
     part: Any
-    pieces: Any = None  # The first and the end of those that a divisible routine is to run.
+    slices: Any = None  # The first and the end of those that a divisible routine is to run.
 
     @property
     def vectors(self) -> Int:
@@ -131,26 +131,26 @@ class Routine(Code):
 
 
 class Divisible(Routine):
-    """A routine of independent *pieces*. Its results do not depend on which threads run them."""
+    """A routine of independent *slices*. Its results do not depend on which threads run them."""
 
     def define(self, module: Any, name: str, tile: Tile) -> None:
-        f = Function(module, f"{name}_pieces", "iip", tile)
+        f = Function(module, f"{name}_slices", "iip", tile)
         begin, end, closure = f.args
         given = [closure[i].pointer() if letter == "p" else closure[i] for i, letter in enumerate(_SIGNATURE)]
-        self.emit(f, replace(self.context(*given), pieces=(begin, end)))
-        run_pieces = f.finish()
+        self.emit(f, replace(self.context(*given), slices=(begin, end)))
+        run_slices = f.finish()
 
         f = Function(module, name, _SIGNATURE, tile)
         c, closure = self.context(*f.args), f.words(len(_SIGNATURE))
         for i, argument in enumerate(f.args):
             closure[i] = argument.address() if isinstance(argument, Pointer) else argument
-        count, work = self.pieces(c)
+        count, work = self.slices(c)
         threads, grain = c.frame[Frame.TEAM].pointer(), Variable(count)
         with f.when(c.frame[Frame.DIVIDES].compare("!=", 0)):
             grain.set(count // team.threads_for(threads, count * work))
-        team.parallel(threads, count, grain.get(), run_pieces, closure)
+        team.parallel(threads, count, grain.get(), run_slices, closure)
         f.finish()
 
     @abstractmethod
-    def pieces(self, c: Context) -> tuple[Int, Int]:
+    def slices(self, c: Context) -> tuple[Int, Int]:
         """Their number, and about how many vector operations one takes."""

@@ -13,6 +13,7 @@ from equifuse.backends.cpu.codegen.routines import Context, Routine
 from equifuse.backends.cpu.codegen.shuffles import fold, rezip, unzip
 
 _WORKING_REGISTERS = 12  # What a body needs besides the numbers that stay the same along a row.
+_MANY_MOVES = 12  # With this many, a row is finished while it is in the cache. Fewer would make too short a loop.
 
 
 class Operands(NamedTuple):
@@ -136,11 +137,20 @@ class Move(Routine):
 
     def emit(self, f: Function, c: Context) -> None:
         targets, sources = c.record.target, c.record.source
-        for pair in c.record.pairs:
-            to, start = pair.target, pair.source
+        has_many = c.record.pairs.count.compare(">=", _MANY_MOVES)
+        with f.when(has_many):
             for row in f.range(c.valid):
-                target, x = c.address(targets, row) + to, (c.address(sources, row) + start).scalar()
-                target.store(target.scalar() + x if self.add else x)
+                target, source = c.address(targets, row), c.address(sources, row)
+                for pair in c.record.pairs:
+                    self._move(target + pair.target, source + pair.source)
+        with f.when(~has_many):
+            for pair in c.record.pairs:
+                to, start = pair.target, pair.source
+                for row in f.range(c.valid):
+                    self._move(c.address(targets, row) + to, c.address(sources, row) + start)
+
+    def _move(self, target: Pointer, source: Pointer) -> None:
+        target.store(target.scalar() + source.scalar() if self.add else source.scalar())
 
 
 @dataclass(frozen=True)

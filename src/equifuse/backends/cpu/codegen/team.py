@@ -36,11 +36,16 @@ def parallel(team: Pointer, count: Int, grain: Int | int, body: Pointer, closure
         Pointer(f, body.value).invoke(f.integer(0), count, closure)
 
 
+def waking_work(threads: Int, per_thread: int = WORK_PER_THREAD) -> Int:
+    """The vector operations that take as long as starting and ending a parallel loop on this many threads."""
+    return (threads // _WOKEN_TOGETHER).max(1) * per_thread
+
+
 def threads_for(team: Pointer, work: Int, per_thread: int = WORK_PER_THREAD) -> Int:
     """How many of the threads to give this many vector operations."""
-    threads, starts = team[Team.THREADS], work // per_thread
-    is_worth_waking = starts.compare(">=", (threads // _WOKEN_TOGETHER).max(1))
-    return is_worth_waking.select(starts.min(threads), 1, starts)
+    threads = team[Team.THREADS]
+    is_worth_waking = work.compare(">=", waking_work(threads, per_thread))
+    return is_worth_waking.select((work // per_thread).min(threads), 1, threads)
 
 
 def run(team: Pointer, code: Pointer, frame: Pointer) -> Int:

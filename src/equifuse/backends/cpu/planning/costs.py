@@ -17,8 +17,10 @@ _TRANSPOSE = 8  # For each vector that enters or leaves a tile with rows in the 
 _PICK = 4  # For a number that is moved on its own.
 _LONG_PICK = 512  # From this many on, the rows of a tile evict each other, and a number takes four times as long.
 _MARGIN = 1.1  # Only rows in the lanes are prefetched, so they win a close race.
-CACHED_WEIGHTS = 1 << 20  # Bytes. More leave the second-level cache before the next tile reads them,
+CACHED_WEIGHTS = 1 << 20  # Bytes. This many leave the second-level cache before the next tile reads them,
 _STREAMING = 1.4  # which slows the products of short tiles by about this much.
+_WIDE_MATRIX = 128 << 10  # Bytes. Its gradient takes longer to zero and add up in scratch memory
+_SOME_VECTORS = 12  # than its products with this many vectors of rows can hide.
 
 
 class Lanes(Enum):
@@ -35,19 +37,27 @@ class Costs:
     def cheaper(self, rows: int) -> Lanes:
         if self.program.options:  # Rows that lie in the lanes must share their weights.
             return Lanes.CHANNELS
-        # A few rows would leave most lanes empty. That is only worth another build if the matrices are large.
-        is_few = 0 < rows < self.tile.lanes and self._has_large_matrix
-        by_rows = self.per_row[Lanes.ROWS] * (self.tile.lanes / rows if is_few else 1)
+        by_rows = self.per_row[Lanes.ROWS] * self._waste(rows)
         return Lanes.CHANNELS if _MARGIN * self.per_row[Lanes.CHANNELS] < by_rows else Lanes.ROWS
 
     @cached_property
     def has_large_weights(self) -> bool:
         matrices = {matrix for matrix, _ in self._products()}
-        return sum(matrix.size for matrix in matrices) * self.tile.itemsize > CACHED_WEIGHTS
+        return sum(matrix.size for matrix in matrices) * self.tile.itemsize >= CACHED_WEIGHTS
+
+    def _waste(self, rows: int) -> float:
+        """The factor that empty lanes cost a few rows. That is only worth another build if the matrices are large."""
+        lanes = self.tile.lanes
+        if 0 < rows < _SOME_VECTORS * lanes and self._largest_matrix * self.tile.itemsize >= _WIDE_MATRIX:
+            return 1 + lanes / rows
+        if 0 < rows < lanes and self._largest_matrix >= 16 * lanes**2:
+            return lanes / rows
+        return 1
 
     @cached_property
-    def _has_large_matrix(self) -> bool:
-        return self._is_dense and any(matrix.size >= 16 * self.tile.lanes**2 for matrix, _ in self._products())
+    def _largest_matrix(self) -> int:
+        """Its size, or 0 unless all are dense."""
+        return max((matrix.size for matrix, _ in self._products()), default=0) if self._is_dense else 0
 
     @cached_property
     def _is_dense(self) -> bool:
@@ -64,12 +74,8 @@ class Costs:
         by_channels += sum(map(self._moves, program.values))
         by_channels += sum(self._transfer(x) for y in program.outputs if not isinstance(y, Total) for x in y.values)
         for matrix, dim in self._products():
-            by_rows += (
-                (_STREAMING if self.has_large_weights and self._is_dense else 1)
-                * dim
-                * (matrix.size + 2 * sum(matrix.shape))
-                / lanes
-            )
+            slowdown = _STREAMING if self.has_large_weights and self._is_dense else 1
+            by_rows += slowdown * dim * (matrix.size + 2 * sum(matrix.shape)) / lanes
             by_channels += dim * (matrix.shape[0] + 4) * self._vectors(matrix.shape[1])
         return {Lanes.ROWS: by_rows, Lanes.CHANNELS: by_channels}
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,6 +46,7 @@ class Plan:
     merge: list[Command] = field(default_factory=list)
     after: list[Command] = field(default_factory=list)
     total_bytes: int = 0
+    packing_gain: float = 0  # The vector operations that each row saves, since the weights are packed.
 
     @property
     def tables(self) -> dict[Header, list[Command]]:
@@ -66,9 +67,11 @@ class Plan:
         """Whether the tiles add to this output."""
         return any(each.tensor == tensor for each in self.sums)
 
-    def pack(self, routine: Routine, record: Any) -> None:
-        """Add a command that packs some weights, on whichever thread has its turn."""
-        self.prepare.append(Command(routine, record, turn=len(self.prepare)))
+    def prepare_in_turns(self, commands: Iterable[Command]) -> None:
+        """Add commands that run before the tiles, and that different threads may run at the same time."""
+        for command in commands:
+            command.turn = len(self.prepare)
+            self.prepare.append(command)
 
     def line(self, strip: Strip, copy: int = 0) -> int:
         """Where a copy of a live strip lies in the scratch memory, with rows in the lanes."""

@@ -1,5 +1,5 @@
 """The planner with channels in the lanes: rows are read where they lie, and a tile's strips keep each row together.
 
 ``tasks`` says what must be written to memory, ``schedule`` orders that and fuses it into loops, and ``planner``, with
-``places`` and ``products``, writes the commands.
+``places``, ``mixes`` and ``gradients``, writes the commands.
 """

@@ -9,8 +9,9 @@ from equifuse.backends.cpu.codegen.arithmetic import Instruction
 from equifuse.backends.cpu.codegen.panels import HEIGHT
 from equifuse.backends.cpu.codegen.records import Place
 from equifuse.backends.cpu.codegen.sweeps import Move, Moving, Offsets, Operands, Slot, Sweep, Zip
+from equifuse.backends.cpu.planning.channels.gradients import GradientPlanner
+from equifuse.backends.cpu.planning.channels.mixes import MixPlanner
 from equifuse.backends.cpu.planning.channels.places import Places
-from equifuse.backends.cpu.planning.channels.products import Products
 from equifuse.backends.cpu.planning.channels.schedule import Loop, Work, operands, schedule
 from equifuse.backends.cpu.planning.channels.tasks import Assign, Block, Multiply, Pick, Tasks, is_in_tensor, owner
 from equifuse.backends.cpu.planning.costs import CACHED_WEIGHTS
@@ -69,7 +70,7 @@ class ChannelPlanner:
     def plan(self, packs: bool) -> Plan:
         plan = Plan(self.tile, self._tile_rows(), grain=HEIGHT)
         places = Places(plan, Locator(plan, self.program, self.summed), set(self.tasks.zeroing))
-        products = Products(places, packs)
+        mixes, gradients = MixPlanner(places, packs), GradientPlanner(places)
         for work, acquired, released in zip(self.work, self.acquired, self.released, strict=True):
             for strip in acquired:
                 plan.scratch.acquire(strip, places.size(strip))
@@ -77,9 +78,9 @@ class ChannelPlanner:
                 case Loop():
                     self._sweep(places, work.members)
                 case Multiply():
-                    products.mix(work)
+                    mixes.add(work)
                 case Accumulation():
-                    products.gradient(work)
+                    gradients.add(work)
                 case Pick():
                     _move(places, work)
                 case Block():
@@ -94,9 +95,10 @@ class ChannelPlanner:
             live += sum(strip.copies for strip in acquired)
             most = max(most, live)
             live -= sum(strip.copies for strip in released)
-        # Each tile reads all weights once, so large ones need tall tiles even if those leave the cache.
-        weights = sum(matrix.size for matrix in {work.matrix for work in self.work if isinstance(work, Multiply)})
-        if weights * self.tile.itemsize > CACHED_WEIGHTS:
+        # Each tile reads all weights and gradients once, so large ones need tall tiles even if those leave the cache.
+        matrices = {work.matrix for work in self.work if isinstance(work, Multiply | Accumulation)}
+        weights = sum(matrix.size for matrix in matrices)
+        if weights * self.tile.itemsize >= CACHED_WEIGHTS:
             return HEIGHT * _TALL
         blocks = max(_TILE_BYTES, 4 * weights * self.tile.itemsize) // (most * self.tile.itemsize * HEIGHT)
         return HEIGHT * min(max(blocks, 1), _SHORT)

@@ -139,24 +139,32 @@ class _Scheduler:
         return not isinstance(task, Assign)
 
     def _group(self, first: _Node) -> list[_Node]:
-        """Each further member finds at least half of its operands in the loop, and neither waits for another."""
+        """The tasks to run in one loop with this one. Each finds half of its operands there, and waits for no other."""
         group: list[_Node] = []
-        overlap: dict[_Node, int] = {first: len(first.shared)}
+        overlap = {first: len(first.shared)}  # For each candidate, how many of its operands the loop has.
         inside: set[Strip] = set()
-        waiting, upstream, work = self.started & ~self.finished, 0, 0
+        waiting = self.started & ~self.finished  # The bits of the unfinished tasks, and then of the members too.
+        upstream = 0  # The bits of all that must run before the members.
+        work = 0
         while overlap and work < _LOOP_COST:
             best = max(overlap, key=lambda node: overlap[node] / max(len(node.shared), 1))
-            if 2 * overlap.pop(best) < len(best.shared):
+            found = overlap.pop(best)
+            if 2 * found < len(best.shared):
                 break
-            if group and (best.upstream & waiting or best.bit & (upstream | waiting)):
+            needs_waiting_task = best.upstream & waiting
+            is_needed_or_started = best.bit & (upstream | waiting)
+            if group and (needs_waiting_task or is_needed_or_started):
                 continue
             group.append(best)
-            waiting, upstream = waiting | best.bit, upstream | best.upstream
-            work += 1 + _cost(x for x in best.computes if x not in inside and x not in self.computed)
-            for x in (x for x in best.shared if x not in inside):
-                for other in self.sharing[x]:
-                    if not other.bit & (self.started | waiting):
-                        overlap[other] = overlap.get(other, 0) + 1
+            waiting |= best.bit
+            upstream |= best.upstream
+            new_strips = [x for x in best.computes if x not in inside and x not in self.computed]
+            work += 1 + _cost(new_strips)
+            new_operands = [x for x in best.shared if x not in inside]
+            taken = self.started | waiting
+            for other in (other for x in new_operands for other in self.sharing[x]):
+                if not other.bit & taken:
+                    overlap[other] = overlap.get(other, 0) + 1
             inside.update(best.shared, best.computes)
         return group
 

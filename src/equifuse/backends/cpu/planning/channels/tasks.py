@@ -136,7 +136,9 @@ class Tasks:
             self._write(target, everything, 1.0, x)
         else:
             block = self._block(column, self._dense(x), store=True)
-            self.results += [block] * (len(block.components) == 1)
+            is_new = len(block.components) == 1
+            if is_new:
+                self.results.append(block)
         self.results += self.writers.get(target, ())
 
     def _block(self, column: Column, x: Strip, store: bool) -> Block:

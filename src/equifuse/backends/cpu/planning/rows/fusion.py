@@ -22,7 +22,7 @@ _IDENTITY = Polynomial(((1.0, (0,)),))
 
 @dataclass(frozen=True)
 class Fused:
-    """The strips of a program, rewritten so that whatever must lie in memory has a step that puts it there."""
+    """The strips of a program, rewritten so that whatever must lie in memory has a command that puts it there."""
 
     lowered: Lowered
     loops: list[list[Strip]]

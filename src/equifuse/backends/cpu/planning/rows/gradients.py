@@ -96,9 +96,9 @@ class GradientPlanner:
 
         def price(view: View) -> tuple[float, int]:
             """Transposing costs about four rows. A close race goes to the dense axis, which is added up faster."""
-            return (view.shape[0] + 4) * -(-view.shape[1] // lanes) * (
-                1 if view.strides[1] == 1 else 1.05
-            ), view.strides[1]
+            height, vectors = view.shape[0], -(-view.shape[1] // lanes)
+            penalty = 1 if view.strides[1] == 1 else 1.05
+            return (height + 4) * vectors * penalty, view.strides[1]
 
         if view.shape[0] == 1 or (view.shape[1] > 1 and price(view) <= price(view.T)):
             return accumulation

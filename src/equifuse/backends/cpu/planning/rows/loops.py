@@ -1,4 +1,4 @@
-"""Writes the step of an elementwise loop. Offsets go in the record, so that loops of one form share their code."""
+"""Writes the command of an elementwise loop. Offsets go in the record, so that loops of one form share code."""
 
 from __future__ import annotations
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from equifuse.backends.cpu.codegen.frames import PACKED, SCRATCH
 from equifuse.backends.cpu.codegen.matmul import Factors, blocks
-from equifuse.backends.cpu.codegen.moves import Copy, Copying
 from equifuse.backends.cpu.codegen.records import Matrix
+from equifuse.backends.cpu.planning.packing import pack, packing_gain
 from equifuse.backends.cpu.planning.plan import Plan
 from equifuse.backends.cpu.planning.rows.products import multiply
 from equifuse.backends.strips import Mixes, Strip
@@ -23,6 +23,8 @@ class MixPlanner:
     def add(self, strip: Strip) -> None:
         assert isinstance(strip.op, Mixes)
         plan, tile = self.plan, self.tile
+        if self.packs:
+            plan.packing_gain += sum(packing_gain(matrix, tile) for _, matrix in strip.op.terms)
         for start, height, count in blocks(strip.copies, tile.vectors, tile):
             terms = [
                 Factors(*self._weights(matrix.T, start, height, count), matrix.shape[0], plan.line(x), c)
@@ -45,8 +47,6 @@ class MixPlanner:
         advance = height * depth * size
         if (view, start) not in self.packed:
             self.packed[view, start] = offset = plan.packed.reserve(count * advance)
-            for block in range(count):
-                target = Matrix(PACKED, offset + block * advance, height * size, size)
-                source = plan.matrix(view[start + block * height :].T)
-                plan.pack(Copy(add=False, elements="numbers"), Copying(depth, height, target, source))
+            target = Matrix(PACKED, offset, height * size, size)
+            plan.prepare_in_turns(pack(target, plan.matrix(view[start:].T), depth, height, count, self.tile))
         return Matrix(PACKED, self.packed[view, start], size, height * size), advance

@@ -1,0 +1,1 @@
+"""A training step on a whole node, projected from any machine."""

@@ -1,0 +1,105 @@
+"""Projects a training step's speed-up on 16 and 64 cores, from the calling thread's processor time. It needs Linux."""
+
+from __future__ import annotations
+
+import argparse
+import ctypes
+import shlex
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from benchmarks import report
+from benchmarks.threads.cases import CASES, TAKE_MACE
+from equifuse.backends.cpu.threads import parallel_for
+
+TITLE = "A whole node, projected"
+METHOD = """\
+These are projections, not measurements on a large machine. A training step runs on 16 or 64 threads that sleep while
+they wait, on however few cores there are. The calling thread does all the serial work and one share of each parallel
+loop, so its processor time is about what the step would take if each thread had a core. A speed-up is the time on one
+thread over that time. Each time is the least of a few steps, in float32.
+
+The method knows nothing of memory bandwidth or sockets, so it flatters large steps. It charges the calling thread for
+waking the others, which a real node mostly avoids by spinning, so it is harsh on steps of many short loops. It would
+also flatter a step that gave the calling thread less than its share. So the time of the busiest other thread stands
+beside it, and the speed-up is taken from the longer of the two."""
+
+
+class Times(NamedTuple):
+    """Processor seconds of one call."""
+
+    caller: float
+    busiest_other: float
+
+
+def _other_threads() -> dict[str, float]:
+    """The processor seconds of each of this process's other threads so far."""
+    tasks = [task for task in Path("/proc/self/task").iterdir() if int(task.name) != threading.get_native_id()]
+    return {task.name: int((task / "schedstat").read_text().split()[0]) / 1e9 for task in tasks}
+
+
+def measure(run: Callable[[], Any], threads: int, rounds: int) -> Times:
+    torch.set_num_threads(threads)
+    run()  # Starts the threads, and touches their memory.
+    samples = []
+    for _ in range(rounds):
+        before, start = _other_threads(), time.thread_time()
+        run()
+        caller = time.thread_time() - start
+        others = [seconds - before.get(name, 0.0) for name, seconds in _other_threads().items()]
+        samples.append(Times(caller, max(others, default=0.0)))
+    return Times(*map(min, zip(*samples, strict=True)))
+
+
+def empty_loop(threads: int) -> float:
+    """What the method charges the calling thread for one parallel loop that does nothing."""
+    loop = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3, *[ctypes.c_void_p] * 2)(parallel_for())
+    nothing, count = ctypes.cast(ctypes.CDLL(None).labs, ctypes.c_void_p), 50
+    return measure(lambda: [loop(0, threads, 1, nothing, None) for _ in range(count)], threads, 3).caller / count
+
+
+def project(name: str, counts: list[int], rounds: int) -> dict[str, str]:
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    step = CASES[name].build()
+    alone = measure(step, 1, rounds).caller
+    row = {"Training step": CASES[name].title, "One thread": report.duration(alone)}
+    for count in counts:
+        times = measure(step, count, rounds)
+        row[f"{count} threads"] = f"**{report.times(alone / max(times))}**"
+        row[f"Caller, busiest other of {count}"] = ", ".join(map(report.duration, times))
+    print(*row.values(), sep=" | ", flush=True)
+    return row
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.threads", description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=CASES, help="default: all but mace, which needs its environment")
+    parser.add_argument("--threads", nargs="+", type=int, default=[16, 64])
+    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument(
+        "--page", type=Path, help="default: docs/results, or build/benchmarks for other cases or threads"
+    )
+    options = parser.parse_args(argv)
+    sections = {
+        "Layers, taggers and Hamiltonians": [name for name in CASES if name not in TAKE_MACE],
+        "MACE": TAKE_MACE,
+    }
+    names = options.cases or next(iter(sections.values()))
+    rows = [project(name, options.threads, options.rounds) for name in names]
+
+    loops = " and ".join(f"{report.duration(empty_loop(count))} on {count} threads" for count in options.threads)
+    torch.set_num_threads(1)
+    machine = report.machine(torch.device("cpu")).replace(", 1 threads", "")
+    origin = f"Projected by `{shlex.join([*parser.prog.split(), *argv])}` on {machine}. An empty loop took {loops}."
+    heading = next((heading for heading, members in sections.items() if members == names), None)
+    is_published = heading is not None and options.threads == parser.get_default("threads")
+    page = options.page or (report.DOCS if is_published else report.BUILD) / "threads.md"
+    report.renew_section(page, TITLE, "Method", METHOD)
+    report.renew_section(page, TITLE, heading or "Chosen cases", f"{report.table(rows)}\n\n{origin}")
+    print(f"{origin}\nWrote {page}")

@@ -1,0 +1,75 @@
+"""Writes the commands of mixes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from equifuse.backends.cpu.codegen.frames import PACKED
+from equifuse.backends.cpu.codegen.panels import MixDots, Mixing, MixPanels, panel_width
+from equifuse.backends.cpu.codegen.records import Matrix, Place
+from equifuse.backends.cpu.planning.channels.places import Places
+from equifuse.backends.cpu.planning.channels.tasks import Multiply
+from equifuse.backends.cpu.planning.packing import pack, packing_gain
+from equifuse.backends.cpu.planning.plan import Command
+from equifuse.program.view import View
+
+
+def runs(length: int, size: int) -> Iterator[tuple[int, int, int]]:
+    """Cut a length into blocks. Yields ``(start, size, count)`` for those of the full size, and for what they leave."""
+    count, rest = divmod(length, size)
+    if count:
+        yield 0, size, count
+    if rest:
+        yield count * size, rest, 1
+
+
+def is_dense(view: View, axis: int) -> bool:
+    return view.strides[axis] == 1 or view.shape[axis] == 1
+
+
+class MixPlanner:
+    """If it ``packs``, the shared weights are first copied into the order in which they are read."""
+
+    def __init__(self, places: Places, packs: bool) -> None:
+        self.places, self.plan, self.tile, self.packs = places, places.plan, places.plan.tile, packs
+        self.packed: dict[View, int] = {}
+
+    def add(self, task: Multiply) -> None:
+        tile, matrix, adds = self.tile, task.matrix, self.places.adds(task)
+        x, y = self.places.of(task.x), self.places.of(task.target).at(task.positions[0])
+        depth, copies = matrix.shape
+        in_place = bool(matrix.choice) or not self.packs
+        is_transposed = is_dense(matrix, 0) and matrix.strides[1] != 1
+        can_take_dots = is_transposed and x.stride == tile.itemsize and depth >= tile.lanes
+        takes_dots = can_take_dots and (in_place or copies < tile.lanes)
+        if not in_place and not takes_dots:
+            self.plan.packing_gain += packing_gain(matrix, tile, is_slow=can_take_dots)
+        for start, width, count in runs(copies, tile.lanes if takes_dots else panel_width(tile)):
+            routine = MixDots(width, adds, depth % tile.lanes) if takes_dots else MixPanels(width, adds)
+            columns = matrix[:, start : start + width * count]
+            if takes_dots:
+                weights, advance = self.places.of(columns.T), width * matrix.strides[1] * tile.itemsize
+            elif in_place and is_dense(matrix, 1):
+                weights, advance = self.places.of(columns), width * tile.itemsize
+            else:
+                weights = self._packed(columns, width)
+                advance = depth * weights.stride
+            record = Mixing(y.at(start), x, weights, advance, depth, count, task.coefficient)
+            self.plan.each_tile.append(Command(routine, record))
+
+    def _packed(self, view: View, width: int) -> Place:
+        """The view as dense panels, one after another. Each part packs chosen weights for each of its tiles."""
+        plan, tile, locator = self.plan, self.tile, self.places.locator
+        depth, panels, pitch = view.shape[0], view.shape[1] // width, self.places.pitch(width)
+        table = locator.scratch(0) if view.choice else locator.packed()
+        if view not in self.packed:
+            memory = plan.scratch if view.choice else plan.packed
+            self.packed[view] = memory.reserve(panels * depth * pitch)
+            target, source = Matrix(PACKED, self.packed[view], pitch, tile.itemsize), plan.matrix(view)
+            if view.choice:
+                target = target._replace(tensor=table)
+                source = source._replace(tensor=locator.tensor(view.argument, view.choice))
+                plan.each_tile += pack(target, source, depth, width, panels, tile, located=True)
+            else:
+                plan.prepare_in_turns(pack(target, source, depth, width, panels, tile))
+        return Place(table, self.packed[view], pitch)

@@ -1,0 +1,48 @@
+"""Writes the commands that pack weights, and estimates what that saves, for both planners."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from equifuse.backends.cpu.codegen.moves import Copy, Copying
+from equifuse.backends.cpu.codegen.packing import Packing, PackWeights
+from equifuse.backends.cpu.codegen.records import Matrix
+from equifuse.backends.cpu.planning.plan import Command
+from equifuse.backends.cpu.target import Tile
+from equifuse.program.view import View
+
+_COLUMNS = 96  # That one command packs. Threads take turns at the commands.
+_FAR = 512  # Bytes. Rows this far apart are not prefetched, and share few sets of the cache.
+_FIRST_LEVEL = 32 << 10  # Bytes. A smaller matrix stays in the cache however it lies.
+_SLOW_LOSS, _LOSS = 0.35, 0.05  # How much longer a product takes with its weights in place, if those lie badly or well.
+
+
+def packing_gain(matrix: View, tile: Tile, is_slow: bool = False) -> float:
+    """The vector operations that one row saves if the matrix is packed. Its product sums over the first axis."""
+    span = sum((length - 1) * stride for length, stride in zip(matrix.shape, matrix.strides, strict=True))
+    is_scattered = matrix.strides[0] * tile.itemsize >= _FAR or min(matrix.strides) > 1
+    is_slow = is_slow or (is_scattered and span * tile.itemsize > _FIRST_LEVEL)
+    return matrix.size / tile.lanes * (_SLOW_LOSS if is_slow else _LOSS)
+
+
+def pack(
+    target: Matrix, source: Matrix, depth: int, width: int, panels: int, tile: Tile, located: bool = False
+) -> Iterator[Command]:
+    """Copy ``depth`` rows of the source into panels of ``width`` columns, which lie end to end from ``target`` on."""
+    advance, together = depth * target.down, max(_COLUMNS // width, 1)
+    transposes = source.across != tile.itemsize
+    by_vectors = depth
+    if transposes:
+        by_vectors = depth - depth % tile.lanes if source.down == tile.itemsize else 0
+
+    def sides(panel: int, row: int) -> tuple[Matrix, Matrix]:
+        to = target.offset + panel * advance + row * target.down
+        start = source.offset + panel * width * source.across + row * source.down
+        return target._replace(offset=to), source._replace(offset=start)
+
+    for first in range(0, panels, together) if by_vectors else ():
+        to, start = sides(first, 0)
+        record = Packing(to, advance, start, by_vectors, min(together, panels - first))
+        yield Command(PackWeights(width, transposes, located), record)
+    for panel in range(panels) if by_vectors < depth else ():
+        yield Command(Copy(False, "numbers", located), Copying(depth - by_vectors, width, *sides(panel, by_vectors)))
