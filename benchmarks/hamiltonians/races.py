@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import argparse
 import copy
+import math
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
-from ase.build import bulk
+from ase.build import bulk, graphene
 from ase.neighborlist import neighbor_list
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
@@ -28,6 +30,7 @@ from benchmarks.ways import compiled
 from equifuse import o3
 from equifuse.pipeline import load
 from equifuse.program.derive import backward
+from equifuse.runtime import play
 from tests.hosts.deeptb import trained_slem
 from tests.pipeline.on_e3nn import OnE3nn, filled
 
@@ -94,6 +97,35 @@ def deeph(options: argparse.Namespace) -> Rows:
     yield from raced(f"DeepH-E3's shape, {len(graph['vectors']):,} edges", entrants, options, notes)
 
 
+def mandala(options: argparse.Namespace) -> Rows:
+    """Beside the forward pass's multiply-adds at the peak. Training needs three times as many."""
+    # First, since threads that still spin after a call would take a core from this measurement.
+    speed = math.inf if options.warm_only else peak("cpu", torch.float32, torch.get_num_threads())
+    atoms = graphene(size=(6, 6, 1), vacuum=10)
+    atoms.rattle(0.02, seed=0)
+    pipeline = load(report.ROOT / "examples" / "recipes" / "mandala_graphene.yaml")
+    graph = equifuse.Graph.of(atoms, ["C"], 6.35, onsite=True)
+    predict = partial(pipeline, graph.species, graph.edges, graph.vectors, graph.reverse)
+    entrants = {"forward": torch.no_grad()(lambda: predict()), "training": training(predict, filled(pipeline))}
+    multiply_adds = work_of(entrants["forward"])
+    entrants["training"]()
+    if options.warm_only:
+        return
+    least = multiply_adds / speed
+    for (mode, timing), floor in zip(interleave(entrants, options.seconds, 3).items(), (least, 3 * least), strict=True):
+        case = f"MANDALA's graphene shape, 72 atoms, {len(graph.vectors):,} edges, {mode}"
+        note = f"ours is {report.times(timing.seconds / floor)} the floor"
+        yield from beside(case, timing.seconds, {"the floor": floor}, {"the floor": note})
+
+
+def work_of(call: Callable[[], Any]) -> int:
+    """The multiply-adds of the programs that a call runs, each on its own number of rows."""
+    with mock.patch.object(play, "execute", wraps=play.execute) as execute:
+        call()
+    runs = [(binding.key.program, tensors) for (binding, tensors, *_), _ in execute.call_args_list]
+    return sum(program.multiply_adds * len(tensors[program.first_row_argument]) for program, tensors in runs)
+
+
 def so2(options: argparse.Namespace) -> Rows:
     vectors = silicon(self_edges=False)["vectors"]
     for lmax in (4, 6):
@@ -148,7 +180,7 @@ def pairs(options: argparse.Namespace) -> Rows:
         yield from beside("A linear map by 64 pairs of species", many, {"4 pairs": few}, notes)
 
 
-CASES = {case.__name__: case for case in (deeph, so2, deeptb, pairs)}
+CASES = {case.__name__: case for case in (deeph, mandala, so2, deeptb, pairs)}
 
 
 def main(argv: list[str]) -> None:
