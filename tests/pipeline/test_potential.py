@@ -6,8 +6,10 @@ import pickle
 import pytest
 import torch
 from torch.testing import assert_close
+from typer.testing import CliRunner
 
 import equifuse
+from equifuse.cli import app
 from equifuse.cli.inspection import check
 from equifuse.pipeline import RecipeError, load
 from equifuse.pipeline.loader import load_with_lines
@@ -75,3 +77,12 @@ def test_mistakes(write, old, new, message):
 def test_check():
     report = check(POTENTIAL, None, 1e-10)
     assert (report["errors"], report["crystal_error"] < 1e-3) == ([], True), json.dumps(report["errors"])
+
+
+@pytest.mark.exhaustive
+def test_export_gives_a_whole_step(tmp_path):
+    torch.save(load(POTENTIAL).state_dict(), weights := tmp_path / "weights.pt")
+    with equifuse.backend(None):
+        command = ["export", str(POTENTIAL), str(weights), str(tmp_path / "water"), "--target", "native"]
+        assert CliRunner().invoke(app, command).exit_code == 0
+    assert "equifuse_field" in (tmp_path / "water.h").read_text()

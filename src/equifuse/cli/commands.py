@@ -149,11 +149,19 @@ def export(
 
         from equifuse import deployment
         from equifuse.pipeline import load
+        from equifuse.potential import Potential
 
         _import_plugins(plugin)
         pipeline = load(recipe, _input_specs(inputs)).to(torch.float64 if double else torch.float32).eval()
         _load_weights(pipeline, weights)
-        files = deployment.export(pipeline, path, target=target, gradients=gradient or ())
+        if isinstance(pipeline, Potential):
+            from equifuse.ase import Calculator
+
+            if gradient:
+                raise ValueError("An exported potential always gives its forces. Remove --gradient.")
+            files = Calculator(pipeline, "float64" if double else "float32").export(path, target=target)
+        else:
+            files = deployment.export(pipeline, path, target=target, gradients=gradient or ())
     _show({"ok": True, "object": str(files.object), "header": str(files.header)}, tables.export, as_json)
 
 
