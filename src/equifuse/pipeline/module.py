@@ -27,7 +27,7 @@ from equifuse.tracing.tracer import trace
 Slots = dict[str, tuple[Any, ...]]  # The tensors of each slot, or its symbolic features.
 
 
-class Step(NamedTuple):
+class StageGroup(NamedTuple):
     """Stages that are traced as one if ``fused``, and else a single stage that is called."""
 
     part: Part
@@ -80,7 +80,7 @@ class Pipeline(nn.Module):
     @property
     def programs(self) -> list[tuple[str, ...]]:
         """The ids of the stages in each fused program."""
-        return [tuple(self.wiring.stages[i].id for i in step.part) for step in _steps(self) if step.fused]
+        return [tuple(self.wiring.stages[i].id for i in group.part) for group in _groups(self) if group.fused]
 
     def stages_with_role(self, role: str) -> dict[str, nn.Module]:
         """The modules of the stages that state this ``role``, by id."""
@@ -95,9 +95,9 @@ class Pipeline(nn.Module):
             if tape := known_tape(stages, given, wiring.whole):  # The whole is one program, as in an earlier call.
                 results = play(stages, tape, given)
                 return {wiring.lone: results} if wiring.lone else {name: results[i] for name, i in wiring.picks}
-        steps = derived(_steps, self) or [Step((i,), False) for i in wiring.whole]
+        groups = derived(_groups, self) or [StageGroup((i,), False) for i in wiring.whole]
         slots = _bind(wiring, inputs, named)
-        for part, fused, reads, writes, linked in steps:
+        for part, fused, reads, writes, linked in groups:
             # One program would broadcast its inputs against each other, which no single stage may have asked for.
             if fused and (linked or _have_equal_rows(wiring, slots, reads)):
                 if writes:
@@ -177,24 +177,27 @@ def is_free_id(name: str) -> bool:
     return name not in ("_wiring", MEMO) and not hasattr(PipelineStages, name) and not hasattr(nn.Module(), name)
 
 
-def _steps(pipeline: Pipeline) -> tuple[Step, ...]:
+def _groups(pipeline: Pipeline) -> tuple[StageGroup, ...]:
+    """The stages in the groups that a call runs, one after another."""
     memo = memo_of(pipeline)
-    if steps := memo.recall("steps", pipeline):
-        return steps
+    if groups := memo.recall("groups", pipeline):
+        return groups
     wiring, modules = pipeline.wiring, [pipeline.transforms[stage.id] for stage in pipeline.wiring.stages]
     is_own = isinstance(pipeline.transforms, PipelineStages)
     traced = [is_own and can_trace(wiring, *entry) for entry in zip(wiring.stages, modules, strict=True)]
-    found: list[Step] = []
+    found: list[StageGroup] = []
     for fused, group in groupby(wiring.whole, traced.__getitem__):
         run = tuple(group)
         parts = wiring.connected(run) if fused else [(i,) for i in run]
         for part in parts:
             reads = wiring.reads(part)
-            found.append(Step(part, fused, reads, wiring.writes(part), len(reads) == 1 or wiring.has_index(reads)))
+            found.append(
+                StageGroup(part, fused, reads, wiring.writes(part), len(reads) == 1 or wiring.has_index(reads))
+            )
     # The attributes of other modules, which may change at every call, decide nothing here.
     blocks = [module for module in modules if isinstance(module, Traceable)]
     others = [module for module in modules if not isinstance(module, Traceable)]
-    memo.remember("steps", Guard(pipeline, blocks, [pipeline.transforms, *others]), tuple(found))
+    memo.remember("groups", Guard(pipeline, blocks, [pipeline.transforms, *others]), tuple(found))
     return tuple(found)
 
 

@@ -40,11 +40,12 @@ class Wiring:
         used = {*self.reads(self.whole), *outputs.values()}
         self.required = tuple(slot for slot in self.inputs if slot in used)
 
-        # For a pipeline that can be one program of one slot: the number of its arguments (else -1), that slot, and
-        # where its outputs are among the results. `lone` names the output if that is a single tensor.
+        # A pipeline with one input has a short way through `forward`, which uses the following.
         places = self.places(self.writes(self.whole))
         is_direct = len(self.inputs) == 1 and places.keys() >= set(outputs.values())
-        self.direct, self.sole = (1, self.inputs[0]) if is_direct else (-1, "")
+        self.direct = 1 if is_direct else -1  # The number of arguments of a call that can take it.
+        self.sole = self.inputs[0] if is_direct else ""  # The name of that input.
+        # Where each output is among the program's results, and the name of the output if it is the only tensor.
         self.picks = tuple((name, places[slot]) for name, slot in outputs.items()) if is_direct else ()
         self.lone = self.picks[0][0] if [place for _, place in self.picks] == [0] else ""
 

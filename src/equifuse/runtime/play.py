@@ -68,7 +68,7 @@ def _in_float32(module: nn.Module, tape: Tape, inputs: list[Any], computed: Comp
     weights = [source for source in sources if isinstance(source, Parameter)]
     floats = [slot for slot, expected in enumerate(tape.inputs) if expected and expected.into is None]
     floats = [slot for slot in floats if isinstance(inputs[slot], Tensor)]
-    given = [*floats, *weights]
+    given: list[int | Parameter] = [*floats, *weights]
     tensors = _checked(tape, given, _gather(module, given, inputs, computed))
     tensors = checks.unify(tape.owner, [name_of(source, tape.names) for source in given], tensors, ())
     for source, x in zip(weights, tensors[len(floats) :], strict=True):

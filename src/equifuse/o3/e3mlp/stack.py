@@ -146,13 +146,13 @@ class E3MLP(Block):
         self.irreps_hidden = self.irreps_in if irreps_hidden is None else as_irreps(irreps_hidden)
         self.irreps_out = self.irreps_in if irreps_out is None else as_irreps(irreps_out)
         self.variant = check_choice("variant", variant, VARIANTS)
-        recipe = _Recipe.checked(DEFAULTS | given | {"biases": biases, "output_scale": output_scale})
-        for name, cause in unread_options(variant, recipe.nonlinearity, recipe.product).items():
+        builder = _Builder.checked(DEFAULTS | given | {"biases": biases, "output_scale": output_scale})
+        for name, cause in unread_options(variant, builder.nonlinearity, builder.product).items():
             if name in given:
                 raise ValueError(f"{cause} Remove it.")
 
         def block(source: Irreps, target: Irreps) -> Sequential:
-            steps = recipe.steps(variant, source, target)
+            steps = builder.steps(variant, source, target)
             if pre_norm == "copy":
                 return _chain(norm=CopyNorm(source), **steps)
             return _chain(norm=RMSNorm(source), **steps) if pre_norm else _chain(**steps)
@@ -161,7 +161,7 @@ class E3MLP(Block):
             check_flag("pre_norm", pre_norm)  # type: ignore[arg-type]
         layouts = [self.irreps_in] + [self.irreps_hidden] * (check_count("layers", layers) - 1)
         self.blocks = Sequential(*(block(*ends) for ends in pairwise(layouts)))
-        last = recipe.linear(layouts[-1], self.irreps_out)
+        last = builder.linear(layouts[-1], self.irreps_out)
         self.blocks.append(_chain(norm=CopyNorm(layouts[-1]), linear=last) if pre_norm == "copy" else last)
         if check_flag("activate_last", activate_last):
             self.blocks.append(block(self.irreps_out, self.irreps_out))
@@ -174,7 +174,9 @@ class E3MLP(Block):
 
 
 @dataclass(frozen=True)
-class _Recipe:
+class _Builder:
+    """Makes the layers of each block, from the checked options."""
+
     nonlinearity: str
     f: str
     g: str
@@ -189,7 +191,7 @@ class _Recipe:
     output_scale: float
 
     @classmethod
-    def checked(cls, options: dict[str, Any]) -> _Recipe:
+    def checked(cls, options: dict[str, Any]) -> _Builder:
         def choice(name: str, choices: Collection[str]) -> str:
             return check_choice(name, options[name], choices)
 

@@ -38,13 +38,15 @@ def _activate_scalars(z: Features, f: str) -> Features:
     return z.on("0e", lambda even: even.apply(f)).on("0o", lambda odd: odd.apply("tanh"))
 
 
-class _Step(Block):
+class _OneInput(Block):
+    """A block of one input, which keeps its layout unless ``irreps_out`` is given."""
+
     def __init__(self, irreps_in: Irreps, irreps_out: Irreps | None = None) -> None:
         super().__init__(x=Layout(irreps_in))
         self.irreps_in, self.irreps_out = irreps_in, irreps_in if irreps_out is None else irreps_out
 
 
-class Radial(_Step):
+class Radial(_OneInput):
     """``R(v) = φ(|v|) v / |v|`` on every copy, scalars included."""
 
     def __init__(self, irreps: Irreps, phi: str) -> None:
@@ -55,7 +57,7 @@ class Radial(_Step):
         return _radial(x, self.phi)
 
 
-class GateMagnitudes(_Step):
+class GateMagnitudes(_OneInput):
     """``f`` on ``0e``, tanh on ``0o``, and ``R`` on the rest."""
 
     def __init__(self, irreps: Irreps, f: str, phi: str) -> None:
@@ -66,7 +68,7 @@ class GateMagnitudes(_Step):
         return _activate_scalars(x, self.f).on(_is_tensor, lambda rest: _radial(rest, self.phi))
 
 
-class GateByScalars(_Step):
+class GateByScalars(_OneInput):
     """``f`` on ``0e``; every other copy times ``g(mlp(0e values))``."""
 
     def __init__(self, irreps: Irreps, f: str, g: str, hidden: int) -> None:
@@ -80,7 +82,7 @@ class GateByScalars(_Step):
         return x.on(lambda ir: ir != EVEN, lambda rest: rest * gates).on("0e", lambda even: even.apply(self.f))
 
 
-class FiLM(_Step):
+class FiLM(_OneInput):
     """``0e → f(γz + b)``, ``0o → tanh((γ + b) z)``, others ``→ γ ⊙ z``; ``(a, b) = mlp(ι(z))``, ``γ = 2 sigmoid(a)``.
 
     ``mlp`` gives ``a`` for every copy, then ``b`` for the ``0e`` copies, then ``b`` for the ``0o`` ones.
@@ -100,7 +102,7 @@ class FiLM(_Step):
         return _activate_scalars(y, self.f)
 
 
-class GateInto(_Step):
+class GateInto(_OneInput):
     """A :class:`Gate` with one extra ``0e`` input per copy of ``l > 0``, and its output in the order of ``irreps``."""
 
     def __init__(self, irreps: Irreps, f: str, g: str) -> None:
@@ -116,7 +118,7 @@ class GateInto(_Step):
         return Features.from_terms([next(gated if ir.l else scalars) for _, ir in self.irreps_out])
 
 
-class Residual(_Step):
+class Residual(_OneInput):
     """``u + scale ⊙ branch(u)``, where ``u`` is ``x``, or ``skip(x)`` if the layout changes."""
 
     def __init__(self, irreps_in: Irreps, irreps_out: Irreps, branch: nn.Module, initial_scale: float) -> None:
@@ -135,7 +137,7 @@ class Residual(_Step):
         return u + trace(self.branch, u, like=u.layout) * parameter(self, "scale", (self.irreps_out.num_irreps,))
 
 
-class CopyNorm(_Step):
+class CopyNorm(_OneInput):
     """``weight ⊙ v / max(|v|, 1e-8)`` on every copy ``v``, scalars included."""
 
     def __init__(self, irreps: Irreps) -> None:
@@ -157,7 +159,7 @@ def products_of(irreps: Irreps) -> Irreps:
     return Irreps(sorted({ir for a in distinct(irreps) for b in distinct(irreps) for ir in a * b}))
 
 
-class FullProduct(_Step):
+class FullProduct(_OneInput):
     """``TP(W₁x, W₂x)``, fully connected, into one copy of each irrep that it can give."""
 
     def __init__(self, irreps: Irreps) -> None:

@@ -62,9 +62,8 @@ def scale(options: Options, inputs: Sequence[Spec]) -> Plan:
         wanted = "1 factor" + f", or {copies} for its copies" * (copies > 1)
         raise ValueError(f"{describe(scaled)} takes {wanted}, but got {factors}.")
     (layout,) = layouts_of(scaled) or ()
-    return Plan(
-        partial(Scale, layout, factors), scaled, sizes.Size(0, 1, len(layout.argument.blocks), width_of(scaled))
-    )
+    size = sizes.Size(layers=1, paths=len(layout.argument.blocks or ()), components=width_of(scaled))
+    return Plan(partial(Scale, layout, factors), scaled, size)
 
 
 class Gaussian(Block):
