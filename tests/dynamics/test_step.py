@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from ctypes import CFUNCTYPE, c_int64, c_void_p
 from importlib.resources import files
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -175,6 +176,22 @@ def test_python_names_the_cause():
     potential.depths.data.fill_(np.inf)
     with pytest.raises(FloatingPointError, match="not a finite number"):
         run(step, rattled())
+
+
+def test_the_c_example_beside_a_second_model(tmp_path):
+    potential, molecule = built(Pairwise), rattled()
+    molecule.pbc = False
+    molecule.write(tmp_path / "molecule.xyz")
+    step = CompiledStep(Unchanged(potential))
+    objects = [step.export(tmp_path / name, target="native").object for name in ("other", "model")]
+    source = Path(__file__).parents[2] / "examples" / "forces.c"
+    strict = ["-std=c99", "-pedantic", "-Wall", "-Werror", f"-I{tmp_path}"]
+    subprocess.run(["cc", *strict, source, *objects, "-lm", "-o", tmp_path / "forces"], check=True)
+    with open(tmp_path / "molecule.xyz") as file:
+        energy, *forces = map(float, subprocess.check_output([tmp_path / "forces"], stdin=file).split())
+    expected = run(step, molecule)
+    assert energy == pytest.approx(expected.energy, abs=1e-6)
+    assert_allclose(np.reshape(forces, (-1, 3)), expected.forces, atol=1e-6)
 
 
 def test_the_description(relayed):

@@ -136,33 +136,46 @@ class Scripted:
         raise NoScriptError(f"its step {step.function!r} runs only in PyTorch")
 
 
-def gradients(script: Script, output: int, inputs: Sequence[int]) -> list[int]:
-    """Add the steps that give the gradients of the sum of an output. Returns their arrays."""
-    steps, active = list(script.steps), set(inputs)
-    for step in steps:
+def gradients(script: Script, output: int, inputs: Sequence[int], keep_on: str | None = None) -> list[int]:
+    """Add the steps that give the gradients of the sum of an output. Returns their arrays.
+
+    Programs on the rows ``keep_on`` store their costliest values, which their gradients would otherwise compute again.
+    """
+    active = set(inputs)
+    for step in script.steps:
         if step.work != "largest" and not active.isdisjoint(step.arguments):
             active.update(y for y in step.results if not script.arrays[y].is_index)
     cotangents: dict[int, list[int]] = defaultdict(list)
+    steps = list(script.steps)
     cotangents[output].append(_sum(script, output, [], 1.0))
-    for step in reversed(steps):
+    for position, step in reversed(list(enumerate(steps))):
         if any(y in active and y in cotangents for y in step.results):
-            _pull_back(script, step, active, cotangents)
+            script.steps[position] = _pull_back(script, step, active, cotangents, keep_on)
     return [_sum(script, x, cotangents[x]) for x in inputs]
 
 
-def _pull_back(script: Script, step: Step, active: set[int], cotangents: dict[int, list[int]]) -> None:
+def _pull_back(
+    script: Script, step: Step, active: set[int], cotangents: dict[int, list[int]], keep_on: str | None
+) -> Step:
+    """Add a step's gradient. Returns the step itself, with one more result if it is to keep values."""
     if step.work == "attention":
         _pull_back_attention(script, step, cotangents)
-        return
+        return step
     if not isinstance(step.work, Program):
         raise NoScriptError(f"the gradient of its {step.work} runs only in PyTorch")
-    wanted, given = tuple(x in active for x in step.arguments), tuple(y in cotangents for y in step.results)
-    if (derived := registry.backward(registry.register(step.work), wanted, given)) is None:
-        return
-    offered = [*step.arguments, *(_sum(script, y, cotangents[y]) for y in step.results if y in cotangents)]
+    key, wanted = registry.register(step.work), tuple(x in active for x in step.arguments)
+    offered, rows = list(step.arguments), script.arrays[step.arguments[step.work.first_row_argument]].rows
+    if rows == keep_on and (keeper := registry.keeper(key, wanted)) is not None:
+        key, kept = keeper, script.add(Array(rows, keeper.program.results[-1].shape))
+        step = step._replace(work=keeper.program, results=(*step.results, kept))
+        offered.append(kept)
+    if (derived := registry.backward(key, wanted, tuple(y in cotangents for y in step.results))) is None:
+        return step
+    offered += [_sum(script, y, cotangents[y]) for y in step.results if y in cotangents]
     results = script.run(derived.key.program, tuple(offered[i] for i in derived.taken))
     for position, gradient in zip(derived.results, results, strict=True):
         cotangents[step.arguments[position]].append(gradient)
+    return step
 
 
 def _pull_back_attention(script: Script, step: Step, cotangents: dict[int, list[int]]) -> None:

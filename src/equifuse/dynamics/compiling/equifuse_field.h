@@ -10,7 +10,8 @@
 #define EQUIFUSE_FIELD_VERSION 1
 #define EQUIFUSE_FIELD_SYMBOL "equifuse_exported_field"
 
-/* In place of an atomic number: the atom has no energy and no neighbours, and is nobody's neighbour. */
+/* In place of an atomic number: the atom has no energy and no neighbours, and is nobody's neighbour.
+   A model that sums over the whole structure refuses it. */
 #define EQUIFUSE_ABSENT (-1)
 
 #ifdef __cplusplus
@@ -71,7 +72,8 @@ typedef struct equifuse_step {
     equifuse_parallel_for parallel_for;
 
     /* Several ranks: give all three callbacks or none. The calling thread calls them, in the same order on every
-       rank, even on one that has no atoms or meets an error. All ranks then return the same status.
+       rank, even on one that has no atoms or meets an error. All ranks then return the same status. Only
+       EQUIFUSE_FIELD_WRONG_PROCESSOR is returned at once, without any callback.
        `rows` is [n_own + n_foreign][row_bytes], and row_bytes is a multiple of field->real_bytes. */
     void (*forward)(void *rows, int64_t row_bytes, void *context); /* copy each foreign row's bits from its owner */
     void (*reverse)(void *rows, int64_t row_bytes, void *context); /* add each foreign row's reals to its owner's;

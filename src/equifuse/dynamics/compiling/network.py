@@ -45,7 +45,7 @@ class ScriptedNetwork:
         sources, targets = (scripted.given.get(end, script.add(Array("edges", (), True))) for end in ends)
         (energies,), vectors, species = scripted.results, inputs["vectors"], inputs["species"]
         assert energies is not None
-        (gradient,) = gradients(script, energies, [vectors])
+        (gradient,) = gradients(script, energies, [vectors], keep_on="nodes")
 
         job = script.add(Array(None, (), True))
         before = [Step(Fill(), (job,), (sources, targets, vectors)), Step(Sort(), (job, sources, vectors), ())]

@@ -38,6 +38,7 @@ class Loop(Routine):
 
     def emit(self, f: Function, c: Context) -> None:
         size, ahead = f.tile.target.vector_bytes, Prefetcher(c)
+        f.function.attributes.alignstack = size  # For the vectors that a long body spills.
         for copy in f.range(c.record.copies):
             ahead.fetch_if_any(self._prefetches(f.tile))
             if self._cost <= _SHORT:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from equifuse.backends.cpu.codegen.records import Place
 from equifuse.backends.cpu.codegen.routines import Context, Routine
 from equifuse.backends.cpu.codegen.shuffles import fold, rezip, unzip
 
+_SHORT, _MEDIUM = 48, 128  # The operations of a body.
 _WORKING_REGISTERS = 12  # What a body needs besides the numbers that stay the same along a row.
 _MANY_MOVES = 12  # With this many, a row is finished while it is in the cache. Fewer would make too short a loop.
 
@@ -41,6 +43,7 @@ class Sweep(Routine):
 
     def emit(self, f: Function, c: Context) -> None:
         size = f.tile.target.vector_bytes
+        f.function.attributes.alignstack = size  # A spilled vector that straddles two pages slows a loop severalfold.
         places = _hoisted(c, self.places)
         if self.copies == 1:
             row = _Row([c.address(table) + offset for table, offset in places])
@@ -51,8 +54,9 @@ class Sweep(Routine):
         singles = dict.fromkeys(x for each in self.code for x in each.operands if isinstance(x, Slot) and x.single)
         sums = {each.store: each.add for each in self.code if each.store and each.store.single}
         room = f.tile.target.registers - _WORKING_REGISTERS - len(sums)
-        short = sum(cost(each.op) for each in self.code) <= 48
-        vectors = 2 if short and not sums and whole % 2 == 0 and f.tile.target.registers > 16 else 1
+        vectors = math.gcd(whole, self._vectors(f.tile.target.registers, len(singles) > max(room, 0), bool(sums)))
+        if vectors > 1 and f.tile.target.registers <= 16:
+            room = 0
         for number in f.range(c.valid):
             row = _Row([c.address(table, number) + offset for table, offset in places])
             row.singles = {slot: row.address(slot).splat() for slot in list(singles)[: max(room, 0)]}
@@ -63,6 +67,16 @@ class Sweep(Routine):
                 _Body(f, row, whole * size, 1, tail).emit(self.code)
             for slot, total in row.totals(f):
                 row.address(slot).store(row.address(slot).scalar() + total if sums[slot] else total)
+
+    def _vectors(self, registers: int, reloads_singles: bool, has_sums: bool) -> int:
+        """How many vectors one iteration should take."""
+        length = sum(cost(each.op) for each in self.code)
+        if registers > 16:
+            return 2 if length <= _SHORT and not has_sums else 1
+        # With few registers, each iteration loads its single numbers again. Several vectors can share those loads.
+        if not reloads_singles or length > _MEDIUM:
+            return 1
+        return 4 if length <= _SHORT and not has_sums else 2
 
 
 def _hoisted(c: Context, count: int) -> list[tuple[Int, Int]]:
