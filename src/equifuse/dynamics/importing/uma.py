@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
+from ruamel.yaml import YAML
 from torch import Tensor, nn
 
 from equifuse import o3
@@ -295,7 +295,7 @@ def _lone_atoms(atom_refs: AtomRefs, dataset: str) -> dict[int, Any] | None:
     """By atomic number, an energy or a mapping from charges to energies."""
     if not atom_refs:
         return None
-    tables = atom_refs if isinstance(atom_refs, Mapping) else yaml.safe_load(Path(atom_refs).read_text())
+    tables = atom_refs if isinstance(atom_refs, Mapping) else YAML(typ="safe").load(Path(atom_refs).read_text())
     if not isinstance(tables, Mapping):
         raise TypeError(f"atom_refs must map tasks to the energies of lone atoms, but holds a {type(tables).__name__}.")
     table = tables.get(f"{dataset}_elem_refs", tables.get(dataset, {}))
