@@ -59,3 +59,10 @@ def test_the_programs_scores_are_pythons(tmp_path, model, jets):
     expected = np.loadtxt(tmp_path / "scores.txt")
     assert expected.std() > 0.01
     np.testing.assert_allclose(np.array(printed.split(), float), expected, atol=1e-4)
+
+
+def test_after_the_last_attention_only_the_scores_token_is_computed(model, jets):
+    with equifuse.backend("torch"):
+        calls = equifuse.explain(model, jets[0], torch.arange(len(jets[0])) % 2).calls
+    last = max(i for i, call in enumerate(calls) if hasattr(call, "pairs"))
+    assert [call.rows for call in calls[last + 1 :]] == [2]

@@ -1,7 +1,10 @@
 """Converted e3nn layers compute what the installed e3nn's do."""
 
 import copy
+import time
 import warnings
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -180,3 +183,57 @@ def test_converted_layers_fuse_with_ours_and_others_stay_as_they_are():
     assert len(equifuse.accelerate(stack).fused) == 3
     assert len(equifuse.explain(stack, x).programs) == 1
     torch.testing.assert_close(stack(x), expected)
+
+
+def test_under_autocast_layers_stay_fused_and_give_e3nns_dtypes():
+    layers = [
+        (o3.Linear("2x0e+2x1o", "2x0e+1x1o", biases=True), [8]),
+        (o3.FullyConnectedTensorProduct("2x1o", "1x1o", "1x0e+1x1e"), [6, 3]),
+        (nn.Gate("1x0e", [torch.tanh], "1x0e", [torch.sigmoid], "1x1o"), [5]),
+    ]
+    for layer, widths in layers:
+        stock, ours, _ = twins(layer.float())
+        inputs = [torch.randn(7, width).bfloat16().float() for width in widths]
+        exact = ours(*inputs)
+        for given in ([x.bfloat16() for x in inputs], inputs):
+            with torch.autocast("cpu"):
+                try:
+                    dtype = stock(*given).dtype
+                except RuntimeError:  # e3nn mixes dtypes in some of its products.
+                    dtype = torch.float32
+                assert len(equifuse.explain(ours, *given).programs) == 1
+                assert_close(ours(*given), exact.to(dtype), 0)
+                assert ours(*given).dtype == dtype
+    compiled = torch.compile(ours, backend="eager", fullgraph=True)
+    with torch.autocast("cpu"):
+        assert torch.equal(compiled(*given), ours(*given))
+
+
+class Slow(torch.autograd.Function):
+    """A user's step, whose backward pass takes a thousand seconds on the clock that it is given."""
+
+    @staticmethod
+    def forward(ctx, x, clock):
+        ctx.clock = clock
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.clock.perf_counter = partial(lambda before: before() + 1000, ctx.clock.perf_counter)
+        return gradient, None
+
+
+class Forces(torch.nn.Module):
+    def __init__(self, clock):
+        super().__init__()
+        self.linear, self.advance = o3.Linear("2x1o", "1x1o"), lambda x: Slow.apply(x, clock)
+
+    def forward(self, x):
+        x = x.clone().requires_grad_()
+        return torch.autograd.grad(self.linear(features=self.advance(x)).square().sum(), x)[0]
+
+
+def test_the_report_books_a_users_backward_steps_to_the_users_module(monkeypatch):
+    monkeypatch.setattr("equifuse.hosts.profile.time", clock := SimpleNamespace(perf_counter=time.perf_counter))
+    times = equifuse.accelerate(Forces(clock), torch.randn(3, 6)).times
+    assert {share.kind: share.seconds >= 1000 for share in times} == {"Forces": True, "Linear": False}

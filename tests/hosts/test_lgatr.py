@@ -94,7 +94,7 @@ def test_an_example_may_have_offsets(build):
 
 
 @pytest.mark.parametrize("budget", [None, 0.5])
-def test_a_network_that_compiles_itself_is_fused_and_restored(budget, tmp_path):
+def test_a_network_that_compiles_itself_is_fused_and_restored(budget):
     model = slim(compile=True, compile_kwargs={"backend": (graphs := Graphs())}, activation_memory_budget=budget)
     compiled, inputs = model.forward, particles(4)
     expected = type(model).forward(model, *inputs)
@@ -104,13 +104,18 @@ def test_a_network_that_compiles_itself_is_fused_and_restored(budget, tmp_path):
     assert "forward" not in vars(copy.deepcopy(model))
     equifuse.restore(model)
     assert model.forward is compiled
-    if budget:
-        assert "offsets_particles" in equifuse.export(model, tmp_path / "model", target="native").header.read_text()
-        assert model.forward is compiled
-        assert type(model) is lgatr.LGATrSlim
-        equifuse.accelerate(model)
-        model.to("meta")(*[x.to("meta") for x in inputs])  # As on a GPU, no kernel runs there.
-        assert graphs
+
+
+@pytest.mark.exhaustive
+def test_a_network_that_compiles_itself_exports_and_stays_compiled_where_no_kernel_runs(tmp_path):
+    model = slim(compile=True, compile_kwargs={"backend": (graphs := Graphs())})
+    compiled = model.forward
+    assert "offsets_particles" in equifuse.export(model, tmp_path / "model", target="native").header.read_text()
+    assert model.forward is compiled
+    assert type(model) is lgatr.LGATrSlim
+    equifuse.accelerate(model)
+    model.to("meta")(*[x.to("meta") for x in particles(4)])
+    assert graphs
 
 
 def test_another_wrapper_around_a_compiled_forward_is_left_alone():

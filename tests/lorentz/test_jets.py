@@ -158,8 +158,19 @@ def test_a_sequence_passes_the_jets_to_every_attention(name):
     expected = alone(model, BATCH, *inputs)
     for options in ({"offsets": OFFSETS}, {"batch": BATCH}, {"attn_mask": BATCH[:, None] == BATCH}):
         close(model(*inputs, **options)[1], expected)
-    if name == "twice":
-        close(torch.compile(model, backend="eager", fullgraph=True)(*inputs, offsets=OFFSETS)[1], expected)
+
+
+@pytest.mark.exhaustive
+def test_a_sequence_and_tokens_compile():
+    model, inputs = equifuse.Sequential(slim(), inner(slim())), particles()
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    close(compiled(*inputs, offsets=OFFSETS)[1], alone(model, BATCH, *inputs))
+    model = WithTokens(slim())
+    close(torch.compile(model, backend="aot_eager")(*inputs, SHUFFLED), model.oracle(*inputs, SHUFFLED))
+    counted = {"batch": equifuse.Batch(), "jets": ScalarLayout(0, rows="graphs")}
+    whole = Holder(lambda net, x, s, batch, _: trace(net, x, s, batch), model, **counted)
+    compiled = torch.compile(whole, backend="aot_eager", fullgraph=True, dynamic=True)
+    close(compiled(*inputs, SHUFFLED, torch.empty(4, 0)), model.oracle(*inputs, SHUFFLED))
 
 
 @pytest.mark.parametrize("between", [first, Doubling])
@@ -210,7 +221,7 @@ def test_tokens_to_second_order(net, batch):
     close(got, expected, 1e-8)
 
 
-def test_tokens_in_one_launch_and_compiled():
+def test_tokens_in_one_launch():
     model, inputs = WithTokens(slim()).requires_grad_(False), particles()
     expected = [model.oracle(*inputs, batch) for batch in (BATCH, SHUFFLED)]
     with equifuse.backend("cpu"), torch.profiler.profile() as profile:
@@ -220,7 +231,6 @@ def test_tokens_in_one_launch_and_compiled():
         close(model(*inputs, SHUFFLED), expected[1])
         with pytest.raises(IndexError, match="batch to number graphs from 0, but it holds -1"):
             model(*inputs, BATCH - 1)
-    close(torch.compile(model, backend="aot_eager")(*inputs, SHUFFLED), expected[1])
 
 
 @pytest.mark.parametrize("net", [slim, pytest.param(multi_query, marks=pytest.mark.exhaustive)])
@@ -240,6 +250,7 @@ def test_a_tagger_exports_with_offsets_and_the_gradient_of_a_named_output(net, t
     assert run(**named, offsets_particles=torch.tensor([0, 3, 2, 7, 9])) == BAD_INDEX
 
 
+@pytest.mark.exhaustive
 def test_a_sequence_exports_with_offsets_and_differentiates_its_first_output_with_channels(tmp_path):
     net = moved(lorentz.LGATrSlim(1, 1, 0, 2, 2, 2, 4, num_heads=1))
     model, (x, s) = equifuse.Sequential(first(), net), particles()
@@ -336,3 +347,14 @@ def test_explain_counts_the_pairs_inside_jets():
     in_programs, width = sum(call.multiply_adds for call in report.programs), 2 * 4 + 4
     assert report.total_multiply_adds == 9 * in_programs + pairs * 2 * width
     assert f"attention: {pairs} pairs" in str(report).splitlines()[1]
+
+
+def test_a_slim_network_takes_grade_one_and_a_wrapper_around_it_can_be_tested():
+    net, (x, s) = slim(), particles()
+    model = Holder(lambda net, x, s: trace(net, (lorentz.embed_vector(x).add_bias(1.0)).grade(1), s), net)
+    close(model(x, s), net(x, s))
+    with pytest.raises(ValueError, match="to hold 1 vector channels, but got 1 multivector"):
+        Holder(lambda net, x, s: trace(net, lorentz.embed_vector(x).add_bias(1.0), s), net)(x, s)
+    net.float()
+    assert_equivariant(lambda x, s: net(x, s), inputs=[(1, 4), 2])
+    assert net.linear_in.weight_v.dtype is torch.float32

@@ -47,7 +47,7 @@ def host_dtypes(module: Any, tape: Tape, given: Dtypes, device: torch.device, na
         try:
             with torch.no_grad(), torch.autocast(device.type, narrow):
                 return tuple(getattr(y, "dtype", None) for y in as_tuple(twin(*inputs)))
-        except RuntimeError:  # The user's call then runs the host's code, and gets its error.
+        except RuntimeError:  # Some of e3nn's products cannot run under the CPU's autocast. Ours then give float32.
             return ()
 
     return apart(probe)

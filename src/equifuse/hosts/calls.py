@@ -90,7 +90,10 @@ def _played_in_float32(module: Any, inputs: Sequence[Any]) -> Any:
     dtypes = derived(
         _host_dtypes, module, _shapes(module, inputs), given, device, torch.get_autocast_dtype(device.type)
     )
-    return autocast.narrowed(play(module, tape, wide, copies=True), dtypes) if dtypes else None
+    if dtypes is None:
+        return None
+    result = play(module, tape, wide, copies=True)
+    return autocast.narrowed(result, dtypes) if dtypes else result
 
 
 def _host_dtypes(module: Any, shapes: Shapes, *call: Any) -> autocast.Dtypes:

@@ -52,6 +52,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, scope: Scope | ForeignScope | Non
 
     _tell(q, k, groups)
     scale = scope.factor(q.shape[-1])
+    route: Callable[..., Tensor]
     if groups is None:
         route = partial(by_mask, **scope.torch_options(*sizes))
     else:

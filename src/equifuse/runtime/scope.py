@@ -64,7 +64,7 @@ class Scope(OpaqueInput):
 
     def keywords(self) -> dict[str, Any]:
         """The options that were given."""
-        given = {"attn_mask": self.attn_mask, "is_causal": self.is_causal or None, "scale": self.scale}
+        given: dict[str, Any] = {"attn_mask": self.attn_mask, "is_causal": self.is_causal or None, "scale": self.scale}
         given |= {"dropout_p": self.dropout_p or None, "offsets": self.offsets or None, "batch": self.batch or None}
         return {name: x for name, x in given.items() if x is not None}
 

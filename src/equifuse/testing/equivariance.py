@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -33,8 +35,9 @@ def equivariance_error(
 ) -> float:
     """``max |f(g x) − g f(x)| / max |g f(x)|``, the worst over the outputs and over random elements ``g``.
 
-    The inputs are unit normal and float64, or random indices, and a module is copied and converted. For irreps, ``g``
-    includes reflections; for multivectors, boosts. A result that is not finite gives infinity.
+    The inputs are unit normal and float64, or random indices, and a module is copied and converted. So are the
+    modules that a plain function names, if it needs that. For irreps, ``g`` includes reflections; for multivectors and
+    four-vectors, boosts. A result that is not finite gives infinity.
 
     What a block reads from ``lorentz.lab`` is transformed too, so the error is that of any other broken symmetry.
 
@@ -94,7 +97,13 @@ def _worst(
     if not any(kind.irreps is not None or kind.is_lorentz for kind in present):
         raise ValueError(f"No group acts on the inputs {inputs!r}. Describe one by irreps, or as (channels, 16 or 4).")
     x = {key: kind and kind.drawn(generator, rows) for key, kind in kinds_in.items()}
-    y = evaluate(x)
+    try:
+        y = evaluate(x)
+    except (TypeError, RuntimeError):  # The function may have handed its float64 inputs to a module in float32.
+        if (converted := _with_modules_in_float64(function)) is None:
+            raise
+        function = converted
+        y = evaluate(x)
     kinds_out = kinds_of(declared_outputs(function, present, y) if outputs is None else outputs)
     _check_results(y, kinds_out)
     errors = []
@@ -105,6 +114,20 @@ def _worst(
         action = _describe(element, present)
         errors += [(_error(got[key], expected[key]), f"output {key!r} under {action}") for key in y if kinds_out[key]]
     return max(errors, key=lambda entry: entry[0])
+
+
+def _with_modules_in_float64(function: Any) -> FunctionType | None:
+    """A plain function that has float64 copies of the modules that it names, or ``None`` if it names none."""
+    if not isinstance(function, FunctionType):
+        return None
+    named = inspect.getclosurevars(function)
+    modules = {name: x for name, x in {**named.globals, **named.nonlocals}.items() if isinstance(x, nn.Module)}
+    if not modules:
+        return None
+    copies = {name: module.double() for name, module in copy.deepcopy(modules).items()}
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    closure = tuple(CellType(copies[name]) if name in copies else cell for name, cell in cells)
+    return FunctionType(function.__code__, function.__globals__ | copies, None, function.__defaults__, closure)
 
 
 @contextmanager

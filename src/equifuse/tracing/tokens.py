@@ -5,12 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+from equifuse.program.ops import Read
+from equifuse.program.program import view_of
+from equifuse.program.sharing import rebuilt
+from equifuse.program.value import Value
 from equifuse.program.view import View
 from equifuse.tracing.features import Features, refuse_array
 from equifuse.tracing.indices import Pointer
 from equifuse.tracing.options import check_count
 from equifuse.tracing.scalars import ScalarLayout, Scalars
 from equifuse.tracing.state import current
+from equifuse.tracing.symbols import Returned, Symbol
 from equifuse.tracing.tape import Apply
 
 F = TypeVar("F", bound=Features)
@@ -55,10 +60,17 @@ class Tokens:
         return joined
 
     def read(self, x: F, token: int = 0) -> F:
-        """For each jet, the features of one of its tokens."""
+        """For each jet, the features of one of its tokens. What follows the last attention is computed for it alone."""
         if token not in range(-self.count, self.count):
             raise IndexError(f"There are {self.count} tokens in each jet, but read got the number {token!r}.")
-        return self._token_places[token].gather(x)
+        places, tracer = self._token_places[token], current()
+        gathered = places.gather(x)  # This checks the rows. What no result reads costs nothing.
+        attentions = [i for i in tracer.symbols.reads(x.values) if _is_attention(tracer.symbols[i])]
+        if not attentions:
+            return gathered
+        y = x.map_blocks(lambda block: _gathered_early(block, places.position, max(attentions)))
+        tracer.place(y, places.layout.rows)
+        return y
 
     def particles(self, x: F) -> F:
         """The features of the particles alone, in the order in which they came."""
@@ -67,6 +79,25 @@ class Tokens:
     def _index(self, function: str, rows: str, into: str, *settings: int) -> Pointer:
         sources = self._jets.position, self._jets.counter()
         return Pointer.at(current().symbols.integers(function, sources, rows, self.count, rows, *settings), rows, into)
+
+
+def _is_attention(symbol: Symbol) -> bool:
+    step = symbol.origin.step if isinstance(symbol.origin, Returned) else None
+    return isinstance(step, Apply) and step.function == "attention"
+
+
+def _gathered_early(x: Value, index: int, attention: int) -> Value:
+    """A value read through an index, where all that depends on this attention is computed after the reading."""
+    symbols = current().symbols
+
+    def gathered(y: Value) -> Value | None:
+        reads, view = symbols.reads([y]), view_of(y)
+        if not reads:
+            return y
+        is_per_row = isinstance(y.op, Read) or (view is not None and view.choice is not None)
+        return symbols.gather(y, index) if is_per_row or attention not in reads else None
+
+    return rebuilt([x], gathered)[x]
 
 
 def _like(particles: F, token: F | View) -> F:

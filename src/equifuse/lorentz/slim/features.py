@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from equifuse.lorentz.algebra import METRIC
+from equifuse.lorentz.features import Multivectors
 from equifuse.program import functions
 from equifuse.program import value as v
 from equifuse.program.program import Argument
@@ -49,6 +50,9 @@ class VectorLayout(Layout):
         return Vectors(v.stack(self.argument.read(position)), self.channels_last)
 
     def accept(self, features: Any) -> Vectors | None:
+        """Multivectors count too if they hold nothing but grade 1, as those of ``x.grade(1)`` do."""
+        if isinstance(features, Multivectors) and all(x.is_zero for k, x in enumerate(features.grades) if k != 1):
+            features = Vectors(features.grades[1])
         fits = isinstance(features, Vectors) and self.channels in (None, len(features))
         return Vectors(features.value, self.channels_last) if fits else None
 

@@ -143,7 +143,7 @@ class LGATrSlim(_Network):
         given, hidden = (in_v_channels, in_s_channels), (hidden_v_channels, hidden_s_channels)
         super().__init__(**pair_layouts(*given, channels_last=False), **SCOPE)
         blocks = [
-            SlimBlock(*hidden, *options, norm_elementwise_affine)
+            SlimBlock(hidden[0], hidden[1], *options, norm_elementwise_affine)
             for _ in range(check_count("num_blocks", num_blocks, least=0))
         ]
         self._add_layers(given, hidden, (out_v_channels, out_s_channels), blocks)

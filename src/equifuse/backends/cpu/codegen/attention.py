@@ -181,7 +181,7 @@ class _Span:
         largest = [Variable(f.constant(-math.inf)) for _ in queries]
         for scores in self._dots(self.weights, queries, q, k, self.scale):
             for most, score in zip(largest, scores, strict=True):
-                most.set(score.where(">", most.get(), score, most.get()))
+                most.set(score.where(">", most.get(), score, most.get()))  # type: ignore[arg-type]
         totals = [Variable(f.constant(0)) for _ in queries]
         for key in f.range(self.keys):
             for query, most, total in zip(queries, largest, totals, strict=True):
