@@ -8,6 +8,7 @@ import equifuse
 from benchmarks import devices
 from equifuse import o3
 from equifuse.backends.torch import chunks
+from tests.o3 import graph_references
 from tests.tracing.test_graphs import Network, molecules, to_second_order
 
 
@@ -60,3 +61,16 @@ def test_a_graph_is_never_cut_into_chunks(monkeypatch):
             index = torch.randint(nodes, (2, edges))
             assert_close(compiled(*floats, index), layer(*floats, index))
     assert len(graphs) == 1
+
+
+def test_a_convolution_takes_few_more_operators_than_on_e3nn():
+    steps = (devices.convolution(library, 50, on_forces=False) for library in (o3, graph_references))
+    ours, theirs = (devices.count(step).operators.total() for step in steps)
+    assert ours <= 1.2 * theirs
+
+
+@pytest.mark.exhaustive
+def test_a_transformer_takes_few_more_operators_than_lgatr():
+    pytest.importorskip("lgatr")
+    ours, theirs = (devices.count(step).operators.total() for step in devices.transformers())
+    assert ours <= 1.2 * theirs

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from equifuse.backends import torch as backend
 from equifuse.program import functions
 from equifuse.program import value as v
-from equifuse.program.activations import ACTIVATIONS
+from equifuse.program.activations import ACTIVATIONS, normalized
 from equifuse.program.derive import backward
 from equifuse.program.program import Argument, Program, Rows
 from equifuse.program.view import View
@@ -451,3 +451,62 @@ def test_a_root_vanishes_exactly_below_its_floor(dtype):
     for _ in range(3):
         (y,) = torch.autograd.grad(y.sum(), x, create_graph=True)
         assert y[:2].tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("scale", [1.0, -3.0])
+def test_a_layer_norm_is_one_call_and_right_to_third_order(scale):
+    argument = rows_of((5, 1))
+    program = program_of([argument], normalized(functions.tanh(*argument.read(0)) * scale, 0.1))
+
+    def plain(x):
+        centred = scale * (x.tanh() - x.tanh().mean(1, keepdim=True))
+        return centred / (centred.square().mean(1, keepdim=True) + 0.1).sqrt()
+
+    def slopes(f, x):
+        found = [f(x)]
+        for order in range(3):
+            found += torch.autograd.grad(found[-1].sin().sum(), x, create_graph=order < 2)
+        return found
+
+    (x,) = tensors_for(program)
+    torch.testing.assert_close(slopes(function_of(program), x.requires_grad_()), slopes(plain, x))
+    assert_all_modes_agree(program)
+    assert scale != 1 or operators(function_of(program), x)["native_layer_norm"] == 1
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("cuts", [(0, 16, 32, 48, 64, 80, 96), (0, 3, 5, 9), (0, 2, 4, 6, 8, 10, 12)])
+def test_mixes_by_neighbouring_columns_are_one_product(cuts, transposed):
+    arguments = [rows_of((4, 1)), Argument((100, 4) if transposed else (4, 100))]
+    (x,), matrix = arguments[0].read(0), View.whole(1, arguments[1].shape)
+    matrix = matrix.T if transposed else matrix
+    program = program_of(arguments, *(functions.tanh(v.mix(matrix[:, a:b], x)) for a, b in itertools.pairwise(cuts)))
+    x, w = tensors_for(program)
+    assert_runs_to(program, [x, w], (x @ (w.T if transposed else w))[:, : cuts[-1]].tanh().numpy())
+    assert operators(function_of(program), x, w)["mm"] == 1
+    assert_all_modes_agree(program)
+
+
+@pytest.mark.parametrize("hands", [2, 3])
+def test_copies_that_are_dealt_out_and_shuffled_back(hands):
+    argument = rows_of((12, 2))
+    (x,), turns = argument.read(0), [range(start, 12, hands) for start in range(hands)]
+    parts = [(turns[i - 1], functions.tanh(v.take(x, turn) * (i + 2.0))) for i, turn in enumerate(turns)]
+    program = program_of([argument], v.put(parts, 12))
+    tensors = tensors_for(program)
+    assert_matches(backend.run(program, tensors), program, tensors)
+    assert_all_modes_agree(program)
+
+
+def test_coefficients_of_many_products_are_applied_together():
+    def calls(count):
+        arguments = [rows_of(*[(4, dim) for dim in range(2, 2 + count)]), Argument((count, 4))]
+        table = View.whole(1, (count, 4))
+        terms = [v.dot(x, x) * v.shared(table[i]) for i, x in enumerate(arguments[0].read(0))]
+        program = program_of(arguments, v.add(*terms))
+        tensors = tensors_for(program)
+        assert_matches(backend.run(program, tensors), program, tensors)
+        assert_all_modes_agree(program)
+        return len(results_of_operators(function_of(program), *tensors))
+
+    assert calls(7) - calls(5) <= 2 * 3  # Only the dot products themselves.

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import equifuse
+from equifuse import o3
 
 lgatr = pytest.importorskip("lgatr")
 pytest.importorskip("onnxscript")
@@ -38,3 +39,11 @@ def test_a_block_of_eight_heads():
     ours = exported(block)
     assert len(stock.model.graph) != len(ours.model.graph) <= 3 * len(stock.model.graph)
     torch.testing.assert_close([tuple(ours(*jet)) for jet in jets], expected)
+
+
+@pytest.mark.exhaustive
+def test_matrices_by_species():
+    layer, rows = o3.SpeciesLinear("3x0e+2x1o", "2x0e+4x1o", 3).eval(), {0: torch.export.Dim("rows")}
+    few, many = ((torch.randn(count, 9), torch.randint(3, (count,))) for count in (5, 200))
+    model = torch.onnx.export(layer, few, dynamic_shapes=(rows, rows), verbose=False)
+    torch.testing.assert_close([model(*few)[0], model(*many)[0]], [layer(*few), layer(*many)])

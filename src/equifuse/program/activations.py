@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from equifuse.program import functions as f
-from equifuse.program.value import Value
+from equifuse.program.value import Value, sum_copies
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,13 @@ class Activation:
 
     def __call__(self, x: Value) -> Value:
         return self.function(x)
+
+
+def normalized(x: Value, eps: float) -> Value:
+    """Zero mean and unit variance over the copies."""
+    share = 1 / max(x.copies, 1)
+    centred = x - sum_copies(x) * share
+    return centred * f.rsqrt(sum_copies(centred * centred) * share + eps)
 
 
 def leaky_relu(slope: float) -> Activation:

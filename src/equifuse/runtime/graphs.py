@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from equifuse import modes
 from equifuse.runtime import checks, jets
 from equifuse.runtime.attention import attention
-from equifuse.tracing.tape import Expected, Tape
+from equifuse.tracing.tape import Tape
 
 
 def check(tape: Tape, inputs: list[Any]) -> None:
@@ -39,22 +39,6 @@ def widen(inputs: list[Any]) -> None:
     for i, x in enumerate(inputs):
         if isinstance(x, Tensor) and x.dtype in (torch.float16, torch.bfloat16) and modes.is_autocast(x.device.type):
             inputs[i] = x.float()
-
-
-def blame(tape: Tape, inputs: Sequence[Any]) -> None:
-    """After a step has failed, name the index that is out of range, if one is. Back ends know no names."""
-    entries: list[tuple[Expected, Tensor]] = [(e, x) for e, x in zip(tape.inputs, inputs, strict=False) if e]
-    counts = {e.rows: x.shape[len(e.ends)] for e, x in entries if e.per_row and x.ndim}
-    for expected, x in entries:
-        if (into := expected.into) is None or type(x) is not Tensor or x.is_meta or modes.is_wrapped(x):
-            continue
-        count = into if isinstance(into, int) else counts.get(into)
-        if len(wrong := x[x < 0 if count is None else (x < 0) | (x >= count)]):
-            what = "species" if isinstance(into, int) else into
-            raise IndexError(
-                f"{tape.owner} expects {expected.name} to number {what if count is None else f'{count} {what}'} "
-                f"from 0, but it holds {int(wrong[0])}."
-            ) from None
 
 
 def _column(index: Tensor, end: int | None) -> Tensor:

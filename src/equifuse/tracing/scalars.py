@@ -11,7 +11,7 @@ from torch import nn
 
 from equifuse.program import functions
 from equifuse.program import value as v
-from equifuse.program.activations import Activation, activation
+from equifuse.program.activations import Activation, activation, normalized
 from equifuse.program.program import Argument
 from equifuse.program.value import Value
 from equifuse.program.view import View
@@ -163,8 +163,7 @@ class Scalars(Features):
 
     def normalized(self, eps: float) -> Scalars:
         """Zero mean and unit variance over the channels: a layer norm with no gain."""
-        centred = self - self.mean()
-        return Scalars(centred.value * functions.rsqrt((centred * centred).mean().value + eps))
+        return Scalars(normalized(self.value, eps))
 
     def layout_after(self, module: nn.Module) -> ScalarLayout:
         members = list(module) if isinstance(module, nn.Sequential) else [module]

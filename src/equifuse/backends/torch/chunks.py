@@ -14,6 +14,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from equifuse.backends.torch.tables import PAIRS
+from equifuse.program.ops import Product
 from equifuse.program.program import Program, Rows
 from equifuse.program.sharing import size
 
@@ -99,4 +101,6 @@ def _gathered(program: Program) -> Program:
 def _footprint(program: Program) -> int:
     ends = [x for x in (*program.arguments, *program.results) if x.per_row]
     numbers = sum(map(size, program.values)) + sum(x.size for x in ends if x.index is not None)
+    products = [x for x in program.values if isinstance(x.op, Product)]
+    numbers += max((min(x.args[0].dim * x.args[1].dim, PAIRS) * x.copies for x in products), default=0)
     return numbers if numbers > 3 * sum(x.size for x in ends if x.index is None) else 0

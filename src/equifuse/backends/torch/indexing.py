@@ -128,6 +128,9 @@ def _without_repeats(targets: Positions, x: Operand, axis: int) -> tuple[Positio
 
 def _place(parts: dict[Positions, Operand], axis: int, length: int) -> Operand:
     """A put in which no target repeats: the parts and zeros end to end, and then in order."""
+    in_turns = [tuple(range(start, length, len(parts))) for start in range(len(parts))]
+    if len(parts) > 1 and length % len(parts) == 0 and length > len(parts) and sorted(parts) == in_turns:
+        return Node(_interleave, axis, *(parts[targets] for targets in in_turns))
     like = next(iter(parts.values()))
     missing = sorted(set(range(length)).difference(*parts))
     cuts = [i for i in range(1, len(missing)) if missing[i] != missing[i - 1] + 1]
@@ -155,6 +158,10 @@ def sliced(x: Tensor, axis: int, length: int, start: int, stop: int, step: int) 
 
 def concatenate(axis: int, *parts: Tensor) -> Tensor:
     return torch.cat(parts, axis)
+
+
+def _interleave(axis: int, *parts: Tensor) -> Tensor:
+    return torch.stack(parts, axis + 1).reshape(_resized(parts[0], axis, (parts[0].shape[axis] * len(parts),)))
 
 
 def fold(x: Tensor, axis: int, times: int, tiled: bool) -> Tensor:

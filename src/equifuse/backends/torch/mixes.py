@@ -14,7 +14,7 @@ from equifuse.backends.torch import rows, species
 from equifuse.backends.torch.bundles import Bundle, Place, family, gather
 from equifuse.backends.torch.graph import Constant, Node, Operand
 from equifuse.backends.torch.indexing import Grid
-from equifuse.backends.torch.tables import by_matrix, combine, project
+from equifuse.backends.torch.tables import Entries, by_matrix, combine, project
 from equifuse.program.view import View
 
 # The multiply-adds that take as long as transposing one number: about this many on a CPU, and more on a GPU.
@@ -52,9 +52,9 @@ def mixed(group: Sequence[Strip], places: Mapping[Strip, Place], stacked: Stacke
     dim, copies = len(group), group[0].copies
     varies = any(map(is_chosen, group)) or any(places[x].bundle.varies for y in group for x in y.args)
     rounds = _rounds(group, places)
-    matrices = [each.matrix for addends in rounds for each in addends if each.matrix]
+    all_weights = _weights(rounds, stacked)
     total: Operand | None = None
-    for addends in rounds:
+    for number, addends in enumerate(rounds):
         x, matrix = gather([each.x for each in addends]), addends[0].matrix
         is_whole, part = len(addends) == dim, x.with_rows(varies)
         if matrix is not None and matrix.choice is not None:
@@ -62,7 +62,7 @@ def mixed(group: Sequence[Strip], places: Mapping[Strip, Place], stacked: Stacke
             options = combine([((addends[0].c,), Node(torch.squeeze, stack.node, 0))])
             part = Node(species.mix, part, options, species.blocks_of(matrix.choice))
         elif matrix is not None:
-            weights = _weights(addends, *stacked([other for other in matrices if family(other) == family(matrix)]))
+            weights = all_weights[number]
             if weights.dim == 1 < x.dim and in_rows:
                 part = _mix_in_rows(part, weights, x.dim)
             elif weights.dim == 1 and (smaller := _mix_of_pairs(x, weights.node, copies)):
@@ -100,12 +100,37 @@ def _rounds(group: Sequence[Strip], places: Mapping[Strip, Place]) -> list[list[
     return sorted(rounds.values(), key=lambda addends: (-len(addends), addends[0].matrix is not None))
 
 
-def _weights(addends: Sequence[_Addend], stack: Bundle, numbers: Mapping[View, int]) -> Bundle:
-    """A matrix for each addend, times its coefficient, or one for all if they are equal."""
-    entries = [(k, numbers[each.matrix], each.c) for k, each in enumerate(addends) if each.matrix]
-    if len({entry[1:] for entry in entries}) == 1:
-        return stack.derived(combine([project(entries[:1], stack, 1)]), dim=1)
-    return stack.derived(by_matrix(entries, stack, len(addends)), dim=len(addends))
+def _weights(rounds: Sequence[Sequence[_Addend]], stacked: Stacker) -> dict[int, Bundle]:
+    """For each round of shared matrices: each addend's times its coefficient, or one for all if they are equal."""
+    families: dict[Hashable, dict[int, list[tuple[View, float]]]] = defaultdict(dict)
+    for number, addends in enumerate(rounds):
+        if (first := addends[0].matrix) is not None and first.choice is None:
+            families[family(first)][number] = [(each.matrix, each.c) for each in addends if each.matrix]
+    weights = {}
+    for members in families.values():
+        views = [matrix for terms in members.values() for matrix, _ in terms]
+        stack, numbers = stacked(views)
+        entries: list[tuple[int, int, float]] = []
+        spans = {}
+        for number, terms in members.items():
+            if len(set(terms)) == 1:
+                matrix, c = terms[0]
+                weights[number] = stack.derived(combine([project([(0, numbers[matrix], c)], stack, 1)]), dim=1)
+                continue
+            spans[number] = range(len(entries), len(entries) + len(terms))
+            entries += [(k, numbers[matrix], c) for k, (matrix, c) in zip(spans[number], terms, strict=True)]
+        if entries:  # All rounds' matrices are made in one call.
+            made = stack.derived(_scaled_copies(entries, stack, views[0]), dim=len(entries))
+            weights |= {number: made.select(tuple(span)) for number, span in spans.items()}
+    return weights
+
+
+def _scaled_copies(entries: Entries, stack: Bundle, matrix: View) -> Node:
+    """Matrices that lie column after column stay so, which saves copying them."""
+    if matrix.strides[0] >= matrix.strides[1]:
+        return by_matrix(entries, stack, len(entries))
+    as_they_lie = stack.derived(Node(torch.transpose, stack.node, 1, 2))
+    return Node(torch.transpose, by_matrix(entries, as_they_lie, len(entries)), 1, 2)
 
 
 def summed_over_repeats(y: Bundle, sums: Grid) -> Node | None:

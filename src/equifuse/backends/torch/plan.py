@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
@@ -14,17 +14,22 @@ from torch import Tensor
 from equifuse.backends.strips import Column, Lowered, Mixes, Polynomial, Strip
 from equifuse.backends.torch import mixes, outputs, rows, species, tables
 from equifuse.backends.torch.bundles import ARGUMENTS, Bundle, Place, alike, gather, terms
-from equifuse.backends.torch.functions import FUNCTIONS
+from equifuse.backends.torch.functions import FUNCTIONS, Normalize, normalize
 from equifuse.backends.torch.graph import Constant, Input, Node, Operand, Schedule, merged
 from equifuse.backends.torch.indexing import grid, put, reshaped, strided, take, window
 from equifuse.backends.torch.lowering import lower
 from equifuse.backends.torch.rewrites import rewrite
-from equifuse.program.ops import Map, Positions, Put, Shared, Take
+from equifuse.program.ops import Map, Positions, Put, Shared, Take, progression
 from equifuse.program.program import Argument, Program
 from equifuse.program.view import View
 
 # From this many alike slices of one bundle on, such as attention heads, they are copied into one.
 _SLICES = 6
+_WIDE_SLICE = 16  # Such slices of one strip, as the weights of paths are, have unlike users and stay apart.
+# From this many products with one bundle on, their other factors are copied into one.
+_JOINED = 4
+
+Sources = dict[tuple[Bundle, ...], list[Any]]  # For each bundle or pair of them, the entries of a table.
 
 
 def plan(program: Program, is_eager: bool, needs_gradients: bool) -> Schedule:
@@ -75,6 +80,9 @@ class _Planner:
                 result = mixes.mixed(group, self.places, self.stacked, self.in_rows.issuperset(group))
             case Polynomial():
                 result = self.polynomial(group)
+            case Normalize(eps=eps):
+                (x,) = self.operands(group)
+                result = x.derived(Node(normalize, x.node, eps))
             case Map(function):
                 operands = self.operands(group)
                 node = Node(FUNCTIONS[function], *(x.node for x in operands))
@@ -111,7 +119,8 @@ class _Planner:
     def takes(self, group: Sequence[Strip]) -> list[Place]:
         slices = {op.positions: list(run) for op, run in groupby(group, lambda x: x.op) if isinstance(op, Take)}
         copies, sources = group[0].copies, {tuple(x.args[0] for x in run) for run in slices.values()}
-        if len(slices) >= _SLICES and len(sources) == 1:
+        are_views = len(group) == len(slices) and progression(sum(slices, ())) is not None  # Of one strip, in order.
+        if len(slices) >= _SLICES and len(sources) == 1 and not (are_views and copies >= _WIDE_SLICE):
             (x,) = self.operands(next(iter(slices.values())))
             node = Node(_cut, take(x.node, 2, x.copies, sum(slices, ())), copies)
             results = [x.derived(node, len(group), copies)]
@@ -122,10 +131,11 @@ class _Planner:
     def polynomial(self, group: Sequence[Strip]) -> Bundle:
         """One table for each bundle, and each pair of bundles, that the terms read."""
         dim, copies = len(group), group[0].copies
-        by_sources: dict[tuple[Bundle, ...], list[Any]] = defaultdict(list)
+        by_sources: Sources = defaultdict(list)
         for k, y in enumerate(group):
             for c, factors in terms(y, self.places):
                 by_sources[tuple(p.bundle for p in factors)].append((k, *(p.strip for p in factors), c))
+        by_sources = _with_joined_sources(by_sources)
         numbers = [0.0] * dim
         for k, c in by_sources.pop((), ()):
             numbers[k] += c
@@ -137,7 +147,9 @@ class _Planner:
             x, *other = sources
             parts.append(tables.product(tuple(table), x, other[0], dim) if other else tables.project(table, x, dim))
         node = tables.combine(parts)
-        if any(constant.data):
+        if any(constant.data) and len(parts) == 1 and len(set(parts[0][0])) == 1:  # One call, as in ``mean + eps``.
+            node = Node(tables.add, constant, parts[0][1], parts[0][0][0])
+        elif any(constant.data):
             node = Node(torch.add, node, constant if len(set(constant.data)) > 1 else constant.data[0])
         result = Bundle(node, dim, copies, any(x.varies for sources in by_sources for x in sources))
         if other and len(parts) == 1 and not any(constant.data):
@@ -150,6 +162,27 @@ class _Planner:
             return outputs.per_row(y, {to.start: self.places[x] for to, x in writes if to.argument == position})
         sums = [each for each in self.lowered.accumulations if each.matrix.argument == position and each.matrix.size]
         return outputs.shared(y, sums, self.places)
+
+
+def _with_joined_sources(by_sources: Sources) -> Sources:
+    """Where one bundle multiplies many others, as coefficients do, those are joined, and all is one product."""
+    counts = Counter(x for sources in by_sources if len(set(sources)) == 2 for x in sources)
+    if not counts or max(counts.values()) < _JOINED:
+        return by_sources
+    common = max(counts, key=counts.__getitem__)
+    rest: Sources = {}
+    places: dict[Place, int] = {}
+    table = []
+    for sources, entries in by_sources.items():
+        if common not in sources or len(set(sources)) < 2:
+            rest[sources] = entries
+            continue
+        side = sources.index(common)
+        other = sources[1 - side]
+        for strip in sorted({strips[1 - side] for _, *strips, _ in entries}):
+            places[Place(other, strip)] = len(places)
+        table += [(k, places[Place(other, strips[1 - side])], strips[side], c) for k, *strips, c in entries]
+    return rest | {(gather(list(places)), common): table}
 
 
 def _take(x: Bundle, positions: Positions) -> Bundle:

@@ -1,6 +1,6 @@
 """Saves copies and allocations in a finished graph, for calls that no tracer or transform sees.
 
-No rewrite changes a bit between inference and training. Each states what it gains on two CPU cores at 4,096 rows.
+No rewrite changes a bit between inference and training. The gains are on two CPU cores at 4,096 rows.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from equifuse.backends.torch import rows
-from equifuse.backends.torch.functions import FUSED
+from equifuse.backends.torch.functions import FUSED, LayerNorm, normalize
 from equifuse.backends.torch.graph import ZERO, Node
 from equifuse.backends.torch.indexing import sliced
 from equifuse.backends.torch.mixes import add_mix, batch_for, mix
@@ -44,6 +44,8 @@ def rewrite(results: Sequence[Node], needs_gradients: bool) -> None:
     for node in reversed(nodes):
         if node.function is mix:
             node.function = _mix_as_it_lies
+        elif node.function is normalize:
+            node.function = LayerNorm.apply
         elif node.function in _IN_PLACE and used_once(node.operands[0], _PRODUCTS):
             node.function = _IN_PLACE[node.function]
         elif node.function is rows.joined and len(node.operands) == 4 and used_once(node.operands[3], _ALLOCATING):
@@ -56,6 +58,7 @@ def rewrite(results: Sequence[Node], needs_gradients: bool) -> None:
             node.function = _scale_in_place
     if needs_gradients:
         _share_splits(nodes)
+        _share_deals(nodes)
 
 
 def _scale_in_place(x: Tensor, factors: Tensor | float) -> Tensor:
@@ -122,3 +125,22 @@ def _share_splits(nodes: Sequence[Node]) -> None:
             for start, stop in disjoint:
                 node = by_range[start, stop]
                 node.function, node.operands = getitem, (pieces, cuts.index(start))
+
+
+def _share_deals(nodes: Sequence[Node]) -> None:
+    """Slices that take a tensor's entries in turns become one call, whose gradient is one stack."""
+    hands: dict[tuple[Node, int, int], dict[int, Node]] = defaultdict(dict)
+    for node in nodes:
+        if node.function is sliced:
+            x, axis, length, start, stop, step = node.operands
+            if start < step > 1 and length % step == 0 and stop > length - step + start:
+                hands[x, axis, step][start] = node
+    for (x, axis, step), by_start in hands.items():
+        if len(by_start) == step:
+            dealt = Node(_deal, x, axis, step)
+            for start, node in by_start.items():
+                node.function, node.operands = getitem, (dealt, start)
+
+
+def _deal(x: Tensor, axis: int, hands: int) -> tuple[Tensor, ...]:
+    return x.unflatten(axis, (x.shape[axis] // hands, hands)).unbind(axis + 1)

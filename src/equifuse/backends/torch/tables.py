@@ -10,10 +10,13 @@ from torch import Tensor
 from equifuse.backends.torch.bundles import Bundle
 from equifuse.backends.torch.graph import Constant, Node, Operand
 from equifuse.backends.torch.indexing import Grid, put, window
+from equifuse.backends.torch.rows import packed
 from equifuse.program.ops import Table
 
 # The most pairs of strips that a product forms at once. It bounds the memory, at a few more calls.
-_PAIRS = 64
+PAIRS = 256
+# All pairs are formed if one in this many is needed. Selecting only those would copy each factor several times.
+_SPARSEST = 6
 # Up to this many entries, a table is applied as a dense matrix.
 _DENSE = 2**16
 
@@ -59,11 +62,15 @@ def product(table: Table, a: Bundle, b: Bundle, dim: int) -> Scaled:
     """``y[k] = Σ c a[i] b[j]`` over the entries ``(k, i, j, c)``."""
     pairs = sorted({(i, j) for _, i, j, _ in table})
     left, right = (tuple(sorted(set(side))) for side in zip(*pairs, strict=True))
-    if len(pairs) > max(len(left), len(right), dim):  # More than a scaling, a diagonal or a dot product needs.
+    if len(pairs) > max(len(left), len(right)):  # More than a scaling, a diagonal or a dot product needs.
         compact = tuple((k, left.index(i), right.index(j), c) for k, i, j, c in table)
-        if _repeats(a).crosses(_repeats(b)):
+        if len(pairs) > dim and _repeats(a).crosses(_repeats(b)):
             return (1.0,), _with_each(compact, a.select(left), b.select(right), dim)
-        if 2 * len(pairs) >= len(left) * len(right) > dim:
+        if len(table) == dim == len(left) * len(right) and not (a.repeats or b.repeats):  # An outer product.
+            outer = Node(_pairs_of_strips, _packed(a.select(left)), _packed(b.select(right)))
+            every = Bundle(Node(torch.reshape, outer, (dim, -1, a.copies)), dim, a.copies, a.varies or b.varies)
+            return project([(k, i * len(right) + j, c) for k, i, j, c in compact], every, dim)
+        if _SPARSEST * len(pairs) >= len(left) * len(right) > dim:
             return (1.0,), _all_pairs(compact, a.select(left), b.select(right), dim)
     if len(table) == dim:  # Each result is one pair, so pairs are formed in the order of the results.
         pairs = [(i, j) for _, i, j, _ in sorted(table)]
@@ -106,14 +113,19 @@ def _repeats(x: Bundle) -> Grid:
 
 
 def _all_pairs(table: Table, a: Bundle, b: Bundle, dim: int) -> Node:
-    total, step = None, max(_PAIRS // b.dim, 1)
+    total, step = None, max(PAIRS // b.dim, 1)
     for start in range(0, a.dim, step):
         stop = min(start + step, a.dim)
         entries = [(k, (i - start) * b.dim + j, c) for k, i, j, c in table if start <= i < stop]
         matrix = _dense(entries, dim, (stop - start) * b.dim)
-        pairs = Node(_pairs_of_strips, window(a.node, 0, a.dim, start, stop), b.node)
+        pairs = Node(_pairs_of_strips, window(_packed(a), 0, a.dim, start, stop), _packed(b))
         total = Node(torch.mm, matrix, pairs) if total is None else Node(torch.addmm, total, matrix, pairs)
     return Node(torch.reshape, total, (dim, -1, a.copies))
+
+
+def _packed(x: Bundle) -> Operand:
+    """Its tensor with the strips outermost. Else their pairs would lie otherwise too, and each be copied."""
+    return Node(packed, x.node) if x.interleaved else x.node
 
 
 def _with_each(table: Table, a: Bundle, b: Bundle, dim: int) -> Node:
