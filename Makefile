@@ -39,6 +39,7 @@ test-hosts: .venv-hosts/ready .venv-e3nn04/ready | .venv-hosts/extras.ready
 	$(HOSTS_PYTEST) tests/hosts/test_models.py tests/hosts/test_trainers.py tests/hosts/test_deeptb.py \
 		tests/hosts/test_fairchem.py $(MODEL_TESTS) -k "not mace"
 	$(MACE_PYTEST) tests/hosts tests/o3 $(MODEL_TESTS)
+	$(HOSTS_PYTEST) tests/test_docs.py tests/examples/test_train_potential.py -k "dynamics or README or potential_example"
 	$(HOSTS_PYTEST) -n 0 tests/dynamics/test_calculator.py
 	$(MACE_PYTEST) -n 0 tests/dynamics/test_calculator.py
 
@@ -66,6 +67,7 @@ bench: .venv/dev.ready
 
 demo-dynamics: .venv-hosts/ready
 	.venv-hosts/bin/python examples/melt.py
+	.venv-hosts/bin/python examples/train_potential.py
 
 # The runs share a cache, so that LAMMPS's headers are downloaded once.
 test-lammps: export EQUIFUSE_CACHE ?= $(abspath .venv-lammps/cache)

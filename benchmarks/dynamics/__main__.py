@@ -10,6 +10,8 @@ RUNS = {
     "sevennet": "steps",
     "drift": "steps",
     "hessian": "hessian",
+    "potential": "potentials",
+    "screening": "potentials",
     "resources": "resources",
     "lammps": "ranks",
     "lammps_memory": "ranks",

@@ -1,6 +1,7 @@
 """`equifuse run` against each trainer's stock command, on a few tiny crystals."""
 
 import json
+import os
 import subprocess
 import sys
 import sysconfig
@@ -11,8 +12,11 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from benchmarks.dynamics.models import alloy
 from benchmarks.hosts.models import crystal
 from equifuse.cli import app
+from tests.dynamics import hosts
+from tests.dynamics.hosts import cases
 
 MACE = """--name m --train_file ../data.xyz --valid_fraction 0.25 --energy_key energy --forces_key forces --E0s average
 --hidden_irreps 4x0e+4x1o --max_ell 1 --correlation 2 --r_max 3 --batch_size 3 --valid_batch_size 1
@@ -110,7 +114,41 @@ def test_a_trainer_writes_the_stock_files(command, tmp_path):
         assert b"_equifuse" not in written
 
 
-def test_an_unknown_trainer_is_refused():
-    result = CliRunner().invoke(app, ["run", "train.py", "--epochs", "2"])
+SCRIPT = """
+import sys, torch
+from beside import HOST
+from tests.dynamics import hosts
+from benchmarks.dynamics.models import alloy
+
+torch.save(torch.tensor(hosts.results(hosts.stock(HOST), alloy(1))["forces"]), sys.argv[1])
+"""
+
+
+@pytest.mark.parametrize("name", cases("mace", "sevenn", "nequip"))
+def test_any_script_runs_with_its_model_accelerated(name, tmp_path):
+    (tmp_path / "beside.py").write_text(f"HOST = {name!r}")
+    # Another package may have taken the name `tests`.
+    root = Path(__file__).parents[2]
+    start = f"import sys, types; sys.path.append({str(root)!r}); sys.modules['tests'] = types.ModuleType('tests')\n"
+    start += f"sys.modules['tests'].__path__ = [{str(root / 'tests')!r}]; import equifuse.o3\n"
+    (tmp_path / "script.py").write_text(start + SCRIPT)
+    line = [sys.executable, "-m", "equifuse", "run", tmp_path / "script.py", tmp_path / "forces.pt"]
+    done = subprocess.run(line, env=os.environ | {"EQUIFUSE_BACKEND": "torch"}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert done.stderr.count("equifuse: fused") == 1
+    expected = hosts.results(hosts.stock(name), alloy(1))["forces"]
+    torch.testing.assert_close(torch.load(tmp_path / "forces.pt"), torch.tensor(expected), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("train.py", "neither a Python script nor"),
+        (sys.executable, "not written in Python"),
+        ("nequip-compile", "file"),
+    ],
+)
+def test_what_cannot_be_run_is_refused(command, message):
+    result = CliRunner().invoke(app, ["run", command, "--epochs", "2"])
     assert result.exit_code == 1
-    assert "The choices are mace_run_train" in result.output
+    assert message in " ".join(result.output.split())

@@ -201,9 +201,9 @@ def cache(
 @app.command(context_settings={"allow_extra_args": True, "allow_interspersed_args": False})
 def run(
     context: typer.Context,
-    command: Annotated[str, typer.Argument(help="mace_run_train, sevenn or nequip-train.", show_default=False)],
+    command: Annotated[str, typer.Argument(help="A command such as mace_run_train, or a script.", show_default=False)],
 ) -> None:
-    """Run a force field's own trainer with its model accelerated.
+    """Run a force field's own command, or a Python script, with its models accelerated.
 
     All that follows the command is passed on to it. The files that it writes open without equifuse.
     """
@@ -211,7 +211,7 @@ def run(
 
     with mistakes(as_json=False):
         script = trainers.find_script(command)
-    trainers.run_trainer(command, script, context.args)
+    trainers.run_script(script, context.args)
 
 
 def _show(report: dict[str, Any], table: Callable[[dict[str, Any]], None], as_json: bool) -> None:

@@ -1,50 +1,78 @@
-"""Runs a host's own training command, with each of its models accelerated at the model's first call."""
+"""Runs a command or a script of a host's, with each force field in it accelerated at that model's first call."""
 
 from __future__ import annotations
 
-import pkgutil
 import runpy
 import shutil
 import sys
 import sysconfig
 import warnings
+import zipfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
 import equifuse
 
-# For each command, a class that all its models are or lie inside. NequIP's own may come from a package file.
-TRAINERS = {
-    "mace_run_train": "mace.modules.MACE",
-    "sevenn": "sevenn.nn.sequential.AtomGraphSequential",
-    "nequip-train": "nequip.train.NequIPLightningModule",
+# Every model of these libraries is, or lies inside, one of these classes.
+MODELS = {
+    "mace.modules.MACE",
+    "sevenn.nn.AtomGraphSequential",
+    "nequip.train.NequIPLightningModule",
+    "nequip.nn.GraphModel",
+    "fairchem.core.eSCNMDBackbone",
 }
 
 
 def find_script(command: str) -> str:
-    if command not in TRAINERS:
-        raise ValueError(f"Unknown trainer {command!r}. The choices are {', '.join(TRAINERS)}.")
-    if (script := shutil.which(command, path=sysconfig.get_path("scripts"))) is None:
-        raise ValueError(f"{command} is not installed beside equifuse, in {sysconfig.get_path('scripts')}.")
+    """The file of a Python script, or of a command that a package has installed beside equifuse."""
+    if Path(command).name == "nequip-compile":
+        raise ValueError("nequip-compile would write equifuse's kernels into its file. Run it without equifuse run.")
+    folder = sysconfig.get_path("scripts")
+    script = command if Path(command).is_file() else shutil.which(command, path=folder)
+    if script is None:
+        raise ValueError(f"{command} is neither a Python script nor a command installed beside equifuse, in {folder}.")
+    with open(script, "rb") as file:
+        is_python = (
+            script.endswith(".py") or zipfile.is_zipfile(script) or b"python" in file.read(512).partition(b"\0")[0]
+        )
+    if not is_python:
+        raise ValueError(f"{command} is not written in Python. For a script, write equifuse run script.py.")
     return script
 
 
-def run_trainer(command: str, script: str, arguments: Sequence[str]) -> None:
-    kind = pkgutil.resolve_name(TRAINERS[command])
-    call = kind.__call__
-    seen: WeakSet[Any] = WeakSet()
+def run_script(script: str, arguments: Sequence[str]) -> None:
+    """Run a script as Python would. The classes of models are changed as they are defined, so no host is imported."""
+    from torch import nn
 
-    def accelerating(model: Any, *inputs: Any, **named: Any) -> Any:
-        if model not in seen:
-            seen.add(model)
-            report = equifuse.accelerate(model)
-            print(f"equifuse: fused {len(report.fused)} modules of {report.model}.", file=sys.stderr)
-            for entry in report.skipped:
-                print(f"equifuse: left {entry.name} alone, since {entry.reason}.", file=sys.stderr)
-        return call(model, *inputs, **named)
+    from equifuse.hosts.classes import names_of
 
-    kind.__call__ = accelerating
+    seen: WeakSet[nn.Module] = WeakSet()
+
+    def on_definition(kind: Any, **options: Any) -> None:
+        super(nn.Module, kind).__init_subclass__(**options)
+        if MODELS.isdisjoint(names_of(kind)):
+            return
+        call = kind.__call__
+
+        def accelerating(model: nn.Module, *inputs: Any, **named: Any) -> Any:
+            if model not in seen:
+                seen.update(model.modules())
+                _accelerate(model)
+            return call(model, *inputs, **named)
+
+        kind.__call__ = accelerating
+
+    nn.Module.__init_subclass__ = classmethod(on_definition)  # type: ignore[assignment, method-assign]
     warnings.filterwarnings("ignore", "TorchScript restored")  # The trainers script copies.
     sys.argv = [script, *arguments]
+    sys.path.insert(0, str(Path(script).resolve().parent))
     runpy.run_path(script, run_name="__main__")
+
+
+def _accelerate(model: Any) -> None:
+    report = equifuse.accelerate(model)
+    print(f"equifuse: fused {len(report.fused)} modules of {report.model}.", file=sys.stderr)
+    for entry in report.skipped:
+        print(f"equifuse: left {entry.name} alone, since {entry.reason}.", file=sys.stderr)

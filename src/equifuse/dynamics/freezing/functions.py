@@ -44,7 +44,7 @@ class RadialFunctions(Block):
     def of_pair(self, source: int, target: int) -> Functions:
         def functions(lengths: Tensor) -> Tensor:
             with backend("torch"):  # A few calls do not pay for a kernel.
-                return self(lengths, torch.full((len(lengths),), source), torch.full((len(lengths),), target))
+                return self.forward(lengths, torch.full((len(lengths),), source), torch.full((len(lengths),), target))
 
         return functions
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,14 +18,19 @@ from equifuse.potential import InfoValue, Potential
 from equifuse.runtime.choice import backend
 from equifuse.structures import Graph
 
+_ONE_AT_A_TIME = threading.RLock()
 _SPECIES = 3  # In the molecule of the check.
 _AGREEMENT = 1e-4  # Of the largest energy or force. Hosts keep some constants, and some steps, in float32.
 
 
 @contextmanager
 def calling_host() -> Iterator[None]:
-    """Turn off TorchScript's optimiser, which would take seconds over e3nn's code for the few calls that it gets."""
-    with torch.jit.optimized_execution(False), torch.inference_mode(False):
+    """Let this thread alone run other libraries' code, without TorchScript's optimiser.
+
+    Loading a model can change PyTorch's default dtype for a while, and copying one patches the call of every module.
+    The optimiser would take seconds over e3nn's code, for the few calls that it gets.
+    """
+    with _ONE_AT_A_TIME, torch.jit.optimized_execution(False), torch.inference_mode(False):
         yield
 
 

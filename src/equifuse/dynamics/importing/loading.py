@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import os
 import tempfile
-import threading
 import zipfile
 from importlib import import_module
 from pathlib import Path
@@ -22,9 +21,6 @@ from equifuse.dynamics.importing.units import Rescaled
 from equifuse.hosts.convert import restore
 from equifuse.hosts.survey import adapt
 from equifuse.potential import Potential
-
-# The libraries' loaders change PyTorch's default dtype for a while. Two at once would not both put it back.
-_LOADING = threading.RLock()
 
 
 def load(
@@ -45,7 +41,7 @@ def load(
         options: whatever else that model's importer takes.
     """
     # Building a model draws weights. The caller's random numbers must not notice.
-    with _LOADING, calling_host(), torch.random.fork_rng(devices=[]):
+    with calling_host(), torch.random.fork_rng(devices=[]):
         model = _opened(Path(model)) if isinstance(model, str | os.PathLike) else copied(model)
         if isinstance(model, nn.Module):
             restore(model)
@@ -71,7 +67,7 @@ class Source:
         if isinstance(model, str | os.PathLike):
             self.name, self.contents = Path(model).name, _existing(Path(model)).read_bytes()
         else:
-            with torch.inference_mode(False):
+            with calling_host():
                 self.model = copied(model)
 
     def load(self, **options: Any) -> Potential:

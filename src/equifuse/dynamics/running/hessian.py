@@ -18,7 +18,7 @@ def hessian_rows(frozen: Frozen, graph: Graph, indices: Sequence[int] | None) ->
     chosen = list(range(count) if indices is None else indices)
     species, vectors, *others = frozen.potential.inputs(graph.to(frozen.dtype))
     vectors = vectors.detach().requires_grad_()
-    energy = frozen.exact(species, vectors, *others).sum()
+    energy = frozen.exact.forward(species, vectors, *others).sum()
     (gradient,) = torch.autograd.grad(energy, vectors, create_graph=True, materialize_grads=True)
 
     rows = torch.zeros(len(chosen), 3, count, 3, dtype=torch.float64)

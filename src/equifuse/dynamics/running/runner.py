@@ -10,6 +10,7 @@ import torch
 
 from equifuse.dynamics.compiling.step import CompiledStep, Results
 from equifuse.dynamics.freezing import Frozen
+from equifuse.dynamics.importing.imported import calling_host
 from equifuse.dynamics.neighbours import Candidates
 from equifuse.dynamics.running.hessian import hessian_rows
 from equifuse.potential import InfoValue, Potential
@@ -32,7 +33,8 @@ class Runner:
 
     def __init__(self, potential: Potential, dtype: torch.dtype | str, tolerance: float | None) -> None:
         self.potential = potential
-        self.frozen = Frozen(potential, dtype, tolerance, reserve=True)
+        with calling_host():  # The potential may hold another library's layers.
+            self.frozen = Frozen(potential, dtype, tolerance, reserve=True)
         self.step = CompiledStep(self.frozen)
         self.may_wait = tolerance is None and self.frozen.tables is not None and self.frozen.tables.is_by_pair
         self._species = np.full(max(potential.numbers) + 1, -1)
