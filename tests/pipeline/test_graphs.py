@@ -125,3 +125,25 @@ def test_mistakes_name_their_stage(stages, message):
 def test_bad_index_specs(spec, message):
     with pytest.raises(RecipeError, match=message):
         load(recipe(stage("a", "embedding", "species"), species=spec))
+
+
+@pytest.mark.usefixtures("interpreted")
+def test_a_pair_envelope_keeps_blocks_hermitian():
+    inputs = molecules()
+    blocks = shaken(load(every_graph_stage()))(**inputs)["decayed"]
+    assert_close(blocks[inputs["reverse"]], blocks.mT, 1e-14)
+
+
+@pytest.mark.usefixtures("interpreted")
+def test_attention_with_an_envelope_ignores_a_neighbour_at_the_cutoff():
+    stages = [
+        stage("x", "embedding", "species", width=2),
+        stage("harmonics", "spherical_harmonics", "vectors", lmax=1),
+        stage("radial", "radial_basis", "vectors", cutoff=3, count=2),
+        stage("envelope", "envelope", "vectors", cutoff=3),
+        stage("y", "attention", "harmonics x radial edges envelope", heads=2, width=2),
+    ]
+    pipeline, species = load(recipe(*stages, **GRAPH)), torch.tensor([0, 1, 1, 0])
+    edges, vectors = torch.tensor([[1, 2, 3], [0, 0, 0]]), torch.tensor([[1, 0, 0], [0, 2, 0], [0, 0, 3 - 1e-5]])
+    with_it, without = (pipeline(species=species, edges=edges[:, :n], vectors=vectors[:n]) for n in (3, 2))
+    assert_close(with_it, without, 1e-8)

@@ -9,7 +9,7 @@ from equifuse.o3.irreps import EVEN
 from equifuse.pipeline.module import Pipeline
 from equifuse.pipeline.specs import MultivectorSpec, global_irreps, has_global_irreps, is_index, layouts_of
 from equifuse.pipeline.wiring import Stage, Wiring
-from equifuse.testing.crystals import TOLERANCE, Noise, noises
+from equifuse.testing.crystals import TOLERANCE, Noise, is_supported, noises
 
 _REMEDIES = {
     "values": "Do not divide a term or a copy by its own size, as per_term: true and pre_norm: copy do, nor give a "
@@ -30,9 +30,8 @@ def measure(pipeline: Pipeline) -> tuple[float | None, Finding | None]:
     """The outputs' error, which is ``None`` if a crystal has nothing to give some input, and its cause if too large."""
     wiring = pipeline.wiring
     outputs = [slot for slot in wiring.outputs.values() if _is_on_crystals(wiring, slot)]
-    if not outputs or not wiring.required or not all(_is_on_crystals(wiring, slot) for slot in wiring.required):
-        return None, None
-    if any(wiring.specs[slot].representation == "blocks" for slot in wiring.required):
+    can_be_given = [slot in wiring.layouts and is_supported(wiring.layouts[slot][0]) for slot in wiring.required]
+    if not outputs or not can_be_given or not all(can_be_given):
         return None, None
     worst = max(_noises(pipeline, outputs), key=lambda noise: noise.error)
     if worst.error <= TOLERANCE:

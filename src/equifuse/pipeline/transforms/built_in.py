@@ -34,8 +34,8 @@ from equifuse.pipeline.options import (
 from equifuse.pipeline.specs import MultivectorSpec, Spec, describe, global_irreps, layouts_of, rows_of
 from equifuse.pipeline.transforms import sizes
 from equifuse.pipeline.transforms.factory import (
+    Blueprint,
     Options,
-    Plan,
     built_in,
     holding,
     irreps_input,
@@ -64,21 +64,21 @@ _OUT_CHANNELS = {"out_mv_channels": (Channels, None), "out_s_channels": (Channel
 
 
 @built_in(model(o3.EquivariantGLU, irreps_out=Layout, **_GLU))
-def equivariant_glu(options: Options, inputs: Sequence[Spec]) -> Plan:
+def equivariant_glu(options: Options, inputs: Sequence[Spec]) -> Blueprint:
     """A linear map whose copies are gated by a function of the input's invariants."""
     spec, source = irreps_input(inputs)
     target = layout_option(options, "irreps_out", source)
     build = partial(o3.EquivariantGLU, source, **options)
-    return Plan(build, holding(spec, target), sizes.glu(source, target, options))
+    return Blueprint(build, holding(spec, target), sizes.glu(source, target, options))
 
 
 @built_in(model(o3.GLUFeedForward, o3.EquivariantGLU, irreps_hidden=Layout, **_GLU))
-def glu_feed_forward(options: Options, inputs: Sequence[Spec]) -> Plan:
+def glu_feed_forward(options: Options, inputs: Sequence[Spec]) -> Blueprint:
     """Two GLUs, out to a wider layout and back, with a skip around them."""
     spec, source = irreps_input(inputs)
     hidden = layout_option(options, "irreps_hidden", Irreps([(2 * mul, ir) for mul, ir in source]))
     size = sizes.glu(source, hidden, options) + sizes.glu(hidden, source, options)
-    return Plan(partial(o3.GLUFeedForward, source, **options), holding(spec, source), size)
+    return Blueprint(partial(o3.GLUFeedForward, source, **options), holding(spec, source), size)
 
 
 @built_in(
@@ -95,37 +95,37 @@ def glu_feed_forward(options: Options, inputs: Sequence[Spec]) -> Plan:
         **{name: (kind, DEFAULTS[name]) for name, kind in _VARIANT_OPTIONS.items()},
     )
 )
-def e3mlp(options: Options, inputs: Sequence[Spec]) -> Plan:
+def e3mlp(options: Options, inputs: Sequence[Spec]) -> Blueprint:
     """A stack of nonlinear blocks of one variant, then a linear map."""
     spec, source = irreps_input(inputs)
     hidden, target = (layout_option(options, name, source) for name in ("irreps_hidden", "irreps_out"))
     size = sizes.e3mlp(source, hidden, target, options)
     unread = unread_options(options["variant"], options["nonlinearity"], options["product"])
     read = {name: x for name, x in options.items() if name not in unread}
-    return Plan(partial(o3.E3MLP, source, **read), holding(spec, target), size, unread)
+    return Blueprint(partial(o3.E3MLP, source, **read), holding(spec, target), size, unread)
 
 
 @built_in(model(o3.Linear, irreps_out=(Layout, None), biases=Flags))
-def irrep_linear(options: Options, inputs: Sequence[Spec]) -> Plan:
+def irrep_linear(options: Options, inputs: Sequence[Spec]) -> Blueprint:
     """A linear map between the copies of each irrep."""
     spec, source = irreps_input(inputs)
     target, biases = layout_option(options, "irreps_out", source), options["biases"]
     build = partial(o3.Linear, source, target, biases=biases)
-    return Plan(build, holding(spec, target), sizes.linear(source, target, biases))
+    return Blueprint(build, holding(spec, target), sizes.linear(source, target, biases))
 
 
 @built_in(model(o3.RMSNorm, eps=Positive, per_term=Flag))
-def rms_norm(options: Options, inputs: Sequence[Spec]) -> Plan:
+def rms_norm(options: Options, inputs: Sequence[Spec]) -> Blueprint:
     """Each row over its root mean square, with a gain per copy."""
     spec, source = irreps_input(inputs)
-    return Plan(partial(o3.RMSNorm, source, **options), holding(spec, source), sizes.rms_norm(source))
+    return Blueprint(partial(o3.RMSNorm, source, **options), holding(spec, source), sizes.rms_norm(source))
 
 
 @built_in(model(o3.DegreeNorm, eps=Positive, centre=Flag))
-def degree_norm(options: Options, inputs: Sequence[Spec]) -> Plan:
+def degree_norm(options: Options, inputs: Sequence[Spec]) -> Blueprint:
     """All terms over one root mean square, with a gain per copy."""
     spec, source = irreps_input(inputs)
-    return Plan(partial(o3.DegreeNorm, source, **options), holding(spec, source), sizes.rms_norm(source))
+    return Blueprint(partial(o3.DegreeNorm, source, **options), holding(spec, source), sizes.rms_norm(source))
 
 
 @built_in(
@@ -136,7 +136,7 @@ def degree_norm(options: Options, inputs: Sequence[Spec]) -> Plan:
         resolution=(Count, None),
     )
 )
-def grid_activation(options: Options, inputs: Sequence[Spec]) -> Plan:
+def grid_activation(options: Options, inputs: Sequence[Spec]) -> Blueprint:
     """An activation, or with hidden channels a dense network, at each point of a grid on the sphere."""
     spec, source = irreps_input(inputs)
     limits.LAYERS.check(options["hidden_layers"])
@@ -145,25 +145,25 @@ def grid_activation(options: Options, inputs: Sequence[Spec]) -> Plan:
     layer = partial(o3.GridMLP, source, hidden) if hidden else partial(o3.GridActivation, source)
     build = partial(layer, options["activation"], resolution=resolution)
     unread = {} if hidden else {"hidden_layers": "hidden_layers has no effect unless hidden is above 0."}
-    return Plan(build, holding(spec, source), sizes.grid(source, hidden, resolution), unread)
+    return Blueprint(build, holding(spec, source), sizes.grid(source, hidden, resolution), unread)
 
 
 @built_in(model(activation=(_ACTIVATION, "silu")))
-def norm_activation(options: Options, inputs: Sequence[Spec]) -> Plan:
+def norm_activation(options: Options, inputs: Sequence[Spec]) -> Blueprint:
     """Each copy keeps its direction, and its length goes through an activation."""
     spec, source = irreps_input(inputs)
-    return Plan(partial(Radial, source, options["activation"]), spec, sizes.termwise(source))
+    return Blueprint(partial(Radial, source, options["activation"]), spec, sizes.termwise(source))
 
 
 @built_in(model(p=(Probability, 0.1)))
-def irrep_dropout(options: Options, inputs: Sequence[Spec]) -> Plan:
+def irrep_dropout(options: Options, inputs: Sequence[Spec]) -> Blueprint:
     """Drops whole copies in training."""
     spec, source = irreps_input(inputs)
-    return Plan(partial(o3.Dropout, source, **options), holding(spec, source), sizes.termwise(source))
+    return Blueprint(partial(o3.Dropout, source, **options), holding(spec, source), sizes.termwise(source))
 
 
 @built_in(model())
-def add(options: Options, inputs: Sequence[Spec]) -> Plan:
+def add(options: Options, inputs: Sequence[Spec]) -> Blueprint:
     """The sum of two or more slots of one layout, of either symmetry."""
     size, first = _joined_size(inputs), inputs[0]
     contents = [spec if isinstance(spec, MultivectorSpec) else global_irreps(spec).simplify() for spec in inputs]
@@ -173,18 +173,18 @@ def add(options: Options, inputs: Sequence[Spec]) -> Plan:
                 f"A sum needs equal layouts, but got {describe(first)} and {describe(spec)}. "
                 "Map one onto the other with irrep_linear or equi_linear."
             )
-    return Plan(partial(_join, Add, inputs), first, size)
+    return Blueprint(partial(_join, Add, inputs), first, size)
 
 
 @built_in(model())
-def concat(options: Options, inputs: Sequence[Spec]) -> Plan:
+def concat(options: Options, inputs: Sequence[Spec]) -> Blueprint:
     """The terms or channels of two or more slots, one after another, of either symmetry."""
     size, first = _joined_size(inputs), inputs[0]
     if isinstance(first, MultivectorSpec):
         output = _with_channels(first, (sum(x.mv_channels for x in inputs), sum(x.s_channels for x in inputs)))
     else:
         output = holding(same_basis(inputs), Irreps([term for spec in inputs for term in global_irreps(spec)]))
-    return Plan(partial(_join, Concat, inputs), output, size)
+    return Blueprint(partial(_join, Concat, inputs), output, size)
 
 
 @built_in(
@@ -196,20 +196,22 @@ def concat(options: Options, inputs: Sequence[Spec]) -> Plan:
     ),
     takes_irreps=False,
 )
-def equi_linear(options: Options, inputs: Sequence[Spec]) -> Plan:
+def equi_linear(options: Options, inputs: Sequence[Spec]) -> Blueprint:
     """The most general equivariant linear map of multivectors and scalars."""
     spec, source = _multivector_input(inputs)
     target, build = _channel_map(lorentz.EquiLinear, spec, options)
-    return Plan(build, _with_channels(spec, target), sizes.equi_linear(source, target, spec.subgroup, options["bias"]))
+    return Blueprint(
+        build, _with_channels(spec, target), sizes.equi_linear(source, target, spec.subgroup, options["bias"])
+    )
 
 
 @built_in(model(lorentz.EquivariantGLU, **_OUT_CHANNELS, hidden=Count), takes_irreps=False)
-def multivector_glu(options: Options, inputs: Sequence[Spec]) -> Plan:
+def multivector_glu(options: Options, inputs: Sequence[Spec]) -> Blueprint:
     """A linear map of multivectors whose grades are gated by a function of the input's invariants."""
     spec, source = _multivector_input(inputs)
     target, build = _channel_map(lorentz.EquivariantGLU, spec, options)
     size = sizes.multivector_glu(source, target, spec.subgroup, options["hidden"])
-    return Plan(build, _with_channels(spec, target), size)
+    return Blueprint(build, _with_channels(spec, target), size)
 
 
 @built_in(
@@ -225,20 +227,20 @@ def multivector_glu(options: Options, inputs: Sequence[Spec]) -> Plan:
     ),
     takes_irreps=False,
 )
-def geo_mlp(options: Options, inputs: Sequence[Spec]) -> Plan:
+def geo_mlp(options: Options, inputs: Sequence[Spec]) -> Blueprint:
     """The MLP of an L-GATr block: geometric products, gates and linear maps."""
     spec, channels = _multivector_input(inputs)
     size = sizes.geo_mlp(channels, spec.subgroup, options)
     primitives = lorentz.PrimitivesConfig(spec.subgroup, options.pop("bivector"), options.pop("geometric_product"))
-    return Plan(partial(lorentz.GeoMLP, lorentz.MLPConfig(*channels, **options), primitives), spec, size)
+    return Blueprint(partial(lorentz.GeoMLP, lorentz.MLPConfig(*channels, **options), primitives), spec, size)
 
 
 @built_in(model(lorentz.EquiLayerNorm, epsilon=Number, gain=Number, elementwise_affine=Flag), takes_irreps=False)
-def equi_layer_norm(options: Options, inputs: Sequence[Spec]) -> Plan:
+def equi_layer_norm(options: Options, inputs: Sequence[Spec]) -> Blueprint:
     """Layer normalisation of multivectors and scalars."""
     spec, channels = _multivector_input(inputs)
     size = sizes.channelwise(channels, options["elementwise_affine"] * (5 * channels[0] + channels[1]))
-    return Plan(partial(lorentz.EquiLayerNorm, *channels, **options), spec, size)
+    return Blueprint(partial(lorentz.EquiLayerNorm, *channels, **options), spec, size)
 
 
 def _multivector_input(inputs: Sequence[Spec]) -> tuple[MultivectorSpec, sizes.Channels]:

@@ -16,7 +16,7 @@ from equifuse.o3 import Features, Irreps, Layout
 from equifuse.pipeline.options import Positive, choice, model
 from equifuse.pipeline.specs import Spec, describe, global_irreps, has_global_irreps, layouts_of, width_of
 from equifuse.pipeline.transforms import sizes
-from equifuse.pipeline.transforms.factory import Options, Plan, holding
+from equifuse.pipeline.transforms.factory import Blueprint, Options, holding
 from equifuse.pipeline.transforms.ports import by_index, expect, graph_stage, same_rows
 from equifuse.tracing import features as tracing
 from equifuse.tracing.indices import RowSpecies, Species
@@ -30,7 +30,7 @@ _ONE = Irreps("1x0e")
 @graph_stage(
     model(shape=(choice("shape", [*CUTOFFS, "gaussian"]), "cosine"), cutoff=(Positive, None), sigma=(Positive, None))
 )
-def envelope(options: Options, inputs: Sequence[Spec]) -> Plan:
+def envelope(options: Options, inputs: Sequence[Spec]) -> Blueprint:
     """A function of each vector's length that falls from 1 to 0."""
     expect(inputs, ["vectors (1x1o)"])
     shape = options["shape"]
@@ -38,21 +38,21 @@ def envelope(options: Options, inputs: Sequence[Spec]) -> Plan:
     if options[own] is None or options[other] is not None:
         raise ValueError(f"A {shape} envelope takes the option {own}, and no {other}.")
     function = Gaussian if shape == "gaussian" else CUTOFFS[shape]
-    return Plan(lambda: OfLength(function(options[own])), holding(inputs[0], _ONE), sizes.termwise(_ONE))
+    return Blueprint(lambda: OfLength(function(options[own])), holding(inputs[0], _ONE), sizes.termwise(_ONE))
 
 
 @graph_stage(model(radius=(Positive, ...), rate=(Positive, 1.0)))
-def pair_envelope(options: Options, inputs: Sequence[Spec]) -> Plan:
+def pair_envelope(options: Options, inputs: Sequence[Spec]) -> Blueprint:
     """A learned decay with the length, for each pair of species."""
     expect(inputs, ["vectors (1x1o)", "species", "edge_index"])
     same_rows(inputs[::2])
     species = inputs[1].width
     build = by_index(partial(PairEnvelope, species, **options), inputs)
-    return Plan(build, holding(inputs[0], _ONE), sizes.termwise(_ONE, 5 * species**2))
+    return Blueprint(build, holding(inputs[0], _ONE), sizes.termwise(_ONE, 5 * species**2))
 
 
 @graph_stage(model())
-def scale(options: Options, inputs: Sequence[Spec]) -> Plan:
+def scale(options: Options, inputs: Sequence[Spec]) -> Blueprint:
     """Features or orbital blocks times one invariant, or features times one for each copy."""
     expect(inputs, ["features or blocks", "invariants (0e)"])
     same_rows(inputs)
@@ -63,7 +63,7 @@ def scale(options: Options, inputs: Sequence[Spec]) -> Plan:
         raise ValueError(f"{describe(scaled)} takes {wanted}, but got {factors}.")
     (layout,) = layouts_of(scaled) or ()
     size = sizes.Size(layers=1, paths=len(layout.argument.blocks or ()), components=width_of(scaled))
-    return Plan(partial(Scale, layout, factors), scaled, size)
+    return Blueprint(partial(Scale, layout, factors), scaled, size)
 
 
 class Gaussian(Block):

@@ -18,8 +18,8 @@ from equifuse.pipeline.transforms.sizes import Size
 Options = dict[str, Any]
 
 
-class Plan(NamedTuple):
-    """``unread`` holds a sentence for each option that has no effect."""
+class Blueprint(NamedTuple):
+    """What a stage will be, before it is built. ``unread`` holds a sentence for each option that has no effect."""
 
     build: Callable[[], nn.Module]
     output: Spec
@@ -27,7 +27,7 @@ class Plan(NamedTuple):
     unread: Mapping[str, str] = {}
 
 
-Planner = Callable[[Options, Sequence[Spec]], Plan]
+Planner = Callable[[Options, Sequence[Spec]], Blueprint]
 
 
 class BuiltIn:
@@ -37,7 +37,7 @@ class BuiltIn:
         self.planner, self.options, self.takes_irreps = planner, options, takes_irreps
         self.__name__, self.__doc__ = planner.__name__, planner.__doc__
 
-    def plan(self, options: Mapping[str, Any], inputs: Sequence[Spec]) -> Plan:
+    def plan(self, options: Mapping[str, Any], inputs: Sequence[Spec]) -> Blueprint:
         plan = self.planner(validated(self.options, options), inputs)
         return plan._replace(unread={name: plan.unread[name] for name in options if name in plan.unread})
 

@@ -17,7 +17,7 @@ from equifuse.pipeline import options as kinds
 from equifuse.pipeline.options import Channels, Count, model
 from equifuse.pipeline.specs import FeatureSpec, Spec, global_irreps
 from equifuse.pipeline.transforms import sizes
-from equifuse.pipeline.transforms.factory import Options, Plan, layout_option
+from equifuse.pipeline.transforms.factory import Blueprint, Options, layout_option
 from equifuse.pipeline.transforms.ports import expect, graph_stage, same_rows
 from equifuse.program.functions import inverse
 from equifuse.tracing.indices import EdgeIndex, Edges
@@ -26,7 +26,7 @@ from equifuse.tracing.tracer import trace
 
 
 @graph_stage(model(keep=(kinds.Layout, None), hidden=(Count, 64), hidden_layers=(Channels, 2)))
-def convolution(options: Options, inputs: Sequence[Spec]) -> Plan:
+def convolution(options: Options, inputs: Sequence[Spec]) -> Blueprint:
     """Each source's copies times the harmonics and a network of the radial features, summed at the targets."""
     expect(inputs, ["node features", "edge features", "invariants (0e)", "edge_index"])
     same_rows(inputs[1:])
@@ -38,11 +38,11 @@ def convolution(options: Options, inputs: Sequence[Spec]) -> Plan:
     target = Irreps(sorted(made, key=lambda term: term[1]))
     widths = [inputs[2].dim] + [options["hidden"]] * options["hidden_layers"]
     build = partial(o3.Convolution, source, harmonics, keep, widths)
-    return Plan(build, FeatureSpec("node", irreps=str(target)), sizes.radial_scale(target, widths))
+    return Blueprint(build, FeatureSpec("node", irreps=str(target)), sizes.radial_scale(target, widths))
 
 
 @graph_stage(model(heads=(Count, 4), width=(Count, 64)))
-def attention(options: Options, inputs: Sequence[Spec]) -> Plan:
+def attention(options: Options, inputs: Sequence[Spec]) -> Blueprint:
     """The messages at each target, averaged with weights that a softmax over its neighbours gives."""
     required = ["edge features", "node features", "invariants (0e)", "edge_index"]
     expect(inputs, required, [*required, "one invariant (1x0e)"])
@@ -54,7 +54,7 @@ def attention(options: Options, inputs: Sequence[Spec]) -> Plan:
     build = partial(Attention, messages, nodes, radial, heads, width, has_envelope=len(inputs) == 5)
     scores, keyed = Irreps([(width, EVEN)]), Irreps([(radial, EVEN)]) + messages
     size = sizes.linear(nodes, scores) + sizes.linear(keyed, scores) + sizes.linear(messages, messages) * heads
-    return Plan(build, FeatureSpec("node", irreps=str(messages)), size)
+    return Blueprint(build, FeatureSpec("node", irreps=str(messages)), size)
 
 
 class Attention(Block):

@@ -20,7 +20,7 @@ from equifuse.pipeline import options as kinds
 from equifuse.pipeline.options import Count, model
 from equifuse.pipeline.specs import Spec, global_irreps
 from equifuse.pipeline.transforms import sizes
-from equifuse.pipeline.transforms.factory import Options, Plan, built_in, holding, irreps_input, layout_option
+from equifuse.pipeline.transforms.factory import Blueprint, Options, built_in, holding, irreps_input, layout_option
 from equifuse.pipeline.transforms.ports import by_index, expect, graph_stage, same_rows
 from equifuse.pipeline.transforms.sizes import Size
 from equifuse.program.value import add, mix, zeros
@@ -29,28 +29,28 @@ from equifuse.tracing.tracer import parameter, trace
 
 
 @graph_stage(model(irreps_out=(kinds.Layout, None)))
-def full_product(options: Options, inputs: Sequence[Spec]) -> Plan:
+def full_product(options: Options, inputs: Sequence[Spec]) -> Blueprint:
     """A tensor product with a weight for each pair of input copies and each output copy."""
     expect(inputs, ["features", "features"])
     same_rows(inputs)
     first, second = map(global_irreps, inputs)
     target = layout_option(options, "irreps_out", first)
     build = partial(o3.FullyConnectedTensorProduct, first, second, target)
-    return Plan(build, holding(inputs[0], target), _product_size(first, second, target))
+    return Blueprint(build, holding(inputs[0], target), _product_size(first, second, target))
 
 
 @built_in(model(irreps_out=(kinds.Layout, None)))
-def tensor_square(options: Options, inputs: Sequence[Spec]) -> Plan:
+def tensor_square(options: Options, inputs: Sequence[Spec]) -> Blueprint:
     """The full product of features with themselves, which counts each pair of copies once."""
     spec, source = irreps_input(inputs)
     target = layout_option(options, "irreps_out", source)
-    return Plan(
+    return Blueprint(
         partial(TensorSquare, source, target), holding(spec, target), _square_size(source.simplify(), target.simplify())
     )
 
 
 @graph_stage(model(irreps_out=(kinds.Layout, None), width=(Count, 32)))
-def species_product(options: Options, inputs: Sequence[Spec]) -> Plan:
+def species_product(options: Options, inputs: Sequence[Spec]) -> Blueprint:
     """The full product with an embedding of the species, or on edges of the pair, at the cost of a linear map."""
     expect(inputs, ["node features", "species"], ["edge features", "species", "edge_index"])
     source, count, width = global_irreps(inputs[0]), inputs[1].width ** (len(inputs) - 1), options["width"]
@@ -59,7 +59,7 @@ def species_product(options: Options, inputs: Sequence[Spec]) -> Plan:
     size = sizes.species_linear(source, target, width)
     # The weights of all species exist at once during a call, so they count as components.
     size += Size(count * width, components=count * size.parameters // width)
-    return Plan(build, holding(inputs[0], target), size)
+    return Blueprint(build, holding(inputs[0], target), size)
 
 
 def _product_size(first: Irreps, second: Irreps, target: Irreps) -> Size:
