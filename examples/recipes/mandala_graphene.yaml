@@ -1,5 +1,5 @@
 # The shape of MANDALA's model of graphene, with 2s2p1d orbitals: two rounds that update the nodes, then the edges.
-# No product of harmonics is a 0o, so `equifuse check` rightly notes that term of the first edge features as zero.
+# The square of harmonics has no 0o, 1e, 2o or 3e, so the first edge features lack them. `equifuse check` notes the first two.
 inputs:
   species: {domain: node, representation: species, width: 1}
   edges: {domain: edge, representation: edge_index}
