@@ -14,6 +14,7 @@ from equifuse.backends.cpu.codegen.shuffles import fold
 from equifuse.backends.cpu.target import Tile
 
 HEIGHT = 6  # Of a block of sums. Six rows of a *panel* fill three quarters of the registers.
+_DOT_COLUMNS = 4  # Of a block of dot products.
 _LOW = 2  # Of a last block. It waits for its multiply-adds no longer than a single row would.
 
 
@@ -146,17 +147,25 @@ class MixDots(Divisible):
         return c.record.panels, c.record.depth * _work(c, self.width)
 
     def emit(self, f: Function, c: Context) -> None:
-        # Several rows share each load of the weights, in blocks with as many sums as a vector has lanes.
-        height = max(f.tile.lanes // 4, 1) if self.width == f.tile.lanes else 1
-        together = c.valid // height * height
+        # Several rows share each load of the weights, in blocks whose sums fill three quarters of the registers.
+        width = min(_DOT_COLUMNS, self.width)
+        height = f.tile.target.registers * 3 // 4 // _DOT_COLUMNS if self.width == f.tile.lanes else 1
+        together = c.valid // height * height if height > 1 else f.integer(0)
         for panel in f.range(c.slices[1], start=c.slices[0]):
-            for row in f.range(together, step=height):
-                for column in f.range(self.width, step=self.width // height):
-                    self._block(f, c, panel, row, column, height, self.width // height)
-            for row in f.range(c.valid, start=together) if height > 1 else ():
-                self._block(f, c, panel, row, f.integer(0), 1, self.width)
+            weights, blocks = c.find(c.record.w) + panel * c.record.advance, Variable(f.integer(0))
+            for row in f.range(together, step=height) if height > 1 else ():
+                for column in f.range(self.width, step=width):
+                    # Each of the first blocks fetches one column of the next panel, which may lie in main memory.
+                    following = weights + (c.record.advance + blocks.get() * c.record.w.stride)
+                    ahead = blocks.get().compare("<", self.width).select(following, weights, weights)
+                    blocks.set(blocks.get() + 1)
+                    self._block(f, c, panel, row, column, height, width, ahead)
+            for row in f.range(c.valid, start=together):
+                self._block(f, c, panel, row, f.integer(0), 1, self.width, None)
 
-    def _block(self, f: Function, c: Context, panel: Int, row: Int, column: Int, height: int, width: int) -> None:
+    def _block(
+        self, f: Function, c: Context, panel: Int, row: Int, column: Int, height: int, width: int, ahead: Pointer | None
+    ) -> None:
         stride, lanes = c.record.w.stride, f.tile.lanes
         weights = c.find(c.record.w) + (panel * c.record.advance + column * stride)
         rows = [c.find(c.record.x, row + i) for i in range(height)]
@@ -167,11 +176,16 @@ class MixDots(Divisible):
                 weight = (weights + (stride * j + at)).load(count)
                 for total, x in zip(sums[j::width], numbers, strict=True):
                     total.set(total.get() + weight * x)
-        results = fold(f, [total.get() for total in sums]) * c.record.c
-        for i in range(height):
-            result = results.shuffle(results, [(i * width + lane) % lanes for lane in range(lanes)])
-            target = c.find(c.record.y, row + i) + (panel * self.width + column) * f.tile.itemsize
-            target.store(target.load(width) + result if self.add else result, width)
+            if ahead:
+                (ahead + at).prefetch()
+        rows_per_vector = lanes // width
+        for first in range(0, height, rows_per_vector):
+            group = sums[first * width : (first + rows_per_vector) * width]
+            results = fold(f, [total.get() for total in group]) * c.record.c
+            for i in range(len(group) // width):
+                result = results.shuffle(results, [(i * width + lane) % lanes for lane in range(lanes)])
+                target = c.find(c.record.y, row + (first + i)) + (panel * self.width + column) * f.tile.itemsize
+                target.store(target.load(width) + result if self.add else result, width)
 
     def _vectors(self, f: Function, whole: Int) -> Iterator[tuple[Int, int]]:
         for at in f.range(whole, step=f.tile.target.vector_bytes):

@@ -13,6 +13,8 @@ from equifuse.backends.cpu.planning.packing import pack, packing_gain
 from equifuse.backends.cpu.planning.plan import Command
 from equifuse.program.view import View
 
+_FOLD = 3.5  # Vector operations that it takes to add up the lanes of one dot product, and to store it.
+
 
 def runs(length: int, size: int) -> Iterator[tuple[int, int, int]]:
     """Cut a length into blocks. Yields ``(start, size, count)`` for those of the full size, and for what they leave."""
@@ -43,7 +45,7 @@ class MixPlanner:
         can_take_dots = is_transposed and x.stride == tile.itemsize and depth >= tile.lanes
         takes_dots = can_take_dots and (in_place or copies < tile.lanes)
         if not in_place and not takes_dots:
-            self.plan.packing_gain += packing_gain(matrix, tile, is_slow=can_take_dots)
+            self.plan.packing_gain += _FOLD * copies if can_take_dots else packing_gain(matrix, tile)
         for start, width, count in runs(copies, tile.lanes if takes_dots else panel_width(tile)):
             routine = MixDots(width, adds, depth % tile.lanes) if takes_dots else MixPanels(width, adds)
             columns = matrix[:, start : start + width * count]
