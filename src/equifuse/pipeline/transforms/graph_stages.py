@@ -73,17 +73,6 @@ def gather(options: Options, inputs: Sequence[Spec]) -> Blueprint:
     return Blueprint(partial(blocks.Gather, ends, nodes, own), output, sizes.termwise(joined))
 
 
-@graph_stage(model(irreps_out=(Layout, None)))
-def factored_product(options: Options, inputs: Sequence[Spec]) -> Blueprint:
-    """A fully connected tensor product whose weights have two factors."""
-    expect(inputs, ["features", "features"])
-    same_rows(inputs)
-    first, second = map(global_irreps, inputs)
-    target = layout_option(options, "irreps_out", first)
-    build = partial(o3.FactoredTensorProduct, first, second, target)
-    return Blueprint(build, holding(inputs[0], target), sizes.factored_product(first, second, target))
-
-
 @graph_stage(model(o3.SO2Convolution, irreps_out=(Layout, None), mmax=Channels))
 def so2_convolution(options: Options, inputs: Sequence[Spec]) -> Blueprint:
     """A linear map of each order in the edge's frame, scaled by a linear map of radial features."""

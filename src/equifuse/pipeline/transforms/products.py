@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -31,12 +31,13 @@ from equifuse.tracing.tracer import parameter, trace
 @graph_stage(model(irreps_out=(kinds.Layout, None)))
 def full_product(options: Options, inputs: Sequence[Spec]) -> Blueprint:
     """A tensor product with a weight for each pair of input copies and each output copy."""
-    expect(inputs, ["features", "features"])
-    same_rows(inputs)
-    first, second = map(global_irreps, inputs)
-    target = layout_option(options, "irreps_out", first)
-    build = partial(o3.FullyConnectedTensorProduct, first, second, target)
-    return Blueprint(build, holding(inputs[0], target), _product_size(first, second, target))
+    return _product(o3.FullyConnectedTensorProduct, _product_size, options, inputs)
+
+
+@graph_stage(model(irreps_out=(kinds.Layout, None)))
+def factored_product(options: Options, inputs: Sequence[Spec]) -> Blueprint:
+    """A fully connected tensor product whose weights have two factors."""
+    return _product(o3.FactoredTensorProduct, sizes.factored_product, options, inputs)
 
 
 @built_in(model(irreps_out=(kinds.Layout, None)))
@@ -60,6 +61,17 @@ def species_product(options: Options, inputs: Sequence[Spec]) -> Blueprint:
     # The weights of all species exist at once during a call, so they count as components.
     size += Size(count * width, components=count * size.parameters // width)
     return Blueprint(build, holding(inputs[0], target), size)
+
+
+def _product(
+    layer: Callable[..., nn.Module], size: Callable[..., Size], options: Options, inputs: Sequence[Spec]
+) -> Blueprint:
+    """The stage of a product of two slots. ``layer`` and ``size`` take its three layouts."""
+    expect(inputs, ["features", "features"])
+    same_rows(inputs)
+    first, second = map(global_irreps, inputs)
+    target = layout_option(options, "irreps_out", first)
+    return Blueprint(partial(layer, first, second, target), holding(inputs[0], target), size(first, second, target))
 
 
 def _product_size(first: Irreps, second: Irreps, target: Irreps) -> Size:
