@@ -22,7 +22,7 @@ MODEL_TESTS := tests/dynamics/test_models.py tests/dynamics/test_old_releases.py
 SHORT_SUITE := tests/backends tests/hosts/test_e3nn.py tests/migrations tests/pipeline tests/runtime tests/suite \
 	tests/tracing --backends torch,cpu --ignore-glob '*triton*' --ignore-glob '*emulator*' --sample 12 --seed $(SEED)
 
-.PHONY: demo test test-exhaustive test-hosts test-install test-versions test-arm lint bench environments
+.PHONY: demo test test-exhaustive test-hosts test-install test-versions test-arm lint docs bench environments
 .PHONY: demo-dynamics test-lammps bench-dynamics bench-lammps
 
 demo: .venv/demo.ready
@@ -61,6 +61,11 @@ lint: .venv/dev.ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	! grep -rnE '^\s*from equifuse.* import .*\b_[A-Za-z]' src  # No module imports another's private names.
+
+docs: .venv/dev.ready
+	rm -rf build/manual && mkdir -p build/manual/tests/suite
+	cp -r README.md CHANGELOG.md docs examples build/manual && cp tests/suite/README.md build/manual/tests/suite
+	$(BIN)/mkdocs build
 
 bench: .venv/dev.ready
 	$(BIN)/python -m benchmarks headline
