@@ -80,9 +80,10 @@ test-lammps: .venv-lammps/ready .venv-e3nn04/ready .venv-hosts/ready | .venv-hos
 	$(HOSTS_PYTEST) --lmp=.venv-lammps/bin/lmp tests/lammps -k "not mace"
 	$(MACE_PYTEST) -n 0 --lmp=.venv-lammps/bin/lmp tests/lammps/test_agreement.py -k mace
 
-bench-dynamics: .venv-symmetrix/ready .venv-hosts/ready
+bench-dynamics: .venv-symmetrix/ready .venv-hosts/extras.ready
 	for name in symmetrix hessian resources; do .venv-symmetrix/bin/python -m benchmarks.dynamics $$name || exit; done
-	for name in sevennet drift; do .venv-hosts/bin/python -m benchmarks.dynamics $$name || exit; done
+	.venv-symmetrix/bin/python -m benchmarks.dynamics omol
+	for name in sevennet drift uma uma_training nequix; do .venv-hosts/bin/python -m benchmarks.dynamics $$name || exit; done
 
 bench-lammps: .venv-lammps/ready .venv-hosts/ready
 	for name in lammps lammps_memory; do .venv-hosts/bin/python -m benchmarks.dynamics $$name --threads 1 || exit; done

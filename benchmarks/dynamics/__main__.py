@@ -9,6 +9,7 @@ RUNS = {
     "symmetrix": "steps",
     "sevennet": "steps",
     "drift": "steps",
+    **dict.fromkeys(["uma", "uma_training", "omol", "nequix"], "families"),
     "hessian": "hessian",
     "potential": "potentials",
     "screening": "potentials",

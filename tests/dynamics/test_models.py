@@ -9,9 +9,9 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
-import yaml
 from ase import Atoms
 from ase.build import bulk, molecule
+from ruamel.yaml import YAML
 
 import equifuse
 from benchmarks.dynamics.models import alloy
@@ -19,8 +19,11 @@ from benchmarks.hosts import uma
 from benchmarks.hosts.models import default_dtype
 from equifuse.ase import Calculator, UnsupportedModelError
 from equifuse.dynamics import load
+from equifuse.dynamics.compiling.interface import Status
+from equifuse.dynamics.neighbours import Neighbours
 from tests.dynamics import hosts, model_files
 from tests.dynamics.hosts import cases, needs, results
+from tests.dynamics.linking import Call, linked
 
 
 @cache
@@ -82,6 +85,30 @@ def test_the_hessian_is_the_slope_of_the_hosts_forces(name):
     np.testing.assert_allclose(hessian @ move.ravel(), (forces[0] - forces[1]) / 2e-5, atol=1e-6 * abs(hessian).max())
 
 
+@pytest.mark.parametrize("name", cases("fairchem-experts", "fairchem-balanced", "mace-omol", "nequix"))
+def test_from_c_with_the_charge_exported_and_with_another(name, tmp_path):
+    atoms = with_info(alloy(1), charge=1, spin=2)
+    field = linked(ours(name).export(tmp_path / "model", atoms, target="native"))
+    candidates = Neighbours(4.0, 0.5)(atoms.positions, atoms.cell.array, atoms.pbc)
+    inputs = ours(name).runners[0].potential.info
+
+    def assert_as_the_host(call):
+        assert call.on(field) == Status.OK
+        expected = results(hosts.stock(name), atoms)
+        np.testing.assert_allclose(call.energies.sum(), expected["energy"], 1e-14, 1e-10)
+        np.testing.assert_allclose(call.forces, expected["forces"], 0, 1e-10)
+
+    assert_as_the_host(Call.of(atoms, candidates))
+    atoms.info["charge"] = -2
+    charged = Call.of(atoms, candidates, info=np.array([x.encode(atoms.info[x.key]) for x in inputs.values()], float))
+    if name != "fairchem-experts":
+        assert_as_the_host(charged)
+        return
+    assert charged.on(field) == Status.BAD_INFO
+    atoms.numbers[0] = 8
+    assert Call.of(atoms, candidates).on(field) == Status.WRONG_COMPOSITION
+
+
 @needs("fairchem")
 def test_every_tensor_of_the_test_models_matters():
     for shape, wrapper in ({}, "DatasetSpecificMoEWrapper"), (hosts.BALANCED, "DatasetSpecificSingleHeadWrapper"):
@@ -117,7 +144,7 @@ def test_lone_atoms_are_looked_up_or_refused(tmp_path):
     name, ion = "fairchem-experts", Atoms("O", info={"charge": -1})
     with pytest.raises(ValueError, match=r"lone atoms.*atom_refs="):
         ours(name).get_potential_energy(ion)
-    (table := tmp_path / "refs.yaml").write_text(yaml.dump(model_files.LONE_ATOMS))
+    YAML(typ="safe").dump(model_files.LONE_ATOMS, table := tmp_path / "refs.yaml")
     calculator = Calculator(hosts.model(name), "float64", head="omol", atom_refs=str(table))
     assert_agree(calculator, hosts.stock(name), ion)
     with pytest.raises(ValueError, match="no omol energy for element 8 with charge 2"):
