@@ -104,7 +104,7 @@ def test_from_c_with_the_charge_exported_and_with_another(name, tmp_path):
     if name != "fairchem-experts":
         assert_as_the_host(charged)
         return
-    assert charged.on(field) == Status.BAD_INFO
+    assert charged.on(field) == Status.WRONG_COMPOSITION
     atoms.numbers[0] = 8
     assert Call.of(atoms, candidates).on(field) == Status.WRONG_COMPOSITION
 
