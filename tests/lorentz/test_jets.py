@@ -358,3 +358,23 @@ def test_a_slim_network_takes_grade_one_and_a_wrapper_around_it_can_be_tested():
     net.float()
     assert_equivariant(lambda x, s: net(x, s), inputs=[(1, 4), 2])
     assert net.linear_in.weight_v.dtype is torch.float32
+
+
+def test_an_attention_on_edges_must_be_given_their_jets():
+    net, (x, s), edges = slim(), particles(), torch.tensor([[0, 1, 3, 4, 5], [1, 2, 4, 5, 6]])
+    layouts = {"edges": equifuse.EdgeIndex(), "batch": equifuse.Batch()}
+
+    def equation(net, x, s, edges, batch, is_told=True):
+        source = edges.source
+        return trace(net, source.gather(x), source.gather(s), batch=source.gather(batch) if is_told else None)
+
+    expected = alone(net, BATCH[edges[0]], x[edges[0]], s[edges[0]])
+    close(Holder(equation, net, **layouts)(x, s, edges, BATCH)[1], expected)
+    with pytest.raises(ValueError, match="no input says to which of them its edges belong"):
+        Holder(lambda *inputs: equation(*inputs, False), net, **layouts)(x, s, edges, BATCH)
+
+
+def test_an_index_into_the_particles_does_not_make_jets_of_them():
+    net, (x, s) = slim(), particles()
+    model = Holder(lambda net, x, s, _: trace(net, x, s), net, hits=equifuse.Index(rows="hits", into="nodes"))
+    close(model(x, s, BATCH), net(x, s))

@@ -15,7 +15,7 @@ from equifuse.runtime import checks
 from equifuse.runtime.scripts import NoScriptError
 from equifuse.tracing.features import Layout, SharedLayout
 from equifuse.tracing.opaque import OpaqueLayout
-from equifuse.tracing.rules import Equation, equation_of, hook_tables
+from equifuse.tracing.rules import Equation, Traceable, equation_of, hook_tables
 from equifuse.tracing.scalars import ScalarLayout
 from equifuse.tracing.tape import Tape
 from equifuse.tracing.tracer import record, result_layouts
@@ -36,6 +36,8 @@ def traced(model: nn.Module, example: Any, outputs: Sequence[str] | None = None)
     for name, part in model.named_modules():
         if any(hook_tables(part)):
             raise NoScriptError(f"its part {name} is hooked" if name else "it is hooked")
+        if isinstance(part, Traceable) and part.is_checkpointed and part.training and name:
+            raise NoScriptError(f"its part {name} is checkpointed in training mode. Call .eval() first")
     root, equation, names = _of_recipe(model) if isinstance(model, Pipeline) else (model, _equation(model), [])
     layouts = _layouts(type(model).__name__, dict(equation.layouts or {}), example)
     _, tape = record(root, equation, layouts)

@@ -12,8 +12,8 @@ from typing import Any
 
 from torch import nn
 
-from equifuse.tracing.features import Indices, Layout
-from equifuse.tracing.indices import Pointer
+from equifuse.tracing.features import Layout
+from equifuse.tracing.indices import Edges, Pointer
 from equifuse.tracing.opaque import Opaque, OpaqueLayout
 from equifuse.tracing.state import Tracer
 from equifuse.tracing.tape import Apply
@@ -75,9 +75,9 @@ def with_scopes(tracer: Tracer, module: nn.Module, inputs: tuple[Any, ...]) -> t
 
 def check_called(tracer: Tracer, module: nn.Module, inputs: tuple[Any, ...]) -> None:
     """Refuse to call a child whose attention would see all the jets."""
-    if any(isinstance(x, Indices) for x in inputs) or attention_in(module) is None:
+    if any(isinstance(x, Pointer | Edges | Opaque) for x in inputs) or attention_in(module) is None:
         return
-    if tracer.scopes or any(_candidates(tracer, tracer.rows_of(x)) for x in inputs):
+    if tracer.scopes or _jets_of_block(tracer) or any(_candidates(tracer, tracer.rows_of(x)) for x in inputs):
         raise ValueError(
             f"{tracer.symbols.owner} cannot tell its jets to the attention in its part {'.'.join(tracer.path(module))} "
             f"({type(module).__name__}), which is hooked or has no equation, so the jets would mix. Give that part "
@@ -98,12 +98,16 @@ def _candidates(tracer: Tracer, rows: str | None) -> list[Pointer]:
     return [x for x in tracer.groupings if x.layout.rows == rows != x.layout.into]
 
 
+def _jets_of_block(tracer: Tracer) -> set[str]:
+    """The kinds of rows that the block's indices group others into. Nodes are particles, and no group of them."""
+    return {x.layout.into for x in tracer.groupings if x.layout.into not in ("nodes", x.layout.rows)}
+
+
 def _scope(tracer: Tracer, queries: str, keys: str, chosen: Pointer | tuple[Pointer, ...] | None) -> Opaque | None:
     """The scope in which rows attend to each other if they belong to the same jet."""
     named = () if chosen is None else chosen if isinstance(chosen, tuple) else (chosen,)
     targets = {x.layout.into for x in named or _candidates(tracer, queries) + _candidates(tracer, keys)}
-    if not targets and any(x.layout.into == queries == keys for x in tracer.groupings):
-        targets = {queries}  # Each row is a jet, and is alone in it.
+    targets = targets or _jets_of_block(tracer)
     if not targets:
         return None
     jets = "graphs" if "graphs" in targets else min(targets)
@@ -117,7 +121,7 @@ def _scope(tracer: Tracer, queries: str, keys: str, chosen: Pointer | tuple[Poin
 def _jet_of(tracer: Tracer, rows: str, jets: str, named: tuple[Pointer, ...]) -> int:
     """The symbol of the index that gives each of these rows its jet."""
     symbols = tracer.symbols
-    if rows == jets:
+    if rows == jets:  # Each row is a jet.
         return symbols.integers("numbering", (symbols.counters[rows],), rows)
     for pointers in (named, tracer.groupings):
         found = {x.position for x in pointers if (x.layout.rows, x.layout.into) == (rows, jets)}
@@ -127,7 +131,7 @@ def _jet_of(tracer: Tracer, rows: str, jets: str, named: tuple[Pointer, ...]) ->
             return found.pop()
     raise ValueError(
         f"{symbols.owner} keeps an attention inside each of its {jets}, but no input says to which of them its {rows} "
-        f'belong. Add the input equifuse.Index(rows="{rows}", into="{jets}").'
+        f'belong. Add the input equifuse.Index(rows="{rows}", into="{jets}"), or pass such an index to trace as batch.'
     )
 
 
