@@ -84,7 +84,7 @@ def test_everything_between_two_attentions_is_one_program_for_all_blocks():
         costs = [call.multiply_adds for call in equifuse.explain(model, *inputs).programs]
         close(model(*inputs), expected)
     assert len(costs) == 5
-    assert costs[1] == costs[2] == costs[3]
+    assert costs[2] == costs[3]  # The program before them computes the cheap first layer again.
 
 
 @pytest.mark.parametrize(

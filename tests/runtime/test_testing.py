@@ -121,7 +121,7 @@ def test_draws_are_seeded_and_leave_the_global_generator():
         (("1o", "2e"), ValueError, r"shape \(5,\), but got \(8, 3\)"),
         (("1o", ["1o", "1o"]), ValueError, "outputs"),
         ((3, 3), ValueError, "No group acts"),
-        (((3, 4), 3), TypeError, "described by"),
+        (((3, 5), 3), TypeError, "described by"),
     ],
 )
 def test_bad_descriptions_are_refused(arguments, error, message):
