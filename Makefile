@@ -78,7 +78,7 @@ demo-dynamics: .venv-hosts/ready
 test-lammps: export EQUIFUSE_CACHE ?= $(abspath .venv-lammps/cache)
 test-lammps: .venv-lammps/ready .venv-e3nn04/ready .venv-hosts/ready | .venv-hosts/extras.ready
 	$(HOSTS_PYTEST) --lmp=.venv-lammps/bin/lmp tests/lammps -k "not mace"
-	$(MACE_PYTEST) -n 0 --lmp=.venv-lammps/bin/lmp tests/lammps/test_agreement.py -k mace
+	$(MACE_PYTEST) --lmp=.venv-lammps/bin/lmp tests/lammps/test_agreement.py -k mace
 
 bench-dynamics: .venv-symmetrix/ready .venv-hosts/extras.ready
 	for name in symmetrix hessian resources; do .venv-symmetrix/bin/python -m benchmarks.dynamics $$name || exit; done

@@ -3,21 +3,33 @@
 import numpy as np
 import pytest
 from ase.build import bulk
+from ase.neighborlist import neighbor_list
 
+import equifuse
 from tests.dynamics import hosts
-from tests.dynamics.potentials import Charged, Gated, Pairwise, rattled
+from tests.dynamics.potentials import ELEMENTS, Charged, Gated, Pairwise, built, rattled
 
 RANKS = [1, 2, 4]
 # Fresh weights hold no crystal together, so the atoms are carried along: across the cell and from rank to rank.
 CARRY = "fix carry all move linear 500 200 -300\n"
 
 
-@pytest.mark.parametrize("name", hosts.cases(*hosts.BUILDERS))
+# Each family's fullest model. The plainer ones run only with --exhaustive.
+PLAINER = ["mace", "mace-heads", "mace-attention", "sevenn", "nequip", "allegro", "allegro-splines"]
+MODELS = [
+    pytest.param(*case.values, marks=[*case.marks, pytest.mark.exhaustive]) if case.values[0] in PLAINER else case
+    for case in hosts.cases(*hosts.BUILDERS)
+]
+
+
+@pytest.mark.parametrize("name", MODELS)
 def test_other_libraries_models(run, compiled, name):
     atoms = rattled(repeat=(2, 2, 1))
     model = compiled(hosts.model(name), structure=atoms, head=hosts.head_of(name))
     for ranks in RANKS:
         run(run.start(atoms) + model.style() + CARRY, "run 5", ranks).check(model.calculator)
+    if name == "fairchem-experts":
+        assert "composition" in run.error(run.start(atoms[1:]) + model.style() + "run 0", ranks=2)
 
 
 @pytest.mark.parametrize("ranks", RANKS)
@@ -60,6 +72,20 @@ def test_empty_ranks_open_boundaries_and_tiny_cells(run, own, structure):
     run(run.start(structure()) + model.style() + CARRY, "run 6", ranks=4).check(model.calculator)
 
 
+class Reversed(Pairwise):
+    def trace(self, species, vectors, edges, reverse):
+        radii = equifuse.Scalars.of(species.choose(equifuse.parameter(self, "radii")))
+        x = edges.source.gather(radii) * equifuse.trace(self.envelope, vectors.norms())
+        return edges.target.sum(x * x * reverse.gather(x))
+
+
+def test_a_model_that_reads_reverse_edges_runs_on_one_rank(run, own):
+    model = own(Reversed)
+    for atoms in (two_atoms(), rattled(repeat=2)):
+        run(run.start(atoms) + model.style() + CARRY, "run 3", threads=2).check(model.calculator)
+    assert "one MPI rank only: it reads" in run.error(run.start(atoms) + model.style() + "run 0", ranks=2)
+
+
 def test_a_perfect_crystal(run, own):
     atoms, model = bulk("MgO", "rocksalt", a=4.2, cubic=True).repeat(2), own(Gated)
     state = run(run.start(atoms) + model.style(), ranks=4)
@@ -83,10 +109,6 @@ def test_info_comes_from_the_script(run, own):
 
 
 def test_each_atoms_virial_is_half_that_of_its_pairs(run, own):
-    from ase.neighborlist import neighbor_list
-
-    from tests.dynamics.potentials import ELEMENTS, built
-
     state = run(run.start(rattled(repeat=(2, 2, 1))) + own(Pairwise).style(), ranks=4)
     species = np.array([ELEMENTS.index(symbol) for symbol in state.atoms.symbols])
     i, j, r, vectors = neighbor_list("ijdD", state.atoms, 4.0)
