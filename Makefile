@@ -86,7 +86,7 @@ bench-dynamics: .venv-symmetrix/ready .venv-hosts/extras.ready
 	for name in sevennet drift uma uma_training nequix; do .venv-hosts/bin/python -m benchmarks.dynamics $$name || exit; done
 
 bench-lammps: .venv-lammps/ready .venv-hosts/ready
-	for name in lammps lammps_memory; do .venv-hosts/bin/python -m benchmarks.dynamics $$name --threads 1 || exit; done
+	for name in lammps capacity; do .venv-hosts/bin/python -m benchmarks.dynamics $$name --threads 1 || exit; done
 
 environments: .venv/dev.ready .venv-hosts/ready .venv-e3nn04/ready .venv-oldest/ready .venv-newest/ready
 environments: .venv-lammps/ready

@@ -15,7 +15,7 @@ RUNS = {
     "screening": "potentials",
     "resources": "resources",
     "lammps": "ranks",
-    "lammps_memory": "ranks",
+    "capacity": "ranks",
 }
 
 if __name__ == "__main__":

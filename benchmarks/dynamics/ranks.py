@@ -115,7 +115,7 @@ def lammps(report: Report) -> None:
     report.publish("LAMMPS", METHOD, *tables[:2], START, tables[2])
 
 
-def lammps_memory(report: Report) -> None:
+def capacity(report: Report) -> None:
     built, atoms = _prepare(), crystal(24)
     peak = _run(built, atoms, 0).peak_bytes
     row = {
