@@ -62,10 +62,11 @@ lint: .venv/dev.ready
 	$(BIN)/lint-imports
 	! grep -rnE '^\s*from equifuse.* import .*\b_[A-Za-z]' src  # No module imports another's private names.
 
+# To read the site, with its search: python -m http.server --bind 127.0.0.1 --directory build/site
 docs: .venv/dev.ready
-	rm -rf build/manual && mkdir -p build/manual/tests/suite
-	cp -r README.md CHANGELOG.md docs examples build/manual && cp tests/suite/README.md build/manual/tests/suite
-	$(BIN)/mkdocs build
+	rm -rf build/manual && mkdir -p build/manual
+	tar -c README.md CHANGELOG.md docs examples src/equifuse/dynamics/compiling/*.h | tar -x -C build/manual
+	$(BIN)/zensical build --clean --strict
 
 bench: .venv/dev.ready
 	$(BIN)/python -m benchmarks headline

@@ -3,15 +3,7 @@ site_name: equifuse
 docs_dir: build/manual
 site_dir: build/site
 use_directory_urls: false
-strict: true
-validation:
-  nav: {omitted_files: warn}
-  links: {anchors: warn, unrecognized_links: warn}
-not_in_nav: |
-  /examples/
-  /tests/
 theme:
-  name: material
   font: false
   features: [navigation.sections, content.code.copy]
 markdown_extensions:

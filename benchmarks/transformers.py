@@ -28,7 +28,7 @@ DESCRIPTION = (
     "batches against lgatr compiled, see [the hosts](hosts.md)."
 )
 
-Row = tuple[str, dict[str, float], str]  # The case; the seconds of ours and then of each peer; the target.
+Row = tuple[str, dict[str, float]]  # The case, and the seconds of ours and then of each peer.
 
 
 def _models(kind: str) -> tuple[nn.Module, nn.Module]:
@@ -69,7 +69,7 @@ def concatenated(kind: str) -> Iterator[Row]:
             "ours": _training(ours, lambda options=options: ours(*joined, **options)[1][0]),
             "ours, padded": _training(ours, lambda: ours(*padded, attn_mask=real[:, None, None])[1][real]),
         }
-        yield f"{kind}, 32 jets of 10 to 80 particles under {name}, training", _seconds(entrants), "1×"
+        yield f"{kind}, 32 jets of 10 to 80 particles under {name}, training", _seconds(entrants)
 
 
 def one_jet(kind: str) -> Iterator[Row]:
@@ -78,7 +78,7 @@ def one_jet(kind: str) -> Iterator[Row]:
     for particles in (8, 32):
         inputs = _particles(kind, 1, particles)
         entrants = {name: modes.step("forward", model.eval(), inputs, ()) for name, model in models.items()}
-        yield f"{kind}, one jet of {particles} from Python, one thread", _seconds(entrants), "30×" * (kind == "L-GATr")
+        yield f"{kind}, one jet of {particles} from Python, one thread", _seconds(entrants)
 
 
 def from_c(kind: str) -> Iterator[Row]:
@@ -106,15 +106,15 @@ def from_c(kind: str) -> Iterator[Row]:
 
     work = equifuse.explain(ours, *inputs).total_multiply_adds
     case, least = f"{kind}, one jet of {particles} from C", work / floor.peak("cpu", torch.float32, 1)
-    yield case, seconds, ""
-    yield case, {"ours": seconds["ours"], "the floor": least}, "0.5×"
+    yield case, seconds
+    yield case, {"ours": seconds["ours"], "the floor": least}
 
 
 def conditional(kind: str) -> Iterator[Row]:
     (x, s), (y, t) = _particles(kind, 32, 30), _particles(kind, 32, 30)
     models = zip(("ours", "eager lgatr"), _models(kind), strict=True)
     entrants = {name: _training(model, lambda model=model: model(x, y, s, t)[1]) for name, model in models}
-    yield "Conditional L-GATr, 32 jets of 30 on conditions of 30, training", _seconds(entrants), "10×"
+    yield "Conditional L-GATr, 32 jets of 30 on conditions of 30, training", _seconds(entrants)
 
 
 CASES = {
@@ -136,10 +136,10 @@ def main() -> None:
         parser.error(f"Unknown case {unknown[0]!r}. The choices are {', '.join(CASES)}.")
     for name in options.cases or CASES:
         torch.set_num_threads(options.threads)
-        for case, seconds, target in CASES[name]():
+        for case, seconds in CASES[name]():
             (_, ours), (peer, theirs) = seconds.items()
             row = {"Case": case, "Ours": report.duration(ours), "Against": f"{report.duration(theirs)} ({peer})"}
-            rows.append(row | {"Speed-up": f"**{report.times(theirs / ours)}**", "Target": target})
+            rows.append(row | {"Speed-up": f"**{report.times(theirs / ours)}**"})
             print(*rows[-1].values(), sep=" | ", flush=True)
     if not options.cases:
         torch.set_num_threads(options.threads)

@@ -39,7 +39,6 @@ class Model(NamedTuple):
     package: str
     distribution: str
     build: Callable[..., fields.Field]
-    targets: dict[str, int]
     shapes: dict[str, Shape]
 
 
@@ -53,7 +52,6 @@ MODELS = {
         "mace",
         "mace-torch",
         fields.mace,
-        {"forces": 20, "training": 12},
         {f"{n} channels": Shape({"hidden_irreps": f"{n}x0e+{n}x1o"}) for n in (32, 96)} | _GAS | _ELEMENTS,
     ),
     "sevennet": Model(
@@ -61,7 +59,6 @@ MODELS = {
         "sevenn",
         "sevenn",
         fields.sevennet,
-        {"forces": 14, "training": 10},
         {"SevenNet-l3i5, l = 3": Shape({"folder": "SevenNet_l3i5"})} | _GAS | _ELEMENTS,
     ),
     "nequip": Model(
@@ -69,7 +66,6 @@ MODELS = {
         "nequip",
         "nequip",
         fields.nequip,
-        {"forces": 10, "training": 8},
         {f"{n} channels": Shape({"num_features": n}) for n in (32, 96, [72, 40, 12])} | _GAS | _TYPES,
     ),
     "allegro": Model(
@@ -77,7 +73,6 @@ MODELS = {
         "allegro",
         "nequip-allegro",
         fields.allegro,
-        {"forces": 5, "training": 5},
         {"12 channels, l = 3": Shape({"num_tensor_features": 12, "l_max": 3})} | _GAS | _TYPES,
     ),
 }
@@ -125,8 +120,8 @@ def _race(field: fields.Field, atoms: Any, options: argparse.Namespace) -> Itera
 
 def _speed(model: Model, options: argparse.Namespace) -> Rows:
     for dtype in options.dtypes:
-        for mode, row in _race(model.build(getattr(torch, dtype)), models.crystal(options.repeat), options):
-            yield {"dtype": dtype, **row, "Target": f"{model.targets[mode]}×" * (dtype == "float32")}
+        for _, row in _race(model.build(getattr(torch, dtype)), models.crystal(options.repeat), options):
+            yield {"dtype": dtype, **row}
 
 
 def _memory(model: Model, options: argparse.Namespace) -> Rows:

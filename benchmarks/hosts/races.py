@@ -65,28 +65,26 @@ class Model(NamedTuple):
     distribution: str
     description: str
     races: Callable[[bool], Races]
-    target: float | None = None
 
 
-def _sized(name: str, target: float) -> Model:
+def _sized(name: str) -> Model:
     size = models.SIZES[name]
     description = (
         f"{models.BLOCKS} blocks, {size.mv_channels} multivector and {size.s_channels} scalar channels, 8 heads, "
         f"MLP and attention ratio 2; {size.events} events of {size.particles} particles."
     )
-    return Model(f"L-GATr, {name} size", "lgatr", "lgatr", description, partial(_lgatr, size), target)
+    return Model(f"L-GATr, {name} size", "lgatr", "lgatr", description, partial(_lgatr, size))
 
 
 MODELS = {
-    "tagging": _sized("tagging", 8),
-    "amplitude": _sized("amplitude", 3),
+    "tagging": _sized("tagging"),
+    "amplitude": _sized("amplitude"),
     "slim": Model(
         "L-GATr-slim",
         "lgatr",
         "lgatr",
         f"{models.BLOCKS} blocks, 32 vector and 96 scalar channels, 8 heads; 128 events of 50 particles.",
         _slim,
-        3,
     ),
 }
 
@@ -117,7 +115,7 @@ def _rows(model: Model, options: argparse.Namespace) -> Iterator[dict[str, str]]
         }
         if eager := len(seconds) > 1 and min(t for name, t in seconds.items() if "compiled" not in name):
             row["Over the fastest eager"] = report.times(eager / ours)
-        yield row | ({"Target": f"{model.target:g}×"} if model.target else {})
+        yield row
 
 
 def main(argv: list[str]) -> None:
