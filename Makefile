@@ -132,15 +132,17 @@ test-hosts: | $(OLD_NEQUIP) $(OLD_MACE)
 	touch $@
 
 # Every dependency, optional ones included, at the minimum that pyproject.toml states. Its torch takes several GB.
+# vesin, and so each extra, asks for Python 3.11. It is tested here all the same.
+MINIMA = $(shell sed -n '/^dependencies/,/^.project.scripts/p' pyproject.toml | grep -o '[a-z0-9.-]*>=[0-9.]*' | tr '>' =)
 .venv-oldest/ready: requirements/versions.txt pyproject.toml
 	$(OLDEST_PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q --no-compile -e . -r $< \
-		$$(sed -n '/^dependencies/,/^.project.scripts/p' pyproject.toml | grep -o '[a-z0-9.-]*>=[0-9.]*' | tr '>' =)
+	$(@D)/bin/pip install -q --no-compile -e . -r $< $(filter-out vesin%,$(MINIMA))
+	$(@D)/bin/pip install -q --no-compile --no-deps --ignore-requires-python $(filter vesin%,$(MINIMA))
 	touch $@
 
 .venv-newest/ready: requirements/versions.txt pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q --no-compile --upgrade --upgrade-strategy eager -e . -r $<
+	$(@D)/bin/pip install -q --no-compile --upgrade --upgrade-strategy eager -e '.[matrices]' -r $<
 	touch $@
 
 .venv-arm/python: .ci/arm requirements/versions.txt pyproject.toml
