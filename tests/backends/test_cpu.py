@@ -145,7 +145,7 @@ def test_wide_matrices_packed_and_in_place(geometry, axes, lanes, monkeypatch):
     target = Imitated(*astuple(host()), *geometry) if geometry else host()
     program, rng = wide_program(67, 403, axes), random.Random(0)
     compiled = Kernel(program, torch.float32, target, lanes)
-    for rows, count, packs in ((2, 1, True), (50, 2, False), (103, 1, True), (211, 3, True)):
+    for rows, count, packs in ((2, 1, True), (5, 1, False), (50, 2, False), (103, 1, True), (211, 3, True)):
         force_packing(compiled, packs)
         at_end = rng.random() < 0.7
         x, w, g = (guarded_empty(t.shape, torch.float32, at_end).copy_(t) for t in random_tensors(program, (rows,), 0))

@@ -8,8 +8,10 @@ import pytest
 import torch
 
 import equifuse
-from benchmarks import channel_last, floor, headline, networks, sweep, timing, ways
+from benchmarks import channel_last, dense, floor, headline, networks, sweep, timing, ways
 from benchmarks.cli import main
+from benchmarks.threads import cases as steps
+from benchmarks.threads import projection
 
 
 @pytest.fixture
@@ -121,3 +123,22 @@ def test_random_networks_agree_with_their_children_apart(tmp_path, monkeypatch):
         line = "--seeds 2 7 --nodes 4 --repeats 1 --seconds 0 --threads"
         networks.main([*line.split(), threads, "--page", str(page)])
     assert page.read_text().count("×**") == 4
+
+
+def test_wide_matrices_are_raced_against_pytorchs_products(monkeypatch):
+    monkeypatch.setattr(timing, "_SAMPLE", 1e-9)
+    with equifuse.backend("torch"):
+        row = dense.measure(3, 5, rows=4, seconds=0)
+    assert [len(row[key].split(",")) for key in row if ": ours" in key] == [3, 2]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the threads' times from /proc")
+def test_a_projection_runs_the_step_on_each_number_of_threads(tmp_path, monkeypatch):
+    seen, before = [], torch.get_num_threads()
+    monkeypatch.setitem(steps.CASES, "glu", steps.Case("A toy", lambda: lambda: seen.append(torch.get_num_threads())))
+    try:
+        projection.main(["--cases", "glu", "--threads", "3", "--rounds", "1", "--page", str(tmp_path / "page.md")])
+    finally:
+        torch.set_num_threads(before)
+    assert seen == [1, 1, 3, 3]
+    assert "| A toy |" in (tmp_path / "page.md").read_text()

@@ -16,8 +16,8 @@ from equifuse.backends.cpu.codegen.shuffles import transpose
 _ROWS_TOGETHER = 4  # Read side by side. More rows that lie pages apart would push each other out of the cache.
 
 
-def _copy(target: Pointer, source: Pointer, count: int, factor: Real | None = None) -> None:
-    """This many adjacent numbers."""
+def copy_run(target: Pointer, source: Pointer, count: int, factor: Real | None = None) -> None:
+    """Copy this many adjacent numbers."""
     tile = target.f.tile
     for first in range(0, count, tile.lanes):
         lanes, offset = min(count - first, tile.lanes), first * tile.itemsize
@@ -60,7 +60,7 @@ class PackWeights(Routine):
                 for panel in f.range(record.panels):
                     to, start = target + panel * advance, source + panel * (self.width * itemsize)
                     for row in f.range((first + _ROWS_TOGETHER).min(depth), start=first):
-                        _copy(to + row * pitch, start + row * down, self.width)
+                        copy_run(to + row * pitch, start + row * down, self.width)
             return
         for panel in f.range(record.panels):
             for column in range(0, self.width, f.tile.lanes):
@@ -102,4 +102,6 @@ class PackRows(Routine):
             for row in f.range(c.valid):
                 target, source = first + row * pitch, c.find(term.x, row)
                 for panel in f.range(panels):
-                    _copy(target + panel * advance, source + panel * (self.width * f.tile.itemsize), self.width, factor)
+                    copy_run(
+                        target + panel * advance, source + panel * (self.width * f.tile.itemsize), self.width, factor
+                    )

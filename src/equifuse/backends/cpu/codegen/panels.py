@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from equifuse.backends.cpu.codegen.emit import Function, Int, Pointer, Real, Variable
 from equifuse.backends.cpu.codegen.frames import CACHE_LINE
+from equifuse.backends.cpu.codegen.packing import copy_run
 from equifuse.backends.cpu.codegen.records import Place
 from equifuse.backends.cpu.codegen.routines import Context, Divisible
 from equifuse.backends.cpu.codegen.shuffles import fold
@@ -15,6 +16,7 @@ from equifuse.backends.cpu.target import Tile
 
 HEIGHT = 6  # Of a block of sums. Six rows of a *panel* fill three quarters of the registers.
 _DOT_COLUMNS = 4  # Of a block of dot products.
+_GATHERED_BYTES = 16 << 10  # Half of the first-level cache.
 _LOW = 2  # Of a last block. It waits for its multiply-adds no longer than a single row would.
 
 
@@ -92,42 +94,81 @@ class _Block:
             address.store(address.load(lanes) + total.get() if add else total.get(), lanes)
 
 
+class _Weights(NamedTuple):
+    """Some rows of one panel of a matrix."""
+
+    start: Pointer
+    stride: Int
+    first: Int  # The number of the first row.
+    depth: Int
+
+
 @dataclass(frozen=True)
 class MixPanels(Divisible):
-    """``y[row, v] = c Σ_u x[row, u] w[u, v]``, for panels of ``width`` adjacent columns of ``w``."""
+    """``y[row, v] = c Σ_u x[row, u] w[u, v]``, for panels of ``width`` adjacent columns of ``w``.
+
+    If it ``gathers``, the rows of ``w`` lie far apart, and it first copies as many as the first-level cache holds.
+    """
 
     takes = Mixing
 
     width: int
     add: bool
+    gathers: bool = False
 
     def slices(self, c: Context) -> tuple[Int, Int]:
         return c.record.panels, c.record.depth * _work(c, self.width)
 
     def emit(self, f: Function, c: Context) -> None:
-        rest = c.valid - c.valid // HEIGHT * HEIGHT
-        last = rest.compare("<=", _LOW).select(rest, 0, rest)  # More cost as much as a block with spare rows.
         for panel in f.range(c.slices[1], start=c.slices[0]):
-            for row in f.range(c.valid - last, step=HEIGHT):
-                self._block(f, c, panel, row, HEIGHT)
-            with f.when(last.compare(">", 0)):
-                self._block(f, c, panel, c.valid - last, _LOW)
+            start = c.find(c.record.w) + panel * c.record.advance
+            whole = _Weights(start, c.record.w.stride, f.integer(0), c.record.depth)
+            for weights in self._gathered(f, c, whole) if self.gathers else [whole]:
+                rest = c.valid % HEIGHT
+                last = rest.compare("<=", _LOW).select(rest, 0, rest)  # More cost as much as a block with spare rows.
+                for row in f.range(c.valid - last, step=HEIGHT):
+                    self._block(f, c, panel, weights, row, HEIGHT)
+                with f.when(last.compare(">", 0)):
+                    self._block(f, c, panel, weights, c.valid - last, _LOW)
 
-    def _block(self, f: Function, c: Context, panel: Int, first: Int, height: int) -> None:
-        x, w = c.record.x, c.record.w
-        rows = [c.address(x.table, (first + j).intrinsic("smin", c.valid - 1)) for j in range(height)]
-        at, weights = Variable(x.offset), Variable(c.find(w) + panel * c.record.advance)
-        x_stride, w_stride = x.stride, w.stride
+    def _gathered(self, f: Function, c: Context, whole: _Weights) -> Iterator[_Weights]:
+        """A run-time loop over runs of the panel's rows. A tile of one block reads them where they lie."""
+        pitch = self.width * f.tile.itemsize
+        room = f.words((_GATHERED_BYTES + CACHE_LINE) // 8).address().aligned(CACHE_LINE).pointer()
+        most, is_reused = _GATHERED_BYTES // pitch, c.valid.compare(">", HEIGHT)
+        for first in f.range(whole.depth, step=most):
+            source, depth = whole.start + first * whole.stride, (whole.depth - first).min(most)
+            for row in f.range(is_reused.select(depth, 0, depth)):
+                numbers = source + row * whole.stride
+                copy_run(room + row * pitch, numbers, self.width)
+                for offset in range(0, pitch, CACHE_LINE):
+                    (numbers + (pitch + offset)).prefetch()  # The next panel's.
+            start, stride = is_reused.select(room, source, room), is_reused.select(pitch, whole.stride, depth)
+            yield _Weights(start, stride, first, depth)
+
+    def _block(self, f: Function, c: Context, panel: Int, weights: _Weights, first: Int, height: int) -> None:
+        x, x_stride = c.record.x, c.record.x.stride
+        rows = [c.address(x.table, (first + j).min(c.valid - 1)) for j in range(height)]
+        at, w = Variable(x.offset + weights.first * x_stride), Variable(weights.start)
         block = _Block(f, height, self.width)
-        for _ in f.range(c.record.depth):
-            block.add([row + at.get() for row in rows], weights.get())
+        for _ in f.range(weights.depth):
+            block.add([row + at.get() for row in rows], w.get())
             at.set(at.get() + x_stride)
-            weights.set(weights.get() + w_stride)
+            w.set(w.get() + weights.stride)
         block.scale(c.record.c)
-        y_table, y = c.record.y.table, c.record.y.offset
-        for j in range(height):
-            with f.when((first + j).compare("<", c.valid)):
-                block.store(j, c.address(y_table, first + j) + (y + panel * (self.width * f.tile.itemsize)), self.add)
+        y_table, y = c.record.y.table, c.record.y.offset + panel * (self.width * f.tile.itemsize)
+
+        def store(add: bool) -> None:
+            for j in range(height):
+                with f.when((first + j).compare("<", c.valid)):
+                    block.store(j, c.address(y_table, first + j) + y, add)
+
+        if self.add or not self.gathers:
+            store(self.add)
+            return
+        for relation, add in (("==", False), (">", True)):  # Later runs add to the first one's results.
+            with f.when(weights.first.compare(relation, 0)):
+                store(add)
 
 
 @dataclass(frozen=True)

@@ -17,12 +17,16 @@ _FIRST_LEVEL = 32 << 10  # Bytes. A smaller matrix stays in the cache however it
 _SLOW_LOSS, _LOSS = 0.35, 0.05  # How much longer a product takes with its weights in place, if those lie badly or well.
 
 
-def packing_gain(matrix: View, tile: Tile) -> float:
-    """The vector operations that one row saves if the matrix is packed. Its product sums over the first axis."""
+def lies_badly(matrix: View, tile: Tile) -> bool:
+    """Whether a product that sums over the matrix's first axis would wait for its numbers."""
     span = sum((length - 1) * stride for length, stride in zip(matrix.shape, matrix.strides, strict=True))
     is_scattered = matrix.strides[0] * tile.itemsize >= _FAR or min(matrix.strides) > 1
-    is_slow = is_scattered and span * tile.itemsize > _FIRST_LEVEL
-    return matrix.size / tile.lanes * (_SLOW_LOSS if is_slow else _LOSS)
+    return is_scattered and span * tile.itemsize > _FIRST_LEVEL
+
+
+def packing_gain(matrix: View, tile: Tile) -> float:
+    """The vector operations that one row saves if the matrix is packed."""
+    return matrix.size / tile.lanes * (_SLOW_LOSS if lies_badly(matrix, tile) else _LOSS)
 
 
 def pack(

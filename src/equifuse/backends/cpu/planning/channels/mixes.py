@@ -7,12 +7,14 @@ from collections.abc import Iterator
 from equifuse.backends.cpu.codegen.frames import PACKED
 from equifuse.backends.cpu.codegen.panels import MixDots, Mixing, MixPanels, panel_width
 from equifuse.backends.cpu.codegen.records import Matrix, Place
+from equifuse.backends.cpu.codegen.routines import Routine
 from equifuse.backends.cpu.planning.channels.places import Places
 from equifuse.backends.cpu.planning.channels.tasks import Multiply
-from equifuse.backends.cpu.planning.packing import pack, packing_gain
+from equifuse.backends.cpu.planning.packing import lies_badly, pack, packing_gain
 from equifuse.backends.cpu.planning.plan import Command
 from equifuse.program.view import View
 
+_GATHER = 0.8  # Vector operations that it takes a tile to copy one number of a matrix whose rows lie far apart.
 _FOLD = 3.5  # Vector operations that it takes to add up the lanes of one dot product, and to store it.
 
 
@@ -44,12 +46,14 @@ class MixPlanner:
         is_transposed = is_dense(matrix, 0) and matrix.strides[1] != 1
         can_take_dots = is_transposed and x.stride == tile.itemsize and depth >= tile.lanes
         takes_dots = can_take_dots and (in_place or copies < tile.lanes)
+        can_gather = is_dense(matrix, 1) and lies_badly(matrix, tile)
         if not in_place and not takes_dots:
-            self.plan.packing_gain += _FOLD * copies if can_take_dots else packing_gain(matrix, tile)
+            self.plan.packing_gain += self._gain(matrix, can_take_dots, can_gather)
         for start, width, count in runs(copies, tile.lanes if takes_dots else panel_width(tile)):
-            routine = MixDots(width, adds, depth % tile.lanes) if takes_dots else MixPanels(width, adds)
+            routine: Routine = MixPanels(width, adds, gathers=in_place and can_gather)
             columns = matrix[:, start : start + width * count]
             if takes_dots:
+                routine = MixDots(width, adds, depth % tile.lanes)
                 weights, advance = self.places.of(columns.T), width * matrix.strides[1] * tile.itemsize
             elif in_place and is_dense(matrix, 1):
                 weights, advance = self.places.of(columns), width * tile.itemsize
@@ -58,6 +62,14 @@ class MixPlanner:
                 advance = depth * weights.stride
             record = Mixing(y.at(start), x, weights, advance, depth, count, task.coefficient)
             self.plan.each_tile.append(Command(routine, record))
+
+    def _gain(self, matrix: View, can_take_dots: bool, can_gather: bool) -> float:
+        """The vector operations that one row saves if the matrix is packed."""
+        if can_take_dots:
+            return _FOLD * matrix.shape[1]
+        if can_gather:
+            return _GATHER * matrix.size / self.plan.tile_rows
+        return packing_gain(matrix, self.tile)
 
     def _packed(self, view: View, width: int) -> Place:
         """The view as dense panels, one after another. Each part packs chosen weights for each of its tiles."""
