@@ -82,9 +82,11 @@ WRONG = {
 def test_no_wrong_tensor_is_bound(spoil):
     layer, x = o3.Linear("4x0e", "2x0e"), torch.randn(5, 4)
     key = registry.register(equifuse.explain(layer, x).programs[0].program)
-    for _ in range(2):
-        assert binding.bind(key, [x, layer.weight]).is_direct
-    assert binding.bind(key, spoil(x, layer.weight)) is None
+    assert binding.bind(key, [x, layer.weight]).is_direct
+    assert binding.recall(key, [x, layer.weight]).is_direct
+    assert binding.recall(key, spoil(x, layer.weight)) is None
+    with pytest.raises(ValueError, match="An equifuse program"):
+        binding.bind(key, spoil(x, layer.weight))
 
 
 @pytest.mark.parametrize("spoil", [lambda w: w[:3].clone(), torch.Tensor.double], ids=["shape", "dtype"])

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from equifuse.program import value as v
 from equifuse.program.mincut import Choices
-from equifuse.program.ops import Map, Mix, Product, Project, Put, Read, Sum, Take
+from equifuse.program.ops import Map, Mix, Product, Project, Put, Read, Shared, Sum, Take
 from equifuse.program.program import in_order, view_of
 from equifuse.program.value import Value
 
@@ -23,6 +23,7 @@ MOVE = 20
 #: network makes from 64 hidden numbers are computed again, and those from 128 are not.
 HOLD = 28
 _VALUE = 16  # Handling one more block, however small.
+_LOOKUP = 64  # Finding the part of a table that an index chooses. The table itself is in the cache.
 _FUNCTION = 12  # The operations in an exponential or a root.
 
 
@@ -51,6 +52,8 @@ def work(x: Value) -> int:
             return MOVE * size(x)
         case Mix(matrix):
             return matrix.size * x.dim
+        case Shared(vector) if vector.choice:
+            return _LOOKUP + size(x)
         case Put():
             return sum(map(size, x.args))
     return ELEMENTWISE * operations(x) * x.copies
@@ -71,7 +74,7 @@ def worth_storing(programs: Sequence[Sequence[Value]], written: Mapping[Value, i
     # For each shared value there are two choices: whether later programs need it, and whether they compute it again.
     choices = Choices()
     for x in shared:
-        choices.charge(repeats[x] * (work(x) + 1), yes=("again", x))
+        choices.charge(repeats[x] * (work(x) + _VALUE), yes=("again", x))
         if x in in_memory:
             choices.require(yes=("needed", x), then=("again", x))
         elif x not in stored:

@@ -19,6 +19,7 @@ from equifuse.runtime import choice
 
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
+_CAUSE = "Was a tensor replaced since it was traced or saved?"
 _REMEMBERED = 256  # Bindings of one program. Each row count has its own, and checking again takes microseconds.
 
 #: What the checks read of a dense tensor. A sparse one that passes for it has no address to give to a kernel.
@@ -37,68 +38,60 @@ class Binding:
     keepers: dict[Flags, Binding | None] = field(default_factory=dict)  # What runs in its place for these gradients.
 
 
-def bind(key: Key, tensors: Sequence[Any], begun_on: str | None = None) -> Binding | None:
-    """``None`` unless the tensors are just what the program takes. Those like an earlier call's pass at once."""
-    description = None
-    if modes.is_quiet():
-        try:
-            description = [begun_on, choice.thread.forced, *map(describe, tensors)]
-            latest, known = key.latest
-            if description == latest:  # Twice as quick as hashing.
-                return known
-            if known := key.bindings.get(tuple(description)):
-                key.latest = description, known
-                return known
-        except (AttributeError, RuntimeError, TypeError):  # No tensor, or one whose shape is not plain numbers.
-            description = None
-    if misfit(key.program, tensors) is not None:
+def recall(key: Key, tensors: Sequence[Any], begun_on: str | None = None) -> Binding | None:
+    """The binding of an earlier call whose tensors were like these, if there was one."""
+    if not modes.is_quiet():
         return None
+    latest, known = key.latest
+    try:
+        description = [begun_on, choice.thread.forced, *map(describe, tensors)]
+        if description == latest:  # Twice as quick as hashing.
+            return known
+        known = key.bindings.get(tuple(description))
+    except (AttributeError, RuntimeError, TypeError):  # No tensor, or one whose shape is not plain numbers.
+        return None
+    if known is not None:
+        key.latest = description, known
+    return known
+
+
+def bind(key: Key, tensors: Sequence[Any], begun_on: str | None = None) -> Binding:
+    """Check that the tensors are just what the program takes, choose a back end, and find the kernel."""
+    _check(key.program, tensors)
     backend, reason = choice.choose(tensors, begun_on)
-    if description is None or modes.is_traced(tensors) or modes.is_exporting():
+    if not modes.is_quiet() or modes.is_traced(tensors) or modes.is_exporting():
         return Binding(key, backend, reason, partial(launch, key, backend), False)
     binding = Binding(key, backend, reason, _kernel(key, backend, tensors[0].dtype), choice.generates_code(backend))
     if len(key.bindings) >= _REMEMBERED:
         key.bindings.clear()
-    key.bindings[tuple(description)] = binding
+    key.bindings[(begun_on, choice.thread.forced, *map(describe, tensors))] = binding
     return binding
 
 
 def launch(key: Key, backend: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """Check and run, for tensors that have come through a transform or the dispatcher since they were bound."""
-    if misfit(key.program, tensors) is not None:
-        raise refusal(key.program, tensors)
+    _check(key.program, tensors)
     return _kernel(key, backend, tensors[0].dtype)(tensors)
 
 
-def misfit(program: Program, tensors: Sequence[Any]) -> int | None:
-    """The position of the first tensor that is missing, surplus, or of the wrong kind, shape, dtype or device."""
+def _check(program: Program, tensors: Sequence[Any]) -> None:
+    """The errors name no tensor. A call's own have been checked by name, so these are a recorded graph's, or saved."""
     if len(tensors) != len(program.arguments):
-        return min(len(tensors), len(program.arguments))
-    for position, x in enumerate(tensors):
+        raise ValueError(f"An equifuse program takes {len(program.arguments)} tensors, but got {len(tensors)}.")
+    for x in tensors:
         if not isinstance(x, Tensor) or x.layout is not torch.strided or x.is_nested:
-            return position
+            got = "a nested or sparse one" if isinstance(x, Tensor) else type(x).__name__
+            raise ValueError(f"An equifuse program expects dense tensors, but got {got}. {_CAUSE}")
     dtype, device = tensors[0].dtype, tensors[0].device
-    if dtype not in FLOATS:
-        return 0
     shapes = program.shapes([x.shape for x in tensors])
-    for position, (argument, x) in enumerate(zip(program.arguments, tensors, strict=True)):
-        wanted = torch.int64 if argument.is_index else dtype
-        if x.shape != shapes[position] or x.dtype is not wanted or x.device != device:
-            return position
-    return None
-
-
-def refusal(program: Program, tensors: Sequence[Tensor]) -> ValueError:
-    """For tensors that have no names: those of a recorded graph, or those saved for a backward pass."""
-    if len(tensors) != len(program.arguments):
-        return ValueError(f"An equifuse program takes {len(program.arguments)} tensors, but got {len(tensors)}.")
-    position = misfit(program, tensors) or 0
-    first, x, shapes = tensors[0], tensors[position], program.shapes([x.shape for x in tensors])
-    kind = "int64" if program.arguments[position].is_index else f"floats like its first tensor's ({first.dtype})"
-    return ValueError(
-        f"An equifuse program expects dense {kind} of shape {shapes[position]} on {first.device}, but got {x.dtype} of "
-        f"shape {tuple(x.shape)} on {x.device}. Was a tensor replaced since it was traced or saved?"
-    )
+    for argument, shape, x in zip(program.arguments, shapes, tensors, strict=False):
+        has_dtype = x.dtype is torch.int64 if argument.is_index else x.dtype is dtype and dtype in FLOATS
+        if x.shape != shape or not has_dtype or x.device != device:
+            kind = "int64" if argument.is_index else f"floats like its first tensor's ({dtype})"
+            raise ValueError(
+                f"An equifuse program expects dense {kind} of shape {shape} on {device}, but got {x.dtype} of "
+                f"shape {tuple(x.shape)} on {x.device}. {_CAUSE}"
+            )
 
 
 def _kernel(key: Key, name: str, dtype: torch.dtype) -> Kernel:

@@ -22,7 +22,7 @@ from equifuse.program.program import Program
 from equifuse.program.registry import Flags, Key
 from equifuse.runtime import choice
 from equifuse.runtime.batching import run_batch
-from equifuse.runtime.binding import Binding, bind, launch, refusal
+from equifuse.runtime.binding import Binding, bind, launch, recall
 
 #: The most that one program keeps for its backward pass. A larger call computes those values again.
 KEPT_BYTES = int(os.environ.get("EQUIFUSE_KEEP_MB", "64")) << 20
@@ -58,9 +58,7 @@ def run_named(name: str, backend: str, tensors: Sequence[Tensor]) -> list[Tensor
 
 
 def _bound(key: Key, backend: str, tensors: Sequence[Tensor]) -> Binding:
-    if (binding := bind(key, tensors, backend)) is None:
-        raise refusal(key.program, tensors)
-    return binding
+    return recall(key, tensors, backend) or bind(key, tensors, backend)
 
 
 def _keeper(binding: Binding, tensors: Sequence[Tensor], wanted: Flags) -> Binding | None:
