@@ -11,7 +11,6 @@ from equifuse.dynamics.importing.affine import Affine
 from equifuse.dynamics.importing.reading import Neighbourhood
 from equifuse.o3.features import Features
 from equifuse.o3.radial import radial_network
-from equifuse.tracing.indices import stored
 from equifuse.tracing.tracer import trace
 
 
@@ -38,6 +37,5 @@ class GatedLayer(nn.Module):
         y = self.down.of(around.convolve(self.product, self.up.of(x, around.species), weights))
         if self.skip is not None:
             y = y + self.skip.of(x, around.species)
-        # Stored, so that the gate's derivative does not repeat the largest linear map.
-        y = trace(self.gate, stored(y))
+        y = trace(self.gate, y)
         return y + x if self.residual else y
