@@ -85,6 +85,8 @@ bench-dynamics: .venv-symmetrix/ready .venv-hosts/extras.ready
 	for name in symmetrix hessian resources; do .venv-symmetrix/bin/python -m benchmarks.dynamics $$name || exit; done
 	.venv-symmetrix/bin/python -m benchmarks.dynamics omol
 	for name in sevennet drift uma uma_training nequix; do .venv-hosts/bin/python -m benchmarks.dynamics $$name || exit; done
+	for n in 16 64; do .venv-symmetrix/bin/python -m benchmarks.dynamics node --threads $$n || exit; done
+	.venv-symmetrix/bin/python -m benchmarks.dynamics small --threads 1
 
 bench-lammps: .venv-lammps/ready .venv-hosts/ready
 	for name in lammps capacity; do .venv-hosts/bin/python -m benchmarks.dynamics $$name --threads 1 || exit; done

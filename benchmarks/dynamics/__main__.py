@@ -6,7 +6,9 @@ import warnings
 from importlib import import_module
 
 RUNS = {
-    "symmetrix": "steps",
+    "symmetrix": "peers",
+    "node": "peers",
+    "small": "steps",
     "sevennet": "steps",
     "drift": "steps",
     **dict.fromkeys(["uma", "uma_training", "omol", "nequix"], "families"),
@@ -24,6 +26,8 @@ if __name__ == "__main__":
     parser.add_argument("--threads", type=int, default=2)
     options = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = str(options.threads)  # Before PyTorch and Symmetrix are imported.
+    if options.name == "node":  # A thread that spins while it waits would count the wait as work.
+        os.environ.update(OMP_WAIT_POLICY="PASSIVE", GOMP_SPINCOUNT="0", OPENBLAS_NUM_THREADS="1")
     warnings.simplefilter("ignore")
 
     import torch

@@ -22,6 +22,14 @@ def alloy(repeat: int = 2) -> Any:
     return atoms
 
 
+def perovskite() -> Any:
+    """The five atoms of cubic SrTiO₃."""
+    from ase import Atoms
+
+    sites = [(0, 0, 0), (0.5, 0.5, 0.5), (0.5, 0.5, 0), (0.5, 0, 0.5), (0, 0.5, 0.5)]
+    return Atoms("SrTiO3", scaled_positions=sites, cell=[3.905] * 3, pbc=True)
+
+
 def saved(name: str) -> Path:
     """The file of MACE ``medium``, or of its ``density`` variant."""
     path = BUILD / "models" / f"{name}.model"

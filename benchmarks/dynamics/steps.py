@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import subprocess
-import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from importlib import metadata
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,86 +18,69 @@ from benchmarks.report import Report, duration, table, times
 from benchmarks.timing import MismatchError
 from equifuse.ase import Calculator
 
-_LAP = 12  # Steps. A lap moves every atom by more than half a skin of 0.5 Å, so each holds one search for neighbours.
+LAP = 12  # Steps. A lap moves every atom by more than half a skin of 0.5 Å, so each holds one search for neighbours.
 _STRIDE = 0.022  # Å
 _SECONDS = 2.0
 
 METHOD = f"""\
 A step sets new positions and gets the forces through ASE. The atoms move on straight lines, fast enough that a
-neighbour list with a skin of 0.5 Å is built anew once in {_LAP} steps. The calculators take turns at such laps, and
+neighbour list with a skin of 0.5 Å is built anew once in {LAP} steps. The calculators take turns at such laps, and
 a time is the mean step of the best lap."""
 
 
-def _laps(atoms: Atoms, calculator: Any, steps: int) -> Iterator[float]:
+def lap_of(atoms: Atoms, calculator: Any, steps: int = LAP) -> Callable[[], None]:
+    """A function that runs the next lap."""
     atoms = atoms.copy()
     atoms.calc = calculator
     moves = np.random.default_rng(0).normal(size=atoms.positions.shape) * [0.01, 0.1, 0.1] + [1, 0, 0]
     moves *= _STRIDE / np.linalg.norm(moves, axis=1, keepdims=True)
     atoms.get_forces()
-    while True:
-        start = time.perf_counter()
+
+    def run() -> None:
         for _ in range(steps):
             atoms.positions += moves
             atoms.get_forces()
-        yield (time.perf_counter() - start) / steps
-        moves *= [1, -1, -1]
+        moves[:, 1:] *= -1
+
+    return run
+
+
+def check_agreement(atoms: Atoms, calculators: Mapping[str, Any]) -> None:
+    first, *others = (calculator.get_forces(atoms) for calculator in calculators.values())
+    if not all(force_error(forces, first) < 1e-3 for forces in others):
+        raise MismatchError(f"The forces of {', '.join(calculators)} differ.")
 
 
 def race(atoms: Atoms, calculators: Mapping[str, Any], steps: Mapping[str, int] = {}) -> dict[str, float]:
     """Each calculator's seconds for a step, once their forces are seen to agree."""
-    first, *others = (calculator.get_forces(atoms) for calculator in calculators.values())
-    if not all(_error(forces, first) < 1e-3 for forces in others):
-        raise MismatchError(f"The forces of {', '.join(calculators)} differ.")
-    laps = {name: _laps(atoms, calculator, steps.get(name, _LAP)) for name, calculator in calculators.items()}
-    best, end = dict.fromkeys(laps, np.inf), time.perf_counter() + _SECONDS
-    while time.perf_counter() < end:
+    check_agreement(atoms, calculators)
+    laps = {name: lap_of(atoms, calculator, steps.get(name, LAP)) for name, calculator in calculators.items()}
+    best, rounds, end = dict.fromkeys(laps, np.inf), 0, time.perf_counter() + _SECONDS
+    while rounds < 2 or time.perf_counter() < end:
+        rounds += 1
         for name, lap in laps.items():
-            best[name] = min(best[name], next(lap))
+            start = time.perf_counter()
+            lap()
+            best[name] = min(best[name], (time.perf_counter() - start) / steps.get(name, LAP))
     return best
 
 
-def _error(forces: np.ndarray, expected: np.ndarray) -> float:
+def force_error(forces: np.ndarray, expected: np.ndarray) -> float:
     return float(np.linalg.norm(forces - expected) / np.linalg.norm(expected))
 
 
-def _extracted(model: Path, atoms: Atoms) -> str:
-    output = model.with_suffix(".json")
-    if not output.exists():
-        command = [Path(sys.executable).with_name("symmetrix_extract_mace"), "--model", model, "--output", output]
-        subprocess.run([*command, "--atomic-numbers", *map(str, sorted(set(atoms.numbers)))], check=True)
-    return str(output)
-
-
-def beside_symmetrix(name: str, dtype: str, repeats: Sequence[int] = (1, 2, 3, 5)) -> Iterator[dict[str, str]]:
-    from symmetrix import Symmetrix
-
-    build, model = (crystal if name == "medium" else models.alloy), models.saved(name)
-    theirs = Symmetrix(_extracted(model, build(1)), dtype=dtype, execution_profile="speed")
-    exact = Calculator(model, "float64").get_forces(build(2))
-    their_error = _error(theirs.get_forces(build(2)), exact)
-    ours, tolerance = Calculator(model), 1e-4
-    while dtype == "float64":  # The coarsest table that is at least as exact as theirs.
-        ours, tolerance = Calculator(model, dtype, tolerance=tolerance), tolerance / 3
-        if _error(ours.get_forces(build(2)), exact) <= their_error:
-            break
-    errors = f"{_error(ours.get_forces(build(2)), exact):.0e}, {their_error:.0e}"
-    for repeat in repeats:
-        atoms = build(repeat)
-        seconds = race(atoms, {"equifuse": ours, "Symmetrix-XL": theirs})
-        row = {"Model": name, "Dtype": dtype, "Atoms": f"{len(atoms):,}"}
-        row |= {name: duration(step / len(atoms)) for name, step in seconds.items()}
-        yield (row | {"Speed-up": times(seconds["Symmetrix-XL"] / seconds["equifuse"]), "Errors": errors})
-
-
-def symmetrix(report: Report) -> None:
-    cases = ("medium", "float32"), ("medium", "float64"), ("density", "float32")
-    rows = [row for case in cases for row in beside_symmetrix(*case)]
+def small(report: Report) -> None:
+    """How much of a small cell's step is overhead."""
+    cell = models.perovskite()
+    calculator, rows, per_atom = Calculator(models.saved("density"), tolerance=5e-7), [], []
+    for atoms in (cell.copy(), cell.repeat((2, 4, 5))):
+        atoms.rattle(0.05, seed=0)
+        per_atom.append(race(atoms, {"equifuse": calculator})["equifuse"] / len(atoms))
+        rows.append({"Atoms": len(atoms), "Time": duration(per_atom[-1])})
     legend = f"""\
-Times are per atom, beside Symmetrix-XL {metadata.version("symmetrix-xl")} with its `speed` profile. *medium* is
-MACE medium with fresh weights on rattled MgO. *density* adds the density blocks, the Agnesi transform and ZBL, on
-(Mg,Ca)O. *Errors* are ours, then theirs: the relative root-mean-square error of the forces on 64 atoms, against
-float64 with no tables."""
-    report.publish("Steps of dynamics beside Symmetrix-XL", METHOD, legend, table(rows))
+Times are per atom of rattled SrTiO₃, for MACE medium with density blocks, in float32 with its tables. An atom of the
+small cell takes **{times(per_atom[0] / per_atom[1])}** as long as one of the large cell."""
+    report.publish("Steps of a small cell", METHOD, legend, table(rows))
 
 
 def sevennet(report: Report) -> None:
