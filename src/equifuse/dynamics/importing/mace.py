@@ -66,7 +66,8 @@ class _Interaction(nn.Module):
 
     def of(self, x: Features, around: Neighbourhood, envelope: Scalars | float) -> tuple[Features, Features | None]:
         """The message and the skip connection. ``envelope`` is the cutoff function, unless the basis holds it."""
-        y = self.down.of(self.messages(self.up.of(x), around, envelope), around.species)
+        # Between programs of their own, the derivative of a contraction does not repeat the linear maps.
+        y = stored(self.down.of(self.messages(self.up.of(x), around, envelope), around.species))
         if self.density is not None:
             y = y / (self.total_density(around, envelope) + 1)
         return y, self.skip.of(x, around.species) if hasattr(self, "skip") else None
@@ -98,7 +99,7 @@ class _NonLinearInteraction(_Interaction):
         y = self.down.of(self.messages(up, around, envelope))
         y = y / (self.total_density(around, envelope) * self.beta + self.alpha) + self.residual.of(up)
         y = through_gate(self.gate, y) if is_a(self.gate, _GATE) else trace(self.gate, y)
-        return self.out.of(y), self.skip.of(x)
+        return stored(self.out.of(y)), self.skip.of(x)
 
 
 class _AttentionInteraction(_Interaction):
