@@ -34,5 +34,6 @@ if __name__ == "__main__":
 
     from benchmarks import report
 
+    torch.set_num_threads(options.threads)  # By itself, PyTorch takes no more than there are cores.
     page = report.Report(f"dynamics-{options.name}", report.DOCS, report.BUILD, torch.device("cpu"))
     getattr(import_module(f"benchmarks.dynamics.{RUNS[options.name]}"), options.name)(page)

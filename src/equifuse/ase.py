@@ -13,7 +13,7 @@ import torch
 from ase import Atoms
 from ase.calculators import calculator
 
-from equifuse.deployment import Exported
+from equifuse.backends.cpu.objects import Exported
 from equifuse.dynamics.compiling.step import CompiledStep, Results
 from equifuse.dynamics.errors import UnsupportedModelError
 from equifuse.dynamics.freezing import Frozen

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
 from equifuse.backends.cpu import objects
 from equifuse.backends.cpu.levels import levels_for
+from equifuse.backends.cpu.objects import Exported
 from equifuse.deployment.header import header
 from equifuse.deployment.interface import Interface
 from equifuse.deployment.models import traced
@@ -22,11 +21,6 @@ from equifuse.runtime.scripts import NoScriptError
 
 class ExportError(ValueError):
     """A model has a part that cannot run without Python. The message names it."""
-
-
-class Exported(NamedTuple):
-    object: Path
-    header: Path
 
 
 def export(
@@ -56,12 +50,7 @@ def export(
     if not isinstance(model, nn.Module):
         hint = " Use calculator.export(path, atoms)." if hasattr(model, "calculate") else ""
         raise TypeError(f"export expects a torch.nn.Module, but got {type(model).__name__}.{hint}")
-    path, levels = Path(path), levels_for(target)
-    if not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name := path.name):
-        raise ValueError(
-            f"The last part of the path names a C function, so it must be a letter followed by letters, digits or "
-            f"underscores, with no suffix, but got {name!r}."
-        )
+    files, levels = Exported.at(path), levels_for(target)
     if gradient_of is not None and not gradients:
         raise ValueError("gradient_of names an output to differentiate, so gradients must name at least one input.")
     try:
@@ -70,11 +59,7 @@ def export(
             interface = Interface(whole, [gradients] if isinstance(gradients, str) else gradients, gradient_of)
     except NoScriptError as error:
         raise ExportError(f"{type(model).__name__} cannot be exported, since {error}.") from None
-    function = f"{name}_run"
-    code = objects.build(interface.script, interface.weights, function, levels, interface.dtype.itemsize)
-    files = Exported(path.with_suffix(".o"), path.with_suffix(".h"))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    files.object.write_bytes(code)
+    code = objects.build(interface.script, interface.weights, f"{files.name}_run", levels, interface.dtype.itemsize)
     targets = ",".join(level.name for level in levels)
-    files.header.write_text(header(interface, name, type(model).__name__, targets), encoding="ascii")
+    files.write(code, header(interface, files.name, type(model).__name__, targets))
     return files

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from equifuse.backends.cpu.objects import MOST_DATA_BYTES
 from equifuse.backends.script import Array, Step
 from equifuse.deployment.models import Traced
 from equifuse.runtime import checks, scripts
 from equifuse.runtime.scripts import Input, Jets, Numbers, Scripted
 from equifuse.tracing.tape import Expected, Parameter
 
-_MOST_WEIGHT_BYTES = 1 << 30  # A program's code and constants must lie within 2 GiB of each other.
 JETS = "jets"
 _OFFSETS = "0, then where each jet stops"
 
@@ -54,10 +54,8 @@ class Interface:
         self.arguments = [x for x in arguments if self.script.arrays[x.array].row_bytes(1)]
 
         tensors = {array: self._weight(source) for source, array in given if isinstance(source, Parameter | Numbers)}
-        if (size := sum(x.nbytes for x in tensors.values())) > _MOST_WEIGHT_BYTES:
-            raise scripts.NoScriptError(
-                f"its weights take {size >> 20} MiB, and the limit is {_MOST_WEIGHT_BYTES >> 20}"
-            )
+        if (size := sum(x.nbytes for x in tensors.values())) > MOST_DATA_BYTES:
+            raise scripts.NoScriptError(f"its weights take {size >> 20} MiB, and the limit is {MOST_DATA_BYTES >> 20}")
         self.weights = {array: x.numpy(force=True).tobytes() for array, x in tensors.items()}
         self.script.outside += [*(x.array for x in self.arguments), *self.weights]
 

@@ -17,9 +17,10 @@ from equifuse.backends.cpu.codegen.emit import Function
 from equifuse.backends.cpu.levels import Level, levels_for
 from equifuse.backends.cpu.objects import MOST_DATA_BYTES, Exported, ObjectFile, Variant
 from equifuse.dynamics.compiling.interface import ATOMIC_NUMBERS, MESSAGES, VERSION, Status
-from equifuse.dynamics.compiling.model import Frozen, bits, encoded, model_words
+from equifuse.dynamics.compiling.model import bits, encoded, model_words
 from equifuse.dynamics.compiling.network import ScriptedNetwork
 from equifuse.dynamics.compiling.routines.entry import Compute, Release
+from equifuse.dynamics.freezing import Frozen
 from equifuse.potential import InfoValue, Potential
 from equifuse.program.program import Program
 from equifuse.structures.elements import Element, atomic_number, symbols_of

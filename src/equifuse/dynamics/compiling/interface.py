@@ -6,6 +6,8 @@ from ctypes import Structure, c_double, c_int64, c_void_p
 from enum import IntEnum
 from typing import Any
 
+from equifuse.backends.cpu.codegen import launcher
+
 VERSION = 1
 ABSENT = -1  # In place of an atomic number.
 ATOMIC_NUMBERS = 119  # They stay below this.
@@ -14,11 +16,13 @@ NEEDS_EXACT = -1  # In place of a status, to Python alone: the step needs the ex
 
 
 class Status(IntEnum):
-    OK = 0
-    BAD_INDEX = 1
-    NO_MEMORY = 2
-    BAD_ARGUMENT = 3
-    WRONG_PROCESSOR = 4
+    """Those of any script, and then those of a force field."""
+
+    OK = launcher.Status.OK
+    BAD_INDEX = launcher.Status.BAD_INDEX
+    NO_MEMORY = launcher.Status.NO_MEMORY
+    BAD_ARGUMENT = launcher.Status.BAD_ARGUMENT
+    WRONG_PROCESSOR = launcher.Status.WRONG_PROCESSOR
     UNKNOWN_ELEMENT = 5
     INPUT_NOT_FINITE = 6
     COINCIDENT_ATOMS = 7

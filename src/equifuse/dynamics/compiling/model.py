@@ -5,30 +5,16 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
-import torch
 
-from equifuse.block import Block
 from equifuse.dynamics.compiling.interface import ATOMIC_NUMBERS, Model
 from equifuse.dynamics.compiling.network import ScriptedNetwork
+from equifuse.dynamics.freezing import Frozen
 from equifuse.potential import InfoValue, Potential
 
 NO_NETWORK = (0, 0, 0)
-
-
-class Frozen(Protocol):
-    """What is compiled. ``tabulated`` holds while no pair is closer than ``shortest``, and ``exact`` always."""
-
-    potential: Potential
-    dtype: torch.dtype
-    exact: Block
-    tabulated: Block | None
-    shortest: float
-    version: int  # It rises when the blocks, or their weights, have changed.
-
-    def prepare(self, counts: torch.Tensor, info: Mapping[str, InfoValue]) -> None: ...
 
 
 def bits(x: float) -> int:

@@ -30,8 +30,10 @@ class ScriptedNetwork:
     """
 
     def __init__(self, block: Block, potential: Potential, dtype: torch.dtype) -> None:
+        equation = block.equation()
+        assert equation is not None
         with torch.no_grad():
-            _, tape = record(block, block.equation(), dict(block.layouts))
+            _, tape = record(block, equation, dict(block.layouts))
         scripted = Scripted(tape)
         self.block, self.script, self.dtype = block, scripted.script, dtype
         self.sources = [source for source in scripted.given if isinstance(source, Parameter | Numbers)]

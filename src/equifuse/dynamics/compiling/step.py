@@ -20,9 +20,10 @@ from equifuse.backends.cpu.threads import parallel_for
 from equifuse.block import Block
 from equifuse.dynamics.compiling.export import export
 from equifuse.dynamics.compiling.interface import MESSAGES, NEEDS_EXACT, Status, StepRecord, Workspace
-from equifuse.dynamics.compiling.model import Frozen, encoded, model_words
+from equifuse.dynamics.compiling.model import encoded, model_words
 from equifuse.dynamics.compiling.network import ScriptedNetwork
 from equifuse.dynamics.compiling.routines.entry import Compute, Release
+from equifuse.dynamics.freezing import Frozen
 from equifuse.dynamics.neighbours import Candidates
 from equifuse.potential import InfoValue
 from equifuse.structures.elements import Element, symbols_of

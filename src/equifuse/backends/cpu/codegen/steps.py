@@ -67,7 +67,8 @@ class SmallStep(Code):
 
     def call(self, f: Function, team: Pointer, arrays: Sequence[tuple[Pointer, Int]]) -> None:
         """Run it from other generated code, outside a script."""
-        given = [team.address(), 0, len(arrays), *(x for start, rows in arrays for x in (start.address(), rows))]
+        given: list[Int | int] = [team.address(), 0, len(arrays)]
+        given += [word for start, rows in arrays for word in (start.address(), rows)]
         words = f.words(len(given))
         for position, word in enumerate(given):
             words[position] = word

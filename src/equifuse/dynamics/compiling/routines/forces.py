@@ -67,8 +67,8 @@ class Collect(PartStep):
         for other in f.range(part.state.parts, start=1):
             more = _sums_of(part, frame, 2, other)
             for row in part.share(part.state.rows):
-                for k in f.range((row + 1) * width, start=row * width):
-                    sums[k] += more[k]
+                for place in f.range((row + 1) * width, start=row * width):
+                    sums[place] += more[place]
         for row in part.share(part.state.rows):
             force = [sums[row * width + k] for k in range(FORCE)]
             culprit = row.compare("<", step.n_own).select(row, -1, row)
