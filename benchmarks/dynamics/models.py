@@ -15,7 +15,7 @@ from benchmarks.report import BUILD
 DENSITY = {"first": "Density", "later": "DensityResidual", "distance_transform": "Agnesi", "pair_repulsion": True}
 
 
-def alloy(repeat: int = 2) -> Any:
+def alloy(repeat: Any = 2) -> Any:
     """The crystal, with calcium on one in four of magnesium's sites."""
     atoms = crystal(repeat)
     atoms.numbers[::8] = 20

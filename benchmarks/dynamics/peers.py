@@ -17,11 +17,11 @@ from ase import Atoms
 from benchmarks.dynamics import models
 from benchmarks.dynamics.steps import LAP, METHOD, check_agreement, force_error, lap_of, race
 from benchmarks.report import Report, duration, machine, renew_section, table, times
-from benchmarks.threads.projection import measure
+from benchmarks.threads.projection import times_of
 from equifuse.ase import Calculator
 
 _WAYS = {"default": {}, "speed": {"execution_profile": "speed"}, "staged": {"execution_pipeline": "staged"}}
-_REPEATS = {16: 5, 64: 9}  # Of the crystal's cell, for so many threads.
+_REPEATS = {16: 5, 64: (8, 9, 9)}  # Of the crystal's cell, for so many threads.
 
 _CASE = """\
 The model is MACE medium in float32 with fresh weights, density blocks, the Agnesi transform and ZBL. The structure is
@@ -96,7 +96,7 @@ def node(report: Report) -> None:
         raise SystemExit(f"Give --threads {' or '.join(map(str, _REPEATS))}.")
 
     def busiest(run: Callable[[], None]) -> float:
-        return max(measure(run, threads, rounds=1))
+        return max(times_of(run))
 
     atoms, ways = models.alloy(_REPEATS[threads]), _ways(model)
     way = _quickest(ways, atoms, busiest)

@@ -43,16 +43,18 @@ def _other_threads() -> dict[str, float]:
     return {task.name: int((task / "schedstat").read_text().split()[0]) / 1e9 for task in tasks}
 
 
+def times_of(run: Callable[[], Any]) -> Times:
+    before, start = _other_threads(), time.thread_time()
+    run()
+    caller = time.thread_time() - start
+    others = [seconds - before.get(name, 0.0) for name, seconds in _other_threads().items()]
+    return Times(caller, max(others, default=0.0))
+
+
 def measure(run: Callable[[], Any], threads: int, rounds: int) -> Times:
     torch.set_num_threads(threads)
     run()  # Starts the threads, and touches their memory.
-    samples = []
-    for _ in range(rounds):
-        before, start = _other_threads(), time.thread_time()
-        run()
-        caller = time.thread_time() - start
-        others = [seconds - before.get(name, 0.0) for name, seconds in _other_threads().items()]
-        samples.append(Times(caller, max(others, default=0.0)))
+    samples = [times_of(run) for _ in range(rounds)]
     return Times(*map(min, zip(*samples, strict=True)))
 
 

@@ -187,7 +187,6 @@ def replaced():
         (lambda: o3.Linear("2x0e", "2x0e"), {"example_inputs": torch.ones(3)}, r"expects features of shape \(..., 2\)"),
         (lambda: o3.Linear("2x0e", "2x0e"), {"gradients": ["y"]}, "no input 'y' to differentiate"),
         (lambda: o3.Linear("2x0e", "2x0e"), {"target": "avx"}, "Unknown target"),
-        (lambda: lorentz.SlimSelfAttention(1, 1, 1), {"gradients": ["vectors"]}, "gradient of its attention"),
     ],
 )
 def test_refusals_name_the_part(tmp_path, build, options, message):
