@@ -229,7 +229,7 @@ class Mace(Imported):
             y, skip = interaction.of(x, around, 1.0 if envelope is None else envelope)
             product = vars(self)["model"].products[i]
             chooser = None if getattr(product, "use_agnostic_product", False) else species
-            x = self.mixes[i].of(contraction(self.contractions[i], y, chooser))
+            x = self.mixes[i].of(stored(contraction(self.contractions[i], y, chooser)))
             if skip is not None and product.use_sc:
                 x = x + skip
             layers.append(x)
