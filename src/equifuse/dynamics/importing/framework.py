@@ -36,7 +36,8 @@ _ENVELOPE_OWNERS = "nequip.nn.BesselEdgeLengthEncoding", "nequip.nn.AddRadialCut
 def _open(path: Path) -> nn.Module:
     """NequIP builds a model only once it has reseeded and reconfigured the process. It is told that this is done."""
     loader = import_module("nequip.model.saved_models.load_utils")
-    with patch.object(import_module("nequip.utils.global_state"), "_GLOBAL_STATE_INITIALIZED", True):
+    as_if_done = patch.object(import_module("nequip.utils.global_state"), "_GLOBAL_STATE_INITIALIZED", True)
+    with as_if_done, patch.dict(import_module("e3nn")._OPT_DEFAULTS):  # Building also leaves e3nn's jit_mode changed.
         return loader.load_saved_model(str(path.resolve()))
 
 
