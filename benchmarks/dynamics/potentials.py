@@ -68,7 +68,7 @@ def _screened(calculator: Calculator, atoms: Atoms) -> float:
 
 
 def screening(report: Report) -> None:
-    numbers, random = list(range(11, 51)), np.random.default_rng(0)
+    numbers, random = list(range(8, 48)), np.random.default_rng(0)
     model = mace.model(numbers=numbers, distance_transform="Agnesi", pair_repulsion=True)
     calculators = {"Default": Calculator(model), "`tolerance=0`": Calculator(model, tolerance=0)}
     seconds = dict.fromkeys(calculators, 0.0)
