@@ -143,7 +143,7 @@ def wide_program(height, width, axes, dim=3):
 def test_wide_matrices_packed_and_in_place(geometry, axes, lanes, monkeypatch):
     use_guarded_scratch(monkeypatch)
     target = Imitated(*astuple(host()), *geometry) if geometry else host()
-    program, rng = wide_program(67, 403, axes), random.Random(0)
+    program, rng = wide_program(192 if axes == "vu" else 67, 403, axes), random.Random(0)
     compiled = Kernel(program, torch.float32, target, lanes)
     for rows, count, packs in ((2, 1, True), (5, 1, False), (50, 2, False), (103, 1, True), (211, 3, True)):
         force_packing(compiled, packs)
@@ -194,7 +194,7 @@ def test_arm_code_builds(itemsize, lanes):
     program = derivatives(random_program(3, indices=lanes is Lanes.CHANNELS), 1)[1]
     routines = [
         routine
-        for each in (program, wide_program(64, 64, "uv", 1))
+        for each in (program, wide_program(128, 256, "uv", 1))
         for routine in tables_for(each, tile, lanes).routines
     ]
     for code in {Driver(), *routines}:

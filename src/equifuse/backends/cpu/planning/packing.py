@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
+from equifuse.backends.cpu.codegen.frames import CACHE_LINE
 from equifuse.backends.cpu.codegen.moves import Copy, Copying
 from equifuse.backends.cpu.codegen.packing import Packing, PackWeights
 from equifuse.backends.cpu.codegen.records import Matrix
@@ -12,21 +14,25 @@ from equifuse.backends.cpu.target import Tile
 from equifuse.program.view import View
 
 _COLUMNS = 96  # That one command packs. Threads take turns at the commands.
-_FAR = 512  # Bytes. Rows this far apart are not prefetched, and share few sets of the cache.
-_FIRST_LEVEL = 32 << 10  # Bytes. A smaller matrix stays in the cache however it lies.
+_FAR = 512  # Bytes. Rows this far apart are not prefetched.
+_WAYS, _WAY_BYTES = 8, 4096  # Of the first-level cache. Addresses a way apart compete for that many places.
 _SLOW_LOSS, _LOSS = 0.35, 0.05  # How much longer a product takes with its weights in place, if those lie badly or well.
 
 
-def lies_badly(matrix: View, tile: Tile) -> bool:
-    """Whether a product that sums over the matrix's first axis would wait for its numbers."""
-    span = sum((length - 1) * stride for length, stride in zip(matrix.shape, matrix.strides, strict=True))
-    is_scattered = matrix.strides[0] * tile.itemsize >= _FAR or min(matrix.strides) > 1
-    return is_scattered and span * tile.itemsize > _FIRST_LEVEL
+def is_crowded(matrix: View, tile: Tile) -> bool:
+    """Whether the matrix's rows start in so few sets of the first-level cache that they push each other out."""
+    stride = matrix.strides[0] * tile.itemsize
+    sets = _WAY_BYTES // max(math.gcd(stride, _WAY_BYTES), CACHE_LINE)
+    return stride > CACHE_LINE and matrix.shape[0] > _WAYS * sets
 
 
 def packing_gain(matrix: View, tile: Tile) -> float:
-    """The vector operations that one row saves if the matrix is packed."""
-    return matrix.size / tile.lanes * (_SLOW_LOSS if lies_badly(matrix, tile) else _LOSS)
+    """The vector operations that one row saves if the matrix is packed. Its product sums over the first axis."""
+    spacing = min(matrix.strides) * tile.itemsize
+    is_large = matrix.size * min(spacing, CACHE_LINE) > _WAYS * _WAY_BYTES
+    is_scattered = matrix.strides[0] * tile.itemsize >= _FAR or spacing > tile.itemsize
+    lies_badly = is_large and (is_scattered or is_crowded(matrix, tile))
+    return matrix.size / tile.lanes * (_SLOW_LOSS if lies_badly else _LOSS)
 
 
 def pack(

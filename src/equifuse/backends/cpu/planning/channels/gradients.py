@@ -26,7 +26,8 @@ from equifuse.program.view import View
 
 Terms = Sequence[tuple[float, Strip, Strip]]
 
-_PACKED_BLOCKS = 4  # Packing pays if each operand meets at least this many blocks of the other.
+_PACKED_BLOCKS = 4  # Packing pays if each operand meets at least this many blocks of the other,
+_PACKED_BYTES = 64 << 10  # and the gradient is this large.
 _DEPTH = 256  # Packed rows that are summed at once. One block of them then stays in the first-level cache,
 _PANELS_BYTES = 96 << 10  # and this much of the other operand in the second.
 
@@ -53,7 +54,8 @@ class GradientPlanner:
             pitch = self.places.pitch(copies)
             sums = Place(self.places.locator.scratch(0), plan.scratch.acquire(view, height * pitch), pitch)
             plan.each_tile.append(Command(Clear(), Bytes(SCRATCH, sums.offset, height * pitch)))
-        if height >= _PACKED_BLOCKS * HEIGHT and copies >= _PACKED_BLOCKS * panel_width(self.tile):
+        is_reused = height >= _PACKED_BLOCKS * HEIGHT and copies >= _PACKED_BLOCKS * panel_width(self.tile)
+        if is_reused and view.size * itemsize >= _PACKED_BYTES:
             together = max(_DEPTH // plan.tile_rows, 1)
             for first in range(0, len(terms), together):
                 self._packed(sums, height, copies, terms[first : first + together])

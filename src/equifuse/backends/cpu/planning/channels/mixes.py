@@ -10,7 +10,7 @@ from equifuse.backends.cpu.codegen.records import Matrix, Place
 from equifuse.backends.cpu.codegen.routines import Routine
 from equifuse.backends.cpu.planning.channels.places import Places
 from equifuse.backends.cpu.planning.channels.tasks import Multiply
-from equifuse.backends.cpu.planning.packing import lies_badly, pack, packing_gain
+from equifuse.backends.cpu.planning.packing import is_crowded, pack, packing_gain
 from equifuse.backends.cpu.planning.plan import Command
 from equifuse.program.view import View
 
@@ -46,7 +46,7 @@ class MixPlanner:
         is_transposed = is_dense(matrix, 0) and matrix.strides[1] != 1
         can_take_dots = is_transposed and x.stride == tile.itemsize and depth >= tile.lanes
         takes_dots = can_take_dots and (in_place or copies < tile.lanes)
-        can_gather = is_dense(matrix, 1) and lies_badly(matrix, tile)
+        can_gather = is_dense(matrix, 1) and is_crowded(matrix, tile)
         if not in_place and not takes_dots:
             self.plan.packing_gain += self._gain(matrix, can_take_dots, can_gather)
         for start, width, count in runs(copies, tile.lanes if takes_dots else panel_width(tile)):
