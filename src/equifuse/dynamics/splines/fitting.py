@@ -20,6 +20,7 @@ FINEST = 1e-10  # The least tolerance. Beyond it, rounding in float64 hides a ta
 _FIRST_KNOTS = 33
 _MOST_KNOTS = 2000
 _ROUNDS = 12
+_BATCH_NUMBERS = 1 << 20  # Wide tables are checked in batches. Larger arrays would be fresh memory at every step.
 _NARROWEST = 2e-5  # Of the whole range. Narrower pieces close in on a kink, and their slopes would be rounding.
 # Where in a piece a quintic is furthest off: its value in the middle, its slope at the quarters or at a free end.
 _WORST = np.array([0.001, 0.24, 0.5, 0.76, 0.999])
@@ -89,9 +90,9 @@ def _refined(
             return None
         spline = interpolated(knots, at_knots.numpy())
         x = (knots[:-1, None] + widths[:, None] * _WORST).ravel()
-        values, slopes = _sample(functions, x)
-        errors = _sizes(spline(x) - values, spline(x, nu=1) - slopes, groups)
-        allowed = tolerance * (_sizes(values, slopes, groups) + means) + np.finfo(float).tiny
+        batches = np.array_split(x, math.ceil(len(x) * at_knots.shape[1] / _BATCH_NUMBERS))
+        errors, sizes = np.concatenate([_measured(spline, functions, batch, groups) for batch in batches], axis=1)
+        allowed = tolerance * (sizes + means) + np.finfo(float).tiny
         excess = (errors / allowed).reshape(len(widths), -1).max(axis=1)
         if excess.max() <= 1:
             spline.knots = knots
@@ -106,6 +107,12 @@ def _refined(
         knots = np.interp(np.linspace(0, needed[-1], max(math.ceil(needed[-1]), ORDER) + 1), needed, knots)
         knots[1:-1] = knots[1:-1].astype(np.float32)  # So that the pieces also meet in float32.
     return None
+
+
+def _measured(spline: BSpline, functions: Functions, x: np.ndarray, groups: Sequence[int]) -> list[np.ndarray]:
+    """At each point and for each group, the size of the spline's error, and then that of the functions."""
+    values, slopes = _sample(functions, x)
+    return [_sizes(spline(x) - values, spline(x, nu=1) - slopes, groups), _sizes(values, slopes, groups)]
 
 
 def as_pieces(stretches: Sequence[BSpline]) -> Pieces:
