@@ -22,9 +22,10 @@ from e3nn.o3 import Irreps
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
-from torch import Tensor, nn
+from torch import nn
 
 from equifuse import Sequential, o3
+from equifuse.matrices import BlockMatrix
 from equifuse.o3.e3mlp import VARIANTS
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # for the helpers that write the other pages of results
@@ -95,30 +96,29 @@ def matched(block: Block, irreps_in: Irreps, irreps_out: Irreps) -> nn.Module:
 READOUTS = {name: partial(matched, block) for name, block in BLOCKS.items()} | {"Linear": hamiltonian.linear_readout}
 
 
-def held_out_error(name: str, seed: int, steps: int, positions: Tensor, fock: Tensor) -> float:
+def held_out_error(name: str, seed: int, steps: int, data: list[BlockMatrix]) -> float:
     """The mean absolute error in mHa on the last quarter of the molecules, after training on the rest."""
     torch.manual_seed(seed)
-    split = 3 * len(fock) // 4
-    model = hamiltonian.FockModel(READOUTS[name], positions[:split], fock[:split])
-    hamiltonian.train(model, positions[:split], fock[:split], steps, f"{name}, seed {seed}")
-    return 1e3 * (hamiltonian.predict(model, positions[split:]) - fock[split:]).abs().mean().item()
+    split = 3 * len(data) // 4
+    model = hamiltonian.FockModel(READOUTS[name], data[:split])
+    hamiltonian.train(model, data[:split], steps, f"{name}, seed {seed}")
+    return 1e3 * model.error(model.batch(data[split:])).item()
 
 
 def compare(names: list[str], steps: int, seeds: int, saved: Path, resume: bool) -> list[Result]:
     """One result per readout, the most accurate first."""
-    positions, fock = hamiltonian.load_data()
+    data = hamiltonian.load_data()
     errors = json.loads(saved.read_text()) if resume and saved.exists() else {}
     saved.parent.mkdir(parents=True, exist_ok=True)
     for seed in range(seeds):
         for name in names:
             if len(errors.setdefault(name, [])) <= seed:
-                errors[name].append(held_out_error(name, seed, steps, positions, fock))
+                errors[name].append(held_out_error(name, seed, steps, data))
                 saved.write_text(json.dumps(errors, indent=1))
 
-    split = 3 * len(fock) // 4
-    models = [hamiltonian.FockModel(READOUTS[name], positions[:split], fock[:split]) for name in names]
-    inputs, target = models[0].inputs(positions[: hamiltonian.BATCH]), fock[: hamiltonian.BATCH].float()
-    seconds = report.step_times(models, lambda model: nn.functional.l1_loss(model(inputs), target), rounds=200)
+    models = [hamiltonian.FockModel(READOUTS[name], data[: 3 * len(data) // 4]) for name in names]
+    batch = models[0].batch(data[: hamiltonian.BATCH])
+    seconds = report.step_times(models, lambda model: model.error(batch), rounds=200)
     results = map(Result, names, map(size, models), (errors[name][:seeds] for name in names), seconds)
     return sorted(results, key=lambda result: result.error)
 

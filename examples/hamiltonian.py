@@ -1,8 +1,8 @@
 """Predict the Fock matrix of a water molecule from its geometry.
 
-    positions -> fixed descriptors of each atom and pair -> GLU readout -> Clebsch-Gordan assembly -> Fock matrix
+    a graph -> fixed descriptors of each atom and edge -> GLU readout -> orbital heads -> blocks of the Fock matrix
 
-For another molecule or basis, change DATA, ORBITALS and BLOCKS. Shells must be ordered m = -l, ..., l.
+For other molecules or another basis, change load_data and BASIS.
 """
 
 import copy
@@ -12,140 +12,126 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import e3nn.o3
 import e3nn_peer
 import numpy as np
 import report
 import torch
+from ase import Atoms
 from e3nn.o3 import Irrep, Irreps, spherical_harmonics, wigner_3j
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
-from equifuse import o3
+from equifuse import Graph, o3
+from equifuse.matrices import BlockMatrix, Targets
 from equifuse.pipeline import FeatureSpec, load
 
 DATA = Path(__file__).parent / "data" / "water.npz"
 RECIPE = Path(__file__).parent / "recipes" / "hamiltonian_readout.yaml"
-ORBITALS = [Irreps("3x0e+2x1o+1x2e"), Irreps("2x0e+1x1o"), Irreps("2x0e+1x1o")]  # def2-SVP on O, H, H
-BLOCKS = {"O": [(0, 0)], "H": [(1, 1), (2, 2)], "OH": [(0, 1), (0, 2)], "HH": [(1, 2), (2, 1)]}  # a head for each
+BASIS = {"O": "3s2p1d", "H": "2s1p"}  # def2-SVP
+ORBITALS, CUTOFF = o3.Orbitals(BASIS.values()), 3.0
 RADII, WIDTH = torch.linspace(0.8, 2.0, 4), 0.4  # centres and width of the Gaussians, in ångström
-STEPS, BATCH = 16000, 32
+STEPS, BATCH = 16000, 30
 TARGET_MHA, TARGET_GAIN = 0.1, 5  # the error to reach, and the factor by which to beat a linear readout
 
-SCALAR = Irrep("0e")
-ENDS = list(itertools.accumulate(orbitals.dim for orbitals in ORBITALS))
-SPANS = [slice(end - orbitals.dim, end) for end, orbitals in zip(ENDS, ORBITALS, strict=True)]
+FEATURES = Irreps([(16, str(ir)) for _, ir in ORBITALS.irreps])  # what a readout gives to its head
 
-Copies = dict[Irrep, Tensor]  # each of shape (..., copies, 2l + 1)
-Readout = Callable[[Irreps, Irreps], nn.Module]  # builds a head from its input and output layouts
+Copies = dict[Irrep, Tensor]  # each of shape (rows, copies, 2l + 1)
+Readout = Callable[[Irreps, Irreps], nn.Module]  # builds a readout from its input and output layouts
 
 
-def load_data() -> tuple[Tensor, Tensor]:
-    """Positions (molecules, atoms, 3) in ångström and Fock matrices in hartree, both in float64."""
+def load_data() -> list[BlockMatrix]:
+    """The Fock matrices in hartree. The file orders each shell by m, as DeepH does."""
     data = np.load(DATA)
-    positions = torch.from_numpy(data["positions"])[..., [1, 2, 0]]  # m = -1, 0, 1 is y, z, x
-    return positions, torch.from_numpy(data["fock"]).double()
+    pairs = zip(data["positions"], data["fock"], strict=True)
+    return [BlockMatrix.from_dense(Atoms("OHH", positions), BASIS, fock, "deeph") for positions, fock in pairs]
 
 
-def describe(positions: Tensor, pairs: list[tuple[int, int]]) -> Copies:
-    """Descriptors of the given pairs of atoms: the bond, both atoms' surroundings, and products of those."""
-    vectors = positions[:, None] - positions[:, :, None]
-    radial = torch.exp(-(((vectors.norm(dim=-1, keepdim=True) - RADII) / WIDTH) ** 2))
-    radial = radial * (1 - torch.eye(len(ORBITALS)))[..., None]  # no atom is its own neighbour
-    i, j = map(list, zip(*pairs, strict=True))
+def targets_of(data: list[BlockMatrix]) -> Targets:
+    return Targets.of(data, Graph.of([x.atoms for x in data], BASIS, CUTOFF, dtype=torch.float64), ORBITALS)
 
-    found, first, second = defaultdict(list), {}, {}
+
+def describe(graph: Graph) -> tuple[Copies, Copies]:
+    """Descriptors of the atoms and of the edges, from the bonds and each atom's surroundings."""
+    radial = torch.exp(-(((graph.vectors.norm(dim=-1, keepdim=True) - RADII) / WIDTH) ** 2))
+    (sources, targets), atoms = graph.edges, torch.arange(len(graph.species))
+    bonds, around = {}, {}
     for _, ir in Irreps.spherical_harmonics(4):
-        edges = radial[..., None] * spherical_harmonics(ir.l, vectors, normalize=True)[..., None, :]
-        atoms = edges.sum(2)
-        found[ir] += [edges[:, i, j], atoms[:, i], atoms[:, j]]
-        if ir.l <= 2:
-            # Pairing each radius with the next keeps the antisymmetric products, such as 1o x 1o -> 1e, from vanishing.
-            first[ir], second[ir] = atoms[:, i], atoms[:, j].roll(1, -2)
-    for (ir_a, a), (ir_b, b) in itertools.product(first.items(), second.items()):
+        bonds[ir] = radial[..., None] * spherical_harmonics(ir.l, graph.vectors, normalize=True)[:, None]
+        around[ir] = radial.new_zeros(len(atoms), len(RADII), ir.dim).index_add(0, sources, bonds[ir])
+    pairs = graph.species[sources] * len(BASIS) + graph.species[targets]
+    on_atoms = describe_pairs(around, atoms, atoms, graph.species, len(BASIS), {})
+    return on_atoms, describe_pairs(around, sources, targets, pairs, len(BASIS) ** 2, bonds)
+
+
+def describe_pairs(around: Copies, first: Tensor, second: Tensor, kinds: Tensor, count: int, bonds: Copies) -> Copies:
+    """The bond, both atoms' surroundings, and products of those. Each of ``count`` kinds has copies of its own."""
+    found = defaultdict(list, {ir: [x] for ir, x in bonds.items()})
+    found[Irrep("0e")].append(torch.ones(len(first), 1, 1, dtype=torch.float64))
+    for ir, x in around.items():
+        found[ir] += [x[first], x[second]]
+    for ir_a, ir_b in itertools.product(list(around)[:3], repeat=2):
+        # Pairing each radius with the next keeps the antisymmetric products, such as 1o x 1o -> 1e, from vanishing.
+        a, b = around[ir_a][first], around[ir_b][second].roll(1, -2)
         for ir in ir_a * ir_b:
             found[ir].append(torch.einsum("abc,...a,...b->...c", wigner_3j(ir_a.l, ir_b.l, ir.l, a.dtype), a, b))
-    return {ir: torch.cat(found[ir], -2) for ir in sorted(found)}
+    is_kind = nn.functional.one_hot(kinds, count)[:, :, None, None]
+    return {ir: (is_kind * torch.cat(found[ir], 1)[:, None]).flatten(1, 2) for ir in sorted(found)}
 
 
-def block_basis(rows: Irreps, columns: Irreps) -> Copies:
-    """An orthonormal basis of one orbital block, by irrep: each of shape (rows.dim, columns.dim, copies, 2l + 1)."""
-    shells = [Irreps([ir for mul, ir in side for _ in range(mul)]) for side in (rows, columns)]
-    found = defaultdict(list)
-    for ((_, a), row), ((_, b), column) in itertools.product(*(zip(s, s.slices(), strict=True) for s in shells)):
-        for ir in a * b:
-            element = torch.zeros(rows.dim, columns.dim, ir.dim, dtype=torch.float64)
-            element[row, column] = ir.dim**0.5 * wigner_3j(a.l, b.l, ir.l, torch.float64)
-            found[ir].append(element)
-    return {ir: torch.stack(found[ir], -2) for ir in sorted(found)}
+class Whitening:
+    """Mixes the copies of each irrep so that they are uncorrelated in the given data, which keeps the symmetry."""
 
-
-def flatten(copies: Copies) -> Tensor:
-    return torch.cat([x.flatten(-2) for x in copies.values()], -1)
-
-
-class Head(nn.Module):
-    """Predicts one kind of orbital block. Its inputs and outputs are normalised on the given training molecules."""
-
-    def __init__(self, readout: Readout, pairs: list[tuple[int, int]], positions: Tensor, fock: Tensor) -> None:
-        super().__init__()
-        self.pairs = pairs
-        basis = block_basis(*(ORBITALS[atom] for atom in pairs[0]))
-
-        # Whiten by mixing copies of one irrep and shifting scalars only, which keeps the symmetry.
-        terms, centres, whiteners = [], [], []
-        for ir, x in describe(positions, pairs).items():
-            centre = x.mean((0, 1)) * (ir == SCALAR)
-            samples = (x - centre).mT.flatten(0, -2)
+    def __init__(self, data: Copies) -> None:
+        self.mixes = {}
+        for ir, x in data.items():
+            samples = x.mT.flatten(0, 1)
             variances, directions = torch.linalg.eigh(samples.T @ samples / len(samples))
-            keep = (variances > 1e-7) & (ir in basis)  # tiny ones repeat other descriptors, or vanish by symmetry
-            terms.append((int(keep.sum()), ir))
-            centres.append(centre.flatten())
-            whiteners.append(torch.kron((directions / variances.sqrt())[:, keep].contiguous(), torch.eye(ir.dim)))
+            keep = variances > 1e-7  # tiny ones repeat other descriptors, or vanish by symmetry
+            self.mixes[ir] = directions[:, keep] / variances[keep].sqrt()
+        self.irreps = Irreps([(mix.shape[1], ir) for ir, mix in self.mixes.items()]).simplify()
 
-        # Scale each output copy by its spread in the data, around the mean of the scalars.
-        blocks = torch.cat([fock[:, SPANS[i], SPANS[j]] for i, j in pairs])
-        mean = torch.einsum("ab,abum,cdum->cd", blocks.mean(0), basis[SCALAR], basis[SCALAR])
-        for ir, elements in basis.items():
-            targets = torch.einsum("nab,abum->num", blocks - mean, elements)
-            basis[ir] = elements * targets.square().mean((0, 2)).sqrt()[:, None]
+    def __call__(self, copies: Copies) -> Tensor:
+        return torch.cat([(mix.T @ copies[ir]).flatten(1) for ir, mix in self.mixes.items()], 1)
 
-        # These stay in float64, so that model.double() is equivariant to float64 rounding.
-        self.centre, self.whiten = nn.Buffer(torch.cat(centres)), nn.Buffer(torch.block_diag(*whiteners))
-        self.mean, self.basis = nn.Buffer(mean), nn.Buffer(flatten(basis))
-        irreps_out = Irreps([(elements.shape[-2], ir) for ir, elements in basis.items()])
-        self.readout = readout(Irreps(terms).simplify(), irreps_out)
 
-    def inputs(self, positions: Tensor) -> Tensor:
-        return (flatten(describe(positions, self.pairs)) - self.centre) @ self.whiten
+class Batch(NamedTuple):
+    """Some molecules' blocks and descriptors. These do not change in training, so they are computed once."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.mean.to(x) + torch.einsum("npk,abk->npab", self.readout(x), self.basis.to(x))
+    targets: Targets
+    descriptors: list[Tensor]
 
 
 class FockModel(nn.Module):
-    """model(model.inputs(positions)) is the Fock matrix. The inputs do not change in training: compute them once."""
+    """A readout and a head for the atoms, and the same for the edges. Both are normalised on the given molecules."""
 
-    def __init__(self, readout: Readout, positions: Tensor, fock: Tensor) -> None:
+    def __init__(self, readout: Readout, data: list[BlockMatrix]) -> None:
         super().__init__()
-        self.heads = nn.ModuleList(Head(readout, pairs, positions, fock) for pairs in BLOCKS.values())
+        targets = targets_of(data)
+        self.whitenings = [Whitening(copies) for copies in describe(targets.graph)]
+        self.readouts = nn.ModuleList(readout(whitening.irreps, FEATURES) for whitening in self.whitenings)
+        self.on_atoms, self.on_edges = (o3.OrbitalHead(FEATURES, ORBITALS, onsite=onsite) for onsite in (True, False))
+        targets.fit_heads(self)
 
-    def inputs(self, positions: Tensor) -> list[Tensor]:
-        return [head.inputs(positions).to(next(self.parameters())) for head in self.heads]
+    def batch(self, data: list[BlockMatrix]) -> Batch:
+        targets, dtype = targets_of(data), self.on_atoms.scale.dtype
+        pairs = zip(self.whitenings, describe(targets.graph), strict=True)
+        return Batch(targets.to(dtype), [whitening(copies).to(dtype) for whitening, copies in pairs])
 
-    def forward(self, inputs: list[Tensor]) -> Tensor:
-        blocks = {}
-        for head, x in zip(self.heads, inputs, strict=True):
-            blocks.update(zip(head.pairs, head(x).unbind(1), strict=True))
-        blocks = {(j, i): block.mT for (i, j), block in blocks.items()} | blocks
-        atoms = range(len(ORBITALS))
-        fock = torch.cat([torch.cat([blocks[i, j] for j in atoms], -1) for i in atoms], -2)
-        return (fock + fock.mT) / 2
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        graph = batch.targets.graph
+        atoms, edges = (readout(x) for readout, x in zip(self.readouts, batch.descriptors, strict=True))
+        return self.on_atoms(atoms, graph.species), self.on_edges(edges, graph.species, graph.edges, graph.reverse)
+
+    def error(self, batch: Batch) -> Tensor:
+        """The mean absolute error of an entry, in hartree."""
+        return batch.targets.errors(*self(batch)).abs().mean()
 
 
 def hidden_layout(irreps_in: Irreps) -> Irreps:
-    return Irreps([(16, ir) for _, ir in irreps_in])
+    return Irreps([(24, ir) for _, ir in irreps_in])
 
 
 class RecipeReadout(nn.Module):
@@ -179,37 +165,52 @@ glu_readout, e3nn_readout = RecipeReadout, E3nnReadout
 linear_readout = partial(o3.Linear, biases=True)
 
 
-def train(model: FockModel, positions: Tensor, fock: Tensor, steps: int = STEPS, name: str = "Training") -> None:
-    inputs, fock = model.inputs(positions), fock.float()
+def train(model: FockModel, data: list[BlockMatrix], steps: int = STEPS, name: str = "Training") -> None:
+    batches = [model.batch(data[start : start + BATCH]) for start in range(0, len(data), BATCH)]
     optimizer = torch.optim.Adam(model.parameters(), betas=(0.9, 0.99), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, max_lr=1e-2, total_steps=steps)
     for _ in report.progress(steps, name):
-        batch = torch.randperm(len(fock))[:BATCH]
         optimizer.zero_grad()
-        nn.functional.l1_loss(model([x[batch] for x in inputs]), fock[batch]).backward()
+        model.error(batches[torch.randint(len(batches), ())]).backward()
         optimizer.step()
         schedule.step()
 
 
 @torch.no_grad()
-def predict(model: FockModel, positions: Tensor) -> Tensor:
-    return model(model.inputs(positions))
-
-
-def equivariance_error(model: FockModel, positions: Tensor) -> float:
-    """The largest entry of F(Rx) - D(R) F(x) D(R)ᵀ in hartree, in float64, for a rotation and a reflection R."""
+def in_float64(model: FockModel, data: list[BlockMatrix]) -> Tensor:
+    """All the predicted blocks."""
     model = copy.deepcopy(model).double()
+    return torch.cat(model(model.batch(data)))
+
+
+def equivariance_error(model: FockModel, data: list[BlockMatrix]) -> float:
+    """The largest entry of F(Rx) - D(R) F(x) D(R)ᵀ in hartree, in float64, for a rotation and a reflection R."""
     default = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)  # e3nn builds its Wigner matrices in the default dtype
     matrices = e3nn.o3.rand_matrix(2) * torch.tensor([1, -1])[:, None, None]
-    wigners = [sum(ORBITALS, Irreps()).D_from_matrix(matrix) for matrix in matrices]
+    wigners = Irreps(str(ORBITALS.shell_irreps)).D_from_matrix(matrices)
     torch.set_default_dtype(default)
-    fock = predict(model, positions)
-    moved = [predict(model, positions @ r.T) - d @ fock @ d.T for r, d in zip(matrices, wigners, strict=True)]
-    return torch.stack(moved).abs().max().item()
+    blocks, errors = in_float64(model, data), []
+    for matrix, wigner in zip(matrices.numpy(), wigners, strict=True):
+        moved = copy.deepcopy(data)
+        for molecule in moved:
+            molecule.atoms.positions = molecule.atoms.positions @ matrix.T
+        errors.append(in_float64(model, moved) - wigner @ blocks @ wigner.T)
+    return torch.stack(errors).abs().max().item()
 
 
-def plot(errors: dict[str, Tensor]) -> Figure:
+@torch.no_grad()
+def errors_by_entry(model: FockModel, data: list[BlockMatrix]) -> np.ndarray:
+    """The absolute error in mHa of each molecule's matrix."""
+    batch = model.batch(data)
+    blocks = model(batch)
+    predicted = [BlockMatrix.of(batch.targets.graph, ORBITALS, *blocks, structure=i) for i in range(len(data))]
+    return 1e3 * np.array(
+        [abs(ours.at() - theirs.at()).toarray() for ours, theirs in zip(predicted, data, strict=True)]
+    )
+
+
+def plot(errors: dict[str, np.ndarray]) -> Figure:
     """Each model's held-out error in mHa, entry by entry, on one colour scale."""
     figure = Figure(figsize=(9, 4), layout="constrained")
     panels = figure.subplots(1, len(errors))
@@ -222,20 +223,20 @@ def plot(errors: dict[str, Tensor]) -> Figure:
 
 def main() -> None:
     torch.manual_seed(0)
-    positions, fock = load_data()
-    split = 3 * len(fock) // 4
-    training, held_out = (positions[:split], fock[:split]), positions[split:]
+    data = load_data()
+    split = 3 * len(data) // 4
+    training, held_out = data[:split], data[split:]
 
-    model, baseline = FockModel(glu_readout, *training), FockModel(linear_readout, *training)
-    train(model, *training, name="Water: GLU readout")
-    train(baseline, *training, steps=2000, name="Water: linear readout")  # a convex fit, converged by then
-    error, linear_error = (1e3 * (predict(m, held_out) - fock[split:]).abs() for m in (model, baseline))
+    model, baseline = FockModel(glu_readout, training), FockModel(linear_readout, training)
+    train(model, training, name="Water: GLU readout")
+    train(baseline, training, steps=2000, name="Water: linear readout")  # a linear fit, converged by then
+    error, linear_error = errors_by_entry(model, held_out), errors_by_entry(baseline, held_out)
 
-    peer = FockModel(e3nn_readout, *training)
+    peer = FockModel(e3nn_readout, training)
     peer.load_state_dict(model.state_dict(), strict=True)
-    inputs, target = model.inputs(positions[:BATCH]), fock[:BATCH].float()
-    seconds = report.step_times([model, peer], lambda m: nn.functional.l1_loss(m(inputs), target))
-    difference = predict(copy.deepcopy(model).double(), held_out) - predict(peer.double(), held_out)
+    batch = model.batch(training[:BATCH])
+    seconds = report.step_times([model, peer], lambda m: m.error(batch))
+    difference = in_float64(model, held_out) - in_float64(peer, held_out)
 
     rows = {
         "Held-out mean absolute error": f"{error.mean():.3f} mHa",

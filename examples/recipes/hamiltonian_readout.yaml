@@ -1,5 +1,5 @@
 # The readout of examples/hamiltonian.py: a GLU, then a linear map, since a GLU at the end would saturate its gates.
-# The layouts are those of the oxygen block of water. The example replaces them for each kind of block.
+# The layouts are those of the oxygen block of water. The example replaces them with those of its atoms and edges.
 inputs:
   descriptors: {domain: block, irreps: 8x0e+9x1o+3x1e+4x2o+10x2e+7x3o+2x3e+5x4e}
 stages:
