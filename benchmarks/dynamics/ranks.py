@@ -56,7 +56,7 @@ def _run(built: Path, atoms: Atoms, steps: int, ranks: int = 1, with_model: bool
         velocity all create 300 1
         fix integrate all nve
         run {steps} post no
-        info memory
+        shell "grep VmHWM /proc/$PPID/status"
     """
     with tempfile.TemporaryDirectory() as folder:
         write(Path(folder, "atoms.data"), atoms, "lammps-data", specorder=["Mg", "O"], masses=True)
@@ -66,8 +66,8 @@ def _run(built: Path, atoms: Atoms, steps: int, ranks: int = 1, with_model: bool
     if done.returncode:
         raise RuntimeError(done.stdout)
     loop = float(re.findall(r"Loop time of (\S+)", done.stdout)[-1])
-    peak = float(re.findall(r"Maximum resident set size: (\S+) Mbyte", done.stdout)[-1])
-    return Run(seconds, loop / max(steps, 1), round(peak * 2**20))
+    peak = int(re.findall(r"VmHWM:\s+(\d+) kB", done.stdout)[-1])  # LAMMPS's own figure would inherit this process's.
+    return Run(seconds, loop / max(steps, 1), peak * 1024)
 
 
 def _calculator_step(calculator: Any, atoms: Atoms, steps: int) -> float:
