@@ -22,7 +22,20 @@ def matrix_shapes(source: Irreps, target: Irreps, mmax: int | None, reflections:
     return {m: (before[m], after[m]) for m in before if m in after and (mmax is None or m.m <= mmax)}
 
 
-class SO2Convolution(Block):
+class InFrame(Block):
+    """The inputs and options of a layer that works in each edge's frame."""
+
+    def __init__(
+        self, irreps_in: IrrepsLike, irreps_out: IrrepsLike, radial: int, mmax: int | None, reflections: bool
+    ) -> None:
+        radial = check_count("radial", radial, least=0)
+        super().__init__(x=Layout(irreps_in), vectors=Layout("1x1o"), radial=ScalarLayout(radial, optional=not radial))
+        self.irreps_in, self.irreps_out = as_irreps(irreps_in), as_irreps(irreps_out)
+        self.radial, self.reflections = radial, check_flag("reflections", reflections)
+        self.mmax = None if mmax is None else check_count("mmax", mmax, least=0)
+
+
+class SO2Convolution(InFrame):
     """``y = Dᵀ (s ⊙ W D x)``, called as ``layer(x, vectors)``, or with ``radial`` as ``layer(x, vectors, radial)``.
 
     ``D`` rotates into the frame of each edge's vector, and ``W`` mixes the copies of each order ``|m|``. ``s`` is a
@@ -44,11 +57,7 @@ class SO2Convolution(Block):
         mmax: int | None = None,
         reflections: bool = True,
     ) -> None:
-        radial = check_count("radial", radial, least=0)
-        super().__init__(x=Layout(irreps_in), vectors=Layout("1x1o"), radial=ScalarLayout(radial, optional=not radial))
-        self.irreps_in, self.irreps_out = as_irreps(irreps_in), as_irreps(irreps_out)
-        self.radial, self.reflections = radial, check_flag("reflections", reflections)
-        self.mmax = None if mmax is None else check_count("mmax", mmax, least=0)
+        super().__init__(irreps_in, irreps_out, radial, mmax, reflections)
         shapes = self._shapes()
         self.weight = nn.Parameter(torch.empty(sum(u * w for u, w in shapes.values())))
         if not reflections:

@@ -8,17 +8,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from equifuse.block import Block, freeze_empty
-from equifuse.o3.features import Features, Layout
+from equifuse.block import freeze_empty
+from equifuse.o3.features import Features
 from equifuse.o3.irreps import EVEN, Irreps, IrrepsLike, as_irreps
-from equifuse.o3.so2.convolution import matrix_shapes
+from equifuse.o3.so2.convolution import InFrame, matrix_shapes
 from equifuse.o3.so2.frame import INVARIANT, ComplexMatrix, Frame, FrameFeatures, Order, orders_of
 from equifuse.o3.weights import split_weights
 from equifuse.program import value as v
 from equifuse.program.view import View
 from equifuse.tracing.indices import stored
-from equifuse.tracing.options import check_count, check_flag
-from equifuse.tracing.scalars import ScalarLayout, Scalars
+from equifuse.tracing.scalars import Scalars
 from equifuse.tracing.tracer import parameter
 
 # From this many copies in, a map's result is cheaper to read back than to compute again for each derivative.
@@ -75,7 +74,7 @@ def _gated(x: FrameFeatures, hidden: Irreps) -> FrameFeatures:
     return FrameFeatures(x.frame, gated)
 
 
-class SO2GatedConvolution(Block):
+class SO2GatedConvolution(InFrame):
     """``y = Dᵀ W₂ gate(W₁ (s ⊙ D x))``, called as ``layer(x, vectors)``, or as ``layer(x, vectors, radial)``.
 
     ``D`` rotates into the frame of each edge's vector. ``W₁`` and ``W₂`` mix the copies of each order ``|m|``, and add
@@ -99,12 +98,9 @@ class SO2GatedConvolution(Block):
         mmax: int | None = None,
         reflections: bool = True,
     ) -> None:
-        radial = check_count("radial", radial, least=0)
-        super().__init__(x=Layout(irreps_in), vectors=Layout("1x1o"), radial=ScalarLayout(radial, optional=not radial))
-        self.irreps_in, self.irreps_hidden, self.irreps_out = map(as_irreps, (irreps_in, irreps_hidden, irreps_out))
-        self.radial, self.reflections = radial, check_flag("reflections", reflections)
-        mmax = None if mmax is None else check_count("mmax", mmax, least=0)
-        self.maps = gated_shapes(self.irreps_in, self.irreps_hidden, self.irreps_out, mmax, reflections)
+        super().__init__(irreps_in, irreps_out, radial, mmax, reflections)
+        self.irreps_hidden = as_irreps(irreps_hidden)
+        self.maps = gated_shapes(self.irreps_in, self.irreps_hidden, self.irreps_out, self.mmax, reflections)
         self.weight = nn.Parameter(torch.empty(sum(u * w for _, (u, w) in self._matrices())))
         if not reflections:
             self.imaginary_weight = nn.Parameter(torch.empty(sum(u * w for m, (u, w) in self._matrices() if m.m)))
