@@ -29,7 +29,7 @@ rattled (Mg,Ca)O. Times are per atom. Symmetrix-XL {version} can run in three wa
 and the `staged` pipeline. Each is tried on a few steps of each structure, and the quickest is raced."""
 
 _NODE = f"""\
-These are [projections](threads.md#method), not measurements on a large machine: a time is the processor time of the
+These are projections, which know nothing of memory bandwidth or sockets: a time is the processor time of the
 busiest thread. A step sets new positions and gets the forces through ASE. A time is the mean of {LAP} steps, of which
 one builds the neighbour list anew."""
 
@@ -100,8 +100,8 @@ def node(report: Report) -> None:
 
     atoms, ways = models.alloy(_REPEATS[threads]), _ways(model)
     way = _quickest(ways, atoms, busiest)
+    ways = {way: ways[way]}  # The others hold gigabytes.
     calculators = {"equifuse": Calculator(model, tolerance=5e-7), "Symmetrix-XL": ways[way]}
-    del ways
     check_agreement(atoms, calculators)
     row = _row(atoms, way, {name: busiest(lap_of(atoms, each)) / LAP for name, each in calculators.items()})
 

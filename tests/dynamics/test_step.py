@@ -159,6 +159,15 @@ def test_a_close_pair_runs_the_exact_network(tmp_path):
             assert_as_autograd(potential, atoms, results.energies, results.forces, None)
 
 
+def test_tables_may_go_and_come_back():
+    exact, other, atoms = built(Pairwise), built(Pairwise), rattled()
+    other.depths.data *= 2
+    step = CompiledStep(frozen := Unchanged(exact))
+    for tabulated in (other, None, other):
+        frozen.tabulated, frozen.version = tabulated, frozen.version + 1
+        assert_as_autograd(frozen.tabulated or exact, atoms, *run(step, atoms)[1:4])
+
+
 def test_a_new_version_is_read():
     step, atoms = CompiledStep(frozen := Unchanged(built(Pairwise))), rattled()
     run(step, atoms)

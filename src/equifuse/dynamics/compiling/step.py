@@ -48,7 +48,7 @@ class _Loaded:
         self.network, self.tile = network, tile
         self.tables: dict[range, LoadedTable] = {}
 
-    def refresh(self, block: Block | None) -> bool:
+    def refresh(self, block: Block) -> bool:
         """Find the weights again. Returns whether the script still computes this block."""
         if block is not self.network.block or (weights := self.network.weights()) is None:
             return False
@@ -140,8 +140,11 @@ class CompiledStep:
 
     def _refresh(self) -> None:
         if self._version != self.frozen.version:
-            networks = self._networks.items()
-            self._networks = {name: each for name, each in networks if each.refresh(getattr(self.frozen, name))}
+            for name, loaded in list(self._networks.items()):
+                # While some elements lack tables, the tabulated network is kept for when they come back.
+                block = getattr(self.frozen, name)
+                if block is not None and not loaded.refresh(block):
+                    del self._networks[name]
             self._version = self.frozen.version
             self._models.clear()
 
@@ -162,8 +165,9 @@ class CompiledStep:
                 kept.append(array)
                 return array.ctypes.data
 
-            potential, network = self.frozen.potential, next(iter(self._networks.values())).network
-            tables = {name: each.words(atoms) for name, each in self._networks.items()}
+            valid = {name: each for name, each in self._networks.items() if getattr(self.frozen, name) is not None}
+            potential, network = self.frozen.potential, next(iter(valid.values())).network
+            tables = {name: each.words(atoms) for name, each in valid.items()}
             words = model_words(self.frozen, network, potential.numbers, encoded(potential, {}), None, store, tables)
             self._models[atoms] = [*kept, np.array(words, np.int64)]
         return self._models[atoms][-1].ctypes.data
