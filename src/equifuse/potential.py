@@ -17,6 +17,7 @@ from equifuse import o3
 from equifuse.block import Block
 from equifuse.structures import Graph
 from equifuse.structures.elements import Element, atomic_number, atomic_numbers_of, symbols_of
+from equifuse.structures.graph import Names
 from equifuse.tracing.features import Features, Layout
 from equifuse.tracing.indices import Batch, EdgeIndex, Index, Species
 from equifuse.tracing.options import check_positive
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
     from ase import Atoms
 
 InfoValue = float | str
+
+CLOSEST = 1e-6  # Å. Atoms that are closer coincide.
 
 _ALWAYS = ["species", "vectors", "edges"]
 
@@ -166,9 +169,7 @@ class Potential(Block):
         """Override this to give the calculator the energy of one atom in no periodic cell, if that is looked up."""
         return None
 
-    def graph(
-        self, structures: Atoms | Iterable[Atoms], *, info: Iterable[str] = (), arrays: Iterable[str] = ()
-    ) -> Graph:
+    def graph(self, structures: Atoms | Iterable[Atoms], *, info: Names = (), arrays: Names = ()) -> Graph:
         """The :class:`Graph` that this potential reads. ``info`` and ``arrays`` name labels to keep in it."""
         from ase import Atoms
 
@@ -176,6 +177,7 @@ class Potential(Block):
         weights = (x for x in chain(self.parameters(), self.buffers()) if x.is_floating_point())
         dtype = next(weights, torch.empty(0)).dtype
         graph = Graph.of(structures, self.numbers, self.cutoff, info=info, arrays=arrays, dtype=dtype)
+        _refuse_coincident(graph)
         values = [self.info_of(atoms.info) for atoms in structures]
         for name, entry in self.info.items():
             numbers = [entry.encode(value[name]) for value in values]
@@ -196,6 +198,12 @@ class Potential(Block):
         """The tensors that ``trace`` reads, in its order."""
         if graph.elements != self.numbers:
             raise ValueError(f"The graph's elements are {symbols_of(graph.elements)}, not {self.elements}.")
+        if graph.onsite or graph.cutoff != self.cutoff:
+            found = "several cutoffs" if graph.cutoff is None else f"a cutoff of {graph.cutoff} Å"
+            raise ValueError(
+                f"{type(self).__name__} reads the pairs of atoms within {self.cutoff} Å, but this graph has "
+                f"{'onsite edges' if graph.onsite else found}. Build it with potential.graph(structures)."
+            )
         tensors = []
         for name in self.layouts:
             if name not in self.info:
@@ -216,7 +224,7 @@ class Potential(Block):
 
     def _predict(self, graph: Graph) -> Prediction:
         if not isinstance(graph, Graph):
-            raise TypeError(f"A potential takes potential.graph(structures), but got a {type(graph).__name__}.")
+            raise TypeError(f"A potential takes potential.graph(structures), but got {type(graph).__name__}.")
         is_training = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.enable_grad():
             species, vectors, *others = (x.clone() if x.is_inference() else x for x in self.inputs(graph))
@@ -264,13 +272,29 @@ class Potential(Block):
         return Equation(energies, self.layouts)
 
     def get_extra_state(self) -> Tensor:
-        return self.constants.clone()
+        """The atomic numbers in one row, and their constant energies in a second."""
+        return torch.stack([self.constants.new_tensor(self.numbers), self.constants])
 
     def set_extra_state(self, state: Tensor) -> None:
-        self.constants = _constants(state.tolist(), self.numbers)
+        numbers, energies = state.tolist()
+        if (saved := tuple(map(round, numbers))) != self.numbers:  # An average of state dicts is not quite whole.
+            raise ValueError(
+                f"This state dict is for the elements {symbols_of(saved)}, in that order, but {type(self).__name__} "
+                f"has {self.elements}. To take the weights all the same, drop its _extra_state and pass strict=False."
+            )
+        self.constants = _constants(energies, self.numbers)
 
     def extra_repr(self) -> str:
         return f"{' '.join(self.elements)}, cutoff={self.cutoff}"
+
+
+def _refuse_coincident(graph: Graph) -> None:
+    (edges,) = torch.where(graph.vectors.norm(dim=1) < CLOSEST)
+    if len(edges):
+        pair = graph.edges[:, edges[0]]
+        structure = graph.batch[pair[0]]
+        first, second = (pair - (graph.batch < structure).sum()).tolist()
+        raise ValueError(f"Atoms {first} and {second} of structure {int(structure)} are at the same place.")
 
 
 def _encoded(name: str) -> str:

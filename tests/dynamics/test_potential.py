@@ -10,6 +10,7 @@ from ase.build import molecule
 from ase.neighborlist import neighbor_list
 
 import equifuse
+from equifuse.dynamics.freezing.cutoff import check_cutoff
 from tests.dynamics.potentials import CONSTANTS, ELEMENTS, Charged, Gated, Pairwise, built, rattled
 
 
@@ -97,6 +98,71 @@ def test_a_graph_of_another_model_is_refused():
         built(Gated)(equifuse.Graph.of(Atoms("H"), ["O", "H", "Mg", "Ca"], 4.0))
     with pytest.raises(ValueError, match="lacks the input heat"):
         built(Charged)(equifuse.Graph.of(Atoms("H", info={"charge": 1}), ELEMENTS, 4.0))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"cutoff": 3.0}, "a cutoff of 3.0 Å"),
+        ({"cutoff": dict(zip(ELEMENTS, [1.0, 2.0, 2.0, 2.0], strict=True))}, "several cutoffs"),
+        ({"cutoff": 4.0, "onsite": True}, "onsite edges"),
+    ],
+)
+def test_a_graph_with_other_edges_is_refused_alone_and_in_a_batch(options, message):
+    potential = Pairwise()
+    right, wrong = equifuse.Graph.of(rattled(), ELEMENTS, 4), equifuse.Graph.of(rattled(), ELEMENTS, **options)
+    assert potential(right).energy.item() == energy_of(potential, rattled())
+    with pytest.raises(ValueError, match=f"within 4.0 Å, but this graph has {message}"):
+        potential(wrong)
+    with pytest.raises(ValueError, match="but this graph has"):
+        potential(equifuse.Graph.join([right, wrong]))
+
+
+def test_an_atom_that_is_listed_twice_is_refused():
+    twice = Atoms("HOO", scaled_positions=[[0.5, 0.5, 0.5], [0, 0, 0], [1, 0, 0]], cell=[3.1, 3, 3], pbc=True)
+    with pytest.raises(ValueError, match="Atoms 1 and 2 of structure 1 are at the same place"):
+        Pairwise().graph([molecule("H2O"), twice])
+
+
+def test_weights_for_another_order_of_the_elements_are_refused():
+    kind = type("Empty", (equifuse.Potential,), {"trace": Pairwise.trace})
+    with pytest.raises(ValueError, match=r"for the elements \['H', 'O'\].*has \['O', 'H'\]"):
+        kind(["O", "H"], 3.0).load_state_dict(kind(["H", "O"], 3.0).state_dict())
+
+
+def test_a_softmax_with_an_envelope_is_its_formula_and_passes_the_check_of_the_cutoff():
+    class Attending(Pairwise):
+        def trace(self, species, vectors, edges):
+            envelope = equifuse.trace(self.envelope, vectors.norms())
+            return edges.target.sum(edges.target.softmax(-vectors.norms(), envelope) * envelope)
+
+    potential, atoms = built(Attending), rattled()
+    j, r = neighbor_list("jd", atoms, 4.0)
+    envelope = (1 + np.cos(np.pi * r / 4)) / 2
+    expected = np.bincount(j, np.exp(-r) * envelope**2) / np.bincount(j, np.exp(-r) * envelope)
+    potential.constants.zero_()
+    np.testing.assert_allclose(potential(potential.graph(atoms)).energies.detach(), expected, rtol=1e-12)
+    check_cutoff(potential)
+    leaving = potential.float()(potential.graph([Atoms("H2", [[0, 0, 0], [0, 0, 4 - 10.0**-n]]) for n in range(3, 10)]))
+    assert leaving.forces.abs().max() < 1e-2
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda embedding, species: embedding(species), r"symbolic.*equifuse.trace\(child"),
+        (equifuse.trace, "has 2 rows, but reads one of 4 species"),
+    ],
+)
+def test_a_wrong_use_of_an_embedding_is_named(call, message):
+    class Wrong(Pairwise):
+        def trace(self, species, vectors, edges):
+            return call(self.embedding, species)
+
+    potential = Wrong()
+    potential.embedding = torch.nn.Embedding(2, 1)
+    with pytest.raises((TypeError, ValueError), match=message):
+        energy_of(potential, molecule("H2"))
 
 
 @pytest.mark.parametrize(

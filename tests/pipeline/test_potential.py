@@ -76,6 +76,7 @@ def test_mistakes(write, old, new, message):
 
 def test_check():
     report = check(POTENTIAL, None, 1e-10)
+    assert not report["warnings"]  # Though no stage reads batch or reverse.
     assert (report["errors"], report["crystal_error"] < 1e-3) == ([], True), json.dumps(report["errors"])
 
 

@@ -100,7 +100,7 @@ def test_values_come_from_info_arrays_and_results():
     assert graph.info["energy"].tolist() == [-2000.000001, 1]
     assert graph.arrays["forces"].sum(1).tolist() == [0, 3, 3, 3]
     ion.translate([1, 0, 0])
-    with pytest.raises(KeyError, match="O has no 'energy'"):
+    with pytest.raises(KeyError, match=r"O has no 'energy'.*other positions"):
         Graph.of(ion, [8], 2.0, info=["energy"])
 
 
@@ -115,6 +115,7 @@ def test_values_come_from_info_arrays_and_results():
         (lambda water: Graph.of(water, [1, 8], {"H": 1.0}), r"no radius for \['O'\]"),
         (lambda water: Graph.of(water, [1, 8], {(1, 1): 1.0, (8, 8): 1.0}), "no distance for the pair"),
         (lambda water: Graph.of(water, [1, 8], {(1, 8): 1.0, (8, 1): 2.0}), "share a cutoff"),
+        (lambda water: Graph.of([water, Atoms("H", info={"s": [1]})], [1, 8], 2.0, info={"s": 0}), "'s' needs one"),
         (lambda water: Graph.of([], [1, 8], 2.0), "at least one"),
         (lambda water: Graph.of(["water.xyz"], [1, 8], 2.0), "got a str"),
         (lambda water: Graph.of(Atoms("H2", [[0, 0, 0], [0, 0, np.nan]]), [1], 2.0), "finite"),

@@ -31,11 +31,12 @@ _ROWS = 8  # Of every input, so a graph has as many edges as nodes.
 def check(path: Path, inputs: Any, tolerance: float) -> Report:
     """Each stage's layouts, size, cost and equivariance error, with what is wrong or wasted."""
     with _exact():
-        pipeline, _, lines, unread = load_with_lines(path, inputs)
+        pipeline, potential, lines, unread = load_with_lines(path, inputs)
         programs = pipeline.programs
         stages: list[Report] = []
         errors: list[Report] = []
-        warnings = [waste._asdict() for waste in find_waste(pipeline.eval())]
+        optional = () if potential is None else ("batch", "reverse")  # A potential offers these unasked.
+        warnings = [waste._asdict() for waste in find_waste(pipeline.eval()) if waste.slot not in optional]
         for position, stage in enumerate(pipeline.wiring.stages):
             module = pipeline.transforms[stage.id]
             program = next((i for i, names in enumerate(programs) if stage.id in names), None)

@@ -28,6 +28,8 @@ class Graph:
 
     Attributes:
         elements: the atomic number of each species.
+        cutoff: in Å, or ``None`` if it differs between pairs of elements or between the structures.
+        onsite: whether any structure has edges of length 0 from its atoms to themselves.
         species: ``(atoms,)``, the position of each atom's element in ``elements``.
         edges: ``(2, edges)``, sources first.
         vectors: ``(edges, 3)``, ``positions[target] - positions[source] + shifts @ cell``.
@@ -42,6 +44,8 @@ class Graph:
     """
 
     elements: tuple[int, ...]
+    cutoff: float | None
+    onsite: bool
     species: Tensor
     edges: Tensor
     vectors: Tensor
@@ -95,6 +99,8 @@ class Graph:
             vectors += shifts.astype(float) @ cell
             graph = cls(
                 elements=numbers,
+                cutoff=_shared(cutoffs.ravel().tolist()),
+                onsite=onsite,
                 species=torch.from_numpy(species),
                 edges=torch.from_numpy(edges),
                 vectors=torch.from_numpy(vectors).to(dtype or torch.get_default_dtype()),
@@ -134,11 +140,13 @@ class Graph:
         unchanged = ("species", "vectors", "shifts", "positions", "cells", "periodic")
         return cls(
             elements=first.elements,
+            cutoff=_shared(graph.cutoff for graph in graphs),
+            onsite=any(graph.onsite for graph in graphs),
             edges=renumbered("edges", counted="species"),
             reverse=renumbered("reverse", counted="vectors"),
             batch=renumbered("batch", counted="cells"),
-            info={name: torch.cat([graph.info[name] for graph in graphs]) for name in first.info},
-            arrays={name: torch.cat([graph.arrays[name] for graph in graphs]) for name in first.arrays},
+            info={name: _joined(name, [graph.info[name] for graph in graphs]) for name in first.info},
+            arrays={name: _joined(name, [graph.arrays[name] for graph in graphs]) for name in first.arrays},
             **{name: torch.cat([getattr(graph, name) for graph in graphs]) for name in unchanged},
         )
 
@@ -219,6 +227,21 @@ def _edges_of(
     return edges.take(order, axis=1), shifts.take(order, axis=0).astype(np.int64), new_number[reverse[order]]
 
 
+def _shared(cutoffs: Iterable[float | None]) -> float | None:
+    """The one cutoff that they all are, or ``None``."""
+    first, *others = set(cutoffs)
+    return None if others else first
+
+
+def _joined(name: str, values: list[Tensor]) -> Tensor:
+    first, *others = sorted({tuple(value.shape[1:]) for value in values})
+    if others:
+        raise ValueError(
+            f"{name!r} needs one shape throughout a batch, and so does its default, but got {first} and {others[0]}."
+        )
+    return torch.cat(values)
+
+
 def _rows_times(rows: Tensor, matrices: Tensor) -> Tensor:
     return (rows[:, :, None] * matrices).sum(1)
 
@@ -232,8 +255,14 @@ def _with_defaults(names: Names) -> dict[str, Any]:
 def _value(atoms: Atoms, place: str, name: str, default: Any) -> Tensor:
     """A value of ``atoms.info`` or ``atoms.arrays``. ASE's readers move energies and forces into a calculator."""
     value = getattr(atoms, place).get(name)
-    if value is None and name in getattr(atoms.calc, "results", {}) and not atoms.calc.check_state(atoms):
-        value = atoms.calc.results[name]
+    if value is None and name in getattr(atoms.calc, "results", {}):
+        if not (changes := atoms.calc.check_state(atoms)):
+            value = atoms.calc.results[name]
+        elif default is None:
+            raise KeyError(
+                f"{atoms.get_chemical_formula()} has no {name!r}: its calculator's result is for a structure with "
+                f"other {', '.join(changes)}. Compute it again, and give each structure a calculator of its own."
+            )
     if value is None and default is None:
         raise KeyError(f"{atoms.get_chemical_formula()} has no {name!r} in its {place} or in its calculator's results.")
     if value is None:

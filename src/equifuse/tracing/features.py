@@ -85,6 +85,13 @@ class Indices:
     position: int
     layout: Layout
 
+    @classmethod
+    def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(
+            f"PyTorch's {getattr(function, '__name__', function)} takes tensors, but inside trace species and indices "
+            "are symbolic. Use their own steps, such as .gather(x), and equifuse.trace(child, x) for a submodule."
+        )
+
 
 class Features(ABC):
     """One row of a tensor, as blocks of a program."""

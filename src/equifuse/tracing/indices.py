@@ -132,8 +132,12 @@ class Pointer(Indices):
         share = functions.inverse(self.sum(Scalars(v.fill(1))).value)
         return self.sum(x).map_blocks(lambda block: block * share)
 
-    def softmax(self, s: Features) -> Scalars:
-        """In each channel, ``exp(s)`` over its sum among the rows that have the same index."""
+    def softmax(self, s: Features, envelope: Scalars | None = None) -> Scalars:
+        """In each channel, ``exp(s)`` over its sum among the rows that have the same index.
+
+        An ``envelope``, which is never negative, multiplies each ``exp(s)``, in the sum too. So a row where it is 0
+        takes no weight from the others. Where all of them are 0, so is the result.
+        """
         self._expect("softmax", s, self.layout.rows)
         symbols, logits = current().symbols, s.invariants_for("A softmax")
         layout = logits.layout
@@ -141,7 +145,11 @@ class Pointer(Indices):
         step = Apply("largest", (written, self.position, self.counter()))
         largest = layout.read(symbols.applied(step, layout.argument, self.layout.into))
         weights = (layout.read(written) - self.gather(largest)).apply("exp")
-        return weights / self.gather(self.sum(weights))
+        if envelope is None:
+            return weights / self.gather(self.sum(weights))
+        self._expect("softmax", envelope, self.layout.rows)
+        weights = weights * envelope.invariants_for("A softmax")
+        return weights * self.gather(Scalars(functions.inverse(self.sum(weights).value)))
 
     def counter(self) -> int:
         """The symbol of a tensor that has the rows which this index names."""

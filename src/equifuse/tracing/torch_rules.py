@@ -81,6 +81,8 @@ def _embedding(module: nn.Embedding) -> Equation | None:
     def through(species: RowSpecies) -> Scalars:
         if not isinstance(species, RowSpecies):
             raise TypeError("nn.Embedding reads an input whose layout is equifuse.Species(count).")
+        if module.num_embeddings < species.count:
+            raise ValueError(f"nn.Embedding has {module.num_embeddings} rows, but reads {species.layout}.")
         weight = parameter(module, "weight", (module.num_embeddings, module.embedding_dim))
         return Scalars.of(species.choose(weight[: species.count]))
 

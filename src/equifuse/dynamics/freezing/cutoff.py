@@ -48,5 +48,7 @@ def check_cutoff(potential: Potential) -> None:
             raise ValueError(
                 f"In {type(potential).__name__}, pairs at the cutoff of {potential.cutoff:g} Å still change the "
                 f"{name}, by {jump:.2g} {unit}, so those would jump during dynamics. Multiply whatever is summed over "
-                f"edges by an envelope such as o3.PolynomialCutoff({potential.cutoff:g}), after the last bias."
+                f"edges by an envelope such as o3.PolynomialCutoff({potential.cutoff:g}), after the last bias. "
+                "A softmax or a mean over edges also counts such a pair in its divisor: use "
+                "edges.target.softmax(scores, envelope), and divide a sum by a constant."
             )

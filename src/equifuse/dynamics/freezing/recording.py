@@ -86,7 +86,10 @@ class Recording:
             if isinstance(symbol.origin, Returned) and isinstance(step := symbol.origin.step, Call):
                 name = ".".join(step.path)
                 kind = type(self.potential.get_submodule(name)).__name__
-                raise UnsupportedModelError(f"its part {name} ({kind}) is hooked or has no equation")
+                raise UnsupportedModelError(
+                    f"its part {name} ({kind}) is hooked or has no equation. Remove the hook, or write that part as "
+                    "an equifuse.Block"
+                )
 
     def _written_values(self, position: int) -> tuple[Value, ...]:
         origin = self.symbols[position].origin

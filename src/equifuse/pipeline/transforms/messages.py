@@ -19,7 +19,6 @@ from equifuse.pipeline.specs import FeatureSpec, Spec, global_irreps
 from equifuse.pipeline.transforms import sizes
 from equifuse.pipeline.transforms.factory import Blueprint, Options, layout_option
 from equifuse.pipeline.transforms.ports import expect, graph_stage, same_rows
-from equifuse.program.functions import inverse
 from equifuse.tracing.indices import EdgeIndex, Edges
 from equifuse.tracing.scalars import ScalarLayout, Scalars
 from equifuse.tracing.tracer import trace
@@ -86,10 +85,7 @@ class Attention(Block):
         heads, width = len(self.value), self.query.irreps_out.dim
         query = edges.target.gather(trace(self.query, x))
         key = trace(self.key, Features.concat([radial, messages]))
-        weights = edges.target.softmax(query.dot(key, heads=heads) / math.sqrt(width / heads))
-        if envelope is not None:
-            weights = weights * envelope
-            weights = weights * edges.target.gather(Scalars(inverse(edges.target.sum(weights).value)))
+        weights = edges.target.softmax(query.dot(key, heads=heads) / math.sqrt(width / heads), envelope)
         # A linear map commutes with the sum, so it runs once for each node and not for each edge.
         values = [trace(value, edges.target.sum(messages * weights[head])) for head, value in enumerate(self.value)]
         return sum(values[1:], values[0]) / heads
