@@ -130,12 +130,13 @@ def test_weights_for_another_order_of_the_elements_are_refused():
         kind(["O", "H"], 3.0).load_state_dict(kind(["H", "O"], 3.0).state_dict())
 
 
-def test_a_softmax_with_an_envelope_is_its_formula_and_passes_the_check_of_the_cutoff():
-    class Attending(Pairwise):
-        def trace(self, species, vectors, edges):
-            envelope = equifuse.trace(self.envelope, vectors.norms())
-            return edges.target.sum(edges.target.softmax(-vectors.norms(), envelope) * envelope)
+class Attending(Pairwise):
+    def trace(self, species, vectors, edges):
+        envelope = equifuse.trace(self.envelope, vectors.norms())
+        return edges.target.sum(edges.target.softmax(-vectors.norms(), envelope) * envelope)
 
+
+def test_a_softmax_with_an_envelope_is_its_formula_and_passes_the_check_of_the_cutoff():
     potential, atoms = built(Attending), rattled()
     j, r = neighbor_list("jd", atoms, 4.0)
     envelope = (1 + np.cos(np.pi * r / 4)) / 2
@@ -143,8 +144,15 @@ def test_a_softmax_with_an_envelope_is_its_formula_and_passes_the_check_of_the_c
     potential.constants.zero_()
     np.testing.assert_allclose(potential(potential.graph(atoms)).energies.detach(), expected, rtol=1e-12)
     check_cutoff(potential)
-    leaving = potential.float()(potential.graph([Atoms("H2", [[0, 0, 0], [0, 0, 4 - 10.0**-n]]) for n in range(3, 10)]))
-    assert leaving.forces.abs().max() < 1e-2
+
+
+def test_a_softmax_does_not_magnify_the_rounding_of_an_envelope_near_its_cutoff():
+    potential = Attending()
+    potential.envelope = equifuse.o3.PolynomialCutoff(4.0)  # In float32 it scatters around 0 there.
+    lengths = np.random.default_rng(0).uniform(3.99, 4, (300, 2))
+    graph = potential.graph([Atoms("H3", [[0, 0, 0], [0, 0, a], [0, 0, -b]]) for a, b in lengths])
+    rounded = potential(graph).forces
+    assert (rounded - potential.double()(graph.to(torch.float64)).forces).abs().max() < 2e-3
 
 
 @pytest.mark.parametrize(

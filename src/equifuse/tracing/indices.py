@@ -135,8 +135,8 @@ class Pointer(Indices):
     def softmax(self, s: Features, envelope: Scalars | None = None) -> Scalars:
         """In each channel, ``exp(s)`` over its sum among the rows that have the same index.
 
-        An ``envelope``, which is never negative, multiplies each ``exp(s)``, in the sum too. So a row where it is 0
-        takes no weight from the others. Where all of them are 0, so is the result.
+        An ``envelope`` multiplies each ``exp(s)``, in the sum too. So a row where it is 0 or less takes no weight from
+        the others. Where that holds for all of them, the result is 0.
         """
         self._expect("softmax", s, self.layout.rows)
         symbols, logits = current().symbols, s.invariants_for("A softmax")
@@ -148,7 +148,8 @@ class Pointer(Indices):
         if envelope is None:
             return weights / self.gather(self.sum(weights))
         self._expect("softmax", envelope, self.layout.rows)
-        weights = weights * envelope.invariants_for("A softmax")
+        # Rounding takes an envelope below 0 near its cutoff, and then the divisor's terms could cancel.
+        weights = weights * envelope.invariants_for("A softmax").clamp(min=0)
         return weights * self.gather(Scalars(functions.inverse(self.sum(weights).value)))
 
     def counter(self) -> int:

@@ -11,7 +11,6 @@ from equifuse.backends.cpu.codegen import launcher
 VERSION = 1
 ABSENT = -1  # In place of an atomic number.
 ATOMIC_NUMBERS = 119  # They stay below this.
-CLOSEST = 1e-6  # Å. Atoms that are closer coincide.
 NEEDS_EXACT = -1  # In place of a status, to Python alone: the step needs the exact network, which is not built yet.
 
 

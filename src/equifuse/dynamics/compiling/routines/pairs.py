@@ -15,7 +15,7 @@ from llvmlite import ir
 
 from equifuse.backends.cpu.codegen.emit import I32, I64, Function, Int, Variable
 from equifuse.backends.cpu.codegen.steps import Frame, is_below
-from equifuse.dynamics.compiling.interface import ABSENT, ATOMIC_NUMBERS, CLOSEST, Status
+from equifuse.dynamics.compiling.interface import ABSENT, ATOMIC_NUMBERS, Status
 from equifuse.dynamics.compiling.routines.job import Note, Part, PartStep
 from equifuse.dynamics.compiling.routines.values import (
     Double,
@@ -27,6 +27,7 @@ from equifuse.dynamics.compiling.routines.values import (
     is_given,
     triple,
 )
+from equifuse.potential import CLOSEST
 
 Visit = Callable[[Int, Int, list[Double], Double], None]  # Takes a target, its neighbour, their vector and its square.
 
