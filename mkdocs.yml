@@ -33,6 +33,7 @@ nav:
       - docs/lammps.md
   - Hamiltonians:
       - docs/hamiltonians.md
+      - docs/hamiltonian-layers.md
   - Collider physics:
       - docs/jets.md
       - docs/from-lgatr.md

@@ -230,9 +230,10 @@ def _boundaries(shapes: np.ndarray) -> np.ndarray:
     return np.concatenate([[0], shapes.prod(1).cumsum()])
 
 
-def _by_species(orbitals: Orbitals, kinds: np.ndarray) -> Iterator[tuple[np.ndarray, list[int], list[int]]]:
+def _by_species(orbitals: Orbitals, kinds: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
     """For each pair of species, its blocks, and the rows and columns of those that are no padding."""
     count = len(orbitals.species)
     numbers = kinds @ [count, 1]
     for number in np.unique(numbers).tolist():
-        yield np.flatnonzero(numbers == number), orbitals.rows(number // count), orbitals.rows(number % count)
+        rows, columns = (np.array(orbitals.rows(kind), int) for kind in divmod(number, count))
+        yield np.flatnonzero(numbers == number), rows, columns

@@ -96,8 +96,9 @@ class Hamiltonian:
             levels, states = self._solve_dense(k, eigvals_only=False)
             nearest = np.sort(np.argsort(abs(levels - energy))[:count])
             return levels[nearest], states[:, nearest]
+        hamiltonian, overlap = self._hermitian_at(k)
         try:
-            return nearest_states(*self._hermitian_at(k), energy, count, self._sites())
+            return nearest_states(hamiltonian, overlap, energy, count, self._sites())
         except np.linalg.LinAlgError as error:
             raise ValueError(_INDEFINITE.format(k)) from error
 

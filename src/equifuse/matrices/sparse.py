@@ -45,7 +45,7 @@ class Pattern:
         data, columns = np.empty(count, phases.dtype), np.empty(count, self.first_entry.dtype)
         chunk_of_atom = self.first_edge[self.first_pair] * self.orbitals.size**2 // _CHUNK
         bounds = np.flatnonzero(np.diff(chunk_of_atom[:-1], prepend=-1, append=-1))
-        for first, stop in pairwise(bounds):
+        for first, stop in pairwise(bounds.tolist()):
             rows = self._rows(first, stop, blocks, phases, convention)
             place = slice(*self.first_entry[self.starts[[first, stop]]])
             data[place], columns[place] = rows.data, rows.indices

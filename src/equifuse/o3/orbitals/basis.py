@@ -211,8 +211,8 @@ class Orbitals:
 
         def blocks_of(pairs: Tensor) -> Tensor:
             blocks = matrix.new_zeros(*matrix.shape[:-2], pairs.shape[1], self.size, self.size)
-            for in_blocks, in_matrix in self._pieces(species, starts, pairs):
-                blocks[(..., *in_blocks)] = matrix[(..., *in_matrix)]
+            for (chosen, rows, columns), (down, across) in self._pieces(species, starts, pairs):
+                blocks[..., chosen, rows, columns] = matrix[..., down, across]
             return self.convert(blocks, source=convention)
 
         return blocks_of(_to_themselves(species)), blocks_of(edge_index)
