@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import ctypes
 import shlex
 import threading
 import time
@@ -15,7 +14,6 @@ import torch
 
 from benchmarks import report
 from benchmarks.threads.cases import CASES, TAKE_MACE
-from equifuse.backends.cpu.threads import parallel_for
 
 TITLE = "A whole node, projected"
 METHOD = """\
@@ -58,13 +56,6 @@ def measure(run: Callable[[], Any], threads: int, rounds: int) -> Times:
     return Times(*map(min, zip(*samples, strict=True)))
 
 
-def empty_loop(threads: int) -> float:
-    """What the method charges the calling thread for one parallel loop that does nothing."""
-    loop = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3, *[ctypes.c_void_p] * 2)(parallel_for())
-    nothing, count = ctypes.cast(ctypes.CDLL(None).labs, ctypes.c_void_p), 50
-    return measure(lambda: [loop(0, threads, 1, nothing, None) for _ in range(count)], threads, 3).caller / count
-
-
 def project(name: str, counts: list[int], rounds: int) -> dict[str, str]:
     torch.manual_seed(0)
     torch.set_num_threads(1)
@@ -95,10 +86,9 @@ def main(argv: list[str]) -> None:
     names = options.cases or next(iter(sections.values()))
     rows = [project(name, options.threads, options.rounds) for name in names]
 
-    loops = " and ".join(f"{report.duration(empty_loop(count))} on {count} threads" for count in options.threads)
     torch.set_num_threads(1)
     machine = report.machine(torch.device("cpu")).replace(", 1 threads", "")
-    origin = f"Projected by `{shlex.join([*parser.prog.split(), *argv])}` on {machine}. An empty loop took {loops}."
+    origin = f"Projected by `{shlex.join([*parser.prog.split(), *argv])}` on {machine}."
     heading = next((heading for heading, members in sections.items() if members == names), None)
     is_published = heading is not None and options.threads == parser.get_default("threads")
     page = options.page or (report.DOCS if is_published else report.BUILD) / "threads.md"

@@ -83,8 +83,9 @@ class Attention(Code):
     def _run_parts(self, f: Function) -> Pointer:
         begin, end, frame = f.args
         count, parts = frame[Frame.COUNT], frame[Frame.PARTS]
-        # The parts take turns at whole groups, since neighbouring heads share cache lines. A few groups are cut up.
-        cuts = count.compare("<", parts * 4).select(parts, 1, parts)
+        # The parts take turns at whole groups, since neighbouring heads share cache lines. A few groups are cut up,
+        # but into no more cuts than they have heads: an empty cut would leave the same parts idle in every turn.
+        cuts = count.compare("<", parts * 4).select(parts.min(self.heads), 1, parts)
         for part in f.range(end, start=begin):
             scratch = frame[Frame.WORKSPACE].pointer() + part * frame[Frame.SCRATCH_BYTES]
             for turn in f.range((count * cuts - part + parts - 1) // parts):
