@@ -82,7 +82,7 @@ test-lammps: .venv-lammps/ready .venv-e3nn04/ready .venv-hosts/ready | .venv-hos
 	$(MACE_PYTEST) --lmp=.venv-lammps/bin/lmp tests/lammps/test_agreement.py -k mace
 
 bench-dynamics: .venv-symmetrix/ready .venv-hosts/extras.ready
-	for name in symmetrix hessian resources; do .venv-symmetrix/bin/python -m benchmarks.dynamics $$name || exit; done
+	for name in symmetrix hessian resources potential screening; do .venv-symmetrix/bin/python -m benchmarks.dynamics $$name || exit; done
 	.venv-symmetrix/bin/python -m benchmarks.dynamics omol
 	for name in sevennet drift uma uma_training nequix; do .venv-hosts/bin/python -m benchmarks.dynamics $$name || exit; done
 	for n in 16 64; do .venv-symmetrix/bin/python -m benchmarks.dynamics node --threads $$n || exit; done

@@ -34,6 +34,7 @@ nav:
   - Hamiltonians:
       - docs/hamiltonians.md
       - docs/hamiltonian-layers.md
+      - docs/hamiltonian-layers.md
   - Collider physics:
       - docs/jets.md
       - docs/from-lgatr.md

@@ -25,12 +25,16 @@ _PACKAGES = ("equifuse", "torch", "llvmlite", "triton", "e3nn", "lgatr", "cuequi
 
 @dataclass(frozen=True)
 class Report:
-    """One command's files: a page in ``pages``, and its raw numbers in ``raw``."""
+    """One command's files: a page in ``pages``, and its raw numbers in ``raw``.
+
+    Several commands can share a page, each with a section. ``shared_title`` is then the title of the page.
+    """
 
     name: str
     pages: Path
     raw: Path
     device: torch.device
+    shared_title: str = ""
 
     def save(self, records: Any) -> None:
         document = {"command": command(), "machine": machine(self.device), "records": records}
@@ -38,9 +42,12 @@ class Report:
 
     def publish(self, title: str, *parts: str) -> None:
         origin = f"Measured by `{command()}` on {machine(self.device)}."
-        page = "\n\n".join(filter(None, (f"# {title}", origin, *parts))) + "\n"
-        _write(self.pages / f"{self.name}.md", page)
-        print(f"\n{page}\nWrote {self.pages / self.name}.md")
+        body, page = "\n\n".join(filter(None, (origin, *parts))), self.pages / f"{self.name}.md"
+        if self.shared_title:
+            renew_section(page, self.shared_title, title, body)
+        else:
+            _write(page, f"# {title}\n\n{body}\n")
+        print(f"\n# {title}\n\n{body}\n\nWrote {page}")
 
 
 def table(rows: Sequence[Mapping[str, object]]) -> str:

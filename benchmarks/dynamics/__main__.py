@@ -35,5 +35,5 @@ if __name__ == "__main__":
     from benchmarks import report
 
     torch.set_num_threads(options.threads)  # By itself, PyTorch takes no more than there are cores.
-    page = report.Report(f"dynamics-{options.name}", report.DOCS, report.BUILD, torch.device("cpu"))
+    page = report.Report("dynamics", report.DOCS, report.BUILD, torch.device("cpu"), "Molecular dynamics")
     getattr(import_module(f"benchmarks.dynamics.{RUNS[options.name]}"), options.name)(page)

@@ -105,9 +105,9 @@ def node(report: Report) -> None:
     check_agreement(atoms, calculators)
     row = _row(atoms, way, {name: busiest(lap_of(atoms, each)) / LAP for name, each in calculators.items()})
 
-    page, title = report.pages / f"{report.name}.md", "Dynamics on a whole node, projected"
+    page, title = report.pages / f"{report.name}.md", report.shared_title
     case = _CASE.format(version=metadata.version("symmetrix-xl"))
     origin = f"Projected by `python -m benchmarks.dynamics {shlex.join(sys.argv[1:])}` on {machine(report.device)}."
-    renew_section(page, title, "Method", f"{_NODE}\n\n{case}")
-    renew_section(page, title, f"{threads} threads", f"{table([row])}\n\n{origin}")
+    renew_section(page, title, "A whole node, projected", f"{_NODE}\n\n{case}")
+    renew_section(page, title, f"Projected to {threads} threads", f"{table([row])}\n\n{origin}")
     print(table([row]))

@@ -12,7 +12,7 @@ from ase import Atoms
 from ase.build import bulk
 from ase.calculators import calculator
 
-from benchmarks.dynamics.steps import METHOD, race
+from benchmarks.dynamics.steps import race
 from benchmarks.hosts import mace
 from benchmarks.report import ROOT, Report, duration, table, times
 from equifuse import Potential
@@ -56,7 +56,7 @@ def potential(report: Report) -> None:
     legend = """\
 Times are per atom of rattled NaCl, in float32. The model is that of `examples/train_potential.py`, two convolutions and
 two GLUs, with fresh weights. *Through autograd* builds a graph at each step and calls `potential(graph)`."""
-    report.publish("A user's potential in the calculator", METHOD, legend, table(rows))
+    report.publish("A user's potential in the calculator", legend, table(rows))
 
 
 def _screened(calculator: Calculator, atoms: Atoms) -> float:

@@ -80,7 +80,7 @@ def small(report: Report) -> None:
     legend = f"""\
 Times are per atom of rattled SrTiO₃, for MACE medium with density blocks, in float32 with its tables. An atom of the
 small cell takes **{times(per_atom[0] / per_atom[1])}** as long as one of the large cell."""
-    report.publish("Steps of a small cell", METHOD, legend, table(rows))
+    report.publish("Steps of a small cell", legend, table(rows))
 
 
 def sevennet(report: Report) -> None:
@@ -94,7 +94,7 @@ def sevennet(report: Report) -> None:
     legend = (
         "Times are per atom of rattled MgO, in float32. SevenNet's calculator keeps no list, and its laps are shorter."
     )
-    report.publish("Steps of dynamics with SevenNet-0", METHOD, legend, table([row]))
+    report.publish("Steps of dynamics with SevenNet-0", legend, table([row]))
 
 
 def drift(report: Report) -> None:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from equifuse.tracing.tokens import Tokens
     from equifuse.tracing.tracer import parameter, trace
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Batch",
