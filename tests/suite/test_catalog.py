@@ -23,4 +23,5 @@ def test_every_public_module_and_fused_function_has_a_case():
     plain = "embed_", "extract_", "get_"  # Embeddings and spurions need only PyTorch's own operators.
     functions = {f"o3.{name}" for name in o3.__all__ if name.islower() and name != "reverse_edges"}
     functions |= {f"lorentz.{x}" for x in lorentz.__all__ if x.islower() and not x.startswith(plain)}
+    functions.remove("lorentz.lab")  # A module, whose steps break the symmetry on purpose: see tests/lorentz.
     assert functions <= {case.name for case in CASES}

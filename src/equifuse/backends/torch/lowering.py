@@ -77,7 +77,7 @@ def _side_by_side(values: Sequence[Value]) -> dict[Value, tuple[View, int]]:
     for x in values:
         if isinstance(x.op, Mix) and x.dim == 1 and x.op.matrix.choice is None:
             groups[x.args[0], x.op.matrix.argument, x.op.matrix.strides][x.op.matrix] = x
-    found = {}
+    found: dict[Value, tuple[View, int]] = {}
     for group in groups.values():
         views = sorted(group, key=lambda view: view.offset)
         first, starts = views[0], list(accumulate((view.shape[1] for view in views), initial=0))

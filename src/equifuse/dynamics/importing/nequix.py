@@ -61,7 +61,8 @@ class _Layer(nn.Module):
         self.convolution = o3.Convolution(source, harmonics, [ir for _, ir in target], widths)
         messages = self.convolution.irreps_out
         radial.append(arrays.take(widths[-1], messages.num_irreps) / settings["avg_n_neighbors"] ** 0.5)
-        for layer, matrix in zip([*self.convolution.hidden[::2], self.convolution.weights], radial, strict=True):
+        dense = [layer for layer in self.convolution.modules() if isinstance(layer, nn.Linear)]
+        for layer, matrix in zip(dense, radial, strict=True):
             layer.weight.data = matrix.T.contiguous()
 
         self.scalars = target.count(EVEN)

@@ -180,7 +180,7 @@ class Uma(Imported):
         """Mix the experts, with the shares that the host's router gives to this composition, charge and spin."""
         if not self.needs_composition:
             return
-        backbone: Any = self.model.backbone
+        backbone = vars(self)["model"].backbone
         numbers = torch.tensor(self.numbers).repeat_interleave(counts)
         state = backbone.csd_embedding(torch.tensor([info["charge"]]), torch.tensor([info["spin"]]), [self.dataset])
         backbone.set_MOLE_coefficients(numbers, torch.zeros_like(numbers), state)
@@ -266,6 +266,7 @@ def _energy_task(model: Any, head: str | None) -> tuple[str, Any]:
 
 def _readout(model: Any, dataset: str, output: str) -> nn.Module:
     """A copy of the network that gives this output from an atom's invariants."""
+    prefix: str | None
     for name, head in model.output_heads.items():
         if is_a(head, *_WRAPPERS):
             prefix, inner = dataset, head.head
@@ -277,7 +278,7 @@ def _readout(model: Any, dataset: str, output: str) -> nn.Module:
             continue
         if inner.reduce != "sum":
             raise UnsupportedModelError(f"its head reduces the atoms' energies by {inner.reduce!r}, and not by a sum")
-        layers = inner.energy_block if isinstance(inner.energy_block, nn.Sequential) else [inner.energy_block]
+        layers: Any = inner.energy_block if isinstance(inner.energy_block, nn.Sequential) else [inner.energy_block]
         if is_a(head, UMA + "DatasetSpecificMoEWrapper"):
             shares = torch.eye(len(head.dataset_names), dtype=layers[0].bias.dtype)[head.dataset_name_to_exp[dataset]]
             return nn.Sequential(*(_dense(x, shares) if is_a(x, EXPERTS) else copy.deepcopy(x) for x in layers))

@@ -69,8 +69,8 @@ class PackWeights(Routine):
                 for first in f.range(depth, step=f.tile.lanes):
                     columns = [(start + (across * j + first * itemsize)).load() for j in range(count)]
                     rows = transpose(f, columns + [f.constant(0)] * (f.tile.lanes - count))
-                    for k, row in enumerate(rows):
-                        (to + (first + k) * pitch).store(row, count)
+                    for k, numbers in enumerate(rows):
+                        (to + (first + k) * pitch).store(numbers, count)
 
 
 class Scaled(NamedTuple):
