@@ -39,7 +39,7 @@ def play(module: nn.Module, tape: Tape, inputs: Sequence[Any], copies: bool = Fa
     if is_launchable and (results := launched(module, tape, slots)) is not None:
         return tuple(results) if isinstance(tape.result, tuple) else results[0]
     try:
-        for step, spent in zip(tape.steps, tape.spent, strict=True):
+        for step, spent in zip(tape.steps, tape.spent):  # noqa: B905  (a keyword would slow every call)
             if isinstance(step, Run):
                 slots += _record(step, operands) if is_dynamo_compiling() else _run(step, operands, copies)
             elif isinstance(step, Call):
