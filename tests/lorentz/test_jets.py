@@ -1,5 +1,7 @@
 """A jet's result depends on no other jet, wherever its network sits. The oracle runs each jet alone."""
 
+import math
+
 import pytest
 import torch
 from torch import nn
@@ -282,6 +284,55 @@ def test_the_laboratorys_coordinates():
     with equifuse.backend("cpu"):
         close(model(p, s), oracle(p, s))
     assert_equivariant(model)
+
+
+def coordinates(_, p, s, batch):
+    jet = batch.gather(batch.sum(p))
+    return Scalars.concat([lab.pt(jet).apply("log"), lab.eta(jet), lab.phi(jet), lab.delta_phi(p, jet)])
+
+
+@pytest.mark.parametrize("backend", ["torch", "cpu"])
+def test_the_rounding_of_a_balanced_event_decides_nothing(backend):
+    model, (p, s) = Holder(coordinates, None, batch=equifuse.Batch()), particles(100)
+    p[..., 1:] -= p[..., 1:].mean(0)
+    p[..., 0] = p[..., 1:].norm(dim=-1)
+    total = p[..., 0].sum().item()
+    p = p.float().requires_grad_()
+    assert p[:, 0, 1:].sum(0).any()
+
+    with equifuse.backend(backend):
+        y = model(p, s.float(), torch.zeros(100, dtype=torch.long))
+        (slopes,) = torch.autograd.grad(y.mean(0).sum(), p)
+    torch.testing.assert_close(y, torch.tensor([math.log(1e-6 * total), 0, 0, 0]).float().expand(100, 4))
+    torch.testing.assert_close(slopes * total, torch.tensor([1, 0, 0, 0]).float().expand(100, 1, 4))
+
+
+def test_coordinates_along_the_beam_and_near_it():
+    model = Holder(coordinates, None, batch=equifuse.Batch())
+    p = torch.tensor([[[5.0, 0, 0, 5]], [[5, 0, 0, -5]], [[1, 0, 2e-6, 1]]], requires_grad=True)
+    y = model(p, torch.zeros(3, 2), torch.arange(3))
+    limit = math.asinh(1e6)
+    expected = [[math.log(5e-6), limit, 0], [math.log(5e-6), -limit, 0], [math.log(2e-6), math.asinh(5e5), math.pi / 2]]
+    close(y[:, :3], torch.tensor(expected))
+    assert torch.autograd.grad(y.sum(), p)[0].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("equation", "advice"),
+    [
+        (lambda p, batch: batch.sum(p)[batch], r"written index.gather\(x\)"),
+        (lambda p, batch: p - batch.sum(p), r"as in batch.gather\(x\)"),
+        (lambda p, batch: p * p, r"p.dot\(q\)"),
+        (lambda p, batch: lab.pt(torch.ones(3, 4)), "inside a block's trace, but got Tensor"),
+        (lambda p, batch: lab.pt(lorentz.embed_vector(p)), "extract_vector"),
+        (lambda p, batch: equifuse.Tokens(batch, 1).join(p, [p]), "one row for each jet, but got 1 vector"),
+        (lambda p, batch: equifuse.Tokens(batch, 1).read(p), "read takes what join gave"),
+    ],
+)
+def test_a_slip_in_a_tagger_is_told_its_remedy(equation, advice):
+    model = Holder(lambda _, p, s, batch: equation(p, batch), None, batch=equifuse.Batch())
+    with pytest.raises((TypeError, ValueError), match=advice):
+        model(*particles(), BATCH)
 
 
 @pytest.mark.parametrize("beam", ["xyplane", "timelike"])

@@ -16,6 +16,7 @@ from equifuse.lorentz.features import Multivectors
 from equifuse.lorentz.interface import embed_vector
 from equifuse.lorentz.slim.features import Vectors
 from equifuse.lorentz.spurions import spurion_slots
+from equifuse.program import functions
 from equifuse.program import value as v
 from equifuse.program.view import View
 from equifuse.tracing.features import Features, refuse_array
@@ -24,6 +25,10 @@ from equifuse.tracing.tracer import assume
 
 Matrix = Sequence[Sequence[float]]
 
+#: The share of the energy below which a momentum counts as rounding noise. Summing a balanced event of a hundred
+#: particles in float32 leaves up to 5e-8.
+_NOISE = 1e-6
+
 _AT_REST = [[float(i == j) for j in range(4)] for i in range(4)]
 _FRAME: ContextVar[Matrix] = ContextVar("frame", default=_AT_REST)  # Its columns are the laboratory's axes.
 
@@ -31,8 +36,10 @@ _FRAME: ContextVar[Matrix] = ContextVar("frame", default=_AT_REST)  # Its column
 def components(p: Vectors) -> tuple[Scalars, Scalars, Scalars, Scalars]:
     """``E, px, py, pz`` of each channel, as the detector measures them."""
     if not isinstance(p, Vectors):
-        got = p.layout if isinstance(p, Features) else type(p).__name__
-        raise TypeError(f"lab reads four-vectors, but got {got}. Take them from multivectors with extract_vector(x).")
+        if not isinstance(p, Features):
+            raise TypeError(f"lab reads four-vectors inside a block's trace, but got {type(p).__name__}.")
+        advice = " Take them with lorentz.extract_vector(x)." if isinstance(p, Multivectors) else ""
+        raise TypeError(f"lab reads four-vectors, but got {p.layout}.{advice}")
     frame = _frame()
     tables = [[(0, 0, i, METRIC[axis] * METRIC[i] * frame[i][axis]) for i in range(4)] for axis in range(4)]
     energy, x, y, z = (Scalars(v.project(table, [p.value], 1)) for table in tables)
@@ -45,25 +52,26 @@ def energy(p: Vectors) -> Scalars:
 
 
 def pt(p: Vectors) -> Scalars:
-    """Each channel's transverse momentum."""
+    """Each channel's transverse momentum, but at least 1e-6 of its energy, since less may be rounding noise."""
     _, x, y, _ = components(p)
-    return x.hypot(y)
+    return x.hypot(y).clamp(min=_noise(p))
 
 
 def eta(p: Vectors) -> Scalars:
-    """Each channel's pseudorapidity, which is not finite along the beam."""
-    return (components(p)[3] / pt(p)).apply("asinh")
+    """Each channel's pseudorapidity, which is 0 at rest, and ±14.5 for a massless particle along the beam."""
+    _, x, y, z = components(p)
+    return (_unless_noise(z, x.hypot(y).hypot(z), p) / pt(p)).apply("asinh")
 
 
 def phi(p: Vectors) -> Scalars:
-    """Each channel's azimuth, from −π to π."""
-    _, x, y, _ = components(p)
+    """Each channel's azimuth, from −π to π. With no transverse momentum, it is 0."""
+    x, y = _transverse(p)
     return y.atan2(x)
 
 
 def delta_phi(p: Vectors, axis: Vectors) -> Scalars:
-    """``phi(p) − phi(axis)``, wrapped to lie from −π to π."""
-    (_, x, y, _), (_, axis_x, axis_y, _) = components(p), components(axis)
+    """``phi(p) − phi(axis)``, wrapped to lie from −π to π. If either has no transverse momentum, it is 0."""
+    (x, y), (axis_x, axis_y) = _transverse(p), _transverse(axis)
     return (axis_x * y - axis_y * x).atan2(axis_x * x + axis_y * y)
 
 
@@ -104,6 +112,21 @@ def transformed(lorentz: Matrix) -> Iterator[None]:
         yield
     finally:
         _FRAME.reset(token)
+
+
+def _noise(p: Vectors) -> Scalars:
+    return energy(p).apply("abs") * _NOISE
+
+
+def _unless_noise(component: Scalars, length: Scalars, p: Vectors) -> Scalars:
+    """A component of a part of ``p`` with this length, or 0 if the whole part is noise, which has no direction."""
+    return Scalars(functions.where((length - _noise(p)).value, component.value, 0))
+
+
+def _transverse(p: Vectors) -> tuple[Scalars, Scalars]:
+    _, x, y, _ = components(p)
+    length = x.hypot(y)
+    return _unless_noise(x, length, p), _unless_noise(y, length, p)
 
 
 def _frame() -> Matrix:

@@ -117,7 +117,7 @@ class Symbols(list[Symbol]):
         if len(kinds) > 1:
             raise ValueError(
                 f"{self.owner} combines values on {' with values on '.join(kinds)}. Move one of them with an index "
-                "first, as in edges.source.gather(x) or edges.target.sum(x)."
+                "first, as in batch.gather(x), edges.source.gather(x), edges.target.sum(x) or tokens.join(x, ...)."
             )
         return kinds[0] if kinds else None
 

@@ -55,7 +55,9 @@ class Tokens:
         joined: Any = self._particle_places.sum(particles)
         for places, token in zip(self._token_places, tokens, strict=True):
             if token is not None:
-                joined = joined + places.sum(_like(particles, token))
+                features = _like(particles, token)
+                _expect_rows(features, places.layout.rows, "A token is a constant or has one row for each jet")
+                joined = joined + places.sum(features)
         current().place(joined, self.batch.layout.rows)
         return joined
 
@@ -64,7 +66,8 @@ class Tokens:
         if token not in range(-self.count, self.count):
             raise IndexError(f"There are {self.count} tokens in each jet, but read got the number {token!r}.")
         places, tracer = self._token_places[token], current()
-        gathered = places.gather(x)  # This checks the rows. What no result reads costs nothing.
+        _expect_rows(x, places.layout.into, "read takes what join gave, or features computed from that")
+        gathered = places.gather(x)  # This checks the type. What no result reads costs nothing.
         attentions = [i for i in tracer.symbols.reads(x.values) if _is_attention(tracer.symbols[i])]
         if not attentions:
             return gathered
@@ -79,6 +82,11 @@ class Tokens:
     def _index(self, function: str, rows: str, into: str, *settings: int) -> Pointer:
         sources = self._jets.position, self._jets.counter()
         return Pointer.at(current().symbols.integers(function, sources, rows, self.count, rows, *settings), rows, into)
+
+
+def _expect_rows(x: object, rows: str, rule: str) -> None:
+    if isinstance(x, Features) and (given := current().symbols.rows_of(x.values)) not in (None, rows):
+        raise ValueError(f"{rule}, but got {x.layout} on {given}.")
 
 
 def _is_attention(symbol: Symbol) -> bool:

@@ -13,7 +13,7 @@ from equifuse.program import value as v
 from equifuse.program.program import Argument
 from equifuse.program.value import Value
 from equifuse.program.view import View
-from equifuse.tracing.features import Features, Layout, SymmetryError, refuse_array
+from equifuse.tracing.features import Features, Indices, Layout, SymmetryError, refuse_array
 from equifuse.tracing.options import check_count, check_flag
 from equifuse.tracing.scalars import ScalarLayout, Scalars
 
@@ -107,6 +107,8 @@ class Vectors(Features):
         return self.value.copies
 
     def __getitem__(self, key: int | slice) -> Vectors:
+        if isinstance(key, Indices):
+            raise TypeError("Inside trace, x[index] is written index.gather(x).")
         if not isinstance(key, int | slice):
             raise SymmetryError(
                 f"Four-vectors are indexed by channel only, since boosts mix their components, but got {key!r}. To "
@@ -148,6 +150,8 @@ class Vectors(Features):
             return x
         if isinstance(x, Scalars | View) and (len(factor := Scalars.of(x)) in (1, len(self)) or len(self) == 1):
             return factor.value
+        if isinstance(x, Vectors):
+            raise SymmetryError("Four-vectors are scaled by invariants only. Their Minkowski product is p.dot(q).")
         got = x.layout if isinstance(x, Features) else x
         raise SymmetryError(f"A factor is one invariant for each of the {self.layout}, or one for all, but got {got}.")
 
