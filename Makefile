@@ -29,6 +29,7 @@ demo: .venv/demo.ready
 	$(BIN)/python examples/hamiltonian.py
 	$(BIN)/python examples/top_tagger.py
 
+test: export PATH := $(abspath $(BIN)):$(PATH)
 test: .venv/dev.ready
 	$(BIN)/python $(PYTEST) --may-lack mace,$(IN_HOSTS),lammps,triton
 

@@ -18,10 +18,11 @@ plugins:
           options:
             docstring_options: {warnings: false}
             extensions: [docs/contributing/plain_roles.py]
-            filters: ["!^_", "!^(trace|forward|equation|extra_repr|reset_parameters|[gs]et_extra_state)$"]
+            filters: ["!^_", "!^(forward|equation|extra_repr|reset_parameters|[gs]et_extra_state)$"]
             heading_level: 3
             merge_init_into_class: true
             separate_signature: true
+            show_bases: false
             show_source: false
 nav:
   - Home: README.md
@@ -33,7 +34,6 @@ nav:
       - docs/lammps.md
   - Hamiltonians:
       - docs/hamiltonians.md
-      - docs/hamiltonian-layers.md
       - docs/hamiltonian-layers.md
   - Collider physics:
       - docs/jets.md
