@@ -130,3 +130,27 @@ def test_an_inconsistent_file_is_named(name, change, message, tmp_path):
         file[name] = table
     with pytest.raises(ValueError, match=f"hamiltonian.h5 .*{message}"):
         matrices.read(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["POSCAR", "element.dat", "lat.dat", "site_positions.dat"])
+def test_a_text_that_is_cut_within_its_last_number_is_named(name, tmp_path):
+    (write_present if name == "POSCAR" else write_older)(tmp_path, Plain.drawn(crystal()))
+    (tmp_path / name).write_bytes((tmp_path / name).read_bytes().rstrip()[:-6])
+    with pytest.raises(ValueError, match=f"{name} .*cut short"):
+        matrices.read(tmp_path)
+
+
+@pytest.mark.parametrize("energy", [None, 0.0, -4.2])
+def test_a_fermi_energy_comes_back_as_it_was_given(energy, tmp_path):
+    matrices.write(tmp_path, matrices.Hamiltonian(Plain.drawn(crystal("H")).hamiltonian().H, None, energy))
+    assert matrices.read(tmp_path).fermi_energy == energy
+
+
+def test_a_file_given_for_a_folder_or_the_reverse_is_told_the_right_call(tmp_path):
+    write_present(tmp_path, Plain.drawn(crystal("H")))
+    with pytest.raises(ValueError, match="Pass its folder"):
+        matrices.read(tmp_path / "hamiltonian.h5")
+    with pytest.raises(ValueError, match="use read"):
+        matrices.read_matrix(tmp_path)
+    with pytest.raises(TypeError, match="but got a BlockMatrix"):
+        matrices.write(tmp_path / "again", matrices.read(tmp_path).H)

@@ -89,3 +89,11 @@ def test_wrong_input_is_refused():
     iron = bulk("Fe")
     with pytest.raises(ValueError, match="not positive definite"):
         matrices.Hamiltonian(hopping(iron, 2.6, 0.0, 1.0), hopping(iron, 2.6, 1.0, -0.2)).bands()
+
+
+def test_bands_take_a_path_and_a_block_names_a_wrong_atom():
+    plain = Plain.drawn(bulk("Mo"))
+    path, hamiltonian = plain.atoms.cell.bandpath("GH", npoints=3), plain.hamiltonian()
+    assert_allclose(hamiltonian.bands(path), plain.bands(path.kpts), atol=1e-10)
+    with pytest.raises(IndexError, match="counted from 0, but got 0 and 1"):
+        hamiltonian.H.block(0, 1)

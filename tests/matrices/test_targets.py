@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 import equifuse
 from equifuse import Graph, o3
-from equifuse.matrices import BlockMatrix, Targets
+from equifuse.matrices import BlockMatrix, Hamiltonian, Targets, write
 from tests.matrices.support import BASIS, KPOINTS, Plain, crystal
 
 ELEMENTS, RADII = ["H", "Mo", "S"], {"H": 1.0, "Mo": 2.4, "S": 1.7}
@@ -101,3 +101,30 @@ def test_wrong_input_is_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             attempt()
+
+
+def test_a_basis_by_symbol_is_put_in_the_order_of_the_graphs_elements():
+    plains, given, orbitals = data()
+    graph = Graph.of(plains[0].atoms, ELEMENTS, RADII)
+    assert list(given[0].basis) != ELEMENTS
+    targets = Targets.of(given[0], graph, given[0].basis)
+    assert targets.orbitals == orbitals
+    assert BlockMatrix.of(graph, BASIS, targets.on_atoms, targets.on_edges).orbitals == orbitals
+    with pytest.raises(ValueError, match=r"no shells for \['Mo'\]"):
+        Targets.of(given[0], graph, given[1].basis)
+    with pytest.raises(TypeError, match="but got a Atoms"):
+        Targets.of(given[0], plains[0].atoms, BASIS)
+
+
+@pytest.mark.parametrize("move", [lambda atoms: atoms.wrap(), lambda atoms: atoms.rotate(30, "z", rotate_cell=True)])
+def test_atoms_that_were_moved_away_from_their_blocks_are_refused(move, tmp_path):
+    dft = Plain.drawn(crystal()).hamiltonian()
+    move(dft.atoms)
+    for use in (
+        lambda: Targets.of(dft.H, Graph.of(dft.atoms, ELEMENTS, RADII), BASIS),
+        lambda: dft.H.within(3.0),
+        lambda: Hamiltonian(dft.H, dft.S),
+        lambda: write(tmp_path, dft),
+    ):
+        with pytest.raises(ValueError, match="changed in place"):
+            use()

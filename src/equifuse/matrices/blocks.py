@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -20,7 +20,7 @@ from equifuse.o3.orbitals.edges import edge_keys, find_edges
 from equifuse.structures import Graph
 from equifuse.structures.elements import species_of, symbols_of
 
-OrbitalsLike = Orbitals | Iterable[str | Sequence[int]]
+OrbitalsLike = Orbitals | Mapping[str, str | Sequence[int]] | Iterable[str | Sequence[int]]
 
 _SAME_PLACE = 1e-4  # Å. Text files round positions.
 _MOST_ASYMMETRY = 1e-3  # Of the largest entry. A DFT code's integration grid leaves far less.
@@ -44,8 +44,10 @@ class BlockMatrix:
     edges: Tensor
     shifts: Tensor
     blocks: Tensor
+    _atoms_at_first: Atoms = field(init=False)
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "_atoms_at_first", self.atoms.copy())
         check_species(self.orbitals, self.elements)
         count, size = len(self.blocks), self.orbitals.size
         shapes = [tuple(x.shape) for x in (self.edges, self.shifts, self.blocks)]
@@ -67,7 +69,7 @@ class BlockMatrix:
 
         ``on_atoms`` is ``None`` if the graph has on-site edges. The blocks are then not copied.
         """
-        orbitals = as_orbitals(orbitals)
+        orbitals = orbitals_for(graph, orbitals)
         if structure is None and len(graph) > 1:
             raise ValueError(f"A matrix belongs to one structure, but the graph has {len(graph)}. Pass structure=.")
         graph = graph.to("cpu")
@@ -135,7 +137,10 @@ class BlockMatrix:
 
     def block(self, first: int, second: int, shift: Sequence[int] = (0, 0, 0), convention: str = "e3nn") -> np.ndarray:
         """The block between two atoms, with the rows and columns that it has in the whole matrix."""
-        first, second = (range(len(self.atoms))[atom] for atom in (first, second))
+        count = len(self.atoms)
+        if not all(-count <= atom < count for atom in (first, second)):
+            raise IndexError(f"There are {count} atoms, counted from 0, but got {first} and {second}.")
+        first, second = first % count, second % count
         (block,) = self.orbitals.convert(
             self.on(torch.tensor([[first], [second]]), torch.tensor([shift])), "e3nn", convention
         )
@@ -149,6 +154,7 @@ class BlockMatrix:
 
     def within(self, cutoff: float) -> BlockMatrix:
         """The same matrix without the blocks between atoms that are farther apart than this, in Å."""
+        self.check_unmoved()
         (sources, targets), positions = self.edges.numpy(), self.atoms.positions
         vectors = positions[targets] - positions[sources] + self.shifts.numpy() @ self.atoms.cell.array
         kept = torch.from_numpy(np.linalg.norm(vectors, axis=1) <= cutoff)
@@ -171,6 +177,14 @@ class BlockMatrix:
                 f"cell {self.shifts[worst].tolist()} differs from its reverse by {errors[worst]:.3g}."
             )
 
+    def check_unmoved(self) -> None:
+        """Raise ``ValueError`` if ``atoms`` was changed in place, as by ``wrap``: the blocks do not follow it."""
+        if not is_same_structure(self.atoms, self._atoms_at_first):
+            raise ValueError(
+                "The matrix's atoms were changed in place, so its blocks no longer belong to them. "
+                "Wrap, turn or rattle atoms.copy() instead."
+            )
+
     @cached_property
     def _pattern(self) -> Pattern:
         return Pattern(self.orbitals, self.species.numpy(), self.edges.numpy())
@@ -180,7 +194,15 @@ class BlockMatrix:
         return f"BlockMatrix({formula}, basis={self.basis}, blocks={len(self.blocks)}{spin})"
 
 
-def as_orbitals(orbitals: OrbitalsLike) -> Orbitals:
+def orbitals_for(graph: Graph, orbitals: OrbitalsLike) -> Orbitals:
+    """The orbitals of a graph's species. A basis by symbol is put in the order of its elements."""
+    if not isinstance(graph, Graph):
+        raise TypeError(f"Blocks lie on a graph from equifuse.Graph.of, but got a {type(graph).__name__}.")
+    if isinstance(orbitals, Mapping):
+        symbols = symbols_of(graph.elements)
+        if missing := set(symbols) - orbitals.keys():
+            raise ValueError(f"The basis has no shells for {sorted(missing)}.")
+        return Orbitals([orbitals[symbol] for symbol in symbols])
     return orbitals if isinstance(orbitals, Orbitals) else Orbitals(orbitals)
 
 

@@ -26,6 +26,7 @@ from equifuse.structures.elements import species_of
 from equifuse.structures.search import full_cell
 
 _VACUUM = 100.0  # Å, along an axis that is not periodic and has no cell vector. A POSCAR needs one.
+_NO_FERMI_ENERGY = "fermi_energy_is_unknown"  # Our own key in info.json, beside the 0 that stands in for that number.
 
 
 class Description(NamedTuple):
@@ -66,6 +67,7 @@ def read_description(folder: Path) -> Description:
         return _read_older_description(folder)
     with reading(folder / "POSCAR") as path:
         atoms = ase.io.read(path, format="vasp")
+        _check_ending(path)
     with reading(folder / "info.json") as path:
         info = json.loads(path.read_text(encoding="utf-8"))
         shells = [info["elements_orbital_map"][symbol] for symbol in atoms.symbols]
@@ -73,16 +75,18 @@ def read_description(folder: Path) -> Description:
         if info.get("atoms_quantity", len(atoms)) != len(atoms):
             raise ValueError(f"It counts {info['atoms_quantity']} atoms, and the POSCAR {len(atoms)}.")
         is_orthogonal, fermi_energy = info.get("orthogonal_basis", False), info.get("fermi_energy_eV")
+        if fermi_energy == 0 and info.get(_NO_FERMI_ENERGY):
+            fermi_energy = None
     return Description(atoms, elements, orbitals, is_orthogonal, fermi_energy, is_older=False)
 
 
 def _read_older_description(folder: Path) -> Description:
     with reading(folder / "element.dat") as path:
-        atoms = Atoms(np.loadtxt(path, ndmin=1).astype(int), pbc=True)
+        atoms = Atoms(_read_table(path).astype(int), pbc=True)
     with reading(folder / "lat.dat") as path:
-        atoms.cell = np.loadtxt(path).reshape(3, 3).T
+        atoms.cell = _read_table(path).reshape(3, 3).T
     with reading(folder / "site_positions.dat") as path:
-        positions = np.loadtxt(path).reshape(3, -1).T
+        positions = _read_table(path).reshape(3, -1).T
         if len(positions) != len(atoms):
             raise ValueError(f"It places {len(positions)} atoms, but {folder / 'element.dat'} lists {len(atoms)}.")
         atoms.positions = positions
@@ -93,6 +97,20 @@ def _read_older_description(folder: Path) -> Description:
         shells = [list(map(int, line.split())) for line in path.read_text(encoding="utf-8").strip().splitlines()]
         elements, orbitals = orbitals_of(atoms, shells, spin)
     return Description(atoms, elements, orbitals, is_orthogonal, fermi_energy, is_older=True)
+
+
+def _read_table(path: Path) -> np.ndarray:
+    _check_ending(path)
+    return np.loadtxt(path, ndmin=1)
+
+
+def _check_ending(path: Path) -> None:
+    """A text that is cut within its last number still parses, and gives another position or element."""
+    ending = path.read_bytes()[-1:]
+    if not ending:
+        raise ValueError("It is empty.")
+    if ending in b"0123456789.":
+        raise ValueError("Its last number may be cut short, since no line break follows. If it is whole, add one.")
 
 
 def read_matrix(path: Path, description: Description) -> BlockMatrix:
@@ -161,11 +179,16 @@ def write(
 ) -> None:
     """Write a folder in DeepH's present layout. An orthonormal basis gets the identity as its overlap.
 
+    An unknown Fermi energy is written as 0, with a mark by which :func:`~equifuse.matrices.read` gives ``None`` again.
+
     Args:
         dtype: the precision of the entries. ``numpy.float32`` halves the files.
         overwrite: whether to replace the files of a Hamiltonian that is already there.
     """
+    if not isinstance(hamiltonian, Hamiltonian):
+        raise TypeError(f"write takes a folder and then a Hamiltonian(H, S), but got a {type(hamiltonian).__name__}.")
     folder, matrix, overlap = Path(folder), hamiltonian.H, hamiltonian.S or _identity(hamiltonian.H)
+    matrix.check_unmoved()
     paths = poscar, info, *tables = [folder / x for x in ("POSCAR", "info.json", "hamiltonian.h5", "overlap.h5")]
     if not overwrite and (present := [path for path in paths if path.exists()]):
         raise FileExistsError(f"{present[0]} exists. Choose another folder, or pass overwrite=True.")
@@ -179,6 +202,8 @@ def write(
         "fermi_energy_eV": float(hamiltonian.fermi_energy or 0),
         "elements_orbital_map": matrix.basis,
     }
+    if hamiltonian.fermi_energy is None:
+        description[_NO_FERMI_ENERGY] = True
     info.write_text(json.dumps(description) + "\n", encoding="utf-8")
     # DeepH's tools expect both files to list the same pairs.
     only_overlap = find_edges(matrix.edges, matrix.shifts, overlap.edges, overlap.shifts) < 0

@@ -17,6 +17,8 @@ def read(path: str | os.PathLike[str]) -> Hamiltonian:
         raise FileNotFoundError(f"{path} is missing.")
     if path.is_dir():
         return deeph.read(path)
+    if path.suffix == ".h5":
+        raise ValueError(f"{path} is one matrix. Pass its folder to read, or the file to read_matrix.")
     if path.suffix.lower() not in siesta.SUFFIXES:
         raise ValueError(f"{path} is neither a DeepH folder nor a SIESTA file ({', '.join(siesta.SUFFIXES)}).")
     return siesta.read(path)
@@ -25,4 +27,6 @@ def read(path: str | os.PathLike[str]) -> Hamiltonian:
 def read_matrix(path: str | os.PathLike[str]) -> BlockMatrix:
     """One ``.h5`` file of a DeepH folder, such as the ``overlap.h5`` of a cell whose Hamiltonian is to be predicted."""
     path = Path(path)
+    if path.is_dir() or path.suffix.lower() in siesta.SUFFIXES:
+        raise ValueError(f"read_matrix takes one .h5 file of a DeepH folder. For {path}, use read(...).H or .S.")
     return deeph.read_matrix(path, deeph.read_description(path.parent))

@@ -8,6 +8,7 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse
 from ase import Atoms
+from ase.dft.kpoints import BandPath
 from numpy.typing import ArrayLike
 from scipy.sparse import csr_array
 
@@ -37,8 +38,10 @@ class Hamiltonian:
     def __post_init__(self) -> None:
         if not isinstance(self.H, BlockMatrix) or not isinstance(self.S, BlockMatrix | None):
             raise TypeError(f"H and S are of the class BlockMatrix, but got {type(self.H)} and {type(self.S)}.")
+        self.H.check_unmoved()
         if self.S is None:
             return
+        self.S.check_unmoved()
         if not is_same_structure(self.H.atoms, self.S.atoms):
             raise ValueError("H and S must belong to the same atoms, at the same positions and in the same cell.")
         if self.H.basis != self.S.basis:
@@ -74,9 +77,9 @@ class Hamiltonian:
             overlap = csr_array(scipy.sparse.block_diag([overlap, overlap], "csr"))[by_atom][:, by_atom]
         return hamiltonian, overlap
 
-    def bands(self, kpoints: ArrayLike = (0, 0, 0)) -> np.ndarray:
+    def bands(self, kpoints: ArrayLike | BandPath = (0, 0, 0)) -> np.ndarray:
         """Every level in eV, rising, at each k in fractions of the reciprocal cell: ``(..., 3)`` to ``(..., size)``."""
-        kpoints = np.asarray(kpoints, float)
+        kpoints = np.asarray(kpoints.kpts if isinstance(kpoints, BandPath) else kpoints, float)
         if kpoints.shape[-1:] != (3,):
             raise ValueError(f"kpoints must end in an axis of three fractions, but has the shape {kpoints.shape}.")
         levels = [self._solve_dense(k, eigvals_only=True) for k in kpoints.reshape(-1, 3)]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from equifuse.matrices.blocks import BlockMatrix, OrbitalsLike, as_orbitals, check_species, is_same_structure
+from equifuse.matrices.blocks import BlockMatrix, OrbitalsLike, check_species, is_same_structure, orbitals_for
 from equifuse.o3.orbitals import OrbitalHead, Orbitals
 from equifuse.o3.orbitals.edges import find_edges
 from equifuse.structures import Graph
@@ -38,9 +38,11 @@ class Targets:
 
         Args:
             matrices: each structure's ``H``, or each one's ``S``.
-            orbitals: those of the network's heads, with the shells of each of the graph's elements.
+            orbitals: those of the network's heads, with the shells of each of the graph's elements: in their
+                order, or by symbol, as a ``basis`` has them.
         """
-        matrices, orbitals = list(matrices) if isinstance(matrices, Iterable) else [matrices], as_orbitals(orbitals)
+        matrices = list(matrices) if isinstance(matrices, Iterable) else [matrices]
+        orbitals = orbitals_for(graph, orbitals)
         check_species(orbitals, graph.elements)
         if len(matrices) != len(graph):
             raise ValueError(f"The graph has {len(graph)} structures, but got {len(matrices)} matrices.")
@@ -143,6 +145,7 @@ class Targets:
 def _check_fit(matrix: BlockMatrix, graph: Graph, structure: int, orbitals: Orbitals) -> None:
     if not isinstance(matrix, BlockMatrix):
         raise TypeError(f"Targets are made from a Hamiltonian's .H or .S, but got a {type(matrix).__name__}.")
+    matrix.check_unmoved()
     if not is_same_structure(matrix.atoms, graph.atoms(structure)):
         raise ValueError(f"Matrix {structure} belongs to other atoms, positions or cell than the graph's structure.")
     if matrix.orbitals.spin != orbitals.spin:
