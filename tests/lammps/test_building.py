@@ -19,7 +19,7 @@ from typer.testing import CliRunner
 from benchmarks.dynamics.launching import ONE_MACHINE
 from equifuse.ase import Calculator
 from equifuse.cli import app
-from equifuse.lammps import builds, copy_source, headers
+from equifuse.lammps import builds, copy_source, headers, script
 from equifuse.lammps import plugin as plugins
 from tests.dynamics import hosts
 from tests.dynamics.potentials import Charged, Pairwise, built, rattled
@@ -40,11 +40,11 @@ def command(*words, succeeds=True):
 @hosts.needs("sevenn")
 def test_the_manuals_recipe(lmp, tmp_path):
     """All but the installation, with fewer steps."""
-    script = "\n".join(blocks("sh")[1:]).replace("run 1000", "run 3").replace("atom 100", "atom 3")
+    recipe = "\n".join(blocks("sh")[1:]).replace("run 1000", "run 3").replace("atom 100", "atom 3")
     path = os.pathsep.join([str(Path(sys.executable).parent), str(lmp.parent), os.environ["PATH"]])
     anywhere = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1", "OMP_NUM_THREADS": "1"}
     anywhere |= {"PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe", "PATH": path}
-    done = subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=os.environ | ONE_MACHINE | anywhere, text=True,
+    done = subprocess.run(["bash", "-ec", recipe], cwd=tmp_path, env=os.environ | ONE_MACHINE | anywhere, text=True,
                           stdout=subprocess.PIPE, stderr=subprocess.STDOUT)  # fmt: skip
     assert done.returncode == 0, done.stdout
     assert (tmp_path / "salt.in").read_text() == blocks("lammps")[0]
@@ -61,6 +61,28 @@ def test_a_charged_molecule_in_a_folder_with_an_odd_name(run, monkeypatch):
     options = ["--info", "heat=0.25", "--dtype", "float64", "--target", "native", "--elements", "H,O,Mg,Ca"]
     lines = command("mine.pt", "a $b #c/it's.so", "--structure", "water.xyz", "--no-plugin", *options)
     run(lines, ranks=2).check(Calculator(potential, "float64"), info={"charge": -1, "temperature": 0.25})
+
+
+def written(atoms, types, folder):
+    script.write_data(folder / "atoms.data", atoms, types)
+    return read(folder / "atoms.data", format="lammps-data", atom_style="atomic")
+
+
+def test_the_types_of_an_earlier_data_file_are_replaced(tmp_path):
+    atoms = written(rattled(), ["H", "O", "Mg", "Ca"], tmp_path)
+    types = ["Ca", "H", "Mg", "O"]
+    assert [types[k - 1] for k in written(atoms, types, tmp_path).arrays["type"]] == list(rattled().symbols)
+
+
+@pytest.mark.parametrize("pbc", [True, (True, True, False), False])
+def test_a_left_handed_cell_is_not_mirrored(tmp_path, pbc):
+    atoms = molecule("H2O2", cell=[[1, 7, 0], [6, 0, 1], [0, 1, 8]], pbc=pbc)
+    assert atoms.cell.handedness < 0
+    copy = written(atoms, ["H", "O"], tmp_path)
+    assert copy.get_dihedral(2, 0, 1, 3) == pytest.approx(atoms.get_dihedral(2, 0, 1, 3))
+    if atoms.pbc.all():  # The atoms lie in the lattice as they did, up to its third vector's sign.
+        before, after = (np.diff(x.get_scaled_positions(wrap=False), axis=0) for x in (atoms, copy))
+        np.testing.assert_allclose(after * [1, 1, -1], before, atol=1e-12)
 
 
 # What equifuse 0.2.0 wrote, with pickle's own pieces for the name and the contents of the model's file.
@@ -93,6 +115,7 @@ def test_a_pkl_of_the_last_release_keeps_its_model_and_dtype(run):
         ("mine.pt m.so --elements O,Xx", "Xx"),
         ("mine.pt m.so --elements O,Fe --no-plugin", "lacks the element Fe"),
         ("mine.pt m.so --elements O --structure atoms.xyz", "must name each of Mg, O, Ca, H once"),
+        ("mine.pt m.so --structure isotopes.xyz", "atoms of H in isotopes.xyz differ in mass"),
         ("mine.pt m.so --elements O --info charge", "NAME=VALUE"),
         ("mine.pt m.so --elements O --info spin=1 --no-plugin", "the model takes charge, heat"),
         ("mine.pt m.so --elements O --info charge=7 --no-plugin", "charge must be one of"),
@@ -106,6 +129,7 @@ def test_mistakes_are_named(tmp_path, monkeypatch, words, message):
     monkeypatch.chdir(tmp_path)
     torch.save(built(Charged), "mine.pt")
     rattled().write("atoms.xyz")
+    molecule("H2O", masses=[16, 1, 2]).write("isotopes.xyz")
     Path("other.pkl").write_bytes(pickle.dumps(np.zeros(2)))
     assert message in command(*words.split(), succeeds=False)
     assert not list(tmp_path.glob("*.so"))

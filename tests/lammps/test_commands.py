@@ -242,6 +242,18 @@ def test_mistakes_are_named(run, model, edit, message):
     assert message in run.error((run.start(crystal()) + model.style() + "run 0").replace(*edit))
 
 
+def test_masses_that_contradict_the_elements_give_a_warning(run, model):
+    script = run.start(crystal()) + model.style() + "run 0"
+    assert "in the order of the atom types" not in run.output(script)
+    assert "type 4 (mass 40.08) a lighter element than type 3" in run.output(script.replace(" Mg Ca", " Ca Mg"))
+
+
+def test_a_model_that_was_copied_in_part_is_refused(run, model):
+    whole = model.path.read_bytes()
+    (part := run.folder / "part.so").write_bytes(whole[: len(whole) // 2])
+    assert "only part of a file" in run.error(run.start(crystal()) + model._replace(path=part).style())
+
+
 def test_a_file_that_is_no_model_is_refused(run, model):
     for other in (run.folder / "atoms.data", run.plugin):
         assert "is not a model" in run.error(run.start(crystal()) + model._replace(path=other).style())

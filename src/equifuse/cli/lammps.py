@@ -79,7 +79,14 @@ def lammps(
 def _read(path: Path) -> Any:
     from ase.io import read
 
-    return read(path.absolute(), do_not_split_by_at_sign=True)
+    atoms: Any = read(path.absolute(), do_not_split_by_at_sign=True)
+    for symbol, indices in atoms.symbols.indices().items():
+        if len(set(atoms.get_masses()[indices])) > 1:
+            raise ValueError(
+                f"The atoms of {symbol} in {path} differ in mass, but an atom type has only one. Write a data file "
+                f"with a type for each isotope, and name {symbol} for each of them in --elements."
+            )
+    return atoms
 
 
 def _types(elements: str | None, atoms: Any) -> list[str]:

@@ -36,8 +36,12 @@ def model_lines(model: Path, types: Sequence[str]) -> list[str]:
 def write_data(path: Path, atoms: Atoms, types: Sequence[str]) -> list[str]:
     """Write a structure as a data file with atom types of these elements, and return the commands that read it."""
     atoms = atoms.copy()
+    atoms.arrays.pop("type", None)  # ASE would write the types of the file that it read, whatever their elements.
     if not atoms.pbc.all():
         atoms.center(_VACUUM, axis=[axis for axis in range(3) if not atoms.pbc[axis]])
+    if atoms.cell.handedness < 0:  # LAMMPS's box is right-handed, and ASE would mirror the atoms to fit it.
+        atoms.cell[2] *= -1
+        atoms.translate(atoms.cell[2])
     atoms.write(path, format="lammps-data", specorder=list(types), masses=True)
     boundary = " ".join("p" if is_periodic else "m" for is_periodic in atoms.pbc)
     return ["units metal", "atom_style atomic", f"boundary {boundary}", f"read_data {quoted(path)}"]

@@ -130,7 +130,7 @@ def _open(path: Path) -> Nequix:
         while rest[stream.tell() : stream.tell() + 8].strip():  # Published files end with a line break.
             arrays.append(np.lib.format.read_array(stream, allow_pickle=False))
     except (ValueError, EOFError) as error:
-        raise ValueError(f"{path} is not a whole model of Nequix's: {error}") from error
+        raise ValueError(f"{path.name} is not a whole model of Nequix's: {error}") from error
     try:
         with torch.random.fork_rng([]):  # The layers draw initial weights.
             return Nequix(settings, arrays)

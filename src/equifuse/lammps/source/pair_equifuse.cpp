@@ -19,7 +19,10 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
+#include <cstring>
 #include <dlfcn.h>
+#include <fstream>
+#include <link.h>
 #include <memory>
 
 #if defined(_OPENMP)
@@ -33,6 +36,7 @@ namespace {
 const int64_t NO_LABEL = -1;
 const int GROUP_ALL = 1;                // its bit in an atom's mask
 const double LARGEST_INSERTION = 18;    // in eV: exp(E / kT) overflows from here on, at room temperature
+const double MASS_INVERSION = 1.05;     // no element outweighs a later one by this factor; Ar outweighs K by 1.02
 
 // The entries of a 3 x 3 tensor in LAMMPS's order: xx, yy, zz, xy, xz, yz.
 const int UPPER[6] = {0, 4, 8, 1, 2, 5}, LOWER[6] = {0, 4, 8, 3, 6, 7};
@@ -47,6 +51,17 @@ std::string joined(const char *const *words, int64_t count)
   std::string text;
   for (int64_t k = 0; k < count; k++) text += std::string(k ? " " : "") + words[k];
   return text;
+}
+
+// Whether a library ends before its table of sections does, which comes last. Loading it could end in a bus error.
+bool is_cut_short(const char *path)
+{
+  std::ifstream file(path, std::ios::binary);
+  ElfW(Ehdr) header;
+  if (!file.read(reinterpret_cast<char *>(&header), sizeof header) || std::memcmp(header.e_ident, ELFMAG, SELFMAG))
+    return false;    // It is no library at all, which the loader says.
+  const uint64_t size = file.seekg(0, std::ios::end).tellg();
+  return size < header.e_shoff + header.e_shnum * header.e_shentsize;
 }
 
 // What the model calls during a step.
@@ -137,7 +152,8 @@ void PairEquifuse::coeff(int narg, char **arg)
 {
   const int n = atom->ntypes;
   if (narg != 3 + n)
-    error->all(FLERR, "Pair style equifuse needs 'pair_coeff * * model.so' and an element for each of the {} atom types", n);
+    error->all(FLERR, "Pair style equifuse needs 'pair_coeff * * model.so' and an element for each of the {} atom types. "
+                      "Put spaces between the elements, and quotes around a path that has spaces", n);
   if (!allocated) {
     memory->create(setflag, n + 1, n + 1, "pair:setflag");
     memory->create(cutsq, n + 1, n + 1, "pair:cutsq");
@@ -161,6 +177,7 @@ void PairEquifuse::open(const std::string &name)
   const std::string found = utils::get_potential_file_path(name);
   const std::unique_ptr<char, void (*)(void *)> path(realpath(found.c_str(), nullptr), std::free);
   if (!path) error->one(FLERR, "Pair style equifuse cannot find the model {}", name);
+  if (is_cut_short(path.get())) error->one(FLERR, "The model {} is only part of a file. Copy or compile it again", name);
   library = dlopen(path.get(), RTLD_NOW | RTLD_LOCAL);
   const void *symbol = library ? dlsym(library, EQUIFUSE_FIELD_SYMBOL) : nullptr;
   if (!symbol)
@@ -236,8 +253,24 @@ void PairEquifuse::init_style()
       error->all(FLERR, "Pair style equifuse cannot serve compute {}, which takes the energy for a sum over pairs",
                  compute->style);
   refuse_overflowing_insertions();
+  if (comm->me == 0) warn_of_swapped_elements();
 
   neighbor->add_request(this, NeighConst::REQ_FULL);
+}
+
+// A data file does not say which element a type is, but its masses hint at it. They may be altered on purpose.
+void PairEquifuse::warn_of_swapped_elements()
+{
+  if (!atom->mass) return;
+  for (int i = 1; i <= atom->ntypes; i++)
+    for (int j = 1; j <= atom->ntypes; j++) {
+      const int32_t earlier = element_of_type[i], later = element_of_type[j];
+      if (earlier == EQUIFUSE_ABSENT || later == EQUIFUSE_ABSENT || earlier >= later) continue;
+      if (!atom->mass_setflag[i] || !atom->mass_setflag[j] || atom->mass[i] <= MASS_INVERSION * atom->mass[j]) continue;
+      error->warning(FLERR, "Are the elements of pair_coeff in the order of the atom types? It gives type {} (mass {:.4g}) "
+                            "a lighter element than type {} (mass {:.4g})", i, atom->mass[i], j, atom->mass[j]);
+      return;
+    }
 }
 
 // These fixes take exp(E / kT) of an inserted atom's whole energy. Where that overflows, they reject every move in

@@ -61,6 +61,7 @@ class PairEquifuse : public Pair {
   int32_t atomic_number(const std::string &);
   void read_info();
   double info_value(const equifuse_info &, const std::string &);
+  void warn_of_swapped_elements();
   void refuse_overflowing_insertions();
 
   void choose_atoms();
