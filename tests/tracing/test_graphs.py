@@ -144,6 +144,7 @@ def test_node_work_runs_once_a_node_and_no_message_is_stored():
     assert [(y.shape, y.index is None) for p in (logits, totals, messages) for y in p.outputs] == [
         ((1,), True),
         ((1,), False),
+        ((1,), True),  # An edge's exponential costs more to compute again than to store.
         ((12,), False),
     ]
     assert totals.multiply_adds == skip.multiply_adds == 0
