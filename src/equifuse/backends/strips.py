@@ -77,6 +77,10 @@ class Accumulation:
     matrix: View
     terms: tuple[tuple[float, Strip, Strip], ...]
 
+    @property
+    def operands(self) -> list[Strip]:
+        return [strip for _, a, b in self.terms for strip in (a, b)]
+
 
 @dataclass(frozen=True)
 class Lowered:
@@ -85,6 +89,15 @@ class Lowered:
     strips: tuple[Strip, ...]
     writes: tuple[tuple[Column, Strip], ...]
     accumulations: tuple[Accumulation, ...]
+
+    @property
+    def roots(self) -> list[Strip]:
+        """The strips that the outputs read, once for each time."""
+        return _roots(self.writes, self.accumulations)
+
+
+def _roots(writes: Sequence[tuple[Column, Strip]], accumulations: Sequence[Accumulation]) -> list[Strip]:
+    return [strip for _, strip in writes] + [strip for each in accumulations for strip in each.operands]
 
 
 Term = tuple[float, tuple[Strip, ...]]  # A coefficient times a product of strips.
@@ -120,7 +133,7 @@ def lower(program: Program) -> Lowered:
             )
             if terms:
                 accumulations.append(Accumulation(replace(outer.matrix, argument=position), terms))
-    roots = [strip for _, strip in writes] + [x for each in accumulations for _, *pair in each.terms for x in pair]
+    roots = _roots(writes, accumulations)
     _join_mixes(roots)
     return Lowered(tuple(in_order(roots)), tuple(writes), tuple(accumulations))
 

@@ -95,6 +95,12 @@ def progression(positions: Positions) -> tuple[int, int] | None:
     return (positions[0], step) if all(b - a == step for a, b in pairwise(positions)) else None
 
 
+def is_run(positions: Positions) -> bool:
+    """Whether the positions are consecutive, or one position repeated."""
+    spacing = progression(positions)
+    return spacing is not None and spacing[1] in (0, 1)
+
+
 def is_partition(targets: tuple[Positions, ...], copies: int) -> bool:
     """Whether a put writes each of its copies exactly once."""
     return sum(map(len, targets)) == copies == len(set().union(*targets))

@@ -14,7 +14,7 @@ from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
 from equifuse.program.mincut import Choices
-from equifuse.program.ops import Positions, Put, Read, Take, progression
+from equifuse.program.ops import Put, Read, Take, is_run
 from equifuse.program.program import in_order, view_of
 from equifuse.program.sharing import ELEMENTWISE, HOLD, MOVE, operations, selections, size, varying, work
 from equifuse.program.value import Value
@@ -124,15 +124,9 @@ def _extra_with_rows(x: Value, indexed: Collection[Value]) -> float:
 def _extra_with_copies(x: Value) -> int:
     """What a value costs with copies in the lanes, beyond what it costs with rows there."""
     match x.op:
-        case Take(positions) if not _is_run(positions):
+        case Take(positions) if not is_run(positions):
             return _PICK * size(x)
         case Put(targets):
-            return _PICK * x.dim * sum(len(each) for each in targets if not _is_run(each))
+            return _PICK * x.dim * sum(len(each) for each in targets if not is_run(each))
     empty_lanes = 0 if x.copies == 1 else -x.copies % _LANES
     return ELEMENTWISE * operations(x) * empty_lanes
-
-
-def _is_run(positions: Positions) -> bool:
-    """Whether these copies are a slice, or one copy repeated."""
-    run = progression(positions)
-    return run is not None and run[1] in (0, 1)

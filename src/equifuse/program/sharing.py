@@ -31,17 +31,22 @@ def size(x: Value) -> int:
     return x.copies * x.dim
 
 
-def operations(x: Value) -> int:
-    """The elementwise operations that make each copy of a value."""
+def _function_cost(op: Map) -> int:
+    return 1 if op.function in ("where", "absolute", "detach") else _FUNCTION
+
+
+def operations(x: Value, function_cost: Callable[[Map], int] = _function_cost) -> int:
+    """The elementwise operations that make each copy of a value. A back end may give its own cost of functions."""
     match x.op:
         case Product(table):
             return len(table)
         case Project(table):
-            return len(table) - len({k for k, *_ in table})
+            written = {k for k, *_ in table}
+            return len(table) - len(written)  # The first term of a component needs no addition.
         case Sum(coefficients):
             return (len(coefficients) - 1) * x.dim
-        case Map(function):
-            return x.dim * (1 if function in ("where", "absolute", "detach") else _FUNCTION)
+        case Map():
+            return x.dim * function_cost(x.op)
     return 0
 
 

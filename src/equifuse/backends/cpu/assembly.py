@@ -22,7 +22,6 @@ from equifuse.backends.script import Script, Step
 from equifuse.program.program import Program
 
 _ANY = range(MOST_ROWS + 1)
-_SETTLED = 4096  # From this many rows on, a kernel keeps to one plan.
 
 Symbol = Code | Tables  # Stands for its address.
 
@@ -103,8 +102,9 @@ class Assembly:
 
     def _choices(self, program: Program, counts: range) -> Iterator[tuple[range, Tables]]:
         """Each range of counts that takes one planner, with that planner's tables."""
-        cheaper = Costs(program, self.tile).cheaper
-        starts = [(next(run), lanes) for lanes, run in groupby(counts[:_SETTLED], cheaper)]
+        costs = Costs(program, self.tile)
+        examined = counts[: costs.settled_rows + 1]
+        starts = [(next(run), lanes) for lanes, run in groupby(examined, costs.cheaper)]
         bounds = [_ANY.start, *(start for start, _ in starts[1:]), _ANY.stop]
         for (_, lanes), (start, stop) in zip(starts, pairwise(bounds), strict=True):
             if (program, lanes) not in self.plans:

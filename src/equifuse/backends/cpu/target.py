@@ -9,6 +9,11 @@ import llvmlite.binding as llvm
 import torch
 
 
+def rounded_up(size: int, unit: int) -> int:
+    """The least multiple of ``unit`` that holds ``size``."""
+    return size + -size % unit
+
+
 @dataclass(frozen=True)
 class Target:
     triple: str

@@ -12,6 +12,8 @@ from equifuse.backends.cpu.codegen.terms import LineProduct
 
 
 class LaneSums(NamedTuple):
+    """The record of a gradient of ``height × width`` vectors, at the offset ``sums`` of the scratch memory."""
+
     sums: int
     height: int
     width: int
@@ -39,10 +41,12 @@ class Dots(Routine):
                 places = [corner + (pitch * i + j * size) for i in range(self.height) for j in range(self.width)]
                 sums = [Variable(place.load()) for place in places]
                 for vector in f.range(c.vectors):
-                    valid, scratch = f.lanes_below(c.valid - vector * f.tile.lanes), c.scratch + vector * size
+                    valid = f.lanes_below(c.valid - vector * f.tile.lanes)
+                    scratch = c.scratch + vector * size
                     for term in c.record.terms:
                         left = _lines(scratch + (term.a + u * line), self.height)
                         right = _lines(scratch + (term.b + v * line), self.width)
+                        # Lanes past the last row may hold NaN, so both factors are zeroed there.
                         left = [valid.select(x * term.c, 0.0, x) for x in left]
                         right = [valid.select(x, 0.0, x) for x in right]
                         for total, product in zip(sums, (a * b for a in left for b in right), strict=True):
@@ -52,4 +56,5 @@ class Dots(Routine):
 
 
 def _lines(first: Pointer, count: int) -> Sequence[Real]:
+    """One vector of each of ``count`` consecutive copies."""
     return [(first + k * first.f.tile.line).load() for k in range(count)]

@@ -1,7 +1,12 @@
-"""Matrix products with channels in the lanes."""
+"""Matrix products with channels in the lanes.
+
+A *panel* is a run of a matrix's columns, a few vectors wide. A *block* is the sums that stay in registers while a loop
+runs over the depth of a product: a few rows of one panel.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,18 +19,20 @@ from equifuse.backends.cpu.codegen.routines import Context, Divisible
 from equifuse.backends.cpu.codegen.shuffles import fold
 from equifuse.backends.cpu.target import Tile
 
-HEIGHT = 6  # Of a block of sums. Six rows of a *panel* fill three quarters of the registers.
-_DOT_COLUMNS = 4  # Of a block of dot products.
+HEIGHT = 6  # The rows of a block. Six rows of a panel fill three quarters of the registers.
+_DOT_COLUMNS = 4  # The columns of a block of dot products.
 _GATHERED_BYTES = 16 << 10  # Half of the first-level cache.
-_LOW = 2  # Of a last block. It waits for its multiply-adds no longer than a single row would.
+_LOW = 2  # The rows of a short last block. It waits for its multiply-adds no longer than a single row would.
 
 
 def panel_width(tile: Tile) -> int:
-    """In copies."""
+    """The columns of a full panel."""
     return tile.target.registers // 8 * tile.lanes
 
 
 class Mixing(NamedTuple):
+    """The record of ``y = c x w``, where ``w`` has ``depth`` rows."""
+
     y: Place
     x: Place
     w: Place  # Its stride is that of the axis which is not dense.
@@ -36,12 +43,16 @@ class Mixing(NamedTuple):
 
 
 class RowProduct(NamedTuple):
+    """One term of a weight gradient: ``Σ_rows a[row, u] b[row, v]``."""
+
     a: Place
     b: Place
     rescale: float  # Multiplies everything so far.
 
 
 class Accumulating(NamedTuple):
+    """The record of a part of the gradient ``g`` that is ``blocks`` high and ``panels`` wide."""
+
     g: Place
     blocks: int
     panels: int
@@ -57,6 +68,8 @@ class Panels(NamedTuple):
 
 
 class PackedProduct(NamedTuple):
+    """The record of a part of the gradient ``g`` whose operands are packed."""
+
     g: Place
     a: Panels
     b: Panels
@@ -64,8 +77,11 @@ class PackedProduct(NamedTuple):
 
 
 def _work(c: Context, weights: int) -> Int:
-    """For this many weights. Fetching them takes about as long as their products with a block of rows."""
-    return (c.valid + HEIGHT) * -(-weights // c.valid.f.tile.lanes)
+    """The vector operations of a tile's products with this many weights.
+
+    Fetching the weights takes about as long as their products with one more block of rows.
+    """
+    return (c.valid + HEIGHT) * math.ceil(weights / c.valid.f.tile.lanes)
 
 
 class _Block:
@@ -73,11 +89,12 @@ class _Block:
 
     def __init__(self, f: Function, height: int, width: int) -> None:
         self.f = f
+        # The offset in bytes, and the number of lanes, of each vector in a row.
         self.vectors = [(at * f.tile.itemsize, min(width - at, f.tile.lanes)) for at in range(0, width, f.tile.lanes)]
         self.sums = [[Variable(f.constant(0)) for _ in self.vectors] for _ in range(height)]
 
     def add(self, numbers: Sequence[Pointer], vectors: Pointer) -> None:
-        """One outer product."""
+        """Add the outer product of one number for each row with one row of a panel."""
         loaded = [(vectors + offset).load(lanes) for offset, lanes in self.vectors]
         for number, sums in zip(numbers, self.sums, strict=True):
             factor = number.splat()
@@ -85,8 +102,9 @@ class _Block:
                 total.set(total.get() + factor * x)
 
     def scale(self, factor: Real) -> None:
-        for total in (total for sums in self.sums for total in sums):
-            total.set(total.get() * factor)
+        for sums in self.sums:
+            for total in sums:
+                total.set(total.get() * factor)
 
     def store(self, row: int, target: Pointer, add: bool) -> None:
         for (offset, lanes), total in zip(self.vectors, self.sums[row], strict=True):
@@ -125,38 +143,48 @@ class MixPanels(Divisible):
             whole = _Weights(start, c.record.w.stride, f.integer(0), c.record.depth)
             for weights in self._gathered(f, c, whole) if self.gathers else [whole]:
                 rest = c.valid % HEIGHT
-                last = rest.compare("<=", _LOW).select(rest, 0, rest)  # More cost as much as a block with spare rows.
+                # The rows for a short last block. More would cost as much as a full block with spare rows.
+                last = rest.compare("<=", _LOW).select(rest, 0, rest)
                 for row in f.range(c.valid - last, step=HEIGHT):
                     self._block(f, c, panel, weights, row, HEIGHT)
                 with f.when(last.compare(">", 0)):
                     self._block(f, c, panel, weights, c.valid - last, _LOW)
 
     def _gathered(self, f: Function, c: Context, whole: _Weights) -> Iterator[_Weights]:
-        """A run-time loop over runs of the panel's rows. A tile of one block reads them where they lie."""
+        """A run-time loop that copies runs of the panel's rows to the stack, and yields each run.
+
+        A tile of one block would read the copy only once, so it gets the rows where they lie.
+        """
         pitch = self.width * f.tile.itemsize
         room = f.words((_GATHERED_BYTES + CACHE_LINE) // 8).address().aligned(CACHE_LINE).pointer()
-        most, is_reused = _GATHERED_BYTES // pitch, c.valid.compare(">", HEIGHT)
+        most = _GATHERED_BYTES // pitch
+        is_reused = c.valid.compare(">", HEIGHT)
         for first in f.range(whole.depth, step=most):
-            source, depth = whole.start + first * whole.stride, (whole.depth - first).min(most)
+            source = whole.start + first * whole.stride
+            depth = (whole.depth - first).min(most)
             for row in f.range(is_reused.select(depth, 0, depth)):
                 numbers = source + row * whole.stride
                 copy_run(room + row * pitch, numbers, self.width)
                 for offset in range(0, pitch, CACHE_LINE):
                     (numbers + (pitch + offset)).prefetch()  # The next panel's.
-            start, stride = is_reused.select(room, source, room), is_reused.select(pitch, whole.stride, depth)
+            start = is_reused.select(room, source, room)
+            stride = is_reused.select(pitch, whole.stride, depth)
             yield _Weights(start, stride, first, depth)
 
     def _block(self, f: Function, c: Context, panel: Int, weights: _Weights, first: Int, height: int) -> None:
+        """Compute and store ``height`` rows from ``first`` on. Spare rows repeat the last one, and are not stored."""
         x, x_stride = c.record.x, c.record.x.stride
         rows = [c.address(x.table, (first + j).min(c.valid - 1)) for j in range(height)]
-        at, w = Variable(x.offset + weights.first * x_stride), Variable(weights.start)
+        at = Variable(x.offset + weights.first * x_stride)
+        w = Variable(weights.start)
         block = _Block(f, height, self.width)
         for _ in f.range(weights.depth):
             block.add([row + at.get() for row in rows], w.get())
             at.set(at.get() + x_stride)
             w.set(w.get() + weights.stride)
         block.scale(c.record.c)
-        y_table, y = c.record.y.table, c.record.y.offset + panel * (self.width * f.tile.itemsize)
+        y_table = c.record.y.table
+        y = c.record.y.offset + panel * (self.width * f.tile.itemsize)
 
         def store(add: bool) -> None:
             for j in range(height):
@@ -166,14 +194,15 @@ class MixPanels(Divisible):
         if self.add or not self.gathers:
             store(self.add)
             return
-        for relation, add in (("==", False), (">", True)):  # Later runs add to the first one's results.
-            with f.when(weights.first.compare(relation, 0)):
-                store(add)
+        with f.when(weights.first.compare("==", 0)):
+            store(add=False)
+        with f.when(weights.first.compare(">", 0)):  # Later runs add to the first one's results.
+            store(add=True)
 
 
 @dataclass(frozen=True)
 class MixDots(Divisible):
-    """The same, where ``w`` and ``x`` are dense in ``u``.
+    """The product of :class:`MixPanels` as dot products, for a ``w`` and an ``x`` that are both dense in ``u``.
 
     A panel is at most a vector wide, and ``tail`` is what the depth leaves of a last vector.
     """
@@ -191,10 +220,12 @@ class MixDots(Divisible):
         # Several rows share each load of the weights, in blocks whose sums fill three quarters of the registers.
         width = min(_DOT_COLUMNS, self.width)
         height = f.tile.target.registers * 3 // 4 // _DOT_COLUMNS if self.width == f.tile.lanes else 1
-        together = c.valid // height * height if height > 1 else f.integer(0)
+        together = c.valid // height * height if height > 1 else f.integer(0)  # The rows that fill whole blocks.
         for panel in f.range(c.slices[1], start=c.slices[0]):
-            weights, blocks = c.find(c.record.w) + panel * c.record.advance, Variable(f.integer(0))
-            for row in f.range(together, step=height) if height > 1 else ():
+            weights = c.find(c.record.w) + panel * c.record.advance
+            blocks = Variable(f.integer(0))  # How many of this panel are done.
+            first_rows = f.range(together, step=height) if height > 1 else ()
+            for row in first_rows:
                 for column in f.range(self.width, step=width):
                     # Each of the first blocks fetches one column of the next panel, which may lie in main memory.
                     following = weights + (c.record.advance + blocks.get() * c.record.w.stride)
@@ -207,6 +238,7 @@ class MixDots(Divisible):
     def _block(
         self, f: Function, c: Context, panel: Int, row: Int, column: Int, height: int, width: int, ahead: Pointer | None
     ) -> None:
+        """Compute and store ``height × width`` dot products, and meanwhile prefetch the weights at ``ahead``."""
         stride, lanes = c.record.w.stride, f.tile.lanes
         weights = c.find(c.record.w) + (panel * c.record.advance + column * stride)
         rows = [c.find(c.record.x, row + i) for i in range(height)]
@@ -219,6 +251,7 @@ class MixDots(Divisible):
                     total.set(total.get() + weight * x)
             if ahead:
                 (ahead + at).prefetch()
+        # Folding adds up the lanes of each sum, and leaves the totals of several rows side by side in one vector.
         rows_per_vector = lanes // width
         for first in range(0, height, rows_per_vector):
             group = sums[first * width : (first + rows_per_vector) * width]
@@ -229,6 +262,7 @@ class MixDots(Divisible):
                 target.store(target.load(width) + result if self.add else result, width)
 
     def _vectors(self, f: Function, whole: Int) -> Iterator[tuple[Int, int]]:
+        """The offset and the number of lanes of each vector along the depth."""
         for at in f.range(whole, step=f.tile.target.vector_bytes):
             yield at, f.tile.lanes
         if self.tail:
@@ -253,7 +287,8 @@ class OuterPanels(Divisible):
             for column in f.range(c.record.panels * size, step=size):
                 block = _Block(f, self.height, self.width)
                 for term in c.record.terms:
-                    a_table, b_table, b = term.a.table, term.b.table, term.b.offset + column
+                    a_table, b_table = term.a.table, term.b.table
+                    b = term.b.offset + column
                     offsets = [term.a.offset + (first + j) * term.a.stride for j in range(self.height)]
                     for row in f.range(c.valid):
                         numbers = c.address(a_table, row)
@@ -266,7 +301,7 @@ class OuterPanels(Divisible):
 
 @dataclass(frozen=True)
 class OuterPacked(Divisible):
-    """The same from packed operands, whose panels are ``height`` and ``width`` wide."""
+    """The sum of :class:`OuterPanels` from packed operands, whose panels are ``height`` and ``width`` wide."""
 
     takes = PackedProduct
 

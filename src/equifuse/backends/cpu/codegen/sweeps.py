@@ -13,7 +13,7 @@ from equifuse.backends.cpu.codegen.records import Place
 from equifuse.backends.cpu.codegen.routines import Context, Routine
 from equifuse.backends.cpu.codegen.shuffles import fold, rezip, unzip
 
-_SHORT, _MEDIUM = 48, 128  # The operations of a body.
+_SHORT, _MEDIUM = 48, 128  # Lengths of a loop's body, in vector operations.
 _WORKING_REGISTERS = 12  # What a body needs besides the numbers that stay the same along a row.
 _MANY_MOVES = 12  # With this many, a row is finished while it is in the cache. Fewer would make too short a loop.
 
@@ -24,7 +24,10 @@ class Operands(NamedTuple):
 
 @dataclass(frozen=True)
 class Slot:
-    """Bytes past one of the record's places. A ``single`` number is broadcast when read, and a sum when stored."""
+    """An operand in memory, ``offset`` bytes past the record's place of number ``place``.
+
+    A ``single`` one is one number in each row. It is broadcast when read, and takes the sum of the copies when stored.
+    """
 
     place: int
     offset: int
@@ -33,7 +36,7 @@ class Slot:
 
 @dataclass(frozen=True)
 class Sweep(Routine):
-    """Straight-line code, for each row and each vector of copies. With one copy, rows lie in the lanes instead."""
+    """Runs straight-line code for each row and each vector of copies. With one copy, rows lie in the lanes instead."""
 
     takes = Operands
 
@@ -42,27 +45,39 @@ class Sweep(Routine):
     code: tuple[Instruction[Slot], ...]
 
     def emit(self, f: Function, c: Context) -> None:
-        size = f.tile.target.vector_bytes
-        f.function.attributes.alignstack = size  # A spilled vector that straddles two pages slows a loop severalfold.
-        places = _hoisted(c, self.places)
+        # A spilled vector that straddles two pages slows a loop severalfold.
+        f.function.attributes.alignstack = f.tile.target.vector_bytes
+        places = _load_places(c, self.places)
         if self.copies == 1:
-            row = _Row([c.address(table) + offset for table, offset in places])
-            for at in f.range(c.vectors * size, step=size):
-                _Body(f, row, at, 1, f.tile.lanes).emit(self.code)
-            return
+            self._with_rows_in_lanes(f, c, places)
+        else:
+            self._with_copies_in_lanes(f, c, places)
+
+    def _with_rows_in_lanes(self, f: Function, c: Context, places: list[tuple[Int, Int]]) -> None:
+        size = f.tile.target.vector_bytes
+        row = _Row([c.address(table) + offset for table, offset in places])
+        for at in f.range(c.vectors * size, step=size):
+            _Body(f, row, at, 1, f.tile.lanes).emit(self.code)
+
+    def _with_copies_in_lanes(self, f: Function, c: Context, places: list[tuple[Int, Int]]) -> None:
+        size, registers = f.tile.target.vector_bytes, f.tile.target.registers
         whole, tail = divmod(self.copies, f.tile.lanes)
-        singles = dict.fromkeys(x for each in self.code for x in each.operands if isinstance(x, Slot) and x.single)
+        operands = dict.fromkeys(x for each in self.code for x in each.operands)
+        singles = [x for x in operands if isinstance(x, Slot) and x.single]
+        # The single numbers that are stored, each with whether it adds to what is there.
         sums = {each.store: each.add for each in self.code if each.store and each.store.single}
-        room = f.tile.target.registers - _WORKING_REGISTERS - len(sums)
-        vectors = math.gcd(whole, self._vectors(f.tile.target.registers, len(singles) > max(room, 0), bool(sums)))
-        if vectors > 1 and f.tile.target.registers <= 16:
+        room = max(registers - _WORKING_REGISTERS - len(sums), 0)  # For singles that stay in registers along a row.
+        wanted = self._vectors(registers, reloads_singles=len(singles) > room, has_sums=bool(sums))
+        vectors = math.gcd(whole, wanted)
+        if vectors > 1 and registers <= 16:
             room = 0
         for number in f.range(c.valid):
             row = _Row([c.address(table, number) + offset for table, offset in places])
-            row.singles = {slot: row.address(slot).splat() for slot in list(singles)[: max(room, 0)]}
+            row.singles = {slot: row.address(slot).splat() for slot in singles[:room]}
             row.sums = {slot: Variable(f.constant(0)) for slot in sums}
-            for at in f.range(whole * size, step=vectors * size) if whole else ():
-                _Body(f, row, at, vectors, f.tile.lanes).emit(self.code)
+            if whole:
+                for at in f.range(whole * size, step=vectors * size):
+                    _Body(f, row, at, vectors, f.tile.lanes).emit(self.code)
             if tail:
                 _Body(f, row, whole * size, 1, tail).emit(self.code)
             for slot, total in row.totals(f):
@@ -79,11 +94,14 @@ class Sweep(Routine):
         return 4 if length <= _SHORT and not has_sums else 2
 
 
-def _hoisted(c: Context, count: int) -> list[tuple[Int, Int]]:
+def _load_places(c: Context, count: int) -> list[tuple[Int, Int]]:
+    """The table and the offset of each of the record's places, loaded once before the loops."""
     return [(c.record.places[n].table, c.record.places[n].offset) for n in range(count)]
 
 
 class _Row:
+    """Where one row starts in each place, and the single numbers that are in registers while a loop runs along it."""
+
     def __init__(self, starts: Sequence[Pointer]) -> None:
         self.starts = starts
         self.singles: dict[Slot, Real] = {}
@@ -93,6 +111,7 @@ class _Row:
         return self.starts[slot.place] + slot.offset
 
     def totals(self, f: Function) -> Iterator[tuple[Slot, Real]]:
+        """Each sum, added up across its lanes."""
         slots = list(self.sums)
         for first in range(0, len(slots), f.tile.lanes):
             group = slots[first : first + f.tile.lanes]
@@ -101,11 +120,12 @@ class _Row:
 
 
 class _Body(Body[Slot]):
-    """The ``vectors`` that lie ``at`` bytes along a row. Only the first ``lanes`` of each count."""
+    """One iteration, on the ``vectors`` that lie ``at`` bytes along a row. Only the first ``lanes`` of each count."""
 
     def __init__(self, f: Function, row: _Row, at: Int | int, vectors: int, lanes: int) -> None:
         super().__init__(f, vectors)
-        self.row, self.lanes, self.starts = row, lanes, [start + at for start in row.starts]
+        self.row, self.lanes = row, lanes
+        self.starts = [start + at for start in row.starts]
 
     def addresses(self, slot: Slot) -> list[Pointer]:
         size = self.f.tile.target.vector_bytes
@@ -113,7 +133,8 @@ class _Body(Body[Slot]):
 
     def load(self, access: Slot) -> list[Real]:
         if access.single:
-            return [self.row.singles.get(access) or self.row.address(access).splat()] * self.vectors
+            number = self.row.singles.get(access) or self.row.address(access).splat()
+            return [number] * self.vectors
         return [address.load(self.lanes) for address in self.addresses(access)]
 
     def store(self, access: Slot, values: list[Real], add: bool) -> None:
@@ -123,7 +144,7 @@ class _Body(Body[Slot]):
             return
         total, lanes = self.row.sums[access], self.f.tile.lanes
         for x in values:
-            if self.lanes < lanes:
+            if self.lanes < lanes:  # The lanes past the last copy must add zero.
                 x = x.shuffle(self.f.constant(0), [lane if lane < self.lanes else lanes for lane in range(lanes)])
             total.set(total.get() + x)
 
@@ -184,21 +205,25 @@ class Zip(Routine):
     def emit(self, f: Function, c: Context) -> None:
         size = f.tile.target.vector_bytes
         whole, tail = divmod(self.copies, f.tile.lanes)
-        places = _hoisted(c, 1 + self.dim)
+        places = _load_places(c, 1 + self.dim)
         for row in f.range(c.valid):
             block, *components = (c.address(table, row) + offset for table, offset in places)
-            for at in f.range(whole * size, step=size) if whole else ():
-                self._vector(f, block + at * self.dim, [x + at for x in components], f.tile.lanes)
+            if whole:
+                for at in f.range(whole * size, step=size):
+                    self._vector(f, block + at * self.dim, [x + at for x in components], f.tile.lanes)
             if tail:
                 self._vector(f, block + whole * size * self.dim, [x + whole * size for x in components], tail)
 
     def _vector(self, f: Function, block: Pointer, components: list[Pointer], copies: int) -> None:
+        """Move up to one vector of copies of each component."""
         lanes, count = f.tile.lanes, copies * self.dim
         vectors = [(block + first * f.tile.itemsize, min(count - first, lanes)) for first in range(0, count, lanes)]
         if self.undo:
-            loaded = [address.load(width) for address, width in vectors] + [f.constant(0)] * (self.dim - len(vectors))
+            loaded = [address.load(width) for address, width in vectors]
+            loaded += [f.constant(0)] * (self.dim - len(vectors))
             for address, x in zip(components, unzip(f, loaded), strict=True):
                 address.store(x)  # A strip in the scratch memory has room for whole vectors.
             return
-        for (address, width), x in zip(vectors, rezip(f, [each.load(copies) for each in components]), strict=False):
+        interleaved = rezip(f, [each.load(copies) for each in components])
+        for (address, width), x in zip(vectors, interleaved, strict=False):
             address.store(address.load(width) + x if self.add else x, width)

@@ -1,4 +1,7 @@
-"""A sum of products whose terms lie in its record. Very long programs use it, since it needs no code of its own."""
+"""A routine that reads the terms of a sum of products from its record.
+
+It is slower than a compiled loop, but one routine serves every sum. So very long programs use it.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from equifuse.backends.cpu.codegen.routines import Context, Routine
 
 
 class LineProduct(NamedTuple):
-    """``c a b``, from the first lines of ``a`` and ``b``."""
+    """The term ``c a b``. ``a`` and ``b`` are where the first copies of two strips lie in the scratch memory."""
 
     a: int
     b: int
@@ -18,7 +21,7 @@ class LineProduct(NamedTuple):
 
 
 class SumOfProducts(NamedTuple):
-    y: int
+    y: int  # An offset in the scratch memory.
     blocks: int
     terms: list[LineProduct]
 
@@ -35,7 +38,8 @@ class Terms(Routine):
         size = self.height * f.tile.line
         offsets = range(0, size, f.tile.target.vector_bytes)
         for block in f.range(c.record.blocks * size, step=size):
-            scratch, sums = c.scratch + block, [Variable(f.constant(0)) for _ in offsets]
+            scratch = c.scratch + block
+            sums = [Variable(f.constant(0)) for _ in offsets]
             for term in c.record.terms:
                 a, b, factor = scratch + term.a, scratch + term.b, term.c
                 for offset, total in zip(offsets, sums, strict=True):

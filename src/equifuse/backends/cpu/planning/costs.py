@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from enum import Enum
 from functools import cached_property
 
 from equifuse.backends.cpu.codegen.arithmetic import cost
 from equifuse.backends.cpu.target import Tile
-from equifuse.program.ops import Map, Mix, Positions, Product, Project, Put, Read, Shared, Sum, Take, progression
+from equifuse.program.ops import Mix, Put, Read, Shared, Take, is_run
 from equifuse.program.program import Program, Total
+from equifuse.program.sharing import operations
 from equifuse.program.value import Value
 from equifuse.program.view import View
 
@@ -17,10 +19,10 @@ _TRANSPOSE = 8  # For each vector that enters or leaves a tile with rows in the 
 _PICK = 4  # For a number that is moved on its own.
 _LONG_PICK = 512  # From this many on, the rows of a tile evict each other, and a number takes four times as long.
 _MARGIN = 1.1  # Only rows in the lanes are prefetched, so they win a close race.
-CACHED_WEIGHTS = 1 << 20  # Bytes. This many leave the second-level cache before the next tile reads them,
-_STREAMING = 1.4  # which slows the products of short tiles by about this much.
-_WIDE_MATRIX = 128 << 10  # Bytes. Its gradient takes longer to zero and add up in scratch memory
-_SOME_VECTORS = 12  # than its products with this many vectors of rows can hide.
+CACHED_WEIGHTS = 1 << 20  # Bytes of weights that leave the second-level cache before the next tile reads them.
+_STREAMING = 1.4  # How much such weights slow the products of short tiles.
+_WIDE_MATRIX = 128 << 10  # Bytes of a matrix whose gradient takes long to zero and to add up in scratch memory.
+_SOME_VECTORS = 12  # Vectors of rows whose products hide that time.
 
 
 class Lanes(Enum):
@@ -31,14 +33,22 @@ class Lanes(Enum):
 
 
 class Costs:
+    """Estimates for one program. Nothing is planned or compiled to get them."""
+
     def __init__(self, program: Program, tile: Tile) -> None:
         self.program, self.tile = program, tile
 
     def cheaper(self, rows: int) -> Lanes:
-        if self.program.options:  # Rows that lie in the lanes must share their weights.
+        """The planner to take for a call with this many rows."""
+        if self.program.options:  # An index chooses weights, but rows that lie in the lanes must share theirs.
             return Lanes.CHANNELS
         by_rows = self.per_row[Lanes.ROWS] * self._waste(rows)
         return Lanes.CHANNELS if _MARGIN * self.per_row[Lanes.CHANNELS] < by_rows else Lanes.ROWS
+
+    @property
+    def settled_rows(self) -> int:
+        """From this many rows on, :meth:`cheaper` always gives the same answer."""
+        return _SOME_VECTORS * self.tile.lanes
 
     @cached_property
     def has_large_weights(self) -> bool:
@@ -46,9 +56,12 @@ class Costs:
         return sum(matrix.size for matrix in matrices) * self.tile.itemsize >= CACHED_WEIGHTS
 
     def _waste(self, rows: int) -> float:
-        """The factor that empty lanes cost a few rows. That is only worth another build if the matrices are large."""
+        """How many times slower a call of few rows is with rows in the lanes, since some lanes stay empty.
+
+        It counts only if the matrices are large. For small ones, a second build would cost more than it saves.
+        """
         lanes = self.tile.lanes
-        if 0 < rows < _SOME_VECTORS * lanes and self._largest_matrix * self.tile.itemsize >= _WIDE_MATRIX:
+        if 0 < rows < self.settled_rows and self._largest_matrix * self.tile.itemsize >= _WIDE_MATRIX:
             return 1 + lanes / rows
         if 0 < rows < lanes and self._largest_matrix >= 16 * lanes**2:
             return lanes / rows
@@ -56,8 +69,10 @@ class Costs:
 
     @cached_property
     def _largest_matrix(self) -> int:
-        """Its size, or 0 unless all are dense."""
-        return max((matrix.size for matrix, _ in self._products()), default=0) if self._is_dense else 0
+        """The number of elements of the largest matrix, or 0 unless all are dense."""
+        if not self._is_dense:
+            return 0
+        return max((matrix.size for matrix, _ in self._products()), default=0)
 
     @cached_property
     def _is_dense(self) -> bool:
@@ -66,18 +81,30 @@ class Costs:
 
     @cached_property
     def per_row(self) -> dict[Lanes, float]:
+        """The vector operations that each planner would run for one row."""
+        return {Lanes.ROWS: self._with_rows_in_lanes(), Lanes.CHANNELS: self._with_channels_in_lanes()}
+
+    def _with_rows_in_lanes(self) -> float:
         program, lanes = self.program, self.tile.lanes
-        operations = [(_operations(x), x.copies) for x in program.values]
-        transfers = _TRANSPOSE * program.traffic * (2 if program.indices else 1)
-        by_rows = (sum(count * copies for count, copies in operations) + transfers) / lanes
-        by_channels = sum(count * (1 / lanes if copies == 1 else self._vectors(copies)) for count, copies in operations)
-        by_channels += sum(map(self._moves, program.values))
-        by_channels += sum(self._transfer(x) for y in program.outputs if not isinstance(y, Total) for x in y.values)
+        elementwise = sum(operations(x, cost) * x.copies for x in program.values)
+        transposes = _TRANSPOSE * program.traffic * (2 if program.indices else 1)
+        total = (elementwise + transposes) / lanes
+        slowdown = _STREAMING if self.has_large_weights and self._is_dense else 1
         for matrix, dim in self._products():
-            slowdown = _STREAMING if self.has_large_weights and self._is_dense else 1
-            by_rows += slowdown * dim * (matrix.size + 2 * sum(matrix.shape)) / lanes
-            by_channels += dim * (matrix.shape[0] + 4) * self._vectors(matrix.shape[1])
-        return {Lanes.ROWS: by_rows, Lanes.CHANNELS: by_channels}
+            loads_and_stores = 2 * sum(matrix.shape)
+            total += slowdown * dim * (matrix.size + loads_and_stores) / lanes
+        return total
+
+    def _with_channels_in_lanes(self) -> float:
+        program = self.program
+        written = [x for output in program.outputs if not isinstance(output, Total) for x in output.values]
+        total = sum(map(self._elementwise, program.values))
+        total += sum(map(self._moves, program.values))
+        total += sum(map(self._transfer, written))
+        for matrix, dim in self._products():
+            depth, copies = matrix.shape
+            total += dim * (depth + 4) * self._vectors(copies)
+        return total
 
     def _products(self) -> Iterator[tuple[View, int]]:
         """The matrices of mixes and weight gradients, each with the number of components that meet it."""
@@ -86,13 +113,20 @@ class Costs:
         yield from ((term.matrix, term.a.dim) for output in totals for term in output.terms)
 
     def _vectors(self, copies: int) -> float:
-        """A row of a single vector does not hide the cost of finding it."""
-        return max(-(-copies // self.tile.lanes), 1.5)
+        """The vectors that hold one row's copies. A single one counts for more, since finding the row takes time."""
+        return max(math.ceil(copies / self.tile.lanes), 1.5)
+
+    def _elementwise(self, x: Value) -> float:
+        """With channels in the lanes, what it costs to compute a value. One of a single copy has rows there."""
+        vectors = 1 / self.tile.lanes if x.copies == 1 else self._vectors(x.copies)
+        return operations(x, cost) * vectors
 
     def _transfer(self, x: Value) -> float:
+        """With channels in the lanes, what it costs to read a value from a tensor, or to write it to one."""
         if x.copies == 1:
             return _PICK * x.dim
-        return x.dim * self._vectors(x.copies) * (2 if x.dim == 1 else 6 + x.dim / 2)
+        per_vector = 2 if x.dim == 1 else 6 + x.dim / 2  # Several components are interleaved, and need shuffles.
+        return x.dim * self._vectors(x.copies) * per_vector
 
     def _moves(self, x: Value) -> float:
         """With channels in the lanes, what it costs to bring a value's copies side by side."""
@@ -101,31 +135,13 @@ class Costs:
                 return self._transfer(x)
             case Shared(vector) if vector.strides != (1,):
                 return _PICK * x.copies
-            case Take(positions) if x.copies == 1 or not _is_run(positions):
+            case Take(positions) if x.copies == 1 or not is_run(positions):
                 return _picks(x.copies) * x.dim
             case Put(targets):
-                return x.dim * sum(_picks(1 if _is_run(each) else len(each)) for each in targets)
+                return x.dim * sum(_picks(1 if is_run(each) else len(each)) for each in targets)
         return 0
 
 
 def _picks(count: int) -> int:
+    """What it costs to move this many numbers one by one."""
     return _PICK * count * (4 if count >= _LONG_PICK else 1)
-
-
-def _is_run(positions: Positions) -> bool:
-    run = progression(positions)
-    return run is not None and run[1] in (0, 1)
-
-
-def _operations(x: Value) -> int:
-    """For each copy, in elementwise work."""
-    match x.op:
-        case Product(table):
-            return len(table)
-        case Project(table):
-            return len(table) - len({k for k, *_ in table})
-        case Sum(coefficients):
-            return (len(coefficients) - 1) * x.dim
-        case Map():
-            return cost(x.op) * x.dim
-    return 0

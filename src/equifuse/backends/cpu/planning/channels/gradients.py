@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from equifuse.backends.cpu.codegen.frames import CACHE_LINE, SCRATCH
@@ -26,33 +27,37 @@ from equifuse.program.view import View
 
 Terms = Sequence[tuple[float, Strip, Strip]]
 
-_PACKED_BLOCKS = 4  # Packing pays if each operand meets at least this many blocks of the other,
-_PACKED_BYTES = 64 << 10  # and the gradient is this large.
-_DEPTH = 256  # Packed rows that are summed at once. One block of them then stays in the first-level cache,
-_PANELS_BYTES = 96 << 10  # and this much of the other operand in the second.
+_PACKED_BLOCKS = 4  # Packing pays only if each operand meets at least this many blocks of the other.
+_PACKED_BYTES = 64 << 10  # Nor does it pay for a gradient smaller than this.
+_DEPTH = 256  # Packed rows that are summed at once, so that one block of the left operand fits the first-level cache.
+_PANELS_BYTES = 96 << 10  # How much of the right operand is packed at once, to stay in the second-level cache.
 
 
 def _is_better_transposed(view: View) -> bool:
-    """The second axis will lie in the lanes, so it should be the dense one, or else the longer one."""
+    """Whether to swap a gradient's axes. The second lies in the lanes, so it should be dense, or else the longer."""
     if is_dense(view, 0) != is_dense(view, 1):
         return is_dense(view, 0)
     return view.shape[0] > view.shape[1]
 
 
 class GradientPlanner:
+    """Adds weight gradients to a plan: ``g[u, v] += Σ_terms c Σ_rows a[row, u] b[row, v]``."""
+
     def __init__(self, places: Places) -> None:
         self.places, self.plan, self.tile = places, places.plan, places.plan.tile
 
     def add(self, accumulation: Accumulation) -> None:
-        """Straight into the output, if one of its axes is dense. Else through the scratch memory."""
-        plan, itemsize, view, terms = self.plan, self.tile.itemsize, accumulation.matrix, accumulation.terms
+        """Write the commands of one gradient. If neither of its axes is dense, it is summed in scratch memory first."""
+        plan, itemsize = self.plan, self.tile.itemsize
+        view, terms = accumulation.matrix, accumulation.terms
         if _is_better_transposed(view):
             view, terms = view.T, tuple((c, b, a) for c, a, b in terms)
         height, copies = view.shape
         output = sums = self.places.of(view)
         if not is_dense(view, 1):
             pitch = self.places.pitch(copies)
-            sums = Place(self.places.locator.scratch(0), plan.scratch.acquire(view, height * pitch), pitch)
+            table = self.places.locator.scratch(0)
+            sums = Place(table, plan.scratch.acquire(view, height * pitch), pitch)
             plan.each_tile.append(Command(Clear(), Bytes(SCRATCH, sums.offset, height * pitch)))
         is_reused = height >= _PACKED_BLOCKS * HEIGHT and copies >= _PACKED_BLOCKS * panel_width(self.tile)
         if is_reused and view.size * itemsize >= _PACKED_BYTES:
@@ -67,9 +72,11 @@ class GradientPlanner:
             plan.scratch.release(view)
 
     def _corner(self, sums: Place, row: int, column: int) -> Place:
+        """The part of a gradient that starts at this row and column."""
         return sums._replace(offset=sums.at(row).offset + column * self.tile.itemsize)
 
     def _in_place(self, sums: Place, height: int, copies: int, terms: Terms) -> None:
+        """Add the terms to ``sums``, reading their operands where they lie."""
         factors = running_factors([c for c, _, _ in terms])
         for column, width, panels in runs(copies, panel_width(self.tile)):
             for row, rows, blocks in runs(height, HEIGHT):
@@ -81,11 +88,13 @@ class GradientPlanner:
                 self.plan.each_tile.append(Command(OuterPanels(rows, width), record))
 
     def _packed(self, sums: Place, height: int, copies: int, terms: Terms) -> None:
-        """Pack all of the left operands, and then as much of the right ones at a time as the cache holds."""
+        """Add the terms to ``sums`` from packed operands: all the left ones, and the right ones a few at a time."""
         plan, full = self.plan, panel_width(self.tile)
-        left, right = [(1.0, a) for _, a, _ in terms], [(c, b) for c, _, b in terms]
+        left = [(1.0, a) for _, a, _ in terms]
+        right = [(c, b) for c, _, b in terms]
         lefts = {run: self._pack(("left", run), left, *run) for run in runs(height, HEIGHT)}
-        columns = full * max(_PANELS_BYTES // (len(terms) * plan.tile_rows * full * self.tile.itemsize), 1)
+        panel_bytes = len(terms) * plan.tile_rows * full * self.tile.itemsize
+        columns = full * max(_PANELS_BYTES // panel_bytes, 1)
         for start in range(0, copies, columns):
             for first, width, panels in runs(min(columns, copies - start), full):
                 b = self._pack("right", right, start + first, width, panels)
@@ -99,7 +108,7 @@ class GradientPlanner:
     def _pack(self, key: object, strips: Sequence[tuple[float, Strip]], first: int, width: int, count: int) -> Panels:
         """Copy ``count`` panels of these strips, from their copy ``first`` on, to the scratch buffer of this key."""
         plan, pitch = self.plan, width * self.tile.itemsize
-        lines = -(-len(strips) * plan.tile_rows * pitch // CACHE_LINE)
+        lines = math.ceil(len(strips) * plan.tile_rows * pitch / CACHE_LINE)
         advance = (lines | 1) * CACHE_LINE  # An odd number of lines spreads the panels over the cache's sets.
         start = plan.scratch.acquire(key, count * advance)
         terms = [Scaled(self.places.of(x).at(first), c) for c, x in strips]

@@ -1,4 +1,4 @@
-"""Writes the commands of mixes."""
+"""Writes the commands of *mixes*: the products of a strip with a matrix of weights."""
 
 from __future__ import annotations
 
@@ -28,19 +28,24 @@ def runs(length: int, size: int) -> Iterator[tuple[int, int, int]]:
 
 
 def is_dense(view: View, axis: int) -> bool:
+    """Whether the elements along this axis lie side by side."""
     return view.strides[axis] == 1 or view.shape[axis] == 1
 
 
 class MixPlanner:
-    """If it ``packs``, the shared weights are first copied into the order in which they are read."""
+    """Adds mixes to a plan. If it ``packs``, the weights are first copied into the order in which they are read."""
 
     def __init__(self, places: Places, packs: bool) -> None:
-        self.places, self.plan, self.tile, self.packs = places, places.plan, places.plan.tile, packs
-        self.packed: dict[View, int] = {}
+        self.places, self.packs = places, packs
+        self.plan, self.tile = places.plan, places.plan.tile
+        self.packed: dict[View, int] = {}  # The offset of each view's packed copy.
 
     def add(self, task: Multiply) -> None:
-        tile, matrix, adds = self.tile, task.matrix, self.places.adds(task)
-        x, y = self.places.of(task.x), self.places.of(task.target).at(task.positions[0])
+        """Write the commands of one mix. Each takes *panels* of the matrix: runs of columns of one width."""
+        tile, matrix = self.tile, task.matrix
+        adds = self.places.adds(task)
+        x = self.places.of(task.x)
+        y = self.places.of(task.target).at(task.positions[0])
         depth, copies = matrix.shape
         in_place = bool(matrix.choice) or not self.packs
         is_transposed = is_dense(matrix, 0) and matrix.strides[1] != 1
@@ -49,14 +54,17 @@ class MixPlanner:
         can_gather = is_dense(matrix, 1) and is_crowded(matrix, tile)
         if not in_place and not takes_dots:
             self.plan.packing_gain += self._gain(matrix, can_take_dots, can_gather)
-        for start, width, count in runs(copies, tile.lanes if takes_dots else panel_width(tile)):
+        full_width = tile.lanes if takes_dots else panel_width(tile)
+        for start, width, count in runs(copies, full_width):
             routine: Routine = MixPanels(width, adds, gathers=in_place and can_gather)
             columns = matrix[:, start : start + width * count]
             if takes_dots:
                 routine = MixDots(width, adds, depth % tile.lanes)
-                weights, advance = self.places.of(columns.T), width * matrix.strides[1] * tile.itemsize
+                weights = self.places.of(columns.T)
+                advance = width * matrix.strides[1] * tile.itemsize
             elif in_place and is_dense(matrix, 1):
-                weights, advance = self.places.of(columns), width * tile.itemsize
+                weights = self.places.of(columns)
+                advance = width * tile.itemsize
             else:
                 weights = self._packed(columns, width)
                 advance = depth * weights.stride
@@ -72,14 +80,19 @@ class MixPlanner:
         return packing_gain(matrix, self.tile)
 
     def _packed(self, view: View, width: int) -> Place:
-        """The view as dense panels, one after another. Each part packs chosen weights for each of its tiles."""
+        """Where the view lies as dense panels, one after another. The first request adds the commands that pack it.
+
+        Weights that an index chooses are packed for each tile, in scratch memory. Others are packed once in a call.
+        """
         plan, tile, locator = self.plan, self.tile, self.places.locator
-        depth, panels, pitch = view.shape[0], view.shape[1] // width, self.places.pitch(width)
+        depth, panels = view.shape[0], view.shape[1] // width
+        pitch = self.places.pitch(width)
         table = locator.scratch(0) if view.choice else locator.packed()
         if view not in self.packed:
             memory = plan.scratch if view.choice else plan.packed
             self.packed[view] = memory.reserve(panels * depth * pitch)
-            target, source = Matrix(PACKED, self.packed[view], pitch, tile.itemsize), plan.matrix(view)
+            target = Matrix(PACKED, self.packed[view], pitch, tile.itemsize)
+            source = plan.matrix(view)
             if view.choice:
                 target = target._replace(tensor=table)
                 source = source._replace(tensor=locator.tensor(view.argument, view.choice))

@@ -6,12 +6,15 @@ from equifuse.backends.cpu.codegen.records import Place
 from equifuse.backends.cpu.planning.channels.tasks import Write, is_alias, is_broadcast, is_in_tensor
 from equifuse.backends.cpu.planning.indices import Locator
 from equifuse.backends.cpu.planning.plan import Plan
+from equifuse.backends.cpu.target import rounded_up
 from equifuse.backends.strips import Column, Strip
 from equifuse.program.ops import Positions, Shared, Take
 from equifuse.program.view import View
 
 
 class Places:
+    """Finds strips in their tensors or in scratch memory. ``zeroed`` are the strips that start from zero."""
+
     def __init__(self, plan: Plan, locator: Locator, zeroed: set[Strip]) -> None:
         self.plan, self.locator, self.zeroed = plan, locator, zeroed
         self.written: set[tuple[Strip, Positions | None]] = set()
@@ -23,15 +26,18 @@ class Places:
         return not (is_in_tensor(strip) or self.is_output(strip))
 
     def pitch(self, copies: int) -> int:
-        """The bytes of a row in the scratch memory: whole vectors, or one number so that rows lie in the lanes."""
+        """The bytes of one row of a strip in the scratch memory."""
         tile = self.plan.tile
-        return tile.itemsize * (1 if copies == 1 else copies + -copies % tile.lanes)
+        if copies == 1:  # No padding, so that rows lie in the lanes.
+            return tile.itemsize
+        return rounded_up(copies, tile.lanes) * tile.itemsize
 
     def size(self, strip: Strip) -> int:
-        size = self.pitch(strip.copies) * self.plan.tile_rows
-        return size + -size % self.plan.tile.target.vector_bytes
+        """The bytes of a whole tile of a strip in the scratch memory."""
+        return rounded_up(self.pitch(strip.copies) * self.plan.tile_rows, self.plan.tile.target.vector_bytes)
 
     def of(self, x: Strip | View | Column) -> Place:
+        """Where it lies now. A strip in the scratch memory must have been acquired."""
         itemsize = self.plan.tile.itemsize
         if isinstance(x, View):
             return Place(self.locator.tensor(x.argument, x.choice), x.offset * itemsize, x.strides[0] * itemsize)
@@ -52,7 +58,7 @@ class Places:
         target = write.target
         if isinstance(target.op, Column) and self.plan.is_summed(target.op.argument):
             return True
-        key = (target, None if target in self.zeroed else write.reach)
-        written = key in self.written
+        key = (target, None if target in self.zeroed else write.reach)  # Zeroing counts as a write to all copies.
+        was_written = key in self.written
         self.written.add(key)
-        return written
+        return was_written

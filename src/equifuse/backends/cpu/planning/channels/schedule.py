@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 
 from equifuse.backends.cpu.codegen.arithmetic import cost
 from equifuse.backends.cpu.planning.channels.tasks import (
     Assign,
-    Block,
+    Interleaved,
     Multiply,
     Pick,
     Task,
@@ -33,27 +34,30 @@ class Loop:
     members: list[Strip | Assign] = field(default_factory=list)
 
 
-Work = Loop | Multiply | Pick | Block | Accumulation
+Work = Loop | Multiply | Pick | Interleaved | Accumulation
 
 
 @dataclass(eq=False)
 class _Node:
+    """A task in the graph of what must run before what. A set of nodes is an integer, with one bit for each."""
+
     task: Task
     reads: list[Strip]  # From memory.
-    computes: list[Strip]
-    args: list[_Node] = field(default_factory=list)
-    readers: list[_Node] = field(default_factory=list)
+    computes: list[Strip]  # The inline strips that it needs.
+    args: list[_Node] = field(default_factory=list)  # The tasks that must run just before it.
+    readers: list[_Node] = field(default_factory=list)  # The tasks that have it among their args.
     bit: int = 0
     upstream: int = 0  # The bits of all that must run before it.
-    shared: list[Strip] = field(default_factory=list)  # What it could share with others in a loop.
+    shared: list[Strip] = field(default_factory=list)  # The strips that it could share with others in a loop.
 
 
 def schedule(tasks: Tasks) -> list[Work]:
-    """Depth first from the outputs. What lets go of memory runs as soon as it can."""
-    return _Scheduler(tasks).work
+    """The tasks in order: depth first from the outputs, except that one which frees memory runs as soon as it can."""
+    return _Scheduler(tasks).run()
 
 
 def operands(task: Task | Strip) -> list[Strip]:
+    """The strips that a task or a strip reads."""
     match task:
         case Strip():
             return list(task.args)
@@ -63,63 +67,87 @@ def operands(task: Task | Strip) -> list[Strip]:
             return [task.x]
         case Pick():
             return [task.source] if isinstance(task.source, Strip) else []
-        case Block():
+        case Interleaved():
             return list(task.components.values()) if task.store else []
-    return [x for _, *pair in task.terms for x in pair]
+    return task.operands
 
 
 def _cost(strips: Iterable[Strip]) -> int:
     return sum(cost(strip.op) for strip in strips if isinstance(strip.op, Polynomial | Map))
 
 
+def _find_shared_strips(nodes: list[_Node]) -> dict[Strip, list[_Node]]:
+    """Fill in ``shared`` for each assignment, and return the assignments that could share each strip."""
+    times_computed = Counter(x for node in nodes for x in node.computes)
+    sharing = defaultdict(list)
+    for node in nodes:
+        if isinstance(node.task, Assign):
+            node.shared = [x for x in node.reads if not is_broadcast(x)]
+            node.shared += [x for x in node.computes if times_computed[x] > 1 and x.args]
+            for x in node.shared:
+                sharing[x].append(node)
+    return sharing
+
+
 class _Scheduler:
     def __init__(self, tasks: Tasks) -> None:
         self.tasks = tasks
         self.work: list[Work] = []
-        self.computed: set[Strip] = set()
-        self.started = self.finished = 0
-        results = self._graph()
-        for result in results:
-            stack = [self._run(result)]  # Deep stacks of layers would overflow a recursion.
-            while stack:
-                if (following := next(stack[-1], None)) is None:
-                    stack.pop()
-                else:
-                    stack.append(self._run(following))
-
-    def _graph(self) -> list[_Node]:
-        tasks = self.tasks
-        everything = [*tasks.results, *tasks.zeroing.values(), *(x for each in tasks.writers.values() for x in each)]
-        nodes = {id(task): self._node(task) for task in {id(task): task for task in everything}.values()}
-        for node in nodes.values():
-            before = [writer for x in node.reads for writer in tasks.writers.get(owner(x), ())]
-            if isinstance(node.task, Write) and tasks.zeroing.get(node.task.target, node.task) is not node.task:
-                before.append(tasks.zeroing[node.task.target])
-            node.args = list(dict.fromkeys(nodes[id(task)] for task in before))
-        results = [nodes[id(task)] for task in tasks.results]
-        ordered = in_order(results)
-        uses = Counter(x for node in ordered for x in node.computes)
-        self.sharing: dict[Strip, list[_Node]] = defaultdict(list)
-        self.mixed = Counter(owner(node.task.x) for node in ordered if isinstance(node.task, Multiply))
-        for number, node in enumerate(ordered):
+        self.computed: set[Strip] = set()  # The inline strips that some loop has computed.
+        self.started = self.finished = 0  # Bits of nodes.
+        self.results = self._linked_results()
+        nodes = in_order(self.results)
+        for number, node in enumerate(nodes):
             node.bit = 1 << number
             for arg in node.args:
                 node.upstream |= arg.upstream | arg.bit
                 arg.readers.append(node)
-            if isinstance(node.task, Assign):
-                node.shared = [x for x in node.reads if not is_broadcast(x)]
-                node.shared += [x for x in node.computes if uses[x] > 1 and x.args]
-                for x in node.shared:
-                    self.sharing[x].append(node)
-        return results
+        self.sharing = _find_shared_strips(nodes)
+        self.times_mixed = Counter(owner(node.task.x) for node in nodes if isinstance(node.task, Multiply))
+
+    def run(self) -> list[Work]:
+        for result in self.results:
+            stack = [self._run(result)]  # Deep stacks of layers would overflow a recursion.
+            while stack:
+                following = next(stack[-1], None)
+                if following is None:
+                    stack.pop()
+                else:
+                    stack.append(self._run(following))
+        return self.work
+
+    def _linked_results(self) -> list[_Node]:
+        """Make a node of each task, with its ``args``, and return those that write outputs."""
+        tasks = self.tasks
+        nodes: dict[int, _Node] = {}
+        for task in chain(tasks.results, tasks.zeroing.values(), *tasks.writers.values()):
+            if id(task) not in nodes:
+                nodes[id(task)] = self._node(task)
+        for node in nodes.values():
+            node.args = list(dict.fromkeys(nodes[id(task)] for task in self._prerequisites(node)))
+        return [nodes[id(task)] for task in tasks.results]
+
+    def _prerequisites(self, node: _Node) -> Iterator[Task]:
+        """The tasks that write what this one reads, and the one that zeroes its target."""
+        for strip in node.reads:
+            yield from self.tasks.writers.get(owner(strip), ())
+        if isinstance(node.task, Write):
+            zeroing = self.tasks.zeroing.get(node.task.target)
+            if zeroing is not None and zeroing is not node.task:
+                yield zeroing
 
     def _node(self, task: Task) -> _Node:
         is_inline = self.tasks.is_inline
         strips = in_order(operands(task), enters=is_inline)
-        return _Node(task, [x for x in strips if not is_inline(x)], [x for x in strips if is_inline(x)])
+        reads = [x for x in strips if not is_inline(x)]
+        computes = [x for x in strips if is_inline(x)]
+        return _Node(task, reads, computes)
 
     def _run(self, node: _Node) -> Iterator[_Node]:
-        """Runs a task, with others in the same loop. It yields each task that must, or should, run at that point."""
+        """Add a task to the work, with any others that can share its loop.
+
+        In place of calling itself, it yields each task that must run before this one, or should run right after it.
+        """
         if node.bit & self.started:
             return
         group = self._group(node) if isinstance(node.task, Assign) else [node]
@@ -129,17 +157,23 @@ class _Scheduler:
             yield from member.args
         self.work += self._loops(group) if isinstance(node.task, Assign) else [node.task]
         self.finished |= bits
-        for reader in (reader for member in group for reader in member.readers):
-            if self._frees_memory(reader.task) and not reader.upstream & ~self.finished:
-                yield reader
+        for member in group:
+            for reader in member.readers:
+                is_ready = not reader.upstream & ~self.finished
+                if is_ready and self._frees_memory(reader.task):
+                    yield reader
 
     def _frees_memory(self, task: Task) -> bool:
+        """Whether running the task is likely to release more scratch memory than it takes."""
         if isinstance(task, Multiply):
-            return self.mixed[owner(task.x)] == 1 or is_in_tensor(task.target)
+            return self.times_mixed[owner(task.x)] == 1 or is_in_tensor(task.target)
         return not isinstance(task, Assign)
 
     def _group(self, first: _Node) -> list[_Node]:
-        """The tasks to run in one loop with this one. Each finds half of its operands there, and waits for no other."""
+        """The assignments to run in one loop with this one.
+
+        Another joins if the loop already has half of its operands, and if neither it nor a member needs the other.
+        """
         group: list[_Node] = []
         overlap = {first: len(first.shared)}  # For each candidate, how many of its operands the loop has.
         inside: set[Strip] = set()
@@ -162,14 +196,18 @@ class _Scheduler:
             work += 1 + _cost(new_strips)
             new_operands = [x for x in best.shared if x not in inside]
             taken = self.started | waiting
-            for other in (other for x in new_operands for other in self.sharing[x]):
-                if not other.bit & taken:
-                    overlap[other] = overlap.get(other, 0) + 1
+            for x in new_operands:
+                for other in self.sharing[x]:
+                    if not other.bit & taken:
+                        overlap[other] = overlap.get(other, 0) + 1
             inside.update(best.shared, best.computes)
         return group
 
     def _loops(self, group: list[_Node]) -> list[Work]:
-        """One loop, unless it is very long. Assignments to the same copies become one, at the place of the last."""
+        """The loop for a group, or several if it is very long.
+
+        Assignments to the same copies become one, at the place of the last.
+        """
         assigns = [node.task for node in group if isinstance(node.task, Assign)]
         last = {(task.target, task.positions): task for task in assigns}
         terms: dict[Assign, list[tuple[float, Strip]]] = defaultdict(list)
@@ -178,15 +216,16 @@ class _Scheduler:
             for strip in node.computes:
                 if strip not in self.computed and not self._is_cheap(strip):
                     if work > 2 * _LOOP_COST:
-                        loops, work = [*loops, Loop()], 0
+                        loops.append(Loop())
+                        work = 0
                     loops[-1].members.append(strip)
                     self.computed.add(strip)
                     work += _cost([strip])
             terms[last[task.target, task.positions]] += task.terms
-            if task in terms:
+            if last[task.target, task.positions] is task:
                 loops[-1].members.append(Assign(task.target, task.positions, terms[task]))
         return list(loops)
 
     def _is_cheap(self, strip: Strip) -> bool:
-        """Whether computing it again in another loop costs no more than keeping it."""
+        """Whether computing the strip again in another loop costs no more than keeping it."""
         return _cost([strip]) <= 1 and not any(map(self.tasks.is_inline, strip.args))
