@@ -86,9 +86,9 @@ def peak(device: str, dtype: torch.dtype, threads: int) -> float:
 
 def _register_peak(dtype: torch.dtype, threads: int) -> float:
     """From a loop that never leaves the registers, since BLAS stays far below the peak on some processors."""
-    from equifuse.backends.cpu.target import host  # A GPU run must not need what that back end imports.
+    from equifuse.backends.cpu.target import this_processor  # A GPU run must not need what that back end imports.
 
-    target = host()
+    target = this_processor()
     lanes = target.vector_bytes // dtype.itemsize
     llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_triple(target.triple).create_target_machine(target.cpu, target.features, opt=3)

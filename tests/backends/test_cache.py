@@ -18,7 +18,7 @@ from equifuse.backends.cpu import jit, sources
 from equifuse.backends.cpu.codegen.moves import Clear
 from equifuse.backends.cpu.codegen.sweeps import Zip
 from equifuse.backends.cpu.tables import tables_for
-from equifuse.backends.cpu.target import Tile, host
+from equifuse.backends.cpu.target import Tile, this_processor
 
 
 @pytest.fixture
@@ -84,7 +84,7 @@ def test_code_that_nothing_holds_is_unloaded():
         spans = [[int(end, 16) for end in span.split("-")] for span, rights in mappings if "x" in rights]
         return any(start <= address < end for start, end in spans)
 
-    held = jit.load([Zip(211, 2, undo=True)], Tile(host(), 4))
+    held = jit.load([Zip(211, 2, undo=True)], Tile(this_processor(), 4))
     address = held[0].address
     assert is_executable(address)
     held.clear()
@@ -94,7 +94,7 @@ def test_code_that_nothing_holds_is_unloaded():
 
 def test_a_long_build_says_so_once(monkeypatch, caplog):
     monkeypatch.setattr(jit, "_SILENT_SECONDS", -1)
-    jit.load([Zip(copies, 2, undo=True) for copies in (301, 302, 303)], Tile(host(), 4))
+    jit.load([Zip(copies, 2, undo=True) for copies in (301, 302, 303)], Tile(this_processor(), 4))
     assert ["0 of 3 routines" in message for message in caplog.messages] == [True]
 
 
@@ -106,8 +106,8 @@ def test_clearing_leaves_other_files(folder):
 
 
 def test_processors_and_versions_do_not_share_entries(folder, monkeypatch):
-    tile = Tile(host(), 4)
-    for number, other in enumerate([tile, replace(tile, target=replace(host(), features=""))] * 2):
+    tile = Tile(this_processor(), 4)
+    for number, other in enumerate([tile, replace(tile, target=replace(this_processor(), features=""))] * 2):
         monkeypatch.setattr(jit, "_LOADED", {})
         monkeypatch.setattr(jit, "_generator", lambda _, version=number // 2: f"test version {version}")
         jit.load([Clear()], other)

@@ -15,12 +15,12 @@ import torch
 
 from equifuse.backends.cpu import jit, kernel, outputs, threads
 from equifuse.backends.cpu.codegen.driver import Driver
-from equifuse.backends.cpu.codegen.frames import PAGE, Frame, Header
+from equifuse.backends.cpu.codegen.frames import PAGE, FrameWord, Header
 from equifuse.backends.cpu.kernel import Kernel
 from equifuse.backends.cpu.planning.costs import Lanes
 from equifuse.backends.cpu.planning.rows.loops import plan_terms
 from equifuse.backends.cpu.tables import tables_for
-from equifuse.backends.cpu.target import Target, Tile, host
+from equifuse.backends.cpu.target import Target, Tile, this_processor
 from equifuse.program.derive import backward
 from equifuse.program.program import INDEX, Argument, Program, Rows
 from equifuse.program.value import mix, shared
@@ -65,7 +65,7 @@ def use_guarded_scratch(monkeypatch):
 def asked(compiled, count, *shapes):
     """The frame that the driver fills for tensors of these shapes on this many threads, and the bytes that it needs."""
     frame, team = compiled.sized(*map(torch.Size, shapes)).frame[:], array("q", [0, 0, count, 0, 0])
-    frame[Frame.TEAM] = team.buffer_info()[0]
+    frame[FrameWord.TEAM] = team.buffer_info()[0]
     return frame, -compiled.enter(frame.buffer_info()[0])
 
 
@@ -82,7 +82,7 @@ def check_with_guards(seed, lanes, monkeypatch, target=None, steps=10, indices=F
         monkeypatch.setattr(random_programs._GraphWriter, "parameter", random_programs._Writer.parameter)
     rng, dtype = random.Random(seed), (torch.float32, torch.float64)[seed % 2]
     for program in derivatives(random_program(seed, steps, indices), 2):
-        compiled = Kernel(program, dtype, target or host(), lanes)
+        compiled = Kernel(program, dtype, target or this_processor(), lanes)
         for rows in (rng.choice((0, 1, 2, 5, 31, 33)), rng.randrange(34, 600)):
             at_end = rng.random() < 0.7
             force_packing(compiled, packs=rows % 2)
@@ -142,7 +142,7 @@ def wide_program(height, width, axes, dim=3):
 )
 def test_wide_matrices_packed_and_in_place(geometry, axes, lanes, monkeypatch):
     use_guarded_scratch(monkeypatch)
-    target = Imitated(*astuple(host()), *geometry) if geometry else host()
+    target = Imitated(*astuple(this_processor()), *geometry) if geometry else this_processor()
     program, rng = wide_program(192 if axes == "vu" else 67, 403, axes), random.Random(0)
     compiled = Kernel(program, torch.float32, target, lanes)
     for rows, count, packs in ((2, 1, True), (5, 1, False), (50, 2, False), (103, 1, True), (211, 3, True)):
@@ -180,9 +180,9 @@ def test_many_longer_programs(seed, lanes, monkeypatch):
 @pytest.mark.parametrize(("cpu", "features", "width"), [("x86-64-v3", "+avx,+avx2,+fma", 32), ("x86-64", "", 16)])
 @pytest.mark.parametrize("seed", range(3))
 def test_narrower_x86_vectors(cpu, features, width, seed, lanes, monkeypatch):
-    target = Target(host().triple, cpu, features)
+    target = Target(this_processor().triple, cpu, features)
     assert target.vector_bytes == width
-    if width > host().vector_bytes:
+    if width > this_processor().vector_bytes:
         pytest.skip("this processor is narrower still")
     check_with_guards(seed, lanes, monkeypatch, target, indices=seed > 0)
 
@@ -228,7 +228,9 @@ def test_sums_for_any_spread_of_receivers(receivers, count, width, lanes, monkey
         "a sorted hub": anywhere.where(anywhere % 4 == 0, 100).sort().values,
     }[receivers]
     with using_threads(count):
-        (y,) = Kernel(message_program(width), x.dtype, host(), lanes)([x, senders, targets, x.new_empty(200, 0)])
+        (y,) = Kernel(message_program(width), x.dtype, this_processor(), lanes)(
+            [x, senders, targets, x.new_empty(200, 0)]
+        )
     torch.testing.assert_close(y, x.new_zeros(200, width).index_add(0, targets, x[senders]))
 
 
@@ -239,7 +241,7 @@ def test_an_index_out_of_range_is_refused(entry, position, lanes):
     tensors = [torch.ones(9, 70), torch.zeros(50, dtype=torch.int64), torch.ones(50).long(), torch.empty(9, 0)]
     tensors[position][31] = entry
     with pytest.raises(IndexError, match=rf"\[0, 9\).*{entry}"):
-        Kernel(message_program(70), torch.float32, host(), lanes)(tensors)
+        Kernel(message_program(70), torch.float32, this_processor(), lanes)(tensors)
 
 
 @both_planners
@@ -249,7 +251,7 @@ def test_parts_of_any_number_add_up(count, widths, lanes):
     program = backward(dense_program(*widths), [0, 1], [0])
     x, w, g = random_tensors(program, (1003,), 0)
     with using_threads(count):
-        got = Kernel(program, torch.float64, host(), lanes)([x, w, g])
+        got = Kernel(program, torch.float64, this_processor(), lanes)([x, w, g])
     torch.testing.assert_close(got, [g @ w.T, x.T @ g], rtol=1e-11, atol=1e-11)
 
 
@@ -258,7 +260,7 @@ def test_a_single_chosen_number_is_each_rows_own():
     y = row.read(0)[0] * shared(View.whole(1, (3, 1)).chosen(0, 2))
     program = Program((row, Argument((3, 1)), INDEX), (Rows((1,), (y,)),))
     x, w, species = torch.randn(40, 1), torch.randn(3, 1), torch.arange(40) % 3
-    torch.testing.assert_close(Kernel(program, torch.float32, host())([x, w, species]), [x * w[species]])
+    torch.testing.assert_close(Kernel(program, torch.float32, this_processor())([x, w, species]), [x * w[species]])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -266,7 +268,7 @@ def test_a_single_chosen_number_is_each_rows_own():
 def test_a_few_rows_through_large_matrices(widths, dtype):
     """Forward, the dense axis is the output's; backward, it is the one summed over."""
     program, rng = backward(dense_program(*widths), [0, 1], [0]), random.Random(0)
-    compiled = [Kernel(each, dtype, host(), Lanes.CHANNELS) for each in (dense_program(*widths), program)]
+    compiled = [Kernel(each, dtype, this_processor(), Lanes.CHANNELS) for each in (dense_program(*widths), program)]
     for rows, at_end in product(range(1, 6), (False, True)):
         x, w, g = (guarded_empty(t.shape, dtype, at_end).copy_(t) for t in random_tensors(program, (rows,), rows))
         assert_matches(compiled[0]([guarded_copy(x, rng, at_end), w]), compiled[0].program, [x, w])
@@ -277,7 +279,7 @@ def test_a_few_rows_through_large_matrices(widths, dtype):
 @pytest.mark.parametrize("rows", [1, 17, 90])
 def test_threads_divide_the_large_matrices_of_one_tile(widths, rows):
     for program in (dense_program(*widths), backward(dense_program(*widths), [0, 1], [0])):
-        compiled, results = Kernel(program, torch.float64, host(), Lanes.CHANNELS), []
+        compiled, results = Kernel(program, torch.float64, this_processor(), Lanes.CHANNELS), []
         tensors = random_tensors(program, (rows,), rows)
         for count in (1, 2, 5):
             with using_threads(count):
@@ -285,13 +287,13 @@ def test_threads_divide_the_large_matrices_of_one_tile(widths, rows):
         x, w, *g = tensors
         torch.testing.assert_close(results[0], [g[0] @ w.T, x.T @ g[0]] if g else [x @ w], rtol=1e-11, atol=1e-11)
         torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
-        assert asked(compiled, 5, x.shape)[0][Frame.DIVIDES]
+        assert asked(compiled, 5, x.shape)[0][FrameWord.DIVIDES]
 
 
 @pytest.mark.parametrize("widths", [(1, 40), (40, 1), (3, 5), (8, 8), (9, 33)])
 def test_narrow_weight_gradients_ignore_what_an_earlier_call_left(widths):
     program = backward(dense_program(*widths), [1], [0])
-    compiled = Kernel(program, torch.float64, host(), Lanes.ROWS)
+    compiled = Kernel(program, torch.float64, this_processor(), Lanes.ROWS)
     for rows in (1, 7, 19, 70):
         compiled([t.fill_(torch.nan) for t in random_tensors(program, (64,), 0)])
         x, w, g = random_tensors(program, (rows,), rows)
@@ -300,9 +302,9 @@ def test_narrow_weight_gradients_ignore_what_an_earlier_call_left(widths):
 
 def test_64_threads_all_get_work_unless_their_sums_would_outgrow_the_rows():
     def dense(width, rows):
-        compiled = Kernel(backward(dense_program(width, width), [0, 1], [0]), torch.float32, host())
+        compiled = Kernel(backward(dense_program(width, width), [0, 1], [0]), torch.float32, this_processor())
         frame, size = asked(compiled, 64, (rows, width))
-        return frame[Frame.PARTS], size
+        return frame[FrameWord.PARTS], size
 
     assert dense(64, 4096)[0] == dense(1024, 100_000)[0] == 64
     parts, size = dense(1024, 4096)
@@ -311,8 +313,10 @@ def test_64_threads_all_get_work_unless_their_sums_would_outgrow_the_rows():
 
 
 def test_parts_that_sum_by_the_key_need_no_copies_of_the_output():
-    frame, size = asked(Kernel(message_program(5000), torch.float32, host()), 64, (20_000,), (200, 5000), (200, 0))
-    assert frame[Frame.PARTS] == 64
+    frame, size = asked(
+        Kernel(message_program(5000), torch.float32, this_processor()), 64, (20_000,), (200, 5000), (200, 0)
+    )
+    assert frame[FrameWord.PARTS] == 64
     assert size < 2 * 200 * 5000 * 4
 
 
@@ -335,7 +339,9 @@ def test_gradients_by_species_for_any_spread(spread, count, layout, monkeypatch)
     common = species.where(torch.arange(500) % 40 == 0, 3)
     species = {"even": species, "one": 0 * species + 4, "one common": common, "sorted": species.sort().values}[spread]
     with using_threads(count):
-        assert_matches(Kernel(program, torch.float64, host())([x, w, species, g]), program, [x, w, species, g])
+        assert_matches(
+            Kernel(program, torch.float64, this_processor())([x, w, species, g]), program, [x, w, species, g]
+        )
 
 
 @both_planners
@@ -356,7 +362,10 @@ def test_results_do_not_depend_on_how_a_callers_loop_runs_the_parts(seed, lanes,
         monkeypatch.setattr(random_programs._GraphWriter, "parameter", random_programs._Writer.parameter)
     for program in derivatives(random_program(seed, 10, indices=True), 2):
         dtype = (torch.float32, torch.float64)[seed % 2]
-        compiled, tensors = Kernel(program, dtype, host(), lanes), random_tensors(program, (900,), seed, dtype)
+        compiled, tensors = (
+            Kernel(program, dtype, this_processor(), lanes),
+            random_tensors(program, (900,), seed, dtype),
+        )
         with using_threads(9), monkeypatch.context() as patch:
             expected = compiled(tensors)
             patch.setattr(threads, "parallel_for", lambda: ctypes.cast(backwards, ctypes.c_void_p).value)
@@ -368,7 +377,10 @@ def test_results_do_not_depend_on_how_a_callers_loop_runs_the_parts(seed, lanes,
 def test_a_large_call_leaves_its_scratch_memory_to_the_idle_limit(monkeypatch):
     monkeypatch.setattr(outputs, "IDLE_LIMIT", 0)
     monkeypatch.setattr(kernel, "team", threads.TorchTeam())
-    compiled, edges = Kernel(message_program(3), torch.float32, host()), torch.zeros(2_000_000, dtype=torch.int64)
+    compiled, edges = (
+        Kernel(message_program(3), torch.float32, this_processor()),
+        torch.zeros(2_000_000, dtype=torch.int64),
+    )
     tensors = [torch.ones(1, 3), edges, edges, torch.empty(1, 0)]
     outputs.release()
     tracemalloc.start()
@@ -383,20 +395,20 @@ def test_a_large_call_leaves_its_scratch_memory_to_the_idle_limit(monkeypatch):
 def test_rows_further_apart_than_32_bits_reach():
     w, pitch = torch.randn(20, 3), 2**26 + 5
     x = torch.empty(40 * pitch).as_strided((40, 20), (pitch, 1)).normal_()  # Untouched pages take no memory.
-    torch.testing.assert_close(Kernel(dense_program(20, 3), torch.float32, host())([x, w])[0], x.clone() @ w)
+    torch.testing.assert_close(Kernel(dense_program(20, 3), torch.float32, this_processor())([x, w])[0], x.clone() @ w)
 
 
 @pytest.mark.exhaustive
 def test_an_output_of_more_than_2_to_the_31_elements():
     x, w = torch.randn(2**21 + 77, 2), torch.randn(2, 1024)
-    (y,) = Kernel(dense_program(2, 1024), torch.float32, host())([x, w])
+    (y,) = Kernel(dense_program(2, 1024), torch.float32, this_processor())([x, w])
     assert y.numel() > 2**31
     for rows in (slice(0, None, 4099), slice(-200, None)):
         torch.testing.assert_close(y[rows], x[rows] @ w)
 
 
 def test_lazily_negated_and_misaligned_tensors():
-    compiled, w = Kernel(dense_program(1, 3), torch.float32, host()), torch.randn(1, 3)
+    compiled, w = Kernel(dense_program(1, 3), torch.float32, this_processor()), torch.randn(1, 3)
     negated = torch.randn(1, 1, dtype=torch.complex64).conj().imag
     misaligned = torch.frombuffer(bytearray(161), dtype=torch.float32, offset=1).view(40, 1)
     assert negated.is_neg()
@@ -408,4 +420,4 @@ def test_a_tensor_whose_memory_was_freed_does_not_reach_the_code():
     x, w = torch.zeros(5, 4), torch.zeros(4, 2)
     w.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="no memory"):
-        Kernel(dense_program(4, 2), torch.float32, host())([x, w])
+        Kernel(dense_program(4, 2), torch.float32, this_processor())([x, w])

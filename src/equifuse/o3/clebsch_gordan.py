@@ -13,7 +13,7 @@ from math import comb, copysign, factorial, isclose, sqrt
 
 import numpy as np
 
-from equifuse.program.ops import Table
+from equifuse.program.ops import Coefficients
 from equifuse.program.value import Value, product, project
 
 Degrees = tuple[int, int, int]
@@ -59,7 +59,7 @@ def entries(degrees: Degrees) -> int:
 
 
 @cache
-def _sparse(degrees: Degrees) -> tuple[float, Table]:
+def _sparse(degrees: Degrees) -> tuple[float, Coefficients]:
     """A factor and a table. Entries of the commonest size become ±1, which saves each a multiplication."""
     dense = wigner_3j(*degrees)
     sizes: dict[float, float] = {}  # Entries that differ by rounding alone get one value.

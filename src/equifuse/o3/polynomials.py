@@ -16,7 +16,7 @@ import numpy as np
 from equifuse.o3.clebsch_gordan import wigner_3j
 from equifuse.o3.irreps import Irrep
 from equifuse.program import value as v
-from equifuse.program.ops import Table
+from equifuse.program.ops import Coefficients
 from equifuse.program.value import Value
 
 Factors = tuple[int, ...]  # The term of the input that each factor comes from, in rising order.
@@ -32,7 +32,7 @@ class Polynomial(NamedTuple):
     """
 
     factors: Factors
-    table: Table
+    table: Coefficients
     shares: tuple[tuple[int, float], ...]
 
     def __call__(self, blocks: Sequence[Value], dim: int) -> Value:

@@ -12,7 +12,7 @@ from itertools import pairwise
 from equifuse.program.view import View
 
 Positions = tuple[int, ...]
-Table = tuple[tuple[int, int, int, float], ...]
+Coefficients = tuple[tuple[int, int, int, float], ...]  # The nonzero entries ``(k, i, j, c)`` of a tensor of rank 3.
 
 
 @dataclass(frozen=True)
@@ -55,14 +55,14 @@ class Sum:
 class Project:
     """``y[u, k] = Σ c x_p[u, i]`` over the entries ``(k, p, i, c)``: selects, joins and sums components."""
 
-    table: Table
+    table: Coefficients
 
 
 @dataclass(frozen=True)
 class Product:
     """``y[u, k] = Σ c a[u, i] b[u, j]`` over the entries ``(k, i, j, c)``."""
 
-    table: Table
+    table: Coefficients
 
 
 @dataclass(frozen=True)

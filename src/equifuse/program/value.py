@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from weakref import WeakValueDictionary
 
-from equifuse.program.ops import Fill, Mix, Op, Positions, Product, Project, Put, Shared, Sum, Table, Take
+from equifuse.program.ops import Coefficients, Fill, Mix, Op, Positions, Product, Project, Put, Shared, Sum, Take
 from equifuse.program.view import View
 
 Entries = Iterable[tuple[int, int, int, float]]
@@ -283,7 +283,7 @@ def _positions(positions: Iterable[int], copies: int) -> Positions:
     return positions
 
 
-def _table(entries: Entries) -> Table:
+def _table(entries: Entries) -> Coefficients:
     merged: dict[tuple[int, int, int], float] = defaultdict(float)
     for k, i, j, c in entries:
         merged[int(k), int(i), int(j)] += float(c)

@@ -1,4 +1,4 @@
-"""The ``cpu`` back end: LLVM code for the host's vectors, on PyTorch's threads.
+"""The ``cpu`` back end: LLVM code for this processor's vectors, on PyTorch's threads.
 
 A tile of rows is transposed so that the rows lie in the vector lanes, the whole program runs on it inside the cache,
 and the results are transposed back.
@@ -17,7 +17,7 @@ from equifuse.backends import Kernel
 from equifuse.backends.cpu import kernel
 from equifuse.backends.cpu.attention import MOST_KEYS, attend
 from equifuse.backends.cpu.launch import Launch
-from equifuse.backends.cpu.target import host
+from equifuse.backends.cpu.target import this_processor
 from equifuse.backends.groups import Groups
 from equifuse.backends.script import Script
 from equifuse.program.program import Program
@@ -33,7 +33,7 @@ def obstacle(device: str) -> str | None:
 
 def kernel_for(program: Program, dtype: torch.dtype) -> Kernel:
     llvm.check_jit_execution()  # For a process that has given up executable memory since its first call.
-    return kernel.Kernel(program, dtype, host()).__call__
+    return kernel.Kernel(program, dtype, this_processor()).__call__
 
 
 def attention_for(groups: Groups, scale: float, dtype: torch.dtype) -> Callable[..., list[torch.Tensor]] | None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from equifuse.backends.cpu import jit, outputs
 from equifuse.backends.cpu.codegen.attention import Attention
 from equifuse.backends.cpu.codegen.records import encode
-from equifuse.backends.cpu.target import Tile, host
+from equifuse.backends.cpu.target import Tile, this_processor
 from equifuse.backends.cpu.threads import parallel_for
 from equifuse.backends.groups import Groups
 
@@ -50,7 +50,7 @@ def _empty(like: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 @lru_cache(64)
 def _entry(code: Attention, itemsize: int) -> tuple[Tile, jit.Loaded, Callable[[bytes], None]]:
-    tile = Tile(host(), itemsize)
+    tile = Tile(this_processor(), itemsize)
     (loaded,) = jit.load([code], tile)
     return tile, loaded, ctypes.CFUNCTYPE(None, ctypes.c_char_p)(loaded.address)
 

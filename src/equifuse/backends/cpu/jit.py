@@ -20,7 +20,7 @@ from llvmlite import ir
 from equifuse.backends import cache as disk
 from equifuse.backends.cpu import sources
 from equifuse.backends.cpu.codegen.routines import Code
-from equifuse.backends.cpu.target import Target, Tile, host
+from equifuse.backends.cpu.target import Target, Tile, this_processor
 
 _SILENT_SECONDS = 5
 _LOCK = threading.Lock()
@@ -45,7 +45,7 @@ def load(codes: Sequence[Code], tile: Tile) -> list[Loaded]:
         found = {code: _LOADED.get((code, tile)) for code in codes}
         missing = {code: name_of(type(code).__module__, code, tile) for code in codes if found[code] is None}
         if missing:  # The engine owns its machine.
-            engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(host()))
+            engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(this_processor()))
             for binary in _binaries(missing, tile):
                 engine.add_object_file(llvm.ObjectFileRef.from_data(binary))
             engine.finalize_object()

@@ -17,7 +17,7 @@ from torch import Tensor
 from equifuse import modes
 from equifuse.backends.cpu import jit, outputs
 from equifuse.backends.cpu.codegen.driver import Driver
-from equifuse.backends.cpu.codegen.frames import UNLIMITED, Frame, frame_of, tensor_word
+from equifuse.backends.cpu.codegen.frames import UNLIMITED, FrameWord, frame_of, tensor_word
 from equifuse.backends.cpu.codegen.team import WORK_PER_THREAD
 from equifuse.backends.cpu.planning.costs import Costs, Lanes
 from equifuse.backends.cpu.tables import Tables, tables_for
@@ -26,7 +26,7 @@ from equifuse.backends.cpu.threads import team
 from equifuse.program.program import Program
 
 _SHAPES = 256  # Row counts remembered. Another one costs ten microseconds.
-_TEAM = int(Frame.TEAM)  # Quicker to read.
+_TEAM = int(FrameWord.TEAM)  # Quicker to read.
 
 
 class Linked:

@@ -18,7 +18,7 @@ from equifuse.backends.cpu.codegen.team import WORK_PER_THREAD
 from equifuse.backends.cpu.kernel import Linked
 from equifuse.backends.cpu.planning.costs import Costs
 from equifuse.backends.cpu.tables import Tables
-from equifuse.backends.cpu.target import Tile, host
+from equifuse.backends.cpu.target import Tile, this_processor
 from equifuse.backends.script import Script
 from equifuse.program.program import Program
 
@@ -47,7 +47,7 @@ class Launch:
     """It trusts the addresses that it is given to hold dense arrays of these counts."""
 
     def __init__(self, script: Script, dtype: torch.dtype) -> None:
-        self.script, self.tile, self.kinds = script, Tile(host(), dtype.itemsize), script.kinds
+        self.script, self.tile, self.kinds = script, Tile(this_processor(), dtype.itemsize), script.kinds
         self.costs: dict[tuple[Program, str], Costs] = {}
         for program, arguments, *_ in script.steps:
             if isinstance(program, Program):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from equifuse.backends.cpu.target import Target, host
+from equifuse.backends.cpu.target import Target, this_processor
 
 
 class Level(NamedTuple):
@@ -22,7 +22,7 @@ class Level(NamedTuple):
     @property
     def target(self) -> Target:
         """With this machine's operating system."""
-        system = host().triple.split("-", 1)[1]
+        system = this_processor().triple.split("-", 1)[1]
         cpu = "x86-64" if self.architecture == "x86_64" else "generic"
         return Target(f"{self.architecture}-{system}", cpu, self.features)
 
@@ -56,7 +56,7 @@ def levels_for(target: str | None) -> list[Level]:
     It is one name, or several between commas. ``"native"`` is the best level of this processor. ``None`` is AVX2 and
     AVX-512 on x86-64, since grids and clusters are mixed.
     """
-    is_x86 = host().triple.startswith("x86_64")
+    is_x86 = this_processor().triple.startswith("x86_64")
     # LLVM's bindings read only this machine's own assembly, in which an x86 object asks what the processor has.
     choices = {name: level for name, level in LEVELS.items() if is_x86 or level.architecture != "x86_64"}
     if target is None:
@@ -73,7 +73,7 @@ def levels_for(target: str | None) -> list[Level]:
 
 
 def _native() -> str:
-    enabled = set(host().features.split(","))
+    enabled = set(this_processor().features.split(","))
     fitting = [name for name, level in LEVELS.items() if enabled.issuperset(level.features.split(","))]
     return fitting[-1] if fitting else "neon"
 

@@ -31,7 +31,7 @@ class Target:
 
 
 @cache
-def host() -> Target:
+def this_processor() -> Target:
     """This processor. Like PyTorch's own kernels, it leaves AVX-512 alone under ``ATEN_CPU_CAPABILITY=avx2``."""
     llvm.initialize_native_target()
     features = llvm.get_host_cpu_features()

@@ -11,7 +11,7 @@ from equifuse.backends.torch.bundles import Bundle
 from equifuse.backends.torch.graph import Constant, Node, Operand
 from equifuse.backends.torch.indexing import Grid, put, window
 from equifuse.backends.torch.rows import packed
-from equifuse.program.ops import Table
+from equifuse.program.ops import Coefficients
 
 # The most pairs of strips that a product forms at once. It bounds the memory, at a few more calls.
 PAIRS = 256
@@ -58,7 +58,7 @@ def by_matrix(entries: Entries, x: Bundle, dim: int) -> Node:
     return Node(transform, _dense(entries, dim, x.dim), x.node)
 
 
-def product(table: Table, a: Bundle, b: Bundle, dim: int) -> Scaled:
+def product(table: Coefficients, a: Bundle, b: Bundle, dim: int) -> Scaled:
     """``y[k] = Σ c a[i] b[j]`` over the entries ``(k, i, j, c)``."""
     pairs = sorted({(i, j) for _, i, j, _ in table})
     left, right = (tuple(sorted(set(side))) for side in zip(*pairs, strict=True))
@@ -91,7 +91,7 @@ def product(table: Table, a: Bundle, b: Bundle, dim: int) -> Scaled:
     return project(entries, Bundle(terms, len(number), a.copies, a.varies or b.varies), dim)
 
 
-def as_scaling(table: Table, a: Bundle, b: Bundle, dim: int) -> tuple[Bundle, Bundle] | None:
+def as_scaling(table: Coefficients, a: Bundle, b: Bundle, dim: int) -> tuple[Bundle, Bundle] | None:
     """The product as a bundle that repeats copies, and a single strip that scales it, if it is one."""
     for entries, x, y in ((table, a, b), (tuple((k, j, i, c) for k, i, j, c in table), b, a)):
         if x.repeats is not None and len({j for _, _, j, _ in entries}) == 1:
@@ -112,7 +112,7 @@ def _repeats(x: Bundle) -> Grid:
     return x.repeats[1] if x.repeats else Grid(tuple(range(x.copies)), 1, False)
 
 
-def _all_pairs(table: Table, a: Bundle, b: Bundle, dim: int) -> Node:
+def _all_pairs(table: Coefficients, a: Bundle, b: Bundle, dim: int) -> Node:
     total, step = None, max(PAIRS // b.dim, 1)
     for start in range(0, a.dim, step):
         stop = min(start + step, a.dim)
@@ -128,7 +128,7 @@ def _packed(x: Bundle) -> Operand:
     return Node(packed, x.node) if x.interleaved else x.node
 
 
-def _with_each(table: Table, a: Bundle, b: Bundle, dim: int) -> Node:
+def _with_each(table: Coefficients, a: Bundle, b: Bundle, dim: int) -> Node:
     """Every copy of ``a`` with every copy of ``b``. The table turns the fewer into a matrix for each row."""
     if len(_repeats(a).distinct) < len(_repeats(b).distinct):
         table, a, b = tuple((k, j, i, c) for k, i, j, c in table), b, a

@@ -15,7 +15,7 @@ import torch
 from equifuse.backends.cpu import jit
 from equifuse.backends.cpu.launch import LoadedTable
 from equifuse.backends.cpu.objects import Exported
-from equifuse.backends.cpu.target import Tile, host
+from equifuse.backends.cpu.target import Tile, this_processor
 from equifuse.backends.cpu.threads import parallel_for
 from equifuse.block import Block
 from equifuse.dynamics.compiling.export import export
@@ -68,7 +68,7 @@ class CompiledStep:
     """
 
     def __init__(self, frozen: Frozen) -> None:
-        self.frozen, self._tile = frozen, Tile(host(), frozen.dtype.itemsize)
+        self.frozen, self._tile = frozen, Tile(this_processor(), frozen.dtype.itemsize)
         self._compute_code, release = jit.load([Compute(), Release()], self._tile)
         self._compute = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)(self._compute_code.address)
         self._workspace, self._lock = Workspace(), threading.Lock()

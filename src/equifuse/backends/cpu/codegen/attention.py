@@ -24,7 +24,7 @@ _WIDE = 2  # Vectors in one row of a block of sums, so that each broadcast numbe
 _TALLEST = 8  # Rows of such a block. More would not find registers for their addresses.
 
 
-class Frame(IntEnum):
+class AttentionWord(IntEnum):
     """The words that describe one call. The addresses of the tensors follow them."""
 
     GROUPS = 0
@@ -73,24 +73,24 @@ class Attention(Code):
         run_parts = self._run_parts(Function(module, f"{name}_parts", "iip", tile))
         f = Function(module, name, "p", tile, returns=True)
         (frame,) = f.args
-        parts = frame[Frame.PARTS]
+        parts = frame[AttentionWord.PARTS]
         with f.when(parts.compare("==", 1)):
             Pointer(f, run_parts.value).invoke(f.integer(0), parts, frame)
         with f.when(parts.compare(">", 1)):
-            frame[Frame.PARALLEL_FOR].pointer().invoke(f.integer(0), parts, f.integer(1), run_parts, frame)
+            frame[AttentionWord.PARALLEL_FOR].pointer().invoke(f.integer(0), parts, f.integer(1), run_parts, frame)
         f.finish(f.integer(0))
 
     def _run_parts(self, f: Function) -> Pointer:
         begin, end, frame = f.args
-        count, parts = frame[Frame.COUNT], frame[Frame.PARTS]
+        count, parts = frame[AttentionWord.COUNT], frame[AttentionWord.PARTS]
         # The parts take turns at whole groups, since neighbouring heads share cache lines. A few groups are cut up,
         # but into no more cuts than they have heads: an empty cut would leave the same parts idle in every turn.
         cuts = count.compare("<", parts * 4).select(parts.min(self.heads), 1, parts)
         for part in f.range(end, start=begin):
-            scratch = frame[Frame.WORKSPACE].pointer() + part * frame[Frame.SCRATCH_BYTES]
+            scratch = frame[AttentionWord.WORKSPACE].pointer() + part * frame[AttentionWord.SCRATCH_BYTES]
             for turn in f.range((count * cuts - part + parts - 1) // parts):
                 task = turn * parts + part
-                group = frame[Frame.GROUPS].pointer() + task // cuts * (8 * GROUP_WORDS)
+                group = frame[AttentionWord.GROUPS].pointer() + task // cuts * (8 * GROUP_WORDS)
                 cut = task.binary("srem", cuts)
                 for head in f.range((cut + 1) * self.heads // cuts, start=cut * self.heads // cuts):
                     for start in f.range(group[1], start=group[0], step=SPAN):
@@ -103,10 +103,10 @@ class Attention(Code):
         def rows(tensor: int, start: Int, length: Int, shared: bool = False) -> _Rows:
             stride = size if shared else self.heads * size
             offset = start * stride if shared else start * stride + head * size
-            return _Rows(frame[Frame.TENSORS + tensor].pointer() + offset, stride, length)
+            return _Rows(frame[AttentionWord.TENSORS + tensor].pointer() + offset, stride, length)
 
         queries, keys = (group[1] - start).intrinsic("smin", SPAN), group[3] - group[2]
-        span = _Span(f, self.width, scratch, keys, (frame + 8 * Frame.SCALE).splat())
+        span = _Span(f, self.width, scratch, keys, (frame + 8 * AttentionWord.SCALE).splat())
         k, v = (span.copied(rows(tensor, group[2], keys, self.shared_keys), keys + _TALLEST) for tensor in (1, 2))
         q, last = rows(0, start, queries), rows(3, start, queries)
         if not self.backward:

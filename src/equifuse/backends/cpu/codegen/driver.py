@@ -12,7 +12,7 @@ from equifuse.backends.cpu.codegen.frames import (
     CACHE_LINE,
     NONE,
     PAGE,
-    Frame,
+    FrameWord,
     Header,
     Index,
     Part,
@@ -43,16 +43,16 @@ class Driver(Code):
         stages = _Stages(module, name, tile, self.work_per_thread)
         f = Function(module, name, "p", tile, returns=True)
         (frame,) = f.args
-        threads, sorting = frame[Frame.TEAM].pointer(), f.words(len(Sorting._fields))
+        threads, sorting = frame[FrameWord.TEAM].pointer(), f.words(len(Sorting._fields))
         _start_states(frame)
-        frame[Frame.KEY], frame[Frame.ORDER] = choose_key(frame), 0
-        frame[Frame.PARTS] = layout.count_parts(frame, self.work_per_thread)
-        frame[Frame.DIVIDES] = frame[Frame.PARTS].compare("==", 1).select(1, 0, frame[Frame.PARTS])
+        frame[FrameWord.KEY], frame[FrameWord.ORDER] = choose_key(frame), 0
+        frame[FrameWord.PARTS] = layout.count_parts(frame, self.work_per_thread)
+        frame[FrameWord.DIVIDES] = frame[FrameWord.PARTS].compare("==", 1).select(1, 0, frame[FrameWord.PARTS])
         _choose_plan(frame, self.work_per_thread)
         size = layout.lay_out(frame, sorting, self.work_per_thread)
 
         status = Variable(f.integer(-PAGE) - size)
-        with f.when((frame[Frame.SCRATCH] + size).compare("<=", threads[Team.MEMORY] + threads[Team.MEMORY_BYTES])):
+        with f.when((frame[FrameWord.SCRATCH] + size).compare("<=", threads[Team.MEMORY] + threads[Team.MEMORY_BYTES])):
             stages.prepare(frame)
             status.set(_refusal(frame))
             with f.when(status.get().compare("==", 0)):
@@ -64,20 +64,20 @@ class Driver(Code):
 
 def _choose_plan(frame: Pointer, work_per_thread: int) -> None:
     """Take the plan that packs the weights, if each part then saves more time than packing takes."""
-    in_place, parts = frame[Frame.PLAN].pointer(), frame[Frame.PARTS]
+    in_place, parts = frame[FrameWord.PLAN].pointer(), frame[FrameWord.PARTS]
     packing = in_place + in_place[Header.PACKING] * 8
     work = packing[Header.PREPARE_WORK] - in_place[Header.PREPARE_WORK]
     wait = work.min(work // parts + team.waking_work(parts, work_per_thread))
-    with frame.f.when((frame[Frame.ROWS] * packing[Header.PACKING_GAIN] // parts).compare(">", wait)):
-        frame[Frame.PLAN] = packing.address()
+    with frame.f.when((frame[FrameWord.ROWS] * packing[Header.PACKING_GAIN] // parts).compare(">", wait)):
+        frame[FrameWord.PLAN] = packing.address()
 
 
 def _start_states(frame: Pointer) -> None:
     """Make room on the stack for the states of the indices and of the sums."""
     f, indices, sums = frame.f, listed(frame, Header.INDICES, Index), listed(frame, Header.SUMS, Sum)
-    frame[Frame.INDICES] = f.words(indices.count * len(IndexState._fields)).address()
-    frame[Frame.SUMS] = f.words(sums.count * len(SumState._fields)).address()
-    counts = frame + tensor_word(frame[Frame.PLAN].pointer()[Header.TENSORS]) * 8
+    frame[FrameWord.INDICES] = f.words(indices.count * len(IndexState._fields)).address()
+    frame[FrameWord.SUMS] = f.words(sums.count * len(SumState._fields)).address()
+    counts = frame + tensor_word(frame[FrameWord.PLAN].pointer()[Header.TENSORS]) * 8
     for number in f.range(indices.count):
         state = state_of(frame, number)
         state.targets, state.bound = counts[number], counts[number].min(indices[number].options)
@@ -112,28 +112,28 @@ class _Stages:
             for number in f.range(end, start=begin):
                 part = read(part_words, Part)
                 part.number, part.parts = number, stage.parts
-                part.valid = stage.frame[Frame.PLAN].pointer()[Header.TILE_ROWS]
+                part.valid = stage.frame[FrameWord.PLAN].pointer()[Header.TILE_ROWS]
                 run_part(stage.frame, part_words)
             self.bodies[run_part] = f.finish()
 
     def prepare(self, frame: Pointer) -> None:
-        checks = frame[Frame.ROWS] * listed(frame, Header.INDICES, Index).count
-        work = Variable(frame[Frame.PLAN].pointer()[Header.PREPARE_WORK] + checks * CHECK_WORK)
+        checks = frame[FrameWord.ROWS] * listed(frame, Header.INDICES, Index).count
+        work = Variable(frame[FrameWord.PLAN].pointer()[Header.PREPARE_WORK] + checks * CHECK_WORK)
         for summed in _sums(frame):
             work.set(work.get() + summed.about.has_rows * summed.rows * summed.about.size // BYTES_PER_OPERATION)
         self._run(_prepare, frame, self._threads_for(frame, work.get()))
 
     def sort(self, frame: Pointer, sorting: Pointer) -> None:
         """Sort the rows by the key, unless they are in order already."""
-        f, key = frame.f, frame[Frame.KEY]
+        f, key = frame.f, frame[FrameWord.KEY]
         with f.when(key.compare("!=", NONE)), f.when(state_of(frame, key).is_ordered.compare("==", 0)):
-            self.sorter.sort(frame[Frame.TEAM].pointer(), sorting)
-            frame[Frame.ORDER] = read(sorting, Sorting).order.address()
+            self.sorter.sort(frame[FrameWord.TEAM].pointer(), sorting)
+            frame[FrameWord.ORDER] = read(sorting, Sorting).order.address()
             for number in f.range(listed(frame, Header.INDICES, Index).count):
                 state_of(frame, number).is_ordered = number.compare("==", key).select(1, 0, key)
 
     def compute(self, frame: Pointer) -> None:
-        plan, parts = frame[Frame.PLAN].pointer(), frame[Frame.PARTS]
+        plan, parts = frame[FrameWord.PLAN].pointer(), frame[FrameWord.PARTS]
         self._run(_run_rows, frame, parts)
         with frame.f.when(parts.compare(">", 1)):
             size = Variable(plan[Header.TOTAL_BYTES])
@@ -144,13 +144,13 @@ class _Stages:
         self._run(_finish, frame, self._threads_for(frame, plan[Header.AFTER_WORK]))
 
     def _threads_for(self, frame: Pointer, work: Int) -> Int:
-        return team.threads_for(frame[Frame.TEAM].pointer(), work, self.work_per_thread)
+        return team.threads_for(frame[FrameWord.TEAM].pointer(), work, self.work_per_thread)
 
     def _run(self, run_part: Callable[[Pointer, Pointer], None], frame: Pointer, parts: Int) -> None:
         words = frame.f.words(len(_Stage._fields))
         stage = read(words, _Stage)
         stage.frame, stage.parts = frame, parts
-        team.parallel(frame[Frame.TEAM].pointer(), parts, 1, self.bodies[run_part], words)
+        team.parallel(frame[FrameWord.TEAM].pointer(), parts, 1, self.bodies[run_part], words)
 
 
 def _sums(frame: Pointer) -> Iterator[Summed]:
@@ -159,7 +159,7 @@ def _sums(frame: Pointer) -> Iterator[Summed]:
 
 
 def _scratch(frame: Pointer, part: Int | int) -> Pointer:
-    return frame[Frame.SCRATCH].pointer() + frame[Frame.PLAN].pointer()[Header.SCRATCH_BYTES] * part
+    return frame[FrameWord.SCRATCH].pointer() + frame[FrameWord.PLAN].pointer()[Header.SCRATCH_BYTES] * part
 
 
 def _prepare(frame: Pointer, part_words: Pointer) -> None:
@@ -167,8 +167,8 @@ def _prepare(frame: Pointer, part_words: Pointer) -> None:
 
 
 def _run_rows(frame: Pointer, part_words: Pointer) -> None:
-    f, plan, part = frame.f, frame[Frame.PLAN].pointer(), read(part_words, Part)
-    scratch, cuts = _scratch(frame, part.number), frame[Frame.CUTS].pointer()
+    f, plan, part = frame.f, frame[FrameWord.PLAN].pointer(), read(part_words, Part)
+    scratch, cuts = _scratch(frame, part.number), frame[FrameWord.CUTS].pointer()
     begin, end = cuts[part.number], cuts[part.number + 1]
     scratch.clear(plan[Header.TOTAL_BYTES])
     for command in _commands(frame, Header.BEFORE):
@@ -180,9 +180,9 @@ def _run_rows(frame: Pointer, part_words: Pointer) -> None:
 
 
 def _merge(frame: Pointer, part_words: Pointer) -> None:
-    lines = frame[Frame.PLAN].pointer()[Header.TOTAL_BYTES] // CACHE_LINE
+    lines = frame[FrameWord.PLAN].pointer()[Header.TOTAL_BYTES] // CACHE_LINE
     begin, end = (line * CACHE_LINE for line in Part.share(read(part_words, Part), lines))
-    for other in frame.f.range(frame[Frame.PARTS], start=1):
+    for other in frame.f.range(frame[FrameWord.PARTS], start=1):
         add_run(_scratch(frame, 0) + begin, _scratch(frame, other) + begin, end - begin)
     _run_in_turns(frame, Header.MERGE, part_words)
 
@@ -202,7 +202,7 @@ def _run_in_turns(frame: Pointer, table: Header, part_words: Pointer) -> None:
 
 def _commands(frame: Pointer, table: Header) -> Iterator[Pointer]:
     """A run-time loop."""
-    plan = frame[Frame.PLAN].pointer()
+    plan = frame[FrameWord.PLAN].pointer()
     start = plan + plan[table] * 8
     cursor = Variable(start + 8)
     for _ in frame.f.range(start[0]):

@@ -17,7 +17,7 @@ PAGE = 4096
 T = TypeVar("T")
 
 
-class Frame(IntEnum):
+class FrameWord(IntEnum):
     """The first words of a call. The caller gives three, and the driver writes the others."""
 
     PLAN = 0
@@ -37,7 +37,7 @@ class Frame(IntEnum):
 
 # Where a record names a tensor, these name the part's own scratch memory and the packed weights.
 SCRATCH = -1
-PACKED = (Frame.PACKED - Frame.TENSORS) // 2
+PACKED = (FrameWord.PACKED - FrameWord.TENSORS) // 2
 
 
 def frame_of(
@@ -49,14 +49,14 @@ def frame_of(
     of the program's indices, and ``counts`` has the number of rows that each points into, if it points into any.
     """
     words: list[T | int] = [plan, rows, team]
-    words += [0] * (Frame.TENSORS - len(words))
+    words += [0] * (FrameWord.TENSORS - len(words))
     words += [word for tensor in tensors for word in tensor]
     return words + [counts.get(index, UNLIMITED) for index in indices]
 
 
 def tensor_word(tensor: Any) -> Any:
     """Where a frame holds a tensor's address. Its row stride follows."""
-    return tensor * 2 + int(Frame.TENSORS)
+    return tensor * 2 + int(FrameWord.TENSORS)
 
 
 class Header(IntEnum):
@@ -107,7 +107,7 @@ class Sum(NamedTuple):
 
 def listed(frame: Pointer, which: Header, kind: type) -> Any:
     """One of the lists of the frame's plan."""
-    plan = frame[Frame.PLAN].pointer()
+    plan = frame[FrameWord.PLAN].pointer()
     return read(plan + plan[which] * 8, list[kind])  # type: ignore[valid-type]
 
 

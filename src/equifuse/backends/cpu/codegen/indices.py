@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from equifuse.backends.cpu.codegen.emit import Function, Int, Pointer, Variable
-from equifuse.backends.cpu.codegen.frames import NONE, Frame, Header, Index, Part, listed
+from equifuse.backends.cpu.codegen.frames import NONE, FrameWord, Header, Index, Part, listed
 from equifuse.backends.cpu.codegen.records import read, size_of
 from equifuse.backends.cpu.codegen.routines import Context, Routine
 
@@ -24,14 +24,14 @@ class IndexState(NamedTuple):
 
 
 def state_of(frame: Pointer, index: Int) -> Any:
-    return read(frame[Frame.INDICES].pointer() + index * size_of(IndexState), IndexState)
+    return read(frame[FrameWord.INDICES].pointer() + index * size_of(IndexState), IndexState)
 
 
 def entry_at(frame: Pointer, index: Int, position: Int) -> Int:
     """The entry of an index for the row that is visited at this position."""
     row = Variable(position)
-    with frame.f.when(frame[Frame.ORDER].compare("!=", 0)):
-        row.set(frame[Frame.ORDER].pointer()[position])
+    with frame.f.when(frame[FrameWord.ORDER].compare("!=", 0)):
+        row.set(frame[FrameWord.ORDER].pointer()[position])
     return state_of(frame, index).entries[row.get()]
 
 
@@ -49,7 +49,7 @@ class Check(Routine):
         state = state_of(c.frame, c.record.number)
         tensor = listed(c.frame, Header.INDICES, Index)[c.record.number].tensor
         index, stride, copy = c.tensor(tensor), c.row_stride(tensor), state.entries
-        begin, end = Part.share(c.part, c.frame[Frame.ROWS])
+        begin, end = Part.share(c.part, c.frame[FrameWord.ROWS])
         with f.when(begin.compare("<", end)):
             previous = Variable((index + (begin - 1).max(0) * stride)[0])
             highest, steps = Variable(f.integer(0)), Variable(f.integer(0))
@@ -98,7 +98,7 @@ class Locate(Routine):
     takes = Location
 
     def emit(self, f: Function, c: Context) -> None:
-        table, order = c.scratch + c.record.table, c.frame[Frame.ORDER]
+        table, order = c.scratch + c.record.table, c.frame[FrameWord.ORDER]
         for row in f.range(c.valid):
             table[row] = c.row + row
         with f.when((c.record.follows_rows * order).compare("!=", 0)):

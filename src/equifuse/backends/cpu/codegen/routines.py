@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from equifuse.backends.cpu.codegen import team
 from equifuse.backends.cpu.codegen.emit import Function, Int, Pointer, Variable
-from equifuse.backends.cpu.codegen.frames import SCRATCH, Frame, Part, tensor_word
+from equifuse.backends.cpu.codegen.frames import SCRATCH, FrameWord, Part, tensor_word
 from equifuse.backends.cpu.codegen.records import read, size_of
 from equifuse.backends.cpu.target import Tile
 
@@ -81,7 +81,7 @@ class Context:
 class Prefetcher:
     def __init__(self, c: Context) -> None:
         # After the last tile there may be no memory, and each prefetch would search the page tables in vain.
-        more, zero = (c.row + c.valid).compare("<", c.frame[Frame.ROWS]), c.row.f.integer(0)
+        more, zero = (c.row + c.valid).compare("<", c.frame[FrameWord.ROWS]), c.row.f.integer(0)
         self.stride = more.select(c.prefetch.stride, 0, zero)
         self.cursor = Variable(c.rows_of(c.prefetch.tensor) + more.select(c.prefetch.offset, 0, zero))
 
@@ -145,8 +145,8 @@ class Divisible(Routine):
         for i, argument in enumerate(f.args):
             closure[i] = argument.address() if isinstance(argument, Pointer) else argument
         count, work = self.slices(c)
-        threads, grain = c.frame[Frame.TEAM].pointer(), Variable(count)
-        with f.when(c.frame[Frame.DIVIDES].compare("!=", 0)):
+        threads, grain = c.frame[FrameWord.TEAM].pointer(), Variable(count)
+        with f.when(c.frame[FrameWord.DIVIDES].compare("!=", 0)):
             grain.set(count // team.threads_for(threads, count * work))
         team.parallel(threads, count, grain.get(), run_slices, closure)
         f.finish()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from equifuse.backends.cpu.codegen import team
 from equifuse.backends.cpu.codegen.emit import Function, Int, Pointer, Variable
-from equifuse.backends.cpu.codegen.frames import CACHE_LINE, NONE, Frame, Header, Index, listed
+from equifuse.backends.cpu.codegen.frames import CACHE_LINE, NONE, FrameWord, Header, Index, listed
 from equifuse.backends.cpu.codegen.indices import entry_at, state_of
 from equifuse.backends.cpu.codegen.records import read
 from equifuse.backends.cpu.target import Tile
@@ -111,8 +111,8 @@ def choose_key(frame: Pointer) -> Int:
 def key_cuts_tiles(frame: Pointer) -> Int:
     """1 if the key chooses matrices, else 0."""
     cuts_tiles = Variable(frame.f.integer(0))
-    with frame.f.when(frame[Frame.KEY].compare("!=", NONE)):
-        cuts_tiles.set(listed(frame, Header.INDICES, Index)[frame[Frame.KEY]].cuts_tiles)
+    with frame.f.when(frame[FrameWord.KEY].compare("!=", NONE)):
+        cuts_tiles.set(listed(frame, Header.INDICES, Index)[frame[FrameWord.KEY]].cuts_tiles)
     return cuts_tiles.get()
 
 
@@ -121,8 +121,8 @@ def cut_rows(frame: Pointer) -> None:
 
     If the key chooses matrices, each of its values starts a new grain, and costs one more for fetching its weights.
     """
-    f, rows, parts, cuts = frame.f, frame[Frame.ROWS], frame[Frame.PARTS], frame[Frame.CUTS].pointer()
-    grain, extra = frame[Frame.PLAN].pointer()[Header.GRAIN], key_cuts_tiles(frame)
+    f, rows, parts, cuts = frame.f, frame[FrameWord.ROWS], frame[FrameWord.PARTS], frame[FrameWord.CUTS].pointer()
+    grain, extra = frame[FrameWord.PLAN].pointer()[Header.GRAIN], key_cuts_tiles(frame)
     cuts[0], cuts[parts] = 0, rows
     with f.when(parts.compare(">", 1)):
         begin, total = Variable(f.integer(0)), Variable(f.integer(0))
@@ -143,8 +143,8 @@ def cut_rows(frame: Pointer) -> None:
 
 def _end_of_run(frame: Pointer, begin: Int, is_cut: Int) -> Int:
     """Where the key first differs from its value at ``begin``, by bisection; or, unless it ``is_cut``, the last row."""
-    f, key = frame.f, frame[Frame.KEY]
-    low, high = Variable(begin), Variable(frame[Frame.ROWS])
+    f, key = frame.f, frame[FrameWord.KEY]
+    low, high = Variable(begin), Variable(frame[FrameWord.ROWS])
     with f.when(is_cut.compare("!=", 0)):
         value = entry_at(frame, key, begin)
         with f.repeat_while(lambda: (high.get() - low.get()).compare(">", 1)):

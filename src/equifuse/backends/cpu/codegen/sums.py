@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from equifuse.backends.cpu.codegen.emit import Flag, Function, Int, Pointer, Variable
-from equifuse.backends.cpu.codegen.frames import CACHE_LINE, NONE, Frame, Header, Part, Sum, listed, tensor_word
+from equifuse.backends.cpu.codegen.frames import CACHE_LINE, NONE, FrameWord, Header, Part, Sum, listed, tensor_word
 from equifuse.backends.cpu.codegen.indices import Locate, entry_at, state_of
 from equifuse.backends.cpu.codegen.records import read, size_of
 from equifuse.backends.cpu.codegen.routines import Context, Routine
@@ -39,7 +39,7 @@ class Summed:
 
     def __init__(self, frame: Pointer, number: Int) -> None:
         self.f, self.frame, self.about = frame.f, frame, listed(frame, Header.SUMS, Sum)[number]
-        self.state = read(frame[Frame.SUMS].pointer() + number * size_of(SumState), SumState)
+        self.state = read(frame[FrameWord.SUMS].pointer() + number * size_of(SumState), SumState)
 
     @property
     def output(self) -> Pointer:
@@ -80,8 +80,8 @@ class Summed:
         f, carried = self.f, Variable(self.f.integer(NONE))
         with f.when(part.compare(">", 0) & ~self.has_index):
             carried.set(f.integer(0))
-        begin = self.frame[Frame.CUTS].pointer()[part]
-        is_inside = begin.compare(">", 0) & begin.compare("<", self.frame[Frame.ROWS])
+        begin = self.frame[FrameWord.CUTS].pointer()[part]
+        is_inside = begin.compare(">", 0) & begin.compare("<", self.frame[FrameWord.ROWS])
         with f.when(is_inside & self.has_index & ~self.has_slots):
             before, first = (entry_at(self.frame, self.about.through, at) for at in (begin - 1, begin))
             carried.set(first.compare("==", before).select(first, NONE, first))
@@ -176,7 +176,7 @@ class MergeSlots(Routine):
         summed = Summed(c.frame, c.record.number)
         with f.when(summed.has_slots):
             output, size, (begin, end) = summed.output, summed.about.size, Part.share(c.part, summed.rows)
-            for other in f.range(c.frame[Frame.PARTS], start=1):
+            for other in f.range(c.frame[FrameWord.PARTS], start=1):
                 addresses = summed.buffer(other) + 8
                 for row in f.range(end, start=begin):
                     with f.when(addresses[row].compare("!=", 0)):
@@ -232,7 +232,7 @@ class MergeCarries(Routine):
 
     def emit(self, f: Function, c: Context) -> None:
         summed, parts = Summed(c.frame, c.record.sum), c.part.parts
-        for other in f.range(c.frame[Frame.PARTS], start=1):
+        for other in f.range(c.frame[FrameWord.PARTS], start=1):
             entry = summed.carried(other)
             with f.when(entry.compare("!=", NONE)):
                 turn = Variable(entry)
