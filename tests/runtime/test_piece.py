@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import equifuse
+from equifuse.program.builtin import Builtin
 from equifuse.program.program import INDEX
 from equifuse.tracing.indices import RowSpecies
 from equifuse.tracing.state import current
@@ -31,7 +32,7 @@ class Numbered(equifuse.Block):
         symbols = current().symbols
         written = symbols.tensor(keys.layout.argument, keys.values, "nodes")
         shared = [equifuse.parameter(self, name).argument for name in ("spans", "starts")]
-        step = Apply("piece", (written, *(x.position for x in table), *shared), (self.refusal,))
+        step = Apply(Builtin.SPLINE_PIECE, (written, *(x.position for x in table), *shared), (self.refusal,))
         piece = RowSpecies(symbols.applied(step, INDEX, "nodes"), equifuse.Species(len(STARTS)))
         return equifuse.Scalars.of(piece.choose(equifuse.parameter(self, "numbers"))) + 0 * keys
 

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from equifuse.program.builtin import Builtin
 from equifuse.program.program import Program
 
 
@@ -23,10 +24,10 @@ class Array(NamedTuple):
         return math.prod(self.shape) * (8 if self.is_index else itemsize)
 
 
-class Step(NamedTuple):
-    """A program, a function that a tape applies, or a back end's own routine. Its arrays are given by position."""
+class ScriptStep(NamedTuple):
+    """A program, a built-in function, or a back end's own routine. Its arrays are given by position."""
 
-    work: Program | str | Hashable
+    work: Program | Builtin | Hashable
     arguments: tuple[int, ...]
     results: tuple[int, ...]
     settings: tuple[int | str, ...] = ()  # A kind of rows stands for their count.
@@ -37,7 +38,7 @@ class Script:
     """The arrays ``outside`` are the caller's: inputs, weights and results. The others live only during the call."""
 
     arrays: list[Array] = field(default_factory=list)
-    steps: list[Step] = field(default_factory=list)
+    steps: list[ScriptStep] = field(default_factory=list)
     outside: list[int] = field(default_factory=list)
     first_kinds: tuple[str, ...] = ()  # Kinds of rows that a call counts first, whether or not an array has them.
     #: The kinds of rows whose count is a sum of others' counts, each times a factor.
@@ -68,6 +69,7 @@ class Script:
         return [known[kind] for kind in self.kinds]
 
     def add(self, array: Array) -> int:
+        """Add an array, and return its position."""
         self.arrays.append(array)
         return len(self.arrays) - 1
 
@@ -77,9 +79,13 @@ class Script:
         for index, counter in program.counters.items():
             rows[index] = self.arrays[arguments[counter]].rows
         results = tuple(self.add(Array(rows[y.index] if y.per_row else None, y.shape)) for y in program.results)
-        self.steps.append(Step(program, arguments, results))
+        self.steps.append(ScriptStep(program, arguments, results))
         return results
 
-    def apply(self, function: str, arguments: tuple[int, ...], result: Array, settings: tuple[int, ...] = ()) -> int:
-        self.steps.append(Step(function, arguments, (position := self.add(result),), settings))
+    def apply(
+        self, function: Builtin, arguments: tuple[int, ...], result: Array, settings: tuple[int, ...] = ()
+    ) -> int:
+        """Add a built-in function, and return its result."""
+        position = self.add(result)
+        self.steps.append(ScriptStep(function, arguments, (position,), settings))
         return position

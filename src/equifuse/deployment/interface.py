@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from equifuse.backends.cpu.objects import MOST_DATA_BYTES
-from equifuse.backends.script import Array, Step
+from equifuse.backends.script import Array, ScriptStep
 from equifuse.deployment.models import Traced
-from equifuse.runtime import checks, scripts
+from equifuse.program.builtin import Builtin
+from equifuse.runtime import checks, script_gradients, scripts
 from equifuse.runtime.scripts import Input, Jets, Numbers, Scripted
 from equifuse.tracing.tape import Expected, Parameter
 
@@ -73,12 +74,15 @@ class Interface:
         for (slot, *kinds), groups in scopes:
             script.arrays[groups] = script.arrays[groups]._replace(rows=None if slot is None else JETS)
             if slot is None:
-                script.steps.insert(0, Step("whole", (), (groups,), tuple(kinds)))
+                script.steps.insert(0, ScriptStep(Builtin.ONE_GROUP, (), (groups,), tuple(kinds)))
                 continue
             for kind in kinds:
                 if kind not in offsets:
                     offsets[kind] = script.add(Array(JETS, (), is_index=True, extra_rows=1))
-            script.steps.insert(0, Step("groups", tuple(offsets[kind] for kind in kinds), (groups,), tuple(kinds)))
+            script.steps.insert(
+                0,
+                ScriptStep(Builtin.GROUPS_OF_OFFSETS, tuple(offsets[kind] for kind in kinds), (groups,), tuple(kinds)),
+            )
         return [Argument("offsets", kind, array, _OFFSETS) for kind, array in offsets.items()]
 
     def _batch_as_offsets(self, batch: int, jets: str) -> Argument:
@@ -86,8 +90,8 @@ class Interface:
         script, kind = self.script, str(self.script.arrays[batch].rows)
         offsets, groups = script.add(Array(jets, (), is_index=True, extra_rows=1)), script.add(Array(jets, (4,), True))
         script.steps[:0] = [
-            Step("groups", (offsets, offsets), (groups,), (kind, kind)),
-            Step("token batch", (groups,), (batch,), (0,)),
+            ScriptStep(Builtin.GROUPS_OF_OFFSETS, (offsets, offsets), (groups,), (kind, kind)),
+            ScriptStep(Builtin.TOKEN_BATCH, (groups,), (batch,), (0,)),
         ]
         return Argument("offsets", kind, offsets, _OFFSETS)
 
@@ -106,13 +110,13 @@ class Interface:
             return []
         if output is None:
             raise scripts.NoScriptError("it has no output to differentiate")
-        found = scripts.gradients(self.script, output.array, [arrays[name] for name in names])
+        found = script_gradients.gradients(self.script, output.array, [arrays[name] for name in names])
         meaning = f"the gradient of the sum of the output {output.name}"
         return [Argument("gradient", name, array, meaning) for name, array in zip(names, found, strict=True)]
 
     def _weight(self, source: Parameter | Numbers) -> Tensor:
         if isinstance(source, Numbers):
-            return torch.tensor(source.values, dtype=torch.int64 if source.is_index else self.dtype)
+            return torch.tensor(source.values, dtype=self.dtype)
         x = getattr(self.traced.root.get_submodule(".".join(source.path)), source.name)
         if not isinstance(x, Tensor) or x.shape != source.shape:
             expected = Expected(".".join((*source.path, source.name)), source.shape, False, "")

@@ -14,14 +14,14 @@ from torch.compiler import is_dynamo_compiling
 from equifuse import modes
 from equifuse.hosts import autocast
 from equifuse.hosts.adapter import ChildError, as_reason, guard_of, tree, trusted_equation
-from equifuse.runtime import checks, choice, graphs
+from equifuse.runtime import checks, choice
 from equifuse.runtime.binding import FLOATS
 from equifuse.runtime.call import Shapes, derived, known_tape
 from equifuse.runtime.play import play
 from equifuse.tracing.guard import Guard, memo_of
 from equifuse.tracing.opaque import OpaqueInput
 from equifuse.tracing.state import is_users
-from equifuse.tracing.tape import Call, Parameter, Run, Tape
+from equifuse.tracing.tape import CallChild, Parameter, Run, Tape
 from equifuse.tracing.tracer import record
 
 
@@ -189,7 +189,7 @@ def _record(module: Any, shapes: Shapes) -> tuple[Guard, Tape]:
     guard, tape = record(module, equation, layouts)
     # The host's own code calls such a child with the very arguments that a hook or a subclass expects.
     for step in tape.steps:
-        if isinstance(step, Call):
+        if isinstance(step, CallChild):
             raise ChildError(name := ".".join(step.path), module.get_submodule(name))
     # The trace's own guard repeats each child's tests, but only it knows what a user's equation has read.
     return guard if any(map(is_users, tree(module))) else guard_of(module), tape
@@ -212,7 +212,7 @@ def _fit(module: Any, tape: Tape, inputs: Sequence[Any], dtype: torch.dtype) -> 
     if not tape.is_graph:
         return _rows_agree(module, tape, inputs)
     try:
-        graphs.check(tape, list(inputs))
+        checks.check_graph(tape, list(inputs))
     except (TypeError, ValueError):
         return False
     return True

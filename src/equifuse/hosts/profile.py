@@ -15,7 +15,8 @@ from equifuse.hosts.adapter import tree
 from equifuse.hosts.classes import title
 from equifuse.hosts.report import Entry, Share
 from equifuse.hosts.trial import Trial, tensors_in
-from equifuse.runtime.graphs import STEPS
+from equifuse.program.builtin import Builtin
+from equifuse.runtime.steps import STEPS
 
 _OPERATORS = "operators", False, "PyTorch's"
 _CALLS = 3  # The first traces again, because of the hooks. Of the others, the quicker counts.
@@ -93,8 +94,8 @@ def profile(trial: Trial, entries: Sequence[Entry], whole: Any) -> tuple[Share, 
     clock: _Clock
     calls = []
     with ExitStack() as hooks:
-        attention, STEPS["attention"] = STEPS["attention"], timed_attention
-        hooks.callback(STEPS.update, attention=attention)
+        attention, STEPS[Builtin.ATTENTION] = STEPS[Builtin.ATTENTION], timed_attention
+        hooks.callback(STEPS.update, {Builtin.ATTENTION: attention})
         for module in set(tree(model)) - inside - {model}:
             if not isinstance(module, torch.fx.GraphModule):  # Generated code counts as its parent's.
                 hooks.enter_context(module.register_forward_pre_hook(entering, with_kwargs=True))

@@ -13,6 +13,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from equifuse.block import Block
+from equifuse.program.builtin import Builtin
 from equifuse.program.program import Argument
 from equifuse.program.value import Value
 from equifuse.runtime.scope import with_options
@@ -83,7 +84,11 @@ def attend(q: Heads, k: Heads, values: Heads, scope: Opaque | None) -> Heads:
     """For each head, the values' mean over particles, weighted by the softmax of the query times the keys."""
     tracer = current()
     sources = tuple(map(tracer.tensor, (q, k, values)))
-    step = Apply("attention", sources, (None,)) if scope is None else Apply("attention", (*sources, scope.position))
+    step = (
+        Apply(Builtin.ATTENTION, sources, (None,))
+        if scope is None
+        else Apply(Builtin.ATTENTION, (*sources, scope.position))
+    )
     return q.layout.read(tracer.symbols.applied(step, q.layout.argument, tracer.symbols[sources[0]].rows))
 
 

@@ -14,7 +14,7 @@ from equifuse.runtime.binding import FLOATS
 from equifuse.tracing.features import Features, Layout, SharedLayout
 from equifuse.tracing.opaque import OpaqueInput
 from equifuse.tracing.rules import trimmed
-from equifuse.tracing.tape import Expected
+from equifuse.tracing.tape import Expected, Tape
 
 
 def in_order(owner: str, names: Collection[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -120,6 +120,26 @@ def _in_one_dtype(owner: str, names: Sequence[str], tensors: Sequence[Tensor]) -
                 "Convert the input or the module with .to(dtype)."
             )
     return list(tensors)
+
+
+def check_graph(tape: Tape, inputs: list[Any]) -> None:
+    """Inputs on the same rows must be equally many. Where there is no index, they are broadcast in place."""
+    entries = [(e, x) for e, x in zip(tape.inputs, inputs, strict=True) if e is not None and e.per_row]
+    if all(e.into is None for e, _ in entries):
+        for rows in {e.rows: None for e, _ in entries}:
+            broadcast_rows(tape.owner, [e if e and e.rows == rows else None for e in tape.inputs], inputs)
+        return
+    first: dict[str, tuple[str, int]] = {}
+    for expected, x in entries:
+        name, rows, axis = expected.name, expected.rows, len(expected.ends)
+        if expected.into is not None and x.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"{tape.owner} expects {name} to be int32 or int64, but got {x.dtype}.")
+        if x.ndim != axis + 1 + len(expected.shape) or x.shape[:axis] != expected.ends:
+            pattern = ", ".join([str(length) for length in (*expected.ends, rows, *expected.shape)])
+            raise ValueError(f"{tape.owner} expects {name} of shape ({pattern}), but got {tuple(x.shape)}.")
+        other, count = first.setdefault(rows, (name, x.shape[axis]))
+        if x.shape[axis] != count:
+            raise ValueError(f"{tape.owner} expects {count} {rows} in {name}, as in {other}, but got {x.shape[axis]}.")
 
 
 def broadcast_rows(owner: str, expected: Sequence[Expected | None], tensors: list[Any]) -> None:

@@ -24,6 +24,13 @@ def would_overflow(module: nn.Module, tape: Tape, inputs: Sequence[Any]) -> bool
     return sum([isinstance(step, Run) for step in tape.steps]) > 1
 
 
+def widen_under_autocast(inputs: list[Any]) -> None:
+    """Replace halves by float32 under autocast. Else a sum that meets no weights would be stored as a half."""
+    for i, x in enumerate(inputs):
+        if isinstance(x, Tensor) and x.dtype in (torch.float16, torch.bfloat16) and modes.is_autocast(x.device.type):
+            inputs[i] = x.float()
+
+
 def widened(values: Sequence[Any]) -> list[Any]:
     return [x.float() if isinstance(x, Tensor) and x.dtype is torch.float16 else x for x in values]
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from equifuse.program.builtin import Builtin
 from equifuse.runtime.scope import Scope
 
 
@@ -25,30 +26,34 @@ def _numbering(rows: Tensor) -> Tensor:
 
 
 def _token_rows(particles: Tensor, jets: Tensor, count: int, _: str) -> Tensor:
+    """No numbers, for each particle and each token."""
     return particles.new_empty((particles.shape[0] + count * jets.shape[0], 0))
 
 
 def _token_batch(batch: Tensor, jets: Tensor, count: int, _: str) -> Tensor:
+    """The jet of each row, once the tokens are added."""
     length = batch.shape[0] + count * jets.shape[0]
     return torch.repeat_interleave(_sizes(batch, jets) + count, output_size=length)
 
 
 def _particle_places(batch: Tensor, jets: Tensor, count: int, _: str) -> Tensor:
+    """The row of each particle, once the tokens are added."""
     # Each key is different, so that the particles of a jet keep their order under any way of sorting.
     order = (batch * batch.shape[0] + _numbering(batch)).argsort()
     return order.argsort() + count * (batch + 1)
 
 
 def _token_places(batch: Tensor, jets: Tensor, count: int, _: str, token: int) -> Tensor:
+    """The row of one token of each jet."""
     sizes = _sizes(batch, jets) + count
     return sizes.cumsum(0) - sizes + token
 
 
-STEPS: dict[str, Callable[..., Any]] = {
-    "scope": lambda queries, keys, _: Scope(batch=(queries, keys)),
-    "numbering": _numbering,
-    "token rows": _token_rows,
-    "token batch": _token_batch,
-    "particle places": _particle_places,
-    "token places": _token_places,
+STEPS: dict[Builtin, Callable[..., Any]] = {
+    Builtin.SCOPE: lambda queries, keys, _: Scope(batch=(queries, keys)),
+    Builtin.NUMBERING: _numbering,
+    Builtin.TOKEN_ROWS: _token_rows,
+    Builtin.TOKEN_BATCH: _token_batch,
+    Builtin.PARTICLE_PLACES: _particle_places,
+    Builtin.TOKEN_PLACES: _token_places,
 }

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from equifuse import modes
 from equifuse.backends.groups import Groups
+from equifuse.program.builtin import Builtin
 from equifuse.runtime import choice
 from equifuse.runtime.scope import Scope
 from equifuse.runtime.scripts import Input, Jets, NoScriptError, Scripted
@@ -70,7 +71,7 @@ class _Launch:
     def of(cls, module: nn.Module, tape: Tape) -> _Launch | None:
         """Not with computed weights, which PyTorch must prepare, and with indices only for jets."""
         indices = [expected for expected in tape.inputs if expected and expected.into is not None]
-        has_jets = any(isinstance(step, Apply) and step.function == "scope" for step in tape.steps)
+        has_jets = any(isinstance(step, Apply) and step.function == Builtin.SCOPE for step in tape.steps)
         if indices and (not has_jets or any(expected.ends for expected in indices)):
             return None
         try:

@@ -11,7 +11,7 @@ from equifuse import modes
 from equifuse.program import registry
 from equifuse.program.registry import Key
 from equifuse.runtime import checks, halves
-from equifuse.tracing.tape import Call, Expected, Parameter, Piece, Tape, name_of
+from equifuse.tracing.tape import CallChild, Expected, Parameter, StridedPart, Tape, name_of
 
 Source = int | Parameter
 
@@ -59,9 +59,9 @@ class Operands:
         names = [name_of(source, tape.names) for source in sources]
         return checks.unify(tape.owner, names, self.checked(sources), indices)
 
-    def for_child(self, source: int | Piece | None) -> Any:
+    def for_child(self, source: int | StridedPart | None) -> Any:
         """One argument of a child that is called as usual."""
-        if not isinstance(source, Piece):
+        if not isinstance(source, StridedPart):
             return None if source is None else self.slots[source]
         (whole,) = self.checked([source.whole])
         return whole.flatten().clone().as_strided(source.shape, source.strides, source.offset)
@@ -69,7 +69,7 @@ class Operands:
     def widen_halves(self) -> None:
         """From now on, give a float16 call's inputs and weights in float32."""
         tape = self.tape
-        sources = [source for step in tape.steps if not isinstance(step, Call) for source in step.sources]
+        sources = [source for step in tape.steps if not isinstance(step, CallChild) for source in step.sources]
         weights = [source for source in sources if isinstance(source, Parameter)]
         floats = [slot for slot, expected in enumerate(tape.inputs) if expected and expected.into is None]
         floats = [slot for slot in floats if isinstance(self.slots[slot], Tensor)]

@@ -11,12 +11,13 @@ from torch.compiler import is_dynamo_compiling
 
 from equifuse import modes
 from equifuse.program import registry
-from equifuse.runtime import checks, choice, graphs, halves, ranges
+from equifuse.runtime import checks, choice, halves, ranges
 from equifuse.runtime.binding import Binding, bind, recall
 from equifuse.runtime.execute import execute, run_named
 from equifuse.runtime.launch import launched
 from equifuse.runtime.operands import Operands
-from equifuse.tracing.tape import Call, Expected, Run, Tape
+from equifuse.runtime.steps import STEPS
+from equifuse.tracing.tape import CallChild, Expected, Run, Tape
 
 #: Each is told of every program that runs eagerly: its module's name, its binding and its tensors.
 LISTENERS: list[Callable[[str, Binding, Sequence[Tensor]], None]] = []
@@ -28,8 +29,8 @@ def play(module: nn.Module, tape: Tape, inputs: Sequence[Any], copies: bool = Fa
     slots = list(inputs)
     operands = Operands(module, tape, slots)
     if tape.is_graph:
-        graphs.check(tape, slots)
-        graphs.widen(slots)
+        checks.check_graph(tape, slots)
+        halves.widen_under_autocast(slots)
         ranges.check_unless_kernels_do(tape, slots)
     elif len(tape.steps) > 1:  # A lone program's inputs are broadcast only if they are new to it.
         checks.broadcast_rows(tape.owner, tape.inputs, slots)
@@ -42,10 +43,10 @@ def play(module: nn.Module, tape: Tape, inputs: Sequence[Any], copies: bool = Fa
         for step, spent in zip(tape.steps, tape.spent):  # noqa: B905  (a keyword would slow every call)
             if isinstance(step, Run):
                 slots += _record(step, operands) if is_dynamo_compiling() else _run(step, operands, copies)
-            elif isinstance(step, Call):
+            elif isinstance(step, CallChild):
                 slots += _call_child(step, operands, is_half)
             else:
-                slots.append(graphs.STEPS[step.function](*operands.checked(step.sources), *step.settings))
+                slots.append(STEPS[step.function](*operands.checked(step.sources), *step.settings))
             for slot in spent:
                 slots[slot] = None
     except (IndexError, RuntimeError):
@@ -85,7 +86,7 @@ def _record(step: Run, operands: Operands) -> Sequence[Tensor]:
     return run_named(step.program, backend, tensors)
 
 
-def _call_child(step: Call, operands: Operands, is_half: bool) -> list[Tensor | None]:
+def _call_child(step: CallChild, operands: Operands, is_half: bool) -> list[Tensor | None]:
     """Call a child as PyTorch would, and check the shapes of its results."""
     child: Any = operands.module
     for name in step.path:

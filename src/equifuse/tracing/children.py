@@ -16,7 +16,7 @@ from equifuse.tracing.opaque import Opaque
 from equifuse.tracing.rules import Equation, equation_of, is_fusable, trimmed
 from equifuse.tracing.scalars import ScalarLayout
 from equifuse.tracing.state import Like, Tracer, as_tuple
-from equifuse.tracing.tape import Call, Piece
+from equifuse.tracing.tape import CallChild, StridedPart
 
 
 def apply_child(tracer: Tracer, module: nn.Module, inputs: tuple[Any, ...], like: Like | None) -> Any:
@@ -48,19 +48,19 @@ def _call(tracer: Tracer, module: nn.Module, inputs: tuple[Any, ...], like: Like
     expected = tuple(layout and layout.expected(f"the result of {'.'.join(path)}") for layout in layouts)
     counters = tuple(layout and tracer.counter(layout.rows) for layout in layouts)
     needs = [x for x in sources if isinstance(x, int)] + [x[0] for x in counters if x]
-    results = tracer.effect(Call(path, sources, expected, counters), needs, layouts)
+    results = tracer.effect(CallChild(path, sources, expected, counters), needs, layouts)
     tracer.note_rows(results)
     return results if isinstance(like, tuple) else results[0]
 
 
-def _operand(tracer: Tracer, x: Any, rows: str | None) -> int | Piece | None:
+def _operand(tracer: Tracer, x: Any, rows: str | None) -> int | StridedPart | None:
     if isinstance(x, View):
         if x.choice is not None:
             raise TypeError(
                 f"{tracer.symbols.owner} gives weights chosen by species to a child that is hooked or has no "
                 "equation. No tensor holds those: give it the species, or Scalars.of(weights)."
             )
-        return Piece(x.argument, x.shape, x.strides, x.offset)
+        return StridedPart(x.argument, x.shape, x.strides, x.offset)
     if isinstance(x, Indices):
         return x.position
     return None if x is None else tracer.tensor(x, rows)

@@ -9,6 +9,7 @@ from typing import Any
 
 from equifuse.program import registry
 from equifuse.program import value as v
+from equifuse.program.builtin import Builtin
 from equifuse.program.ops import Mix, Read, Shared
 from equifuse.program.program import Argument, Program, Rows, in_order, source, view_of
 from equifuse.program.value import Value
@@ -16,7 +17,7 @@ from equifuse.program.view import View
 from equifuse.tracing.constants import History
 from equifuse.tracing.stages import Stage, programs_among, staged
 from equifuse.tracing.symbols import Gathered, Returned, Symbols, Written
-from equifuse.tracing.tape import Apply, Call, Parameter, Piece, Run
+from equifuse.tracing.tape import Apply, CallChild, Parameter, Run, StridedPart
 
 
 def cut(symbols: Symbols, given: Sequence[int], results: Sequence[int], history: History | None) -> Steps:
@@ -39,7 +40,7 @@ def _fed_results(symbols: Symbols, stages: Sequence[Stage], results: Sequence[in
     for position in (position for stage in reversed(stages[1:]) for position in stage):
         origin = symbols[position].origin
         own = fed[position]
-        if isinstance(origin, Returned) and isinstance(origin.step, Call):
+        if isinstance(origin, Returned) and isinstance(origin.step, CallChild):
             own = own.union(*(fed[position + i] for i in range(len(origin.step.results))))
         for need in symbols.reads(origin.values) if isinstance(origin, Written) else symbols[position].needs:
             gathered = symbols[need].origin
@@ -56,7 +57,7 @@ class _Place:
     start: int = 0
 
 
-class Steps(list[Run | Call | Apply]):
+class Steps(list[Run | CallChild | Apply]):
     """The steps so far, and where they have put each symbol."""
 
     def __init__(
@@ -80,17 +81,17 @@ class Steps(list[Run | Call | Apply]):
     def slot(self, position: int) -> Any:
         return self.places[position].tensor
 
-    def add_call(self, first: int, step: Apply | Call) -> None:
+    def add_call(self, first: int, step: Apply | CallChild) -> None:
         def moved(x: Any) -> Any:
-            if isinstance(x, Piece):
+            if isinstance(x, StridedPart):
                 return x._replace(whole=self.slot(x.whole))  # type: ignore[arg-type]
             return None if x is None else self.slot(x)
 
         step = step._replace(sources=tuple(map(moved, step.sources)))
-        if isinstance(step, Call):
+        if isinstance(step, CallChild):
             step = step._replace(counters=tuple(x and (self.slot(x[0]), x[1]) for x in step.counters))
         self.append(step)
-        for position in range(first, first + (len(step.results) if isinstance(step, Call) else 1)):
+        for position in range(first, first + (len(step.results) if isinstance(step, CallChild) else 1)):
             self.places[position] = _Place(self.slots, self.symbols[position].argument)
             self.slots += 1
 
@@ -134,7 +135,7 @@ class Steps(list[Run | Call | Apply]):
         if self.history is not None:
             program, numbers = self.history.generalised(groups[0][0], program)
             if numbers:
-                self.append(Apply("numbers", sources[:1], numbers))
+                self.append(Apply(Builtin.NUMBERS, sources[:1], numbers))
                 sources += (self.slots,)
                 self.slots += 1
         self.append(Run(registry.register(program), sources))

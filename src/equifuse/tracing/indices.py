@@ -8,6 +8,7 @@ from typing import Any, NoReturn, TypeVar
 
 from equifuse.program import functions
 from equifuse.program import value as v
+from equifuse.program.builtin import Builtin
 from equifuse.program.program import INDEX, Argument
 from equifuse.program.value import Value
 from equifuse.program.view import View
@@ -36,7 +37,7 @@ class _Integers(Layout):
         return features if isinstance(features, Indices) and features.layout == self else None
 
     def _column(self, position: int, end: int | None = None) -> int:
-        return current().symbols.integers("column", (position,), self.rows, end)
+        return current().symbols.integers(Builtin.COLUMN, (position,), self.rows, end)
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,7 @@ class Pointer(Indices):
         self._expect("gather", x, self.layout.into)
         if isinstance(x, Features):
             return _mapped(x, lambda block: symbols.gather(block, self.position), rows)
-        position = symbols.integers("lookup", (x.position, self.position), rows)
+        position = symbols.integers(Builtin.LOOKUP, (x.position, self.position), rows)
         if isinstance(x, Pointer):
             return Pointer.at(position, rows, x.layout.into)  # type: ignore[return-value]
         return RowSpecies(position, replace(x.layout, rows=rows))  # type: ignore[return-value]
@@ -142,7 +143,7 @@ class Pointer(Indices):
         symbols, logits = current().symbols, s.invariants_for("A softmax")
         layout = logits.layout
         written = symbols.tensor(layout.argument, logits.values, self.layout.rows)
-        step = Apply("largest", (written, self.position, self.counter()))
+        step = Apply(Builtin.LARGEST, (written, self.position, self.counter()))
         largest = layout.read(symbols.applied(step, layout.argument, self.layout.into))
         weights = (layout.read(written) - self.gather(largest)).apply("exp")
         if envelope is None:
@@ -211,7 +212,9 @@ class RowSpecies(Indices):
         rows = self.layout.rows
         if other.layout.rows != rows:
             raise ValueError(f"A pair takes species on the same rows, but got {rows} and {other.layout.rows}.")
-        position = current().symbols.integers("pair", (self.position, other.position), rows, self.count, other.count)
+        position = current().symbols.integers(
+            Builtin.PAIR, (self.position, other.position), rows, self.count, other.count
+        )
         return RowSpecies(position, Species(self.count * other.count, rows=rows))
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import nn
 
+from equifuse.program.builtin import Builtin
 from equifuse.tracing.features import Layout
 from equifuse.tracing.indices import Edges, Pointer
 from equifuse.tracing.opaque import Opaque, OpaqueLayout
@@ -115,14 +116,14 @@ def _scope(tracer: Tracer, queries: str, keys: str, chosen: Pointer | tuple[Poin
         raise _ambiguous(tracer, queries)
     positions = tuple(_jet_of(tracer, rows, jets, named) for rows in (queries, keys))
     layout = SCOPE["attn_kwargs"]
-    return layout.read(tracer.symbols.applied(Apply("scope", positions, (jets,)), layout.argument, None))
+    return layout.read(tracer.symbols.applied(Apply(Builtin.SCOPE, positions, (jets,)), layout.argument, None))
 
 
 def _jet_of(tracer: Tracer, rows: str, jets: str, named: tuple[Pointer, ...]) -> int:
     """The symbol of the index that gives each of these rows its jet."""
     symbols = tracer.symbols
     if rows == jets:  # Each row is a jet.
-        return symbols.integers("numbering", (symbols.counters[rows],), rows)
+        return symbols.integers(Builtin.NUMBERING, (symbols.counters[rows],), rows)
     for pointers in (named, tracer.groupings):
         found = {x.position for x in pointers if (x.layout.rows, x.layout.into) == (rows, jets)}
         if len(found) > 1:

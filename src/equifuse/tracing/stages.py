@@ -12,7 +12,7 @@ from equifuse.program.program import in_order, source
 from equifuse.program.sharing import rebuilt, worth_storing
 from equifuse.program.value import Value
 from equifuse.tracing.symbols import Gathered, Returned, Symbols, Written
-from equifuse.tracing.tape import Call, Parameter
+from equifuse.tracing.tape import CallChild, Parameter
 
 Stage = list[int]  # The symbols that one program writes, or that one other step returns.
 
@@ -132,7 +132,7 @@ class _Causes(dict[int, frozenset[int]]):
         match symbol.origin:
             case int():
                 return [position], set()
-            case Parameter() | Returned(step=Call()):
+            case Parameter() | Returned(step=CallChild()):
                 return [_WEIGHTS], set()
             case Written(values):
                 return [], {read for x in in_order(values) if (read := source(x)) is not None}

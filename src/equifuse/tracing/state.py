@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from equifuse.program.builtin import Builtin
 from equifuse.program.program import Argument
 from equifuse.program.view import View
 from equifuse.tracing.autograd_modes import Modes, are_asked_for
@@ -24,7 +25,7 @@ from equifuse.tracing.rules import Equation, Traceable
 from equifuse.tracing.scalars import ScalarLayout
 from equifuse.tracing.settings import Settings
 from equifuse.tracing.symbols import Returned, Symbols
-from equifuse.tracing.tape import Apply, Call, Parameter, Path
+from equifuse.tracing.tape import Apply, CallChild, Parameter, Path
 
 Like = Layout | tuple[Layout | None, ...]
 _ABSENT = Argument(())
@@ -123,7 +124,7 @@ class Tracer:
             if symbols.targets.get(index) == "graphs":
                 counted.setdefault("graphs", (index, True))
         for rows, (position, is_target) in counted.items():
-            step = Apply("blank", (like, position), (is_target,))
+            step = Apply(Builtin.BLANK, (like, position), (is_target,))
             symbols.counters[rows] = symbols.applied(step, ScalarLayout(0).argument, rows)
 
     def counter(self, rows: str) -> tuple[int, int]:
@@ -170,7 +171,9 @@ class Tracer:
         rows = (self.is_graph and self.symbols.rows_of(x.values)) or rows or self.rows_of(x) or self.latest_rows
         return self.symbols.tensor(x.layout.argument, x.values, rows)
 
-    def effect(self, step: Apply | Call, needs: Iterable[int], layouts: Sequence[Layout | None]) -> tuple[Any, ...]:
+    def effect(
+        self, step: Apply | CallChild, needs: Iterable[int], layouts: Sequence[Layout | None]
+    ) -> tuple[Any, ...]:
         """The results of a step that must happen, and after every such step before it."""
         symbols = self.symbols
         origin, needs = Returned(step, len(symbols)), [*needs, *symbols.effects[-1:]]

@@ -10,11 +10,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from equifuse.program import value as v
+from equifuse.program.builtin import Builtin
 from equifuse.program.ops import Project, Read, Take
 from equifuse.program.program import INDEX, Argument, view_of
 from equifuse.program.sharing import by_component
 from equifuse.program.value import Value
-from equifuse.tracing.tape import Apply, Call, Parameter
+from equifuse.tracing.tape import Apply, CallChild, Parameter
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Gathered:
 class Returned:
     """By a step that is no program. Its record holds positions of symbols in place of slots."""
 
-    step: Apply | Call
+    step: Apply | CallChild
     first: int  # The position of the step's first result.
 
 
@@ -86,7 +87,7 @@ class Symbols(list[Symbol]):
         needs = [x for x in step.sources if isinstance(x, int)]
         return self.once(step, lambda: self.add(argument, rows, Returned(step, len(self)), needs))
 
-    def integers(self, function: str, sources: tuple[int, ...], rows: str, *settings: object) -> int:
+    def integers(self, function: Builtin, sources: tuple[int, ...], rows: str, *settings: object) -> int:
         return self.applied(Apply(function, sources, settings), INDEX, rows)
 
     def written(self, position: int) -> Written:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+from equifuse.program.builtin import Builtin
 from equifuse.program.ops import Read
 from equifuse.program.program import view_of
 from equifuse.program.sharing import rebuilt
@@ -34,11 +35,11 @@ class Tokens:
         self.count, self._jets = check_count("count", count), batch
         tracer, particles, jets = current(), batch.layout.rows, batch.layout.into
         rows = f"{particles} with {count} tokens for each of the {jets}"
-        blank = Apply("token rows", (tracer.symbols.counters[particles], batch.counter()), (self.count, rows))
+        blank = Apply(Builtin.TOKEN_ROWS, (tracer.symbols.counters[particles], batch.counter()), (self.count, rows))
         tracer.symbols.counters[rows] = tracer.symbols.applied(blank, ScalarLayout(0).argument, rows)
-        self.batch = self._index("token batch", rows, jets)
-        self._particle_places = self._index("particle places", particles, rows)
-        self._token_places = [self._index("token places", jets, rows, i) for i in range(self.count)]
+        self.batch = self._index(Builtin.TOKEN_BATCH, rows, jets)
+        self._particle_places = self._index(Builtin.PARTICLE_PLACES, particles, rows)
+        self._token_places = [self._index(Builtin.TOKEN_PLACES, jets, rows, i) for i in range(self.count)]
         tracer.groupings.append(self.batch)
 
     def join(self, particles: F, tokens: Sequence[F | View | None] | View) -> F:
@@ -79,7 +80,7 @@ class Tokens:
         """The features of the particles alone, in the order in which they came."""
         return self._particle_places.gather(x)
 
-    def _index(self, function: str, rows: str, into: str, *settings: int) -> Pointer:
+    def _index(self, function: Builtin, rows: str, into: str, *settings: int) -> Pointer:
         sources = self._jets.position, self._jets.counter()
         return Pointer.at(current().symbols.integers(function, sources, rows, self.count, rows, *settings), rows, into)
 
@@ -91,7 +92,7 @@ def _expect_rows(x: object, rows: str, rule: str) -> None:
 
 def _is_attention(symbol: Symbol) -> bool:
     step = symbol.origin.step if isinstance(symbol.origin, Returned) else None
-    return isinstance(step, Apply) and step.function == "attention"
+    return isinstance(step, Apply) and step.function == Builtin.ATTENTION
 
 
 def _gathered_early(x: Value, index: int, attention: int) -> Value:

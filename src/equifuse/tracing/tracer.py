@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 from torch.jit import ScriptModule
 
+from equifuse.program.builtin import Builtin
 from equifuse.program.view import View
 from equifuse.tracing.children import apply_child
 from equifuse.tracing.cutting import cut
@@ -19,7 +20,7 @@ from equifuse.tracing.jets import SCOPES, scopes_of
 from equifuse.tracing.rules import Equation
 from equifuse.tracing.scalars import ScalarLayout, Scalars
 from equifuse.tracing.state import Like, Tracer, as_tuple, current, is_users
-from equifuse.tracing.tape import Apply, Call, Run, Tape, name_of, spent_slots
+from equifuse.tracing.tape import Apply, CallChild, Run, Tape, name_of, spent_slots
 
 
 def trace(module: nn.Module, *inputs: Any, like: Like | None = None, batch: Any = None) -> Any:
@@ -56,7 +57,7 @@ def dropout_mask(probability: float, width: int) -> Scalars:
     """Per row, ``width`` numbers from PyTorch's generator: 0 with this probability, else ``1 / (1 - probability)``."""
     tracer, layout = current(), ScalarLayout(width)
     counter, rank = tracer.counter(tracer.latest_rows)
-    step = Apply("dropout", (counter,), (rank, width, probability))
+    step = Apply(Builtin.DROPOUT, (counter,), (rank, width, probability))
     return tracer.effect(step, [counter], [replace(layout, rows=tracer.latest_rows)])[0]
 
 
@@ -100,10 +101,10 @@ def result_layouts(root: nn.Module, equation: Equation, layouts: Iterable[Layout
     return tracer.layouts(tracer.apply(equation, layouts))
 
 
-def _slot_names(inputs: Iterable[str], steps: Iterable[Run | Call | Apply]) -> tuple[str, ...]:
+def _slot_names(inputs: Iterable[str], steps: Iterable[Run | CallChild | Apply]) -> tuple[str, ...]:
     names = list(inputs)
     for step in steps:
-        if isinstance(step, Call):
+        if isinstance(step, CallChild):
             names += [f"the result of {'.'.join(step.path)}"] * len(step.results)
         else:
             count = len(step.program.program.outputs) if isinstance(step, Run) else 1

@@ -7,18 +7,19 @@ from itertools import groupby, pairwise
 from typing import Any
 
 from equifuse.backends.cpu.codegen.attention import Attention
+from equifuse.backends.cpu.codegen.builtin import ROUTINES
 from equifuse.backends.cpu.codegen.driver import Driver
 from equifuse.backends.cpu.codegen.frames import frame_of
-from equifuse.backends.cpu.codegen.jets import JET_STEPS
 from equifuse.backends.cpu.codegen.launcher import FIRST_GIVEN, MOST_ROWS, TEAM, Word
 from equifuse.backends.cpu.codegen.records import encode
 from equifuse.backends.cpu.codegen.routines import Code
-from equifuse.backends.cpu.codegen.steps import STEPS, SmallStep
+from equifuse.backends.cpu.codegen.steps import SmallStep
 from equifuse.backends.cpu.memory import Block, Memory
 from equifuse.backends.cpu.planning.costs import Costs, Lanes
 from equifuse.backends.cpu.tables import Tables, tables_for
 from equifuse.backends.cpu.target import Tile
-from equifuse.backends.script import Script, Step
+from equifuse.backends.script import Script, ScriptStep
+from equifuse.program.builtin import Builtin
 from equifuse.program.program import Program
 
 _ANY = range(MOST_ROWS + 1)
@@ -72,17 +73,17 @@ class Assembly:
                     words += word if isinstance(word, Word) else (word, 0, 0)
         return words
 
-    def _add(self, step: Step) -> None:
+    def _add(self, step: ScriptStep) -> None:
         for array in map(self.script.whole, step.results):
             if array not in self.address:
                 self.held[array] = self.memory.take(self._bytes(array))
                 self.address[array] = self.held[array]
         if isinstance(step.work, Program):
             self._run(step.work, (*step.arguments, *step.results))
-        elif step.work == "attention":
+        elif step.work == Builtin.ATTENTION:
             self._attend(step.arguments[0], (*step.arguments[1:], *step.results))
         else:
-            code = (STEPS | JET_STEPS)[step.work] if isinstance(step.work, str) else step.work
+            code = ROUTINES[step.work] if isinstance(step.work, Builtin) else step.work
             assert isinstance(code, SmallStep)
             given = (*step.arguments, *step.results)
             arrays = [word for x in given for word in (self._of(x), self._rows(x))]

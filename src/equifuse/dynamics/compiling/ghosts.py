@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from equifuse.backends.script import Array, Script, Step
+from equifuse.backends.script import Array, Script, ScriptStep
 from equifuse.dynamics.compiling.routines.ranks import Exchange, SumOverRanks
+from equifuse.program.builtin import Builtin
 from equifuse.program.program import Program
 
 
@@ -35,7 +36,7 @@ class Ghosts:
         self._complete.add(wide := self._widened(array))
         return wide
 
-    def with_exchanges(self, steps: Sequence[Step]) -> list[Step]:
+    def with_exchanges(self, steps: Sequence[ScriptStep]) -> list[ScriptStep]:
         return [new for step in steps for new in self._exchanging(step)]
 
     def _widened(self, array: int) -> int:
@@ -46,9 +47,9 @@ class Ghosts:
             self.script.arrays[array] = narrow._replace(within=self._wide[array])
         return self._wide[array]
 
-    def _exchanging(self, step: Step) -> Iterator[Step]:
+    def _exchanging(self, step: ScriptStep) -> Iterator[ScriptStep]:
         arguments, results = list(step.arguments), list(step.results)
-        after: list[Step] = []
+        after: list[ScriptStep] = []
         for position, is_used in self._read_through_sources(step):
             arguments[position] = wide = self._widened(arguments[position])
             if is_used and wide not in self._complete:
@@ -61,31 +62,31 @@ class Ghosts:
                     after += self._exchange(Exchange("reverse"), results[position])
                 elif y.index is not None and self.script.arrays[results[position]].rows == "graphs":
                     after.append(self._sum_over_ranks(results[position]))
-        elif step.work == "largest":
+        elif step.work == Builtin.LARGEST:
             self._check_softmax(step)
         yield step._replace(arguments=tuple(arguments), results=tuple(results))
         yield from after
 
-    def _read_through_sources(self, step: Step) -> list[tuple[int, bool]]:
+    def _read_through_sources(self, step: ScriptStep) -> list[tuple[int, bool]]:
         """The positions of those arguments, and whether the step needs their numbers or only counts their rows."""
         if isinstance(program := step.work, Program):
             indexed = [(position, x.index) for position, x in enumerate(program.arguments) if x.index is not None]
             return [(i, i in program.used) for i, index in indexed if step.arguments[index] == self.sources]
-        return [(0, True)] if step.work == "lookup" and step.arguments[1] == self.sources else []
+        return [(0, True)] if step.work == Builtin.LOOKUP and step.arguments[1] == self.sources else []
 
-    def _exchange(self, work: Exchange, wide: int) -> list[Step]:
+    def _exchange(self, work: Exchange, wide: int) -> list[ScriptStep]:
         if not (row_bytes := self.script.arrays[wide].row_bytes(self.itemsize)):
             return []
         self.widest_row = max(self.widest_row, row_bytes)
-        return [Step(work, (self.job, wide), (), (row_bytes,))]
+        return [ScriptStep(work, (self.job, wide), (), (row_bytes,))]
 
-    def _sum_over_ranks(self, array: int) -> Step:
+    def _sum_over_ranks(self, array: int) -> ScriptStep:
         self.sums_structure = True
         count = self.script.arrays[array].row_bytes(1)
         room = self.script.add(Array(None, (count,), True))  # Of float64, which is as wide as an index.
-        return Step(SumOverRanks(), (self.job, array), (room,), (count,))
+        return ScriptStep(SumOverRanks(), (self.job, array), (room,), (count,))
 
-    def _check_softmax(self, step: Step) -> None:
+    def _check_softmax(self, step: ScriptStep) -> None:
         if self.script.arrays[step.results[0]].rows == "graphs":
             self.sums_structure = True
             self.obstacle = "it takes a softmax over the whole structure"

@@ -9,14 +9,15 @@ from torch import Tensor
 
 from equifuse.backends.cpu.assembly import Assembly
 from equifuse.backends.cpu.target import Tile
-from equifuse.backends.script import Array, Step
+from equifuse.backends.script import Array, ScriptStep
 from equifuse.block import Block
 from equifuse.dynamics.compiling.ghosts import Ghosts
 from equifuse.dynamics.compiling.routines.entry import KINDS
 from equifuse.dynamics.compiling.routines.forces import Collect, Scatter
 from equifuse.dynamics.compiling.routines.pairs import Fill, Reverse, Sort, Spread
 from equifuse.potential import Potential
-from equifuse.runtime.scripts import Input, NoScriptError, Numbers, Scripted, gradients
+from equifuse.runtime.script_gradients import gradients
+from equifuse.runtime.scripts import Input, NoScriptError, Numbers, Scripted
 from equifuse.tracing.tape import Parameter
 from equifuse.tracing.tracer import record
 
@@ -50,23 +51,28 @@ class ScriptedNetwork:
         (gradient,) = gradients(script, energies, [vectors], keep_on="nodes")
 
         job = script.add(Array(None, (), True))
-        before = [Step(Fill(), (job,), (sources, targets, vectors)), Step(Sort(), (job, sources, vectors), ())]
+        before = [
+            ScriptStep(Fill(), (job,), (sources, targets, vectors)),
+            ScriptStep(Sort(), (job, sources, vectors), ()),
+        ]
         self.ghosts = ghosts = Ghosts(script, job, sources, dtype.itemsize)
         for name, array in inputs.items():
             if not any(array in step.arguments for step in script.steps):
                 continue
             if name == "reverse":
-                before.append(Step(Reverse(), (job, sources, vectors), (array,)))
+                before.append(ScriptStep(Reverse(), (job, sources, vectors), (array,)))
                 ghosts.obstacle = "it reads the features of each edge's reverse edge"
             elif name == "batch" or name in potential.info:
                 position = -1 if name == "batch" else list(potential.info).index(name)
-                before.append(Step(Spread(script.arrays[array].is_index), (job,), (ghosts.known(array),), (position,)))
+                before.append(
+                    ScriptStep(Spread(script.arrays[array].is_index), (job,), (ghosts.known(array),), (position,))
+                )
         script.outside += [job, ghosts.known(species), *(scripted.given[source] for source in self.sources)]
 
         sums = script.add(Array("sums", (), True))  # Of float64, which is as wide as an index.
         after = [
-            Step(Scatter(), (job, sources, vectors, gradient), (sums,)),
-            Step(Collect(), (job, energies, sums), ()),
+            ScriptStep(Scatter(), (job, sources, vectors, gradient), (sums,)),
+            ScriptStep(Collect(), (job, energies, sums), ()),
         ]
         script.steps = [*before, *ghosts.with_exchanges(script.steps), *after]
 
@@ -80,7 +86,7 @@ class ScriptedNetwork:
         tensors = []
         for source in self.sources:
             if isinstance(source, Numbers):
-                tensors.append(torch.tensor(source.values, dtype=torch.int64 if source.is_index else self.dtype))
+                tensors.append(torch.tensor(source.values, dtype=self.dtype))
                 continue
             x: Any = getattr(self.block.get_submodule(".".join(source.path)), source.name)
             if x.shape != source.shape:

@@ -14,6 +14,7 @@ from equifuse.dynamics.freezing.recording import Gather, Store
 from equifuse.dynamics.freezing.replay import Replay, Weights
 from equifuse.dynamics.splines.fitting import Functions
 from equifuse.program import value as v
+from equifuse.program.builtin import Builtin
 from equifuse.program.value import Value
 from equifuse.runtime.choice import backend
 from equifuse.tracing.indices import RowSpecies, Species
@@ -71,10 +72,12 @@ class _OnOneEdge(Replay):
         if recorded == self.recording.species and self.end is not None:
             return self.ends[self.end]
         match self.recording.symbols[recorded].origin:
-            case Returned(Apply("lookup", (int(table), int(index)))):
+            case Returned(Apply(Builtin.LOOKUP, (int(table), int(index)))):
                 return self.at[index].position(table)
-            case Returned(Apply("pair", (int(first), int(second)), counts)):
-                return self.symbols.integers("pair", (self.position(first), self.position(second)), "nodes", *counts)
+            case Returned(Apply(Builtin.PAIR, (int(first), int(second)), counts)):
+                return self.symbols.integers(
+                    Builtin.PAIR, (self.position(first), self.position(second)), "nodes", *counts
+                )
         return super().added(recorded)
 
 

@@ -7,6 +7,7 @@ from functools import reduce
 from operator import or_
 
 from equifuse.dynamics.freezing.recording import Gather, Recording, Store
+from equifuse.program.builtin import Builtin
 from equifuse.program.ops import Map, Mix, Product, Read
 from equifuse.program.program import in_order, view_of
 from equifuse.program.value import Value, unscaled
@@ -82,9 +83,9 @@ class Radial:
         if position == self.recording.species:
             return Needs.SPECIES
         match self.recording.symbols[position].origin:
-            case Returned(Apply("lookup", (int(table), int(index)))):
+            case Returned(Apply(Builtin.LOOKUP, (int(table), int(index)))):
                 return self._gathered(self._needs_of_index(table), index)
-            case Returned(Apply("pair", (int(first), int(second)))):
+            case Returned(Apply(Builtin.PAIR, (int(first), int(second)))):
                 return self._needs_of_index(first) | self._needs_of_index(second)
         return Needs.MORE
 

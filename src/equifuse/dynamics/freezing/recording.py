@@ -17,7 +17,7 @@ from equifuse.program.value import Value
 from equifuse.tracing.indices import Edges
 from equifuse.tracing.state import Tracer
 from equifuse.tracing.symbols import Gathered, Returned, Written
-from equifuse.tracing.tape import Call, Parameter
+from equifuse.tracing.tape import CallChild, Parameter
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Recording:
 
     def _refuse_calls(self) -> None:
         for symbol in self.symbols:
-            if isinstance(symbol.origin, Returned) and isinstance(step := symbol.origin.step, Call):
+            if isinstance(symbol.origin, Returned) and isinstance(step := symbol.origin.step, CallChild):
                 name = ".".join(step.path)
                 kind = type(self.potential.get_submodule(name)).__name__
                 raise UnsupportedModelError(

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from equifuse.dynamics.splines.fitting import ORDER, Pieces
 from equifuse.o3.weights import RowWeights
 from equifuse.program import value as v
+from equifuse.program.builtin import Builtin
 from equifuse.program.program import INDEX
 from equifuse.program.value import Value
 from equifuse.tracing.indices import RowSpecies, Species, stored
@@ -61,7 +62,7 @@ def _find_piece(module: nn.Module, x: Scalars, table: RowSpecies | None, count: 
     keys = symbols.once(("keys", x.value), lambda: symbols.tensor(x.layout.argument, x.values, rows))
     tables = () if table is None else (table.position,)
     spans, starts = (parameter(module, name).argument for name in ("spans", "starts"))
-    position = symbols.applied(Apply("piece", (keys, *tables, spans, starts), (refusal,)), INDEX, rows)
+    position = symbols.applied(Apply(Builtin.SPLINE_PIECE, (keys, *tables, spans, starts), (refusal,)), INDEX, rows)
     return RowSpecies(position, Species(count, rows=rows))
 
 

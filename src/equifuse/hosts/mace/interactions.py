@@ -23,7 +23,7 @@ _PRODUCT = "e3nn.o3.FullyConnectedTensorProduct"
 _RADIAL_MLP = "mace.modules.RadialMLP"
 
 
-class Graph(NamedTuple):
+class GraphInputs(NamedTuple):
     """What every interaction of a model reads. ``species`` is there if ``node_attrs`` is one-hot."""
 
     node_attrs: Scalars
@@ -37,28 +37,28 @@ class Graph(NamedTuple):
 Result = tuple[Features, Features | None]  # The message, and the skip connection if there is one.
 
 
-def _agnostic(block: Any, x: Features, graph: Graph) -> Result:
+def _agnostic(block: Any, x: Features, graph: GraphInputs) -> Result:
     return _by_species(block, _averaged(block, x, graph), graph), None
 
 
-def _residual(block: Any, x: Features, graph: Graph) -> Result:
+def _residual(block: Any, x: Features, graph: GraphInputs) -> Result:
     return _averaged(block, x, graph), _by_species(block, x, graph)
 
 
-def _density(block: Any, x: Features, graph: Graph) -> Result:
+def _density(block: Any, x: Features, graph: GraphInputs) -> Result:
     return _by_species(block, _over_density(block, x, graph), graph), None
 
 
-def _density_residual(block: Any, x: Features, graph: Graph) -> Result:
+def _density_residual(block: Any, x: Features, graph: GraphInputs) -> Result:
     return _over_density(block, x, graph), _by_species(block, x, graph)
 
 
-def _attention_residual(block: Any, x: Features, graph: Graph) -> Result:
+def _attention_residual(block: Any, x: Features, graph: GraphInputs) -> Result:
     down = trace(block.linear_down, x).scalars()
     return _averaged(block, x, _with_ends(graph, down, down)), trace(block.skip_linear, x)
 
 
-def _nonlinear_residual(block: Any, x: Features, graph: Graph) -> Result:
+def _nonlinear_residual(block: Any, x: Features, graph: GraphInputs) -> Result:
     source, target = (
         trace(end, graph.node_attrs).scalars() for end in (block.source_embedding, block.target_embedding)
     )
@@ -69,7 +69,7 @@ def _nonlinear_residual(block: Any, x: Features, graph: Graph) -> Result:
     return trace(block.linear_2, through_gate(gate, message)), trace(block.skip_tp, x)
 
 
-INTERACTIONS: dict[str, Callable[[Any, Features, Graph], Result]] = {
+INTERACTIONS: dict[str, Callable[[Any, Features, GraphInputs], Result]] = {
     "mace.modules.RealAgnosticInteractionBlock": _agnostic,
     "mace.modules.RealAgnosticResidualInteractionBlock": _residual,
     "mace.modules.RealAgnosticDensityInteractionBlock": _density,
@@ -79,31 +79,31 @@ INTERACTIONS: dict[str, Callable[[Any, Features, Graph], Result]] = {
 }
 
 
-def interaction(block: Any, x: Features, graph: Graph) -> Result:
+def interaction(block: Any, x: Features, graph: GraphInputs) -> Result:
     """Any of the :data:`INTERACTIONS`."""
     message, skip = next(equation for name, equation in INTERACTIONS.items() if is_a(block, name))(block, x, graph)
     return message.regroup(plain(block, "reshape", "mace.modules.reshape_irreps").irreps), skip
 
 
-def _averaged(block: Any, x: Features, graph: Graph) -> Features:
+def _averaged(block: Any, x: Features, graph: GraphInputs) -> Features:
     count = block.avg_num_neighbors
     message = trace(block.linear, _convolved(block, trace(block.linear_up, x), graph))
     return message / (parameter(block, "avg_num_neighbors", ()) if isinstance(count, Tensor) else float(count))
 
 
-def _over_density(block: Any, x: Features, graph: Graph) -> Features:
+def _over_density(block: Any, x: Features, graph: GraphInputs) -> Features:
     message = trace(block.linear, _convolved(block, trace(block.linear_up, x), graph))
     return message / (_neighbour_density(block, graph) + 1)
 
 
-def _convolved(block: Any, x: Features, graph: Graph) -> Features:
+def _convolved(block: Any, x: Features, graph: GraphInputs) -> Features:
     # The host scales every weight by the cutoff. The harmonics are far fewer.
     harmonics = graph.harmonics if graph.cutoff is None else graph.harmonics * graph.cutoff
     weights = _network(block, "conv_tp_weights", graph.radial)
     return graph.edges.target.sum(trace(block.conv_tp, graph.edges.source.gather(x), harmonics, weights))
 
 
-def _neighbour_density(block: Any, graph: Graph) -> Scalars:
+def _neighbour_density(block: Any, graph: GraphInputs) -> Scalars:
     density = (_network(block, "density_fn", graph.radial) ** 2).apply("tanh")
     return graph.edges.target.sum(density if graph.cutoff is None else density * graph.cutoff)
 
@@ -113,12 +113,12 @@ def _network(block: Any, name: str, x: Scalars) -> Scalars:
     return radial_network(plain(network, "net", "torch.nn.Sequential") if is_a(network, _RADIAL_MLP) else network, x)
 
 
-def _with_ends(graph: Graph, source: Scalars, target: Scalars) -> Graph:
+def _with_ends(graph: GraphInputs, source: Scalars, target: Scalars) -> GraphInputs:
     ends = graph.edges.source.gather(source), graph.edges.target.gather(target)
     return graph._replace(radial=Scalars.concat([graph.radial, *ends]))
 
 
-def _by_species(block: Any, x: Features, graph: Graph) -> Features:
+def _by_species(block: Any, x: Features, graph: GraphInputs) -> Features:
     # Without its specialised code, e3nn would read saved tables for these paths.
     if graph.species is None or not is_a(block.skip_tp, _PRODUCT) or not block.skip_tp._specialized_code:
         return trace(block.skip_tp, x, graph.node_attrs)
@@ -171,7 +171,7 @@ class InteractionBlock(Adapter):
         by_channel(self.reshape.irreps)
 
         def equation(x: Features, *graph: Any) -> Result:
-            message, skip = interaction(self, x, Graph(*graph))
+            message, skip = interaction(self, x, GraphInputs(*graph))
             return replace(message, ir_mul=True), skip
 
         species = self.node_attrs_irreps.dim

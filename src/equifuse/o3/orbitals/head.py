@@ -16,7 +16,8 @@ from equifuse.o3.orbitals.basis import Coupling, Orbitals
 from equifuse.o3.orbitals.matrix import Matrix, MatrixLayout
 from equifuse.o3.species import SpeciesLinear
 from equifuse.program import value as v
-from equifuse.runtime.graphs import own_reverse
+from equifuse.program.builtin import Builtin
+from equifuse.runtime.steps import own_reverse
 from equifuse.tracing.features import SymmetryError
 from equifuse.tracing.indices import EdgeIndex, Edges, Index, Pointer, RowSpecies, Species
 from equifuse.tracing.options import check_flag
@@ -200,4 +201,4 @@ def _is_own_reverse(edges: Edges, reverse: Pointer) -> RowSpecies:
     """1 on an edge that is its own reverse, and else 0. A ``reverse`` that does not belong to the edges is refused."""
     sources = reverse.position, edges.source.position, edges.target.position
     rows = reverse.layout.rows
-    return RowSpecies(current().symbols.integers("reverse", sources, rows), Species(2, rows=rows))
+    return RowSpecies(current().symbols.integers(Builtin.REVERSE, sources, rows), Species(2, rows=rows))

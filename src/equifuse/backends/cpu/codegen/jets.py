@@ -10,15 +10,14 @@ from dataclasses import dataclass
 
 from equifuse.backends.cpu.codegen.attention import GROUP_WORDS
 from equifuse.backends.cpu.codegen.emit import Function, Variable
-from equifuse.backends.cpu.codegen.routines import Code
-from equifuse.backends.cpu.codegen.steps import Frame, SmallStep
+from equifuse.backends.cpu.codegen.steps import SmallStep, StepFrame
 
 
 @dataclass(frozen=True)
 class GroupsOfBatch(SmallStep):
     """The groups, from each query's jet and each key's. It refuses a batch that is not sorted."""
 
-    def emit(self, f: Function, frame: Frame) -> None:
+    def emit(self, f: Function, frame: StepFrame) -> None:
         groups, jets = frame.address(2), frame.rows(2)
         groups.clear(jets * (8 * GROUP_WORDS))
         for side in range(2):
@@ -40,7 +39,7 @@ class GroupsOfBatch(SmallStep):
 class TokenBatch(SmallStep):
     """The jet of each row, once the tokens are added. With no tokens, it is each particle's jet."""
 
-    def emit(self, f: Function, frame: Frame) -> None:
+    def emit(self, f: Function, frame: StepFrame) -> None:
         groups, jets, batch = frame.address(0), frame.rows(0), frame.address(1)
         for jet in f.range(jets):
             start, stop = groups[jet * GROUP_WORDS], groups[jet * GROUP_WORDS + 1]
@@ -52,7 +51,7 @@ class TokenBatch(SmallStep):
 class ParticlePlaces(SmallStep):
     """The row of each particle, once the tokens are added."""
 
-    def emit(self, f: Function, frame: Frame) -> None:
+    def emit(self, f: Function, frame: StepFrame) -> None:
         groups, jets, places = frame.address(0), frame.rows(0), frame.address(1)
         for jet in f.range(jets):
             for row in f.range(groups[jet * GROUP_WORDS + 1], start=groups[jet * GROUP_WORDS]):
@@ -63,7 +62,7 @@ class ParticlePlaces(SmallStep):
 class TokenPlaces(SmallStep):
     """The row of one token of each jet. The second setting says which."""
 
-    def emit(self, f: Function, frame: Frame) -> None:
+    def emit(self, f: Function, frame: StepFrame) -> None:
         groups, jets, places = frame.address(0), frame.rows(0), frame.address(1)
         for jet in f.range(jets):
             places[jet] = groups[jet * GROUP_WORDS] + jet * frame.setting(0) + frame.setting(1)
@@ -73,7 +72,7 @@ class TokenPlaces(SmallStep):
 class Numbering(SmallStep):
     """``y[row] = row``."""
 
-    def emit(self, f: Function, frame: Frame) -> None:
+    def emit(self, f: Function, frame: StepFrame) -> None:
         y, rows = frame.address(0), frame.rows(0)
         for row in f.range(rows):
             y[row] = row
@@ -83,16 +82,6 @@ class Numbering(SmallStep):
 class Zeros(SmallStep):
     """An array of zeros. The setting counts the numbers in a row."""
 
-    def emit(self, f: Function, frame: Frame) -> None:
+    def emit(self, f: Function, frame: StepFrame) -> None:
         y, rows = frame.address(0), frame.rows(0)
         y.clear(rows * frame.setting(0) * f.tile.itemsize)
-
-
-JET_STEPS: dict[str, Code] = {
-    "groups of batch": GroupsOfBatch(),
-    "token batch": TokenBatch(),
-    "particle places": ParticlePlaces(),
-    "token places": TokenPlaces(),
-    "numbering": Numbering(),
-    "zeros": Zeros(),
-}

@@ -48,7 +48,7 @@ class Head(IntEnum):
     REGISTERS = 3
 
 
-class Call(IntEnum):
+class StepHead(IntEnum):
     """The first words of a step. Those of its frame follow, each as a :class:`Word`."""
 
     CODE = 0  # It takes the frame, and returns 0 unless an index is out of range.
@@ -62,7 +62,7 @@ class Call(IntEnum):
 _WORD_BYTES = 8 * len(Word._fields)
 
 
-class Launch:
+class ScriptRun:
     """Emits one run of a script. Its registers lie on the stack."""
 
     def __init__(
@@ -98,14 +98,14 @@ class Launch:
         cursor, status = Variable(first), Variable(f.integer(Status.OK))
         for _ in f.range(self.table[Head.STEPS]):
             step = cursor.get()
-            words, rows = step + 8 * len(Call), registers[step[Call.COUNT]]
-            cursor.set(words + step[Call.WORDS] * _WORD_BYTES)
-            is_due = rows.compare(">=", step[Call.LEAST]) & rows.compare("<", step[Call.BOUND])
-            may_run = status.get().compare("==", Status.OK) | step[Call.AFTER_ERRORS].compare("!=", 0)
+            words, rows = step + 8 * len(StepHead), registers[step[StepHead.COUNT]]
+            cursor.set(words + step[StepHead.WORDS] * _WORD_BYTES)
+            is_due = rows.compare(">=", step[StepHead.LEAST]) & rows.compare("<", step[StepHead.BOUND])
+            may_run = status.get().compare("==", Status.OK) | step[StepHead.AFTER_ERRORS].compare("!=", 0)
             with f.when(is_due & may_run):
-                for i in f.range(step[Call.WORDS]):
+                for i in f.range(step[StepHead.WORDS]):
                     frame[i] = _value(words + i * _WORD_BYTES, registers)
-                result = run(self.team, step[Call.CODE].pointer(), frame)
+                result = run(self.team, step[StepHead.CODE].pointer(), frame)
                 with f.when(result.compare("!=", 0)):
                     status.set(result.compare("<", 0).select(Status.NO_MEMORY, Status.BAD_INDEX, result))
         return status.get()
@@ -124,7 +124,7 @@ class Launcher(Code):
         team = f.words(len(Team))
         team.clear(f.integer(8 * len(Team)))
         team[Team.THREADS] = 1
-        launch = Launch(table, team, (), given, count)
+        launch = ScriptRun(table, team, (), given, count)
         memory = Pointer(f, f.call("malloc", POINTER, launch.lay_out()))
         status = Variable(f.integer(Status.NO_MEMORY))
         with f.when(memory.address().compare("!=", 0)):

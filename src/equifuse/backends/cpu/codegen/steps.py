@@ -19,7 +19,7 @@ from equifuse.backends.cpu.target import Tile
 _ROWS_PER_THREAD = 4096  # Fewer take less time than handing them to another thread.
 
 
-class Frame:
+class StepFrame:
     """What a small step is called with: a team, its refusal, its number of arrays, and then the arrays and settings.
 
     Each array is an address and a number of rows. The arguments come first, and then the results.
@@ -58,12 +58,12 @@ class SmallStep(Code):
 
     def define(self, module: Any, name: str, tile: Tile) -> None:
         f = Function(module, name, "p", tile, returns=True)
-        frame = Frame(*f.args)
+        frame = StepFrame(*f.args)
         self.emit(f, frame)
-        f.finish(frame.words[Frame.REFUSAL])
+        f.finish(frame.words[StepFrame.REFUSAL])
 
     @abstractmethod
-    def emit(self, f: Function, frame: Frame) -> None: ...
+    def emit(self, f: Function, frame: StepFrame) -> None: ...
 
     def call(self, f: Function, team: Pointer, arrays: Sequence[tuple[Pointer, Int]]) -> None:
         """Run it from other generated code, outside a script."""
@@ -72,33 +72,33 @@ class SmallStep(Code):
         words = f.words(len(given))
         for position, word in enumerate(given):
             words[position] = word
-        self.emit(f, Frame(words))
+        self.emit(f, StepFrame(words))
 
 
 class SharedStep(SmallStep):
     """A step of independent tasks, which the team's threads share."""
 
-    def emit(self, f: Function, frame: Frame) -> None:
+    def emit(self, f: Function, frame: StepFrame) -> None:
         module = f.builder.module
         body = Function(module, module.get_unique_name(f"{f.function.name}.tasks"), "iip", f.tile)
         begin, end, closure = body.args
         for number in body.range(end, start=begin):
-            self.emit_one(body, Frame(closure), number)
+            self.emit_one(body, StepFrame(closure), number)
         parallel(frame.team, *self.extent(frame), body.finish(), frame.words)
 
     @abstractmethod
-    def extent(self, frame: Frame) -> tuple[Int, int]:
+    def extent(self, frame: StepFrame) -> tuple[Int, int]:
         """The number of tasks, and the fewest that are worth a thread."""
 
     @abstractmethod
-    def emit_one(self, f: Function, frame: Frame, number: Int) -> None: ...
+    def emit_one(self, f: Function, frame: StepFrame, number: Int) -> None: ...
 
 
 class RowStep(SharedStep):
     """A step with a task for each row of its result, which is its last array."""
 
-    def extent(self, frame: Frame) -> tuple[Int, int]:
-        return frame.words[frame.words[Frame.ARRAYS] * 2 + (Frame.FIRST_ARRAY - 1)], _ROWS_PER_THREAD
+    def extent(self, frame: StepFrame) -> tuple[Int, int]:
+        return frame.words[frame.words[StepFrame.ARRAYS] * 2 + (StepFrame.FIRST_ARRAY - 1)], _ROWS_PER_THREAD
 
 
 def is_below(x: Int, bound: Int) -> Flag:
@@ -110,7 +110,7 @@ def is_below(x: Int, bound: Int) -> Flag:
 class Lookup(RowStep):
     """``y[row] = table[index[row]]``, of integers."""
 
-    def emit_one(self, f: Function, frame: Frame, row: Int) -> None:
+    def emit_one(self, f: Function, frame: StepFrame, row: Int) -> None:
         table, index, y = map(frame.address, range(3))
         with f.when(frame.require(is_below(entry := index[row], frame.rows(0)))):
             y[row] = table[entry]
@@ -120,7 +120,7 @@ class Lookup(RowStep):
 class Pair(RowStep):
     """Numbers each ordered pair of species. The settings are how many there are of each."""
 
-    def emit_one(self, f: Function, frame: Frame, row: Int) -> None:
+    def emit_one(self, f: Function, frame: StepFrame, row: Int) -> None:
         first, second, y = map(frame.address, range(3))
         frame.require(is_below(first[row], frame.setting(0)))
         frame.require(is_below(second[row], frame.setting(1)))
@@ -131,7 +131,7 @@ class Pair(RowStep):
 class Reverse(RowStep):
     """``y[row]`` is 1 if the edge is its own reverse, and else 0. Each edge must be paired with one that runs back."""
 
-    def emit_one(self, f: Function, frame: Frame, row: Int) -> None:
+    def emit_one(self, f: Function, frame: StepFrame, row: Int) -> None:
         reverse, sources, targets, y = map(frame.address, range(4))
         with f.when(frame.require(is_below(back := reverse[row], frame.rows(0)))):
             frame.require(reverse[back].compare("==", row))
@@ -140,13 +140,13 @@ class Reverse(RowStep):
 
 
 @dataclass(frozen=True)
-class Piece(RowStep):
+class SplinePiece(RowStep):
     """``y[row]`` is the piece of a spline in which the row's key lies, or -1.
 
     The settings count the tables and the starts, and say whether each row has a table of its own or takes table 0.
     """
 
-    def emit_one(self, f: Function, frame: Frame, row: Int) -> None:
+    def emit_one(self, f: Function, frame: StepFrame, row: Int) -> None:
         keys, spans, starts, tables, y = map(frame.address, range(5))
         size = f.tile.itemsize
         table, y[row] = Variable(f.integer(0)), -1
@@ -188,11 +188,11 @@ class Largest(SharedStep):
     Each task owns a run of the results, and passes over the rows of the others.
     """
 
-    def extent(self, frame: Frame) -> tuple[Int, int]:
+    def extent(self, frame: StepFrame) -> tuple[Int, int]:
         worth = frame.rows(0) * frame.setting(0) // _ROWS_PER_THREAD + 1
         return worth.min(frame.team[Team.THREADS]), 1
 
-    def emit_one(self, f: Function, frame: Frame, number: Int) -> None:
+    def emit_one(self, f: Function, frame: StepFrame, number: Int) -> None:
         x, index, y = map(frame.address, range(3))
         size, channels, targets, (tasks, _) = f.tile.itemsize, frame.setting(0), frame.rows(2), self.extent(frame)
         first, stop = targets * number // tasks, targets * (number + 1) // tasks
@@ -208,10 +208,10 @@ class Largest(SharedStep):
 
 
 @dataclass(frozen=True)
-class Groups(SmallStep):
+class GroupsOfOffsets(SmallStep):
     """An attention's groups, from the offsets of its queries and of its keys. The settings count those two."""
 
-    def emit(self, f: Function, frame: Frame) -> None:
+    def emit(self, f: Function, frame: StepFrame) -> None:
         for side in (0, 1):
             offsets = frame.address(side)
             stop = Variable(offsets[0])
@@ -225,20 +225,9 @@ class Groups(SmallStep):
 
 
 @dataclass(frozen=True)
-class Whole(SmallStep):
+class OneGroup(SmallStep):
     """The one group in which all attend to all. The settings count the queries and the keys."""
 
-    def emit(self, f: Function, frame: Frame) -> None:
+    def emit(self, f: Function, frame: StepFrame) -> None:
         group = frame.address(0)
         group[0], group[1], group[2], group[3] = 0, frame.setting(0), 0, frame.setting(1)
-
-
-STEPS: dict[str, SmallStep] = {
-    "lookup": Lookup(),
-    "pair": Pair(),
-    "reverse": Reverse(),
-    "piece": Piece(),
-    "largest": Largest(),
-    "groups": Groups(),
-    "whole": Whole(),
-}

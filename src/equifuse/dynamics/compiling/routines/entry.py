@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from equifuse.backends.cpu.codegen.emit import POINTER, VOID, Flag, Function, Int, Pointer, Variable
-from equifuse.backends.cpu.codegen.launcher import MOST_ROWS, Launch
+from equifuse.backends.cpu.codegen.launcher import MOST_ROWS, ScriptRun
 from equifuse.backends.cpu.codegen.routines import Code
 from equifuse.backends.cpu.codegen.steps import is_below
 from equifuse.backends.cpu.codegen.team import Team
@@ -239,7 +239,7 @@ class _Call(Job):
         counts = {"nodes": step.n_own, "edges": state.starts[step.n_own], "graphs": f.integer(1), "rows": state.rows}
         counts["sums"] = state.parts * state.rows * state.width
         given = [*(counts[kind] for kind in KINDS), state.start.address(), state.species.address()]
-        launch = Launch(network.table, self.workspace.team, given, network.weights, network.n_weights)
+        launch = ScriptRun(network.table, self.workspace.team, given, network.weights, network.n_weights)
         memory = self._room(self.workspace.arrays, launch.lay_out())
         self._agree()
         with self._unless_failed():

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from equifuse.backends.cpu.codegen.emit import Function, Int, Variable
-from equifuse.backends.cpu.codegen.steps import Frame
+from equifuse.backends.cpu.codegen.steps import StepFrame
 from equifuse.dynamics.compiling.interface import ABSENT, Status
 from equifuse.dynamics.compiling.routines.job import Part, PartStep
 from equifuse.dynamics.compiling.routines.values import (
@@ -22,7 +22,7 @@ from equifuse.dynamics.compiling.routines.values import (
 FORCE, VIRIAL = 3, 9  # Their numbers in one row of sums.
 
 
-def _sums_of(part: Part, frame: Frame, array: int, number: Int) -> Doubles:
+def _sums_of(part: Part, frame: StepFrame, array: int, number: Int) -> Doubles:
     """One part's own sums, of shape ``(rows, width)``."""
     return Doubles(frame.address(array) + number * part.state.rows * part.state.width * 8)
 
@@ -31,7 +31,7 @@ def _sums_of(part: Part, frame: Frame, array: int, number: Int) -> Doubles:
 class Scatter(PartStep):
     """Takes the job, and each edge's source, vector and gradient. Each part adds its atoms' edges to its own sums."""
 
-    def emit_part(self, f: Function, part: Part, frame: Frame) -> None:
+    def emit_part(self, f: Function, part: Part, frame: StepFrame) -> None:
         sources, vectors, gradients = frame.address(1), Reals(frame.address(2)), Reals(frame.address(3))
         sums, width, starts = _sums_of(part, frame, 4, part.number), part.state.width, part.state.starts
         sums.start.clear(part.state.rows * width * 8)
@@ -61,7 +61,7 @@ class Scatter(PartStep):
 class Collect(PartStep):
     """Takes the job, the network's energies and all parts' sums, and writes the step's results."""
 
-    def emit_part(self, f: Function, part: Part, frame: Frame) -> None:
+    def emit_part(self, f: Function, part: Part, frame: StepFrame) -> None:
         self._energies(f, part, Reals(frame.address(1)))
         step, width, sums = part.step, part.state.width, _sums_of(part, frame, 2, f.integer(0))
         for other in f.range(part.state.parts, start=1):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ctypes import Structure, c_double, c_int64, c_void_p, sizeof
 
 from equifuse.backends.cpu.codegen.emit import Flag, Function, Int, Pointer
-from equifuse.backends.cpu.codegen.steps import Frame, SharedStep
+from equifuse.backends.cpu.codegen.steps import SharedStep, StepFrame
 from equifuse.dynamics.compiling.interface import Model, Status, StepRecord
 from equifuse.dynamics.compiling.routines.values import Struct
 
@@ -75,11 +75,11 @@ class Part(Job):
 class PartStep(SharedStep):
     """A step whose first array is the job. Its parts run on any threads."""
 
-    def extent(self, frame: Frame) -> tuple[Int, int]:
+    def extent(self, frame: StepFrame) -> tuple[Int, int]:
         return Job(frame.address(0)).state.parts, 1
 
-    def emit_one(self, f: Function, frame: Frame, number: Int) -> None:
+    def emit_one(self, f: Function, frame: StepFrame, number: Int) -> None:
         self.emit_part(f, Part(frame.address(0), number), frame)
 
     @abstractmethod
-    def emit_part(self, f: Function, part: Part, frame: Frame) -> None: ...
+    def emit_part(self, f: Function, part: Part, frame: StepFrame) -> None: ...

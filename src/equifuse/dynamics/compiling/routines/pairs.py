@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from llvmlite import ir
 
 from equifuse.backends.cpu.codegen.emit import I32, I64, Function, Int, Variable
-from equifuse.backends.cpu.codegen.steps import Frame, is_below
+from equifuse.backends.cpu.codegen.steps import StepFrame, is_below
 from equifuse.dynamics.compiling.interface import ABSENT, ATOMIC_NUMBERS, Status
 from equifuse.dynamics.compiling.routines.job import Note, Part, PartStep
 from equifuse.dynamics.compiling.routines.values import (
@@ -83,7 +83,7 @@ def _counts_of(part: Part, number: Int) -> Int32s:
 class Count(PartStep):
     """Checks the atoms and finds their species. Counts each part's edges into each atom."""
 
-    def emit_part(self, f: Function, part: Part, frame: Frame) -> None:
+    def emit_part(self, f: Function, part: Part, frame: StepFrame) -> None:
         part.mine.start.clear(f.integer(sizeof(Note)))
         for atom in part.share(part.step.n_own + part.step.n_ghosts):
             self._read_atom(f, part, atom)
@@ -125,7 +125,7 @@ _CHECKSUM_AXIS = [2.0**20 * math.sqrt(prime) for prime in (2, 3, 5)]  # No latti
 class Place(PartStep):
     """Turns each part's counts into those of the parts before it. Leaves each atom's total in ``starts[atom + 1]``."""
 
-    def emit_part(self, f: Function, part: Part, frame: Frame) -> None:
+    def emit_part(self, f: Function, part: Part, frame: StepFrame) -> None:
         own, totals = part.step.n_own, part.state.starts + 8
         for atom in part.share(own):
             totals[atom] = 0
@@ -140,7 +140,7 @@ class Place(PartStep):
 class Fill(PartStep):
     """Takes the job, and writes each edge's source, target and vector."""
 
-    def emit_part(self, f: Function, part: Part, frame: Frame) -> None:
+    def emit_part(self, f: Function, part: Part, frame: StepFrame) -> None:
         sources, targets, vectors = frame.address(1), frame.address(2), Reals(frame.address(3))
         counts, starts = _counts_of(part, part.number), part.state.starts
 
@@ -165,13 +165,13 @@ class Sort(PartStep):
     Edges that follow each other then read neighbouring rows of a table. Nothing but speed depends on the order.
     """
 
-    def emit_part(self, f: Function, part: Part, frame: Frame) -> None:
+    def emit_part(self, f: Function, part: Part, frame: StepFrame) -> None:
         for atom in part.share(part.step.n_own):
             stop = part.state.starts[atom + 1]
             for first in f.range(stop, start=part.state.starts[atom], step=_RUN):
                 self._sort_run(f, part, frame, first, (stop - first).min(_RUN))
 
-    def _sort_run(self, f: Function, part: Part, frame: Frame, first: Int, count: Int) -> None:
+    def _sort_run(self, f: Function, part: Part, frame: StepFrame, first: Int, count: Int) -> None:
         sources, vectors = frame.address(1) + first * 8, Reals(frame.address(2) + first * (3 * f.tile.itemsize))
         lanes = f.tile.target.vector_bytes // 4
         keys, old_sources, old_vectors = Int32s(f.words(_RUN // 2 + lanes)), f.words(_RUN), Reals(f.words(3 * _RUN))
@@ -211,7 +211,7 @@ _SAME_VECTOR = 1e-8  # Of the square of the cutoff: the squared distance within 
 class Reverse(PartStep):
     """Takes the job, the sources and the vectors, and writes each edge's reverse edge. No row may be foreign."""
 
-    def emit_part(self, f: Function, part: Part, frame: Frame) -> None:
+    def emit_part(self, f: Function, part: Part, frame: StepFrame) -> None:
         sources, vectors, reverse = frame.address(1), Reals(frame.address(2)), frame.address(3)
         starts, limit = part.state.starts, part.model.cutoff * part.model.cutoff
         for atom in part.share(part.step.n_own):
@@ -233,7 +233,7 @@ class Spread(PartStep):
 
     is_index: bool
 
-    def emit_part(self, f: Function, part: Part, frame: Frame) -> None:
+    def emit_part(self, f: Function, part: Part, frame: StepFrame) -> None:
         value = Variable(Double.of(f, 0.0))
         with f.when(frame.setting(0).compare(">=", 0)):
             value.set(Doubles(part.state.info)[frame.setting(0)])

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from equifuse.backends.cpu.codegen.emit import Function
-from equifuse.backends.cpu.codegen.steps import Frame, SmallStep
+from equifuse.backends.cpu.codegen.steps import SmallStep, StepFrame
 from equifuse.dynamics.compiling.routines.job import Job
 from equifuse.dynamics.compiling.routines.values import Doubles, Reals, is_given
 
@@ -18,7 +18,7 @@ class Exchange(SmallStep):
     callback: Literal["forward", "reverse"]
     runs_after_errors = True
 
-    def emit(self, f: Function, frame: Frame) -> None:
+    def emit(self, f: Function, frame: StepFrame) -> None:
         step = Job(frame.address(0)).step
         with f.when(is_given(callback := getattr(step, self.callback))):
             callback.invoke(frame.address(1), frame.setting(0), step.context)
@@ -30,7 +30,7 @@ class SumOverRanks(SmallStep):
 
     runs_after_errors = True
 
-    def emit(self, f: Function, frame: Frame) -> None:
+    def emit(self, f: Function, frame: StepFrame) -> None:
         step, count = Job(frame.address(0)).step, frame.setting(0)
         numbers, room = Reals(frame.address(1)), Doubles(frame.address(2))
         with f.when(is_given(step.sum)):

@@ -1,4 +1,4 @@
-"""Calls whose inputs have several kinds of rows: their checks, and the steps of a tape that are plain PyTorch."""
+"""The steps of a tape that are no programs, in plain PyTorch."""
 
 from __future__ import annotations
 
@@ -9,39 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from equifuse import modes
-from equifuse.runtime import checks, jets
+from equifuse.program.builtin import Builtin
+from equifuse.runtime import jets
 from equifuse.runtime.attention import attention
-from equifuse.tracing.tape import Tape
-
-
-def check(tape: Tape, inputs: list[Any]) -> None:
-    """Inputs on the same rows must be equally many. Where there is no index, they are broadcast in place."""
-    entries = [(e, x) for e, x in zip(tape.inputs, inputs, strict=True) if e is not None and e.per_row]
-    if all(e.into is None for e, _ in entries):
-        for rows in {e.rows: None for e, _ in entries}:
-            checks.broadcast_rows(tape.owner, [e if e and e.rows == rows else None for e in tape.inputs], inputs)
-        return
-    first: dict[str, tuple[str, int]] = {}
-    for expected, x in entries:
-        name, rows, axis = expected.name, expected.rows, len(expected.ends)
-        if expected.into is not None and x.dtype not in (torch.int32, torch.int64):
-            raise TypeError(f"{tape.owner} expects {name} to be int32 or int64, but got {x.dtype}.")
-        if x.ndim != axis + 1 + len(expected.shape) or x.shape[:axis] != expected.ends:
-            pattern = ", ".join([str(length) for length in (*expected.ends, rows, *expected.shape)])
-            raise ValueError(f"{tape.owner} expects {name} of shape ({pattern}), but got {tuple(x.shape)}.")
-        other, count = first.setdefault(rows, (name, x.shape[axis]))
-        if x.shape[axis] != count:
-            raise ValueError(f"{tape.owner} expects {count} {rows} in {name}, as in {other}, but got {x.shape[axis]}.")
-
-
-def widen(inputs: list[Any]) -> None:
-    """Under autocast, halves become float32 at once. Else a sum that meets no weights would be stored as a half."""
-    for i, x in enumerate(inputs):
-        if isinstance(x, Tensor) and x.dtype in (torch.float16, torch.bfloat16) and modes.is_autocast(x.device.type):
-            inputs[i] = x.float()
 
 
 def _column(index: Tensor, end: int | None) -> Tensor:
+    """An index, or one end of an edge index, as kernels read it."""
     return (index if end is None else index[end]).long().contiguous()
 
 
@@ -56,8 +30,16 @@ def _blank(like: Tensor, index: Tensor, is_target: bool) -> Tensor:
     return torch.empty((count, 0), dtype=like.dtype if like.is_floating_point() else None, device=like.device)
 
 
+def _lookup(table: Tensor, index: Tensor) -> Tensor:
+    return table.index_select(0, index)
+
+
+def _numbers(like: Tensor, *numbers: float) -> Tensor:
+    return like.new_tensor(numbers)
+
+
 def _pair(first: Tensor, second: Tensor, firsts: int, seconds: int) -> Tensor:
-    # A second species out of range must not pass for another pair.
+    """The number of each ordered pair of species. One out of range gives -1, so as not to pass for another pair."""
     valid = (first >= 0) & (first < firsts) & (second >= 0) & (second < seconds)
     return torch.where(valid, first * seconds + second, -1)
 
@@ -77,7 +59,7 @@ def own_reverse(reverse: Tensor, sources: Tensor, targets: Tensor) -> Tensor:
 
 
 def _largest(x: Tensor, index: Tensor, counter: Tensor) -> Tensor:
-    """What a softmax subtracts. The result does not depend on it, so it needs no derivative."""
+    """The largest ``x`` that the index sends to each row. A softmax subtracts it, and needs no derivative of it."""
     x = x.detach()
     start = x.new_zeros((counter.shape[0], x.shape[1]))
     return start.scatter_reduce(0, index[:, None].expand_as(x), x, "amax", include_self=False)
@@ -91,7 +73,7 @@ def _dropout(like: Tensor, rank: int, width: int, probability: float) -> Tensor:
     return nn.functional.dropout(like.new_ones(shape), probability)
 
 
-def _piece(keys: Tensor, *rest: Any) -> Tensor:
+def _spline_piece(keys: Tensor, *rest: Any) -> Tensor:
     """The piece of a spline in which each row's key lies. For none, -1, or an error that ``refusal`` words.
 
     ``rest`` is ``table, spans, starts, refusal``, and without ``table`` all rows take table 0. Table ``t`` has the
@@ -118,16 +100,16 @@ def _piece(keys: Tensor, *rest: Any) -> Tensor:
     return found
 
 
-STEPS: dict[str, Callable[..., Tensor]] = {
-    "column": _column,
-    "lookup": lambda table, index: table.index_select(0, index),
-    "pair": _pair,
-    "reverse": own_reverse,
-    "piece": _piece,
-    "blank": _blank,
-    "largest": _largest,
-    "dropout": _dropout,
-    "numbers": lambda like, *numbers: like.new_tensor(numbers),
-    "attention": attention,
+STEPS: dict[Builtin, Callable[..., Any]] = {
+    Builtin.COLUMN: _column,
+    Builtin.LOOKUP: _lookup,
+    Builtin.PAIR: _pair,
+    Builtin.REVERSE: own_reverse,
+    Builtin.SPLINE_PIECE: _spline_piece,
+    Builtin.BLANK: _blank,
+    Builtin.LARGEST: _largest,
+    Builtin.DROPOUT: _dropout,
+    Builtin.NUMBERS: _numbers,
+    Builtin.ATTENTION: attention,
     **jets.STEPS,
 }
