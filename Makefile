@@ -66,7 +66,7 @@ lint: .venv/dev.ready
 # To read the site, with its search: python -m http.server --bind 127.0.0.1 --directory build/site
 docs: .venv/dev.ready
 	rm -rf build/manual && mkdir -p build/manual
-	tar -c README.md CHANGELOG.md docs examples src/equifuse/dynamics/compiling/*.h | tar -x -C build/manual
+	tar -c README.md CHANGELOG.md docs examples references src/equifuse/dynamics/compiling/*.h | tar -x -C build/manual
 	$(BIN)/zensical build --clean --strict
 
 bench: .venv/dev.ready

@@ -16,8 +16,9 @@ import equifuse
 from benchmarks import cases, headline, scaling, startup, sweep, transforms, ways
 from benchmarks.contest import Settings
 from benchmarks.modes import MODES
-from benchmarks.report import BUILD, DOCS, Report
+from benchmarks.report import Report
 from equifuse.runtime.choice import NAMES
+from references.pages import BUILD, DOCS
 
 _SELECTIONS = ("cases", "rows", "modes", "eager_only", "backend", "sizes", "ways", "dtypes", "parts")
 

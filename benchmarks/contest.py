@@ -18,7 +18,7 @@ from benchmarks.cases import Case
 from benchmarks.floor import Floor, floor
 from benchmarks.peers import peers
 from benchmarks.report import duration, times
-from benchmarks.timing import Timing, compare, interleave
+from references.timing import Timing, compare, interleave
 
 OURS = "equifuse"
 

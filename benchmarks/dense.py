@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from benchmarks import report
-from benchmarks.timing import race
 from equifuse import o3
+from references import pages
+from references.timing import race
 
 SHAPES = ((256, 1024), (1024, 256), (1024, 1024))
 ROWS = (50, 500, 10_000)
@@ -60,14 +61,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.dense", description=__doc__)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=0.5, help="the least time for each race")
-    parser.add_argument("--page", type=Path, default=report.DOCS / "dense.md")
+    parser.add_argument("--page", type=Path, default=pages.DOCS / "dense.md")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     torch.manual_seed(0)
     rows = [measure(*shape, count, options.seconds) for shape in SHAPES for count in ROWS]
     command = shlex.join([*parser.prog.split(), *sys.argv[1:]])
-    origin = f"Measured by `{command}` on {report.machine(torch.device('cpu'))}."
-    page = "\n\n".join(["# Wide matrices", origin, DESCRIPTION, report.table(rows)])
+    origin = f"Measured by `{command}` on {pages.machine(torch.device('cpu'))}."
+    page = "\n\n".join(["# Wide matrices", origin, DESCRIPTION, pages.table(rows)])
     options.page.write_text(page + "\n", encoding="utf-8")
 
 

@@ -25,10 +25,11 @@ from torch.utils._pytree import tree_leaves
 
 import equifuse
 from benchmarks import report
-from benchmarks.hosts import models
 from benchmarks.peers import e3nn_jit
 from equifuse import o3
 from equifuse.pipeline import load
+from references import pages
+from references.hosts import lgatr
 
 Rows = Iterator[dict[str, str]]
 
@@ -140,7 +141,7 @@ def linear(species: int | None, rows: int = 50_000, irreps: str = "128x0e+128x1o
 
 
 def deeph() -> Callable[[], Any]:
-    pipeline, edges = load(report.ROOT / "examples" / "recipes" / "deeph_e3.yaml"), torch.ones(3, 3).nonzero().T
+    pipeline, edges = load(pages.ROOT / "examples" / "recipes" / "deeph_e3.yaml"), torch.ones(3, 3).nonzero().T
     positions, batch = torch.randn(3, 3), torch.zeros(3, dtype=torch.long)
     graph = {"species": torch.tensor([0, 1, 1]), "edges": edges, "reverse": o3.reverse_edges(edges), "batch": batch}
     graph["vectors"] = positions[edges[1]] - positions[edges[0]]
@@ -165,8 +166,8 @@ def _compared(case: str, peer: str, steps: Sequence[Callable[[], Any]]) -> dict[
 
 
 def transformers() -> list[Callable[[], Any]]:
-    size = models.SIZES["tagging"]._replace(events=2, particles=5)
-    stock, particles = models.lgatr(size), models.particles(size, 16)
+    size = lgatr.SIZES["tagging"]._replace(events=2, particles=5)
+    stock, particles = lgatr.full(size), lgatr.particles(size, 16)
     equifuse.accelerate(fused := copy.deepcopy(stock))
     return [partial(training, model, particles) for model in (fused, stock)]
 
@@ -196,13 +197,13 @@ TABLES = {
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.devices", description=__doc__)
     parser.add_argument("tables", nargs="+", choices=TABLES)
-    parser.add_argument("--page", type=Path, default=report.DOCS / "devices.md")
+    parser.add_argument("--page", type=Path, default=pages.DOCS / "devices.md")
     options = parser.parse_args(argv)
     for name in options.tables:
         measure, heading, meaning = TABLES[name]
         origin = f"Counted in float32 by `{parser.prog} {name}`, with torch {torch.__version__} and no GPU."
-        body = "\n\n".join([meaning, report.table(list(measure())), origin])
-        report.renew_section(options.page, "What the `torch` back end asks of a device", heading, body)
+        body = "\n\n".join([meaning, pages.table(list(measure())), origin])
+        pages.renew_section(options.page, "What the `torch` back end asks of a device", heading, body)
         print(body, flush=True)
 
 

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 
 import equifuse
-from benchmarks.timing import interleave
 from equifuse.explanation import listening
 from equifuse.program.derive import backward
 from equifuse.program.program import Program, Total
+from references.timing import interleave
 
 _CHAINS = 12  # Independent sums: enough to fill two or three multiply-add pipes, and they fit 16 registers.
 _TURNS = 20_000_000

@@ -16,7 +16,8 @@ from benchmarks.cases import VARIANTS, named
 from benchmarks.contest import OURS, Cell, Result, Settings, measure, problems
 from benchmarks.floor import peak
 from benchmarks.modes import MODES
-from benchmarks.report import Report, duration, hardware, section, table, times
+from benchmarks.report import Report, duration, section, times
+from references.pages import hardware, table
 
 _BOTH = ("forward", "training")
 _BLOCKS = ("feedforward", *(f"e3mlp-{v}" for v in VARIANTS if v != "bilinear"), "glu-bilinear", "e3mlp-bilinear")

@@ -18,8 +18,9 @@ from torch import Tensor, nn
 
 import equifuse
 from benchmarks import report
-from benchmarks.timing import race
 from equifuse import ScalarLayout, Scalars, o3, trace
+from references import pages
+from references.timing import race
 
 SPECIES = 4
 HARMONICS = "0e+1o+2e"
@@ -225,12 +226,12 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--repeats", type=int, default=4, help="how many times deeper the last column's networks are")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=0.3, help="the least time for each race")
-    parser.add_argument("--page", type=Path, default=report.DOCS / "networks.md")
+    parser.add_argument("--page", type=Path, default=pages.DOCS / "networks.md")
     options = parser.parse_args(argv)
     torch.set_num_threads(options.threads)
-    table = report.table(list(rows(options)))
+    table = pages.table(list(rows(options)))
     command = shlex.join([*parser.prog.split(), *argv])
-    origin = f"Measured in float32 by `{command}` on {report.machine(torch.device('cpu'))}."
+    origin = f"Measured in float32 by `{command}` on {pages.machine(torch.device('cpu'))}."
     what = (
         f"Each network has four random layers, and runs on {options.nodes} nodes with {32 * options.nodes:,} edges. "
         "The bold figure is its time fused, over its time with every child called on its own. "

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from itertools import product
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -50,22 +49,20 @@ def peers(case: Case, weights: dict[str, Tensor], device: torch.device) -> list[
 def _o3_peers(case: Case, weights: dict[str, Tensor], device: torch.device) -> list[Peer]:
     import e3nn
 
-    from tests.o3 import graph_references, hamiltonian_references, references
-
-    library = next(home for home in (references, graph_references, hamiltonian_references) if hasattr(home, case.layer))
+    from references import on_e3nn
 
     def build(jit_mode: str = "eager") -> nn.Module:
         with e3nn_jit(jit_mode):
-            return _loaded(case.build_from(library, Chain), weights)
+            return _loaded(case.build_from(on_e3nn, Chain), weights)
 
     stock = build()
     kinds = {type(module) for module in stock.modules()}
     is_product = case.layer == "FullyConnectedTensorProduct"
 
     def converted(linear: Callable[..., nn.Module], native: bool, full: Any = None) -> nn.Module:
-        rules: dict[Any, Any] = {references.Linear: partial(linear, native=native)}
-        rules |= {references.EquivariantGLU: channel_last.GLU} if native else {}
-        rules |= {references.FullyConnectedTensorProduct: full} if full else {}
+        rules: dict[Any, Any] = {on_e3nn.Linear: partial(linear, native=native)}
+        rules |= {on_e3nn.EquivariantGLU: channel_last.GLU} if native else {}
+        rules |= {on_e3nn.FullyConnectedTensorProduct: full} if full else {}
         return _replaced(copy.deepcopy(stock), rules)
 
     found = [Peer("e3nn", partial(copy.deepcopy, stock))]
@@ -73,12 +70,12 @@ def _o3_peers(case: Case, weights: dict[str, Tensor], device: torch.device) -> l
         found.append(Peer("e3nn, TorchScript", partial(build, "script"), compiles=False))
     order = None
     if case.kind in CHANNEL_LAST:
-        order = channel_last.order(references.Irreps(next(iter(case.options.values())))).to(device)
-    if references.Linear in kinds:
+        order = channel_last.order(e3nn.o3.Irreps(next(iter(case.options.values())))).to(device)
+    if on_e3nn.Linear in kinds:
         found.append(Peer("channel-last", partial(converted, channel_last.Linear, False)))
         if order is not None:
             found.append(Peer("channel-last" + OWN_LAYOUT, partial(converted, channel_last.Linear, True), order=order))
-    if find_spec("cuequivariance_torch") and (references.Linear in kinds or is_product):
+    if find_spec("cuequivariance_torch") and (on_e3nn.Linear in kinds or is_product):
         has_kernels = device.type == "cuda" and find_spec("cuequivariance_ops_torch")
         for method in ("naive", "fused_tp") if has_kernels else ("naive",):
             linear = partial(channel_last.CuEquivarianceLinear, method=method)
@@ -94,12 +91,10 @@ def _lorentz_peers(case: Case, weights: dict[str, Tensor], device: torch.device)
     import lgatr.layers
     from lgatr.primitives.compile import warmup_caches
 
-    def build(**switches: bool) -> nn.Module:
-        library: Any = lgatr.layers
-        if case.layer == "EquivariantGLU":
-            from tests.lorentz.references import EquivariantGLU
+    from references import on_lgatr
 
-            library = SimpleNamespace(EquivariantGLU=EquivariantGLU)
+    def build(**switches: bool) -> nn.Module:
+        library = on_lgatr if case.layer == "EquivariantGLU" else lgatr.layers
         return _loaded(case.build_from(library, Chain, lgatr.PrimitivesConfig(**switches)), weights)
 
     warmup_caches(device, torch.get_default_dtype())

@@ -19,9 +19,10 @@ from benchmarks.cases import Case, named
 from benchmarks.contest import Settings
 from benchmarks.floor import floor
 from benchmarks.peers import peers
-from benchmarks.report import Report, duration, table, times
-from benchmarks.timing import compare, interleave, race
+from benchmarks.report import Report, duration, times
 from equifuse.backends.cpu import outputs
+from references.pages import table
+from references.timing import compare, interleave, race
 
 PARTS = ("threads", "width", "memory", "rows")
 CASES = ("glu@reference", "e3mlp-film@reference", "equilinear@tagging", "geomlp@tagging")

@@ -15,7 +15,8 @@ import torch
 
 from benchmarks import modes
 from benchmarks.cases import named
-from benchmarks.report import ROOT, Report, duration, section, table
+from benchmarks.report import Report, duration, section
+from references.pages import ROOT, table
 
 METHOD = """\
 Each time is from a fresh process: the first forward and backward pass of a layer, with tracing and code generation.

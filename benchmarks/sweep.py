@@ -15,7 +15,8 @@ from benchmarks import ways
 from benchmarks.cases import CHANNELS, LAYOUTS, NAMED_SIZES, Case, UnknownCaseError, lorentz_cases, o3_cases
 from benchmarks.contest import Cell, Result, Settings, measure, problems
 from benchmarks.modes import MODES
-from benchmarks.report import Report, section, table, times
+from benchmarks.report import Report, section, times
+from references.pages import table
 
 ROWS = (1, 64, 4096, 100_000)
 SIZES = (*NAMED_SIZES, "random", "random")  # Twice, so that about half of a layer's draws are random.

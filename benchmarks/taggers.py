@@ -15,8 +15,9 @@ from torch import Tensor, nn
 
 import equifuse
 from benchmarks import floor, report, ways
-from benchmarks.timing import compare, interleave
 from examples.export_tagger import Tagger
+from references import pages
+from references.timing import compare, interleave
 
 SIZES = {"s": (6, 16, 64, 4), "m": (8, 32, 128, 8), "l": (12, 64, 256, 8)}  # Blocks, vectors, scalars and heads.
 PARTICLES, TRAINING_JETS = 50, 16
@@ -117,9 +118,9 @@ def main() -> None:
         rows.append(measure(case, options.seconds))
         print(*rows[-1].values(), sep=" | ", flush=True)
     if not options.cases:
-        origin = f"Measured by `{parser.prog}` on {report.machine(torch.device('cpu'))}."
-        page = "\n\n".join(["# Taggers", origin, DESCRIPTION, report.table(rows)])
-        (report.DOCS / "taggers.md").write_text(page + "\n", encoding="utf-8")
+        origin = f"Measured by `{parser.prog}` on {pages.machine(torch.device('cpu'))}."
+        page = "\n\n".join(["# Taggers", origin, DESCRIPTION, pages.table(rows)])
+        (pages.DOCS / "taggers.md").write_text(page + "\n", encoding="utf-8")
 
 
 if __name__ == "__main__":

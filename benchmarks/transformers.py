@@ -17,7 +17,8 @@ from torch import Tensor, nn
 
 import equifuse
 from benchmarks import floor, modes, report, ways
-from benchmarks.timing import compare, interleave
+from references import pages
+from references.timing import compare, interleave
 
 BLOCKS = 12
 HEADS, MLP = {"num_heads": 8, "attn_ratio": 2}, {"mlp_ratio": 2}
@@ -90,7 +91,7 @@ def from_c(kind: str) -> Iterator[Row]:
     words = map(ctypes.c_int64, [particles, 1, *(x.data_ptr() for x in (*inputs, offsets, *results))])
     run = partial(ways.c_function(ours.eval()), *words)
 
-    graph = report.BUILD / f"tagger-{BLOCKS}.onnx"
+    graph = pages.BUILD / f"tagger-{BLOCKS}.onnx"
     if not graph.exists():  # Exporting takes most of this command's time. The weights are seeded, and are compared.
         graph.parent.mkdir(parents=True, exist_ok=True)
         stock.eval()(*inputs)  # Fills lgatr's caches with real tensors.
@@ -144,9 +145,9 @@ def main() -> None:
     if not options.cases:
         torch.set_num_threads(options.threads)
         command = shlex.join([*parser.prog.split(), *sys.argv[1:]])
-        origin = f"Measured by `{command}` on {report.machine(torch.device('cpu'))}."
-        page = "\n\n".join(["# Lorentz transformers", origin, DESCRIPTION, report.table(rows)])
-        (report.DOCS / "transformers.md").write_text(page + "\n", encoding="utf-8")
+        origin = f"Measured by `{command}` on {pages.machine(torch.device('cpu'))}."
+        page = "\n\n".join(["# Lorentz transformers", origin, DESCRIPTION, pages.table(rows)])
+        (pages.DOCS / "transformers.md").write_text(page + "\n", encoding="utf-8")
 
 
 if __name__ == "__main__":

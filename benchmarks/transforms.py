@@ -12,8 +12,9 @@ from torch import Tensor, func, nn
 from benchmarks import cases
 from benchmarks.contest import Settings
 from benchmarks.peers import peers
-from benchmarks.report import Report, duration, table, times
-from benchmarks.timing import race
+from benchmarks.report import Report, duration, times
+from references.pages import table
+from references.timing import race
 
 CASES = ("glu@reference", "geomlp@tagging")
 

@@ -28,8 +28,8 @@ from equifuse import Sequential, o3
 from equifuse.matrices import BlockMatrix
 from equifuse.o3.e3mlp import VARIANTS
 
-sys.path.append(str(Path(__file__).resolve().parents[1]))  # for the helpers that write the other pages of results
-from benchmarks.report import DOCS, machine, table
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # The clone's root, which holds references/.
+from references.pages import DOCS, machine, table
 
 STEPS, SEEDS = 2000, 3
 Block = Callable[[Irreps, Irreps, Irreps], nn.Module]  # builds a readout from its input, hidden and output layouts

@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import e3nn.o3
-import e3nn_peer
 import numpy as np
 import report
 import torch
@@ -27,6 +26,9 @@ from torch import Tensor, nn
 from equifuse import Graph, o3
 from equifuse.matrices import BlockMatrix, Targets
 from equifuse.pipeline import FeatureSpec, load
+
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # The clone's root, which holds references/.
+from references import on_e3nn
 
 DATA = Path(__file__).parent / "data" / "water.npz"
 RECIPE = Path(__file__).parent / "recipes" / "hamiltonian_readout.yaml"
@@ -153,7 +155,7 @@ class E3nnReadout(nn.Module):
     def __init__(self, irreps_in: Irreps, irreps_out: Irreps) -> None:
         super().__init__()
         hidden = hidden_layout(irreps_in)
-        glu = e3nn_peer.EquivariantGLU(irreps_in, hidden, hidden=32)
+        glu = on_e3nn.EquivariantGLU(irreps_in, hidden, hidden=32)
         linear = e3nn.o3.Linear(hidden, irreps_out, biases=True)
         self.pipeline = nn.ModuleDict({"transforms": nn.Sequential(OrderedDict(glu=glu, linear=linear))})
 

@@ -11,7 +11,6 @@ import sys
 from pathlib import Path
 
 import lgatr
-import lgatr_peer
 import numpy as np
 import report
 import torch
@@ -19,6 +18,9 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from equifuse import Sequential, lorentz
+
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # The clone's root, which holds references/.
+from references import on_lgatr
 
 DATA = Path(__file__).parent / "data" / "jets.npz"
 METRIC = torch.tensor([1.0, -1, -1, -1], dtype=torch.float64)
@@ -95,7 +97,7 @@ class Tagger(nn.Module):
 
 
 def lgatr_tagger() -> Tagger:
-    return Tagger(lgatr_peer.EquivariantGLU, lgatr.layers.EquiLinear, lgatr_peer.PairSequential, lgatr.PrimitivesConfig)
+    return Tagger(on_lgatr.EquivariantGLU, lgatr.layers.EquiLinear, on_lgatr.PairSequential, lgatr.PrimitivesConfig)
 
 
 def loss(model: nn.Module, inputs: list[Tensor], labels: Tensor, batch: Tensor | slice) -> Tensor:

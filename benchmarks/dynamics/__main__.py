@@ -33,7 +33,8 @@ if __name__ == "__main__":
     import torch
 
     from benchmarks import report
+    from references import pages
 
     torch.set_num_threads(options.threads)  # By itself, PyTorch takes no more than there are cores.
-    page = report.Report("dynamics", report.DOCS, report.BUILD, torch.device("cpu"), "Molecular dynamics")
+    page = report.Report("dynamics", pages.DOCS, pages.BUILD, torch.device("cpu"), "Molecular dynamics")
     getattr(import_module(f"benchmarks.dynamics.{RUNS[options.name]}"), options.name)(page)

@@ -15,16 +15,17 @@ import torch
 from ase import Atoms
 
 import equifuse
-from benchmarks import report as pages
 from benchmarks.dynamics.steps import race
 from benchmarks.floor import peak
-from benchmarks.hosts import mace
-from benchmarks.hosts import nequix as nequix_host
-from benchmarks.hosts import uma as uma_host
-from benchmarks.hosts.models import crystal
-from benchmarks.report import BUILD, Report, duration, table, times
-from benchmarks.timing import compare
+from benchmarks.report import Report, command, duration, times
 from equifuse.ase import Calculator
+from references import pages
+from references.hosts import mace
+from references.hosts import nequix as nequix_host
+from references.hosts import uma as uma_host
+from references.pages import BUILD, table
+from references.structures import crystal, hexadecane
+from references.timing import compare
 
 _TITLE = "UMA-S, MACE-OMOL and Nequix"
 _TOLERANCE = 5e-7  # The default, but given, so that the tables are fitted before the first step.
@@ -58,7 +59,7 @@ def _file(name: str, save: Any) -> Path:
 
 
 def _publish(report: Report, heading: str, legend: str, row: dict[str, Any]) -> None:
-    body = f"Measured by `{pages.command()}` on {pages.machine(report.device)}.\n\n{legend}\n\n{table([row])}"
+    body = f"Measured by `{command()}` on {pages.machine(report.device)}.\n\n{legend}\n\n{table([row])}"
     pages.renew_section(report.pages / "models.md", _TITLE, heading, body)
     print(body)
 
@@ -138,17 +139,6 @@ weights and 4 experts. Memory is the rise of the peak resident memory over that 
 
 def _memory(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
-
-def hexadecane() -> Atoms:
-    """A straight chain, rattled: 50 atoms."""
-    sides = np.array([1, -1] * 8)
-    carbons = np.stack([1.27 * np.arange(16), 0.43 * sides, np.zeros(16)], axis=1)
-    hydrogens = [carbons + np.stack([0 * sides, 0.63 * sides, np.full(16, z)], axis=1) for z in (0.89, -0.89)]
-    ends = carbons[[0, -1]] + [[-0.89, -0.63, 0], [0.89, 0.63, 0]]
-    atoms = Atoms("C16H34", np.vstack([carbons, *hydrogens, ends]))
-    atoms.rattle(0.03, seed=0)
-    return atoms
 
 
 def omol(report: Report) -> None:

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from benchmarks.dynamics import models
-from benchmarks.hosts import mace
-from benchmarks.hosts.models import crystal
-from benchmarks.report import Report, duration, table, times
-from benchmarks.timing import MismatchError
+from benchmarks.report import Report, duration, times
 from equifuse.ase import Calculator
+from references.hosts import mace
+from references.pages import table
+from references.structures import crystal
+from references.timing import MismatchError
 
 _ROWS = {"MACE, row by row": 6, "MACE, batched": 16}  # MACE's own batches hold 16 rows.
 

@@ -16,9 +16,11 @@ from ase import Atoms
 
 from benchmarks.dynamics import models
 from benchmarks.dynamics.steps import LAP, METHOD, check_agreement, force_error, lap_of, race
-from benchmarks.report import Report, duration, machine, renew_section, table, times
+from benchmarks.report import Report, duration, times
 from benchmarks.threads.projection import times_of
 from equifuse.ase import Calculator
+from references.pages import machine, renew_section, table
+from references.structures import alloy
 
 _WAYS = {"default": {}, "speed": {"execution_profile": "speed"}, "staged": {"execution_pipeline": "staged"}}
 _REPEATS = {16: 5, 64: (8, 9, 9)}  # Of the crystal's cell, for so many threads.
@@ -45,7 +47,7 @@ def _extracted(model: Path, atoms: Atoms) -> str:
 def _ways(model: Path) -> dict[str, Any]:
     from symmetrix import Symmetrix
 
-    extracted = _extracted(model, models.alloy(1))
+    extracted = _extracted(model, alloy(1))
     return {name: Symmetrix(extracted, dtype="float32", **options) for name, options in _WAYS.items()}
 
 
@@ -70,8 +72,8 @@ def _row(atoms: Atoms, way: str, seconds: dict[str, float]) -> dict[str, str]:
 
 
 def _races(model: Path, ours: Calculator, repeats: Sequence[int]) -> Iterator[dict[str, str]]:
-    ways, exact = _ways(model), Calculator(model, "float64").get_forces(sample := models.alloy(2))
-    for atoms in map(models.alloy, repeats):
+    ways, exact = _ways(model), Calculator(model, "float64").get_forces(sample := alloy(2))
+    for atoms in map(alloy, repeats):
         way = _quickest(ways, atoms, _wall_time)
         calculators = {"equifuse": ours, "Symmetrix-XL": ways[way]}
         row = _row(atoms, way, race(atoms, calculators))
@@ -98,7 +100,7 @@ def node(report: Report) -> None:
     def busiest(run: Callable[[], None]) -> float:
         return max(times_of(run))
 
-    atoms, ways = models.alloy(_REPEATS[threads]), _ways(model)
+    atoms, ways = alloy(_REPEATS[threads]), _ways(model)
     way = _quickest(ways, atoms, busiest)
     ways = {way: ways[way]}  # The others hold gigabytes.
     calculators = {"equifuse": Calculator(model, tolerance=5e-7), "Symmetrix-XL": ways[way]}

@@ -13,10 +13,11 @@ from ase.build import bulk
 from ase.calculators import calculator
 
 from benchmarks.dynamics.steps import race
-from benchmarks.hosts import mace
-from benchmarks.report import ROOT, Report, duration, table, times
+from benchmarks.report import Report, duration, times
 from equifuse import Potential
 from equifuse.ase import Calculator
+from references.hosts import mace
+from references.pages import ROOT, table
 
 _COMPOSITIONS, _STEPS = 50, 20
 

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 from ase import Atoms
 from ase.io import write
 
-from benchmarks.dynamics import models
-from benchmarks.dynamics.launching import launch
-from benchmarks.hosts.models import crystal
-from benchmarks.report import BUILD, ROOT, Report, duration, table, times
+from benchmarks.report import Report, duration, times
+from references.hosts import sevennet
+from references.lammps import launch
+from references.pages import BUILD, ROOT, table
+from references.structures import crystal
 
 LMP = ROOT / ".venv-lammps" / "bin" / "lmp"
 _ROUNDS = 3
@@ -41,7 +42,7 @@ def _prepare() -> Path:
 
     folder = BUILD / "lammps"
     build_plugin(folder, LMP, download_headers=True)
-    compile_model(models.sevennet_0(), folder / "model.so", ["Mg", "O"])
+    compile_model(sevennet.checkpoint(), folder / "model.so", ["Mg", "O"])
     return folder
 
 
@@ -110,7 +111,7 @@ def lammps(report: Report) -> None:
     from equifuse.ase import Calculator
 
     built = _prepare()
-    calculator = Calculator(models.sevennet_0())
+    calculator = Calculator(sevennet.checkpoint())
     tables = [table(rows) for rows in (beside_the_calculator(built, calculator), two_ranks(built), starts(built))]
     report.publish("LAMMPS", METHOD, *tables[:2], START, tables[2])
 

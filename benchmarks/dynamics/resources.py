@@ -11,8 +11,9 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks.dynamics import models
-from benchmarks.hosts.models import crystal
-from benchmarks.report import Report, duration, table
+from benchmarks.report import Report, duration
+from references.pages import table
+from references.structures import crystal
 
 METHOD = """\
 MACE medium in float32 on rattled MgO, each row in a fresh process. *First forces* runs from the model's file to the

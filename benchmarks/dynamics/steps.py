@@ -12,11 +12,12 @@ from ase.md import VelocityVerlet
 from ase.md.velocitydistribution import thermalize_momenta
 
 from benchmarks.dynamics import models
-from benchmarks.hosts.models import crystal
-from benchmarks.hosts.models import sevennet as stock_sevennet
-from benchmarks.report import Report, duration, table, times
-from benchmarks.timing import MismatchError
+from benchmarks.report import Report, duration, times
 from equifuse.ase import Calculator
+from references.hosts import sevennet as sevennet_host
+from references.pages import table
+from references.structures import crystal, perovskite
+from references.timing import MismatchError
 
 LAP = 12  # Steps. A lap moves every atom by more than half a skin of 0.5 Å, so each holds one search for neighbours.
 _STRIDE = 0.022  # Å
@@ -71,7 +72,7 @@ def force_error(forces: np.ndarray, expected: np.ndarray) -> float:
 
 def small(report: Report) -> None:
     """How much of a small cell's step is overhead."""
-    cell = models.perovskite()
+    cell = perovskite()
     calculator, rows, per_atom = Calculator(models.saved("density"), tolerance=5e-7), [], []
     for atoms in (cell.copy(), cell.repeat((2, 4, 5))):
         atoms.rattle(0.05, seed=0)
@@ -85,7 +86,7 @@ small cell takes **{times(per_atom[0] / per_atom[1])}** as long as one of the la
 
 def sevennet(report: Report) -> None:
     atoms = crystal(3)
-    calculators = {"equifuse": Calculator(models.sevennet_0()), "SevenNet": stock_sevennet()}
+    calculators = {"equifuse": Calculator(sevennet_host.checkpoint()), "SevenNet": sevennet_host.calculator()}
     for _ in range(2):  # TorchScript settles on its third call.
         calculators["SevenNet"].get_forces(crystal(1, "Si")), calculators["SevenNet"].get_forces(crystal(1))
     seconds = race(atoms, calculators, {"SevenNet": 3})
@@ -99,7 +100,10 @@ def sevennet(report: Report) -> None:
 
 def drift(report: Report) -> None:
     rows, steps = [], 2000
-    for name, calculator in (("equifuse", Calculator(models.sevennet_0())), ("SevenNet", stock_sevennet())):
+    for name, calculator in (
+        ("equifuse", Calculator(sevennet_host.checkpoint())),
+        ("SevenNet", sevennet_host.calculator()),
+    ):
         atoms = crystal(1, "Si")
         atoms.calc = calculator
         thermalize_momenta(atoms, 600, rng=np.random.default_rng(0))

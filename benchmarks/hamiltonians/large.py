@@ -14,10 +14,10 @@ import torch
 from ase import Atoms
 from ase.build import graphene, make_supercell
 
-from benchmarks import report
 from benchmarks.scaling import peak_bytes
 from equifuse import Graph, matrices
 from equifuse.pipeline import load
+from references import pages
 
 T = TypeVar("T")
 CPU, CUTOFF, K = torch.device("cpu"), 6.45, (1 / 3, 1 / 3, 0)
@@ -48,14 +48,14 @@ def main() -> None:
     torch.set_num_threads(options.threads)
     torch.set_grad_enabled(False)
     torch.manual_seed(0)
-    network = load(report.ROOT / "examples" / "recipes" / "deeph_e3.yaml", options={"radial": {"cutoff": CUTOFF}})
+    network = load(pages.ROOT / "examples" / "recipes" / "deeph_e3.yaml", options={"radial": {"cutoff": CUTOFF}})
     graph_of = partial(Graph.of, elements=ELEMENTS, cutoff=CUTOFF, onsite=True)
 
     def predict(graph: Graph) -> matrices.BlockMatrix:
         blocks = network(graph.species, graph.edges, graph.vectors, graph.reverse, graph.batch)["blocks"]
         return matrices.BlockMatrix.of(graph, ORBITALS, None, blocks)
 
-    print(report.machine(CPU))
+    print(pages.machine(CPU))
     small = graph_of(twisted_bilayer(2))
     each = min(timed(partial(predict, small))[1] for _ in range(6)) / len(small.vectors)
     print(f"{small}: the network takes {1e6 * each:.1f} µs an edge", flush=True)

@@ -7,7 +7,7 @@ from e3nn.o3 import wigner_D, xyz_to_angles
 from torch import Tensor, nn
 
 from equifuse import o3
-from tests.hosts.deeptb import import_deeptb
+from references.hosts.deeptb import import_deeptb
 
 
 def matrices(layer: o3.SO2Convolution) -> list[Tensor]:

@@ -25,14 +25,15 @@ from benchmarks.floor import peak
 from benchmarks.hamiltonians import peers
 from benchmarks.peers import e3nn_jit
 from benchmarks.scaling import peak_bytes
-from benchmarks.timing import Entrants, compare, interleave
 from benchmarks.ways import compiled
 from equifuse import o3
 from equifuse.pipeline import load
 from equifuse.program.derive import backward
 from equifuse.runtime import play
-from tests.hosts.deeptb import trained_slem
-from tests.pipeline.on_e3nn import OnE3nn, filled
+from references import pages
+from references.hosts.deeptb import trained_slem
+from references.on_e3nn.recipes import OnE3nn, filled
+from references.timing import Entrants, compare, interleave
 
 CPU = torch.device("cpu")
 Rows = Iterator[dict[str, str]]
@@ -81,7 +82,7 @@ def beside(case: str, ours: float, others: Mapping[str, float], notes: Mapping[s
 
 
 def deeph(options: argparse.Namespace) -> Rows:
-    pipeline, graph = load(report.ROOT / "examples" / "recipes" / "deeph_e3.yaml"), silicon(self_edges=True)
+    pipeline, graph = load(pages.ROOT / "examples" / "recipes" / "deeph_e3.yaml"), silicon(self_edges=True)
     peer = OnE3nn(pipeline)
     entrants = {
         "equifuse": training(partial(pipeline, **graph), filled(pipeline)),
@@ -103,7 +104,7 @@ def mandala(options: argparse.Namespace) -> Rows:
     speed = math.inf if options.warm_only else peak("cpu", torch.float32, torch.get_num_threads())
     atoms = graphene(size=(6, 6, 1), vacuum=10)
     atoms.rattle(0.02, seed=0)
-    pipeline = load(report.ROOT / "examples" / "recipes" / "mandala_graphene.yaml")
+    pipeline = load(pages.ROOT / "examples" / "recipes" / "mandala_graphene.yaml")
     graph = equifuse.Graph.of(atoms, ["C"], 6.35, onsite=True)
     predict = partial(pipeline, graph.species, graph.edges, graph.vectors, graph.reverse)
     entrants = {"forward": torch.no_grad()(lambda: predict()), "training": training(predict, filled(pipeline))}
@@ -196,11 +197,11 @@ def main(argv: list[str]) -> None:
     torch.set_num_threads(options.threads)
     torch.manual_seed(0)
     if rows := [row for name in options.cases for row in CASES[name](options)]:
-        page = options.page or (report.DOCS if options.cases == list(CASES) else report.BUILD) / "hamiltonians.md"
-        origin = f"Measured in float32 by `{shlex.join([*parser.prog.split(), *argv])}` on {report.machine(CPU)}."
+        page = options.page or (pages.DOCS if options.cases == list(CASES) else pages.BUILD) / "hamiltonians.md"
+        origin = f"Measured in float32 by `{shlex.join([*parser.prog.split(), *argv])}` on {pages.machine(CPU)}."
         what = "A training step on 64 silicon atoms: the outputs, and the gradients of all weights."
         page.parent.mkdir(parents=True, exist_ok=True)
         page.write_text(
-            "\n\n".join(["# Hamiltonian networks", origin, what, report.table(rows)]) + "\n", encoding="utf-8"
+            "\n\n".join(["# Hamiltonian networks", origin, what, pages.table(rows)]) + "\n", encoding="utf-8"
         )
-        print(f"{report.table(rows)}\nWrote {page}")
+        print(f"{pages.table(rows)}\nWrote {page}")

@@ -21,9 +21,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import equifuse
 from benchmarks import report
-from benchmarks.hosts import fields, models
 from benchmarks.scaling import peak_bytes
-from benchmarks.timing import compare
+from references import pages
+from references.hosts import fields
+from references.structures import crystal, mixture, molecules
+from references.timing import compare
 
 MODES = {"forces": "Energy, forces and stress", "training": "Training on forces"}
 Rows = Iterator[dict[str, object]]
@@ -31,7 +33,7 @@ Rows = Iterator[dict[str, object]]
 
 class Shape(NamedTuple):
     options: dict[str, Any]
-    atoms: Callable[[int], Any] = models.crystal
+    atoms: Callable[[int], Any] = crystal
 
 
 class Model(NamedTuple):
@@ -42,9 +44,9 @@ class Model(NamedTuple):
     shapes: dict[str, Shape]
 
 
-_GAS = {"molecules": Shape({}, fields.molecules)}
-_ELEMENTS = {"83 species": Shape({}, fields.mixture)}
-_TYPES = {"83 species": Shape({"type_names": chemical_symbols[1:84]}, fields.mixture)}
+_GAS = {"molecules": Shape({}, molecules)}
+_ELEMENTS = {"83 species": Shape({}, mixture)}
+_TYPES = {"83 species": Shape({"type_names": chemical_symbols[1:84]}, mixture)}
 
 MODELS = {
     "mace": Model(
@@ -120,12 +122,12 @@ def _race(field: fields.Field, atoms: Any, options: argparse.Namespace) -> Itera
 
 def _speed(model: Model, options: argparse.Namespace) -> Rows:
     for dtype in options.dtypes:
-        for _, row in _race(model.build(getattr(torch, dtype)), models.crystal(options.repeat), options):
+        for _, row in _race(model.build(getattr(torch, dtype)), crystal(options.repeat), options):
             yield {"dtype": dtype, **row}
 
 
 def _memory(model: Model, options: argparse.Namespace) -> Rows:
-    field, atoms = model.build(torch.float32), models.crystal(options.repeat)
+    field, atoms = model.build(torch.float32), crystal(options.repeat)
     graph, pair = field.graph(atoms), (_accelerated(field.model), field.model)
     for mode in options.modes:
         ours, stock = (peak_bytes(partial(_step(field, each, mode), graph), torch.device("cpu")) for each in pair)
@@ -137,7 +139,7 @@ def _scaling(model: Model, options: argparse.Namespace) -> Rows:
     field = model.build(torch.float32)
     step = _step(field, _accelerated(field.model), "forces")
     for repeat in options.sizes:
-        atoms = models.crystal(repeat)
+        atoms = crystal(repeat)
         run, row = partial(step, field.graph(atoms)), {"Atoms": f"{len(atoms):,}"}
         row["Memory per atom"] = f"{peak_bytes(run, torch.device('cpu')) / len(atoms) / 1e6:.2f} MB"
         seconds = {}
@@ -174,17 +176,17 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--rounds", type=int, default=2, help="timed calls of the stock model, after a first one")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--compiled", action="store_true", help="also race Inductor, which takes minutes to compile")
-    parser.add_argument("--page", type=Path, default=report.DOCS / "force-fields.md")
+    parser.add_argument("--page", type=Path, default=pages.DOCS / "force-fields.md")
     options = parser.parse_args(argv)
     measure, subject = TABLES[options.table]
     for name in options.models:
         torch.set_num_threads(options.threads)
         model = MODELS[name]
-        table = report.table(list(measure(model, options)))
-        origin = f"Measured by `{parser.prog} {shlex.join(argv)}` on {report.machine(torch.device('cpu'))}"
+        table = pages.table(list(measure(model, options)))
+        origin = f"Measured by `{parser.prog} {shlex.join(argv)}` on {pages.machine(torch.device('cpu'))}"
         origin += f", {model.distribution} {metadata.version(model.distribution)}."
         title = f"{model.title}: {subject.format(atoms=8 * options.repeat**3)}"
-        report.renew_section(options.page, "Force fields, before and after `accelerate`", title, f"{table}\n\n{origin}")
+        pages.renew_section(options.page, "Force fields, before and after `accelerate`", title, f"{table}\n\n{origin}")
         print(f"\n{title}\n\n{table}\n", flush=True)
 
 

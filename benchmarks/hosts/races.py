@@ -19,8 +19,9 @@ from torch import Tensor, nn
 
 import equifuse
 from benchmarks import modes, report, ways
-from benchmarks.hosts import models
-from benchmarks.timing import compare, interleave
+from references import pages
+from references.hosts import lgatr
+from references.timing import compare, interleave
 
 OURS = "accelerated"
 TITLE = "Whole models, before and after `accelerate`"
@@ -47,16 +48,16 @@ def _transformer(peers: dict[str, nn.Module], inputs: list[Tensor], compiled: bo
         yield mode, {name: modes.step(mode, model, inputs, cotangents) for name, model in entrants.items()}
 
 
-def _lgatr(size: models.Size, compiled: bool) -> Races:
+def _lgatr(size: lgatr.Size, compiled: bool) -> Races:
     peers = {
-        f"sparse_linear={linear}, sparse_gp={gp}": models.lgatr(size, linear, gp)
+        f"sparse_linear={linear}, sparse_gp={gp}": lgatr.full(size, linear, gp)
         for linear, gp in product((False, True), repeat=2)
     }
-    return _transformer(peers, models.particles(size, 16), compiled)
+    return _transformer(peers, lgatr.particles(size, 16), compiled)
 
 
 def _slim(compiled: bool) -> Races:
-    return _transformer({"stock": models.slim()}, models.particles(models.SIZES["tagging"], 4), compiled)
+    return _transformer({"stock": lgatr.slim()}, lgatr.particles(lgatr.SIZES["tagging"], 4), compiled)
 
 
 class Model(NamedTuple):
@@ -68,9 +69,9 @@ class Model(NamedTuple):
 
 
 def _sized(name: str) -> Model:
-    size = models.SIZES[name]
+    size = lgatr.SIZES[name]
     description = (
-        f"{models.BLOCKS} blocks, {size.mv_channels} multivector and {size.s_channels} scalar channels, 8 heads, "
+        f"{lgatr.BLOCKS} blocks, {size.mv_channels} multivector and {size.s_channels} scalar channels, 8 heads, "
         f"MLP and attention ratio 2; {size.events} events of {size.particles} particles."
     )
     return Model(f"L-GATr, {name} size", "lgatr", "lgatr", description, partial(_lgatr, size))
@@ -83,7 +84,7 @@ MODELS = {
         "L-GATr-slim",
         "lgatr",
         "lgatr",
-        f"{models.BLOCKS} blocks, 32 vector and 96 scalar channels, 8 heads; 128 events of 50 particles.",
+        f"{lgatr.BLOCKS} blocks, 32 vector and 96 scalar channels, 8 heads; 128 events of 50 particles.",
         _slim,
     ),
 }
@@ -125,7 +126,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--seconds", type=float, default=5.0, help="the least time for each row")
     parser.add_argument("--eager-only", action="store_true", help="leave out the peers under torch.compile")
     parser.add_argument("--warm-only", action="store_true", help="compile and compare, and time nothing")
-    parser.add_argument("--page", type=Path, default=report.DOCS / "hosts.md")
+    parser.add_argument("--page", type=Path, default=pages.DOCS / "hosts.md")
     options = parser.parse_args(argv)
     if unknown := [name for name in options.models if name not in MODELS]:
         parser.error(f"Unknown model {unknown[0]!r}. The choices are {', '.join(MODELS)}.")
@@ -134,10 +135,10 @@ def main(argv: list[str]) -> None:
         model = MODELS[name]
         if rows := list(_rows(model, options)):
             command = shlex.join([*parser.prog.split(), name, *["--eager-only"] * options.eager_only])
-            origin = f"Measured in float32 by `{command}` on {report.machine(torch.device('cpu'))}"
+            origin = f"Measured in float32 by `{command}` on {pages.machine(torch.device('cpu'))}"
             origin += (
                 f", {model.distribution} {metadata.version(model.distribution)}." * (model.package != "lgatr") or "."
             )
-            body = "\n\n".join([model.description, report.table(rows), origin])
-            report.renew_section(options.page, TITLE, model.title, body)
-            print(f"\n{report.table(rows)}\n", flush=True)
+            body = "\n\n".join([model.description, pages.table(rows), origin])
+            pages.renew_section(options.page, TITLE, model.title, body)
+            print(f"\n{pages.table(rows)}\n", flush=True)

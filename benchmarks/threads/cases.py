@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 import equifuse
-from benchmarks import modes, report
+from benchmarks import modes
+from references import pages
 
 Training = Callable[[], Any]
 
@@ -44,16 +45,17 @@ def deeph() -> Training:
     from benchmarks.hamiltonians.races import filled, silicon, training
     from equifuse.pipeline import load
 
-    pipeline = load(report.ROOT / "examples" / "recipes" / "deeph_e3.yaml")
+    pipeline = load(pages.ROOT / "examples" / "recipes" / "deeph_e3.yaml")
     return training(partial(pipeline, **silicon(self_edges=True)), filled(pipeline))
 
 
 def mace() -> Training:
-    from benchmarks.hosts import fields, models
+    from references.hosts import fields
+    from references.structures import crystal
 
     field = fields.mace(torch.float32)
     equifuse.accelerate(field.model.train())
-    return partial(fields.training_step, field, field.model, field.graph(models.crystal(3)))
+    return partial(fields.training_step, field, field.model, field.graph(crystal(3)))
 
 
 CASES = {

@@ -14,6 +14,7 @@ import torch
 
 from benchmarks import report
 from benchmarks.threads.cases import CASES, TAKE_MACE
+from references import pages
 
 TITLE = "A whole node, projected"
 METHOD = """\
@@ -87,11 +88,11 @@ def main(argv: list[str]) -> None:
     rows = [project(name, options.threads, options.rounds) for name in names]
 
     torch.set_num_threads(1)
-    machine = report.machine(torch.device("cpu")).replace(", 1 threads", "")
+    machine = pages.machine(torch.device("cpu")).replace(", 1 threads", "")
     origin = f"Projected by `{shlex.join([*parser.prog.split(), *argv])}` on {machine}."
     heading = next((heading for heading, members in sections.items() if members == names), None)
     is_published = heading is not None and options.threads == parser.get_default("threads")
-    page = options.page or (report.DOCS if is_published else report.BUILD) / "threads.md"
-    report.renew_section(page, TITLE, "Method", METHOD)
-    report.renew_section(page, TITLE, heading or "Chosen cases", f"{report.table(rows)}\n\n{origin}")
+    page = options.page or (pages.DOCS if is_published else pages.BUILD) / "threads.md"
+    pages.renew_section(page, TITLE, "Method", METHOD)
+    pages.renew_section(page, TITLE, heading or "Chosen cases", f"{pages.table(rows)}\n\n{origin}")
     print(f"{origin}\nWrote {page}")

@@ -8,7 +8,7 @@ import equifuse
 from benchmarks import devices
 from equifuse import o3
 from equifuse.backends.torch import chunks
-from tests.o3 import graph_references
+from references import on_e3nn
 from tests.tracing.test_graphs import Network, molecules, to_second_order
 
 
@@ -64,7 +64,7 @@ def test_a_graph_is_never_cut_into_chunks(monkeypatch):
 
 
 def test_a_convolution_takes_few_more_operators_than_on_e3nn():
-    steps = (devices.convolution(library, 50, on_forces=False) for library in (o3, graph_references))
+    steps = (devices.convolution(library, 50, on_forces=False) for library in (o3, on_e3nn))
     ours, theirs = (devices.count(step).operators.total() for step in steps)
     assert ours <= 1.2 * theirs
 

@@ -8,10 +8,11 @@ import pytest
 import torch
 
 import equifuse
-from benchmarks import channel_last, dense, floor, headline, networks, sweep, timing, ways
+from benchmarks import channel_last, dense, floor, headline, networks, sweep, ways
 from benchmarks.cli import main
 from benchmarks.threads import cases as steps
 from benchmarks.threads import projection
+from references import timing
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from benchmarks import timing
+from references import timing
 
 X = torch.linspace(1, 2, 12).view(3, 4)
 

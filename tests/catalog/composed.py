@@ -8,9 +8,9 @@ from torch import nn
 
 import equifuse
 from equifuse import lorentz, o3, parameter, trace
-from examples.e3nn_peer import Terms
+from references import on_e3nn
+from references.on_e3nn import Terms
 from tests.catalog.case import Case
-from tests.o3 import references
 
 A, B = "2x1o+1x0o", "1x0e+1x1o"
 
@@ -35,7 +35,7 @@ class Deflect(equifuse.Block):
 class DeflectOnE3nn(Terms):
     def __init__(self):
         super().__init__(A)
-        self.key, self.gain = references.Linear(A, A), nn.Parameter(torch.ones(3))
+        self.key, self.gain = on_e3nn.Linear(A, A), nn.Parameter(torch.ones(3))
 
     def forward(self, x):
         k = self.key(x)
@@ -70,7 +70,7 @@ MULTIVECTORS = {
 class TwoSlotsOnE3nn(nn.Module):
     def __init__(self):
         super().__init__()
-        self.transforms = nn.ModuleDict({"mixed": references.Linear(f"{A}+{B}", B)})
+        self.transforms = nn.ModuleDict({"mixed": on_e3nn.Linear(f"{A}+{B}", B)})
 
     def forward(self, a, b):
         both = torch.cat([a, b], -1)
@@ -92,7 +92,7 @@ CASES = [
     Case(
         "Sequential",
         partial(sequence, equifuse.Sequential, o3),
-        partial(sequence, nn.Sequential, references),
+        partial(sequence, nn.Sequential, on_e3nn),
         ((7,),),
     ),
     Case("Block", Deflect, DeflectOnE3nn, ((7,),)),

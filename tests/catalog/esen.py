@@ -3,13 +3,13 @@
 from functools import partial
 
 from equifuse import o3
+from references import on_e3nn
 from tests.catalog.case import Case
 from tests.catalog.o3 import DIM, IN
-from tests.o3 import esen_references
 
 
 def case(name, *args, shapes):
-    return Case(f"o3.{name}", *(partial(getattr(home, name), *args) for home in (o3, esen_references)), shapes)
+    return Case(f"o3.{name}", *(partial(getattr(home, name), *args) for home in (o3, on_e3nn)), shapes)
 
 
 CASES = [

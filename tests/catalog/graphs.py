@@ -3,14 +3,14 @@
 from functools import partial
 
 from equifuse import o3
+from references import on_e3nn
 from tests.catalog.case import Case, Integers
 from tests.catalog.o3 import DIM, IN, OUT
-from tests.o3 import graph_references, references
 
 
 def case(name, *args, shapes=((1,),), **options):
     layer = name.partition("-")[0]
-    build, reference = (partial(getattr(home, layer), *args, **options) for home in (o3, graph_references))
+    build, reference = (partial(getattr(home, layer), *args, **options) for home in (o3, on_e3nn))
     return Case(f"o3.{name}", build, reference, shapes)
 
 
@@ -31,7 +31,7 @@ CASES = [
     Case(
         "o3.IrMul",
         lambda: o3.IrMul(o3.Linear(IN, OUT)),
-        lambda: graph_references.IrMul(references.Linear(IN, OUT)),
+        lambda: on_e3nn.IrMul(on_e3nn.Linear(IN, OUT)),
         ((DIM,),),
     ),
 ]

@@ -3,13 +3,13 @@
 from functools import partial
 
 from equifuse import o3
+from references import on_e3nn
 from tests.catalog.case import Case, Integers
 from tests.catalog.o3 import DIM, IN, OUT
-from tests.o3 import hamiltonian_references
 
 
 def case(name, *args, shapes, **options):
-    homes, layer = (o3, hamiltonian_references), name.partition("-")[0]
+    homes, layer = (o3, on_e3nn), name.partition("-")[0]
     return Case(f"o3.{name}", *(partial(getattr(home, layer), *args, **options) for home in homes), shapes)
 
 

@@ -18,12 +18,12 @@ def case(name, layer, args, mv_channels, s_channels, **options):
     def reference():
         import lgatr  # Only the comparisons need it installed.
 
-        from tests.lorentz import references
+        from references import on_lgatr
 
-        oracle = references.EquivariantGLU if layer == "EquivariantGLU" else getattr(lgatr.layers, layer)
+        oracle = on_lgatr.EquivariantGLU if layer == "EquivariantGLU" else getattr(lgatr.layers, layer)
         theirs = [getattr(lgatr, type(x).__name__)(**vars(x)) if is_dataclass(x) else x for x in args]
         constants = {key: options[key] for key in ("epsilon", "gain") if key in options}
-        return references.unrounded(oracle(*theirs, **options), **constants)
+        return on_lgatr.unrounded(oracle(*theirs, **options), **constants)
 
     shapes = (4, mv_channels) if layer.startswith("Slim") else (mv_channels, 16), (s_channels,) if s_channels else None
     return Case(f"lorentz.{layer}-{name}", lambda: getattr(lorentz, layer)(*args, **options), reference, shapes)

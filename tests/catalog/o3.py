@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from equifuse import o3
-from examples.e3nn_peer import Terms
+from references import on_e3nn
+from references.on_e3nn import Terms
 from tests.catalog.case import Case, Function
-from tests.o3 import references
 
 IN = "2x1o+3x0e+0x1e+2x0o+1x2e+1x1o"
 HIDDEN = "1x0o+3x1o+2x0e+1x2e"
@@ -17,7 +17,7 @@ DIM = o3.Irreps(IN).dim
 
 
 def case(name, layer, *args, shapes=((DIM,),), shared=(), **options):
-    build, reference = (partial(getattr(home, layer), *args, **options) for home in (o3, references))
+    build, reference = (partial(getattr(home, layer), *args, **options) for home in (o3, on_e3nn))
     return Case(f"o3.{name}", build, reference, shapes, shared)
 
 
@@ -74,7 +74,7 @@ CASES = [
     ),
     case("NormActivation", "NormActivation", o3.Irreps(IN), nn.functional.silu),
     case("RMSNorm", "RMSNorm", IN),
-    Case("o3.Dropout-eval", lambda: o3.Dropout(IN, 0.5).eval(), lambda: references.Dropout(IN, 0.5).eval(), ((DIM,),)),
+    Case("o3.Dropout-eval", lambda: o3.Dropout(IN, 0.5).eval(), lambda: on_e3nn.Dropout(IN, 0.5).eval(), ((DIM,),)),
     case(
         "TensorProduct-row-weights",
         "TensorProduct",
@@ -96,7 +96,7 @@ CASES = [
     Case(
         "o3.copy_invariants",
         lambda: Function(partial(o3.copy_invariants, irreps=IN)),
-        lambda: references.CopyInvariants(IN, "norm"),
+        lambda: on_e3nn.CopyInvariants(IN, "norm"),
         ((DIM,),),
         layouts={"x": o3.Layout(IN)},
         outputs=("9x0e",),

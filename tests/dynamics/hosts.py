@@ -9,10 +9,9 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.dynamics import models
-from benchmarks.hosts import mace
-from benchmarks.hosts.models import default_dtype
 from equifuse.dynamics.importing.loading import copied
+from references.hosts import mace
+from references.hosts.precision import default_dtype
 from tests.dynamics import model_files
 
 NUMBERS, SYMBOLS = [1, 8, 12, 20], ["H", "O", "Mg", "Ca"]
@@ -114,7 +113,7 @@ BALANCED = {"num_experts": 0, "ff_type": "grid", "mmax": 1, "chg_spin_emb_type":
 BALANCED |= {"charge_balanced_channels": [0, 1], "spin_balanced_channels": [3]}
 BUILDERS = {
     "mace": small_mace,
-    "mace-density": lambda: small_mace(**models.DENSITY, num_interactions=3, correlation=2),
+    "mace-density": lambda: small_mace(**mace.DENSITY, num_interactions=3, correlation=2),
     "mace-heads": _non_linear_mace,
     "mace-omol": omol,
     "mace-attention": partial(small_mace, later="AttResidual", correlation=2),

@@ -11,7 +11,7 @@ import torch
 from ase.calculators.calculator import Calculator
 from ase.stress import full_3x3_to_voigt_6_stress
 
-from benchmarks.hosts import nequix, uma
+from references.hosts import nequix, uma
 
 SMALL_NEQUIX = nequix.MP_1 | {
     "atomic_numbers": [8, 1, 20, 12],  # The species follow these once they are sorted.

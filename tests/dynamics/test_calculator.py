@@ -21,10 +21,11 @@ from ase.optimize import BFGS
 from ase.stress import full_3x3_to_voigt_6_stress
 
 import equifuse
-from benchmarks.dynamics.models import alloy, sevennet_0
-from benchmarks.hosts import models
 from equifuse.ase import Calculator, UnsupportedModelError
 from equifuse.dynamics import load
+from references.hosts import sevennet
+from references.hosts.precision import default_dtype
+from references.structures import alloy, crystal
 from tests.dynamics import hosts
 from tests.dynamics.hosts import cases, needs, results
 from tests.hosts.test_trainers import NEQUIP, write_data
@@ -208,7 +209,7 @@ def test_a_committee_and_its_stresses_are_maces():
     members, atoms = [copy.deepcopy(hosts.model("mace")), copy.deepcopy(hosts.model("mace"))], alloy(1)
     members[1].scale_shift.scale *= 1.5
     calculator = Calculator(members, "float64", energy_units_to_eV=0.5)
-    with models.default_dtype(torch.float64), torch.jit.optimized_execution(False):
+    with default_dtype(torch.float64), torch.jit.optimized_execution(False):
         stock = MACECalculator(models=members, energy_units_to_eV=0.5, compute_atomic_stresses=True)
         stock.calculate(atoms)
     for name in calculator.implemented_properties:
@@ -255,11 +256,11 @@ def test_a_model_that_was_trained_in_float32_runs_in_either_dtype():
 @pytest.fixture(scope="module")
 def published():
     pytest.importorskip("sevenn")
-    return Calculator(sevennet_0()), models.sevennet()
+    return Calculator(sevennet.checkpoint()), sevennet.calculator()
 
 
 def test_tables_of_published_weights_err_at_most_twice_as_much_as_the_host(published):
-    exact = load(sevennet_0())
+    exact = load(sevennet.checkpoint())
     for atoms in (alloy(1), molecule("CH3CH2OH")):
         assert_as_exact(*published, exact, atoms)
 
@@ -324,10 +325,10 @@ def test_nequips_checkpoints_and_packages_open(tmp_path):
     (checkpoint,), package = folder.glob("checkpoints/*.ckpt"), folder / "model.nequip.zip"
     subprocess.run([programs / "nequip-package", "build", checkpoint, package], cwd=folder, check=True)
     subprocess.run([sys.executable, "-c", UNTOUCHED, checkpoint, package], check=True)
-    with models.default_dtype(torch.float64), equifuse.backend("torch"):
+    with default_dtype(torch.float64), equifuse.backend("torch"):
         set_global_state()
         expected = NequIPCalculator._from_saved_model(package, chemical_species_to_atom_type_map=True)
         for path in (checkpoint, package):
             opened = load(path)
-            found = opened(opened.graph(models.crystal(1))).forces.detach()
-            np.testing.assert_allclose(found, expected.get_forces(models.crystal(1)), atol=1e-13)
+            found = opened(opened.graph(crystal(1))).forces.detach()
+            np.testing.assert_allclose(found, expected.get_forces(crystal(1)), atol=1e-13)

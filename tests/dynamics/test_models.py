@@ -14,13 +14,13 @@ from ase.build import bulk, molecule
 from ruamel.yaml import YAML
 
 import equifuse
-from benchmarks.dynamics.models import alloy
-from benchmarks.hosts import uma
-from benchmarks.hosts.models import default_dtype
 from equifuse.ase import Calculator, UnsupportedModelError
 from equifuse.dynamics import load
 from equifuse.dynamics.compiling.interface import Status
 from equifuse.dynamics.neighbours import Neighbours
+from references.hosts import uma
+from references.hosts.precision import default_dtype
+from references.structures import alloy
 from tests.dynamics import hosts, model_files
 from tests.dynamics.hosts import cases, needs, results
 from tests.dynamics.linking import Call, linked

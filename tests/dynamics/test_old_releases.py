@@ -5,8 +5,9 @@ import pytest
 import torch
 
 import equifuse
-from benchmarks.hosts.models import crystal, default_dtype
 from equifuse.dynamics import load
+from references.hosts.precision import default_dtype
+from references.structures import crystal
 from tests.dynamics import old_releases
 from tests.dynamics.hosts import needs
 

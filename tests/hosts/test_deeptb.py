@@ -15,8 +15,8 @@ if not any(distributions(name="dptb")):
 from ase.build import bulk
 
 import examples.accelerate_deeptb  # noqa: F401  (registers the adapters)
+from references.hosts.deeptb import import_deeptb, trained_slem
 from tests.catalog.case import Function
-from tests.hosts.deeptb import import_deeptb, trained_slem
 
 
 @default_dtype(torch.float32)  # As its checkpoint says.

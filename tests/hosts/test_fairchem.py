@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import equifuse
-from benchmarks.hosts import uma
+from references.hosts import uma
 from tests.hosts.agreement import assert_close
 
 pytest.importorskip("fairchem.core")

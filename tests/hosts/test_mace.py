@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import equifuse
-from benchmarks.hosts import mace, models
+from references.hosts import mace
+from references.structures import crystal
 from tests.hosts.agreement import assert_close
 from tests.suite.support import project
 
@@ -60,10 +61,10 @@ def twins(variant):
 
 def batch(model):
     """Two crystals, of which one holds calcium and is squeezed until its atoms repel. No atom is hydrogen."""
-    squeezed = models.crystal(1)
+    squeezed = crystal(1)
     squeezed.numbers[0] = 20
     squeezed.set_cell(0.96 * squeezed.cell, scale_atoms=True)
-    return mace.graph(model, models.crystal(1), squeezed) | {"head": torch.tensor([len(model.heads) - 1, 0])}
+    return mace.graph(model, crystal(1), squeezed) | {"head": torch.tensor([len(model.heads) - 1, 0])}
 
 
 def training_step(model, graph, *others):
@@ -131,7 +132,7 @@ def test_fractions_of_species_and_their_gradients():
 
 def test_atoms_with_no_neighbours():
     stock, ours, _ = twins("nonlinear")
-    atoms = models.crystal(1)
+    atoms = crystal(1)
     atoms.set_cell(3 * atoms.cell, scale_atoms=True)
     graph = mace.graph(stock, atoms)
     assert graph["edge_index"].shape == (2, 0)

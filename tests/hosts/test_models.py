@@ -10,7 +10,8 @@ import torch
 from torch.package import PackageExporter, PackageImporter
 
 import equifuse
-from benchmarks.hosts import fields, models
+from references.hosts import fields, sevennet
+from references.structures import crystal
 from tests.hosts.agreement import assert_close, assert_same_training
 
 
@@ -27,7 +28,7 @@ def accelerated(model):
 @pytest.fixture
 def calculators():
     torch.set_default_dtype(torch.float32)
-    stock, ours = models.sevennet(), models.sevennet()
+    stock, ours = sevennet.calculator(), sevennet.calculator()
     report = equifuse.accelerate(ours)
     assert not report.skipped
     assert sum(entry.kind == "IrrepsConvolution" for entry in report.fused) == 5
@@ -36,7 +37,7 @@ def calculators():
 
 @needs("sevenn")
 def test_sevennet_predicts_the_same(calculators):
-    atoms = models.crystal()
+    atoms = crystal()
     for calculator in calculators:
         calculator.calculate(atoms)
     expected, got = (calculator.results for calculator in calculators)
@@ -69,7 +70,7 @@ def test_molecular_dynamics_conserves_energy_as_well(calculators):
     from ase.md.verlet import VelocityVerlet
 
     def energies(calculator):
-        atoms = models.crystal(1)
+        atoms = crystal(1)
         thermal = np.sqrt(atoms.get_masses() * 600 * units.kB)[:, None]
         atoms.set_momenta(thermal * np.random.default_rng(0).normal(size=(len(atoms), 3)))
         atoms.calc = calculator
@@ -124,16 +125,16 @@ def test_force_fields_match_through_second_order(name):
     field = FIELDS[name](torch.float64)
     # Published weights come with tables that were rounded to float32.
     tolerance = 1e-5 if name.startswith("sevenn") else 1e-10
-    assert_same_derivatives(field, accelerated(field.model), field.graph(models.crystal(1)), tolerance)
+    assert_same_derivatives(field, accelerated(field.model), field.graph(crystal(1)), tolerance)
 
 
 @each("nequip", "allegro")
 def test_force_fields_match_in_float32_and_on_lone_atoms(name):
     field = FIELDS[name](torch.float32)
-    report = equifuse.accelerate(ours := copy.deepcopy(field.model), field.graph(models.crystal(1)), tolerance=1e-4)
+    report = equifuse.accelerate(ours := copy.deepcopy(field.model), field.graph(crystal(1)), tolerance=1e-4)
     assert {"InteractionBlock", "Allegro_Module"} & {entry.kind for entry in report.fused}
     assert report.agreement.gradients > 5
-    lone = models.crystal(1)
+    lone = crystal(1)
     lone.set_cell(3 * lone.cell, scale_atoms=True)
     assert_close(field.predict(ours, field.graph(lone)), field.predict(field.model, field.graph(lone)), 1e-6)
 
@@ -141,7 +142,7 @@ def test_force_fields_match_in_float32_and_on_lone_atoms(name):
 @each("nequip", "allegro")
 def test_force_fields_follow_the_same_loss_curve(name):
     field = FIELDS[name](torch.float64)
-    graph = field.graph(models.crystal(1))
+    graph = field.graph(crystal(1))
     target = 0.1 * field.predict(field.model, graph)[1].detach()
 
     def loss(model):
@@ -153,7 +154,7 @@ def test_force_fields_follow_the_same_loss_curve(name):
 @each("nequip", "sevenn, modal")
 def test_no_weight_or_message_of_an_edge_is_kept(name):
     field = FIELDS[name](torch.float64)
-    graph, saved = field.graph(models.crystal(1)), []
+    graph, saved = field.graph(crystal(1)), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape) or x, lambda x: x):
         field.predict(accelerated(field.model).train(), graph)
     widths = [shape[1:].numel() for shape in saved if shape[:1] == graph["edge_index"].shape[1:]]
@@ -173,13 +174,13 @@ def test_a_packaged_model_is_fused_as_the_model_was(name, tmp_path):
     packaged = PackageImporter(tmp_path / "model.zip").load_pickle("model", "model.pkl")
     assert type(packaged).__module__.startswith("<torch_package")
     assert equifuse.accelerate(packaged) == equifuse.accelerate(copy.deepcopy(field.model))
-    assert_same_derivatives(field, packaged, field.graph(models.crystal(1)), 1e-10)
+    assert_same_derivatives(field, packaged, field.graph(crystal(1)), 1e-10)
 
 
 @needs("allegro")
 def test_allegro_follows_a_checkpoint_with_other_tables():
     field = FIELDS["allegro"](torch.float64)
-    ours, graph = accelerated(field.model), field.graph(models.crystal(1))
+    ours, graph = accelerated(field.model), field.graph(crystal(1))
     before = field.predict(ours, graph)
     for model in (field.model, ours):
         model.model.func.allegro.tps[0].w3j[1].neg_()
@@ -206,7 +207,7 @@ def test_sevennets_other_options_and_edges_past_its_cutoff(cutoff):
     field = fields.sevennet(torch.float32)._replace(model=model)  # Its graphs reach to 5 Å.
     report = equifuse.accelerate(ours)
     assert {"EdgeEmbedding", "IrrepsConvolution", "SelfConnectionIntro"} <= {entry.kind for entry in report.fused}
-    assert_same_derivatives(field, ours, field.graph(models.crystal(1)), 2e-3)
+    assert_same_derivatives(field, ours, field.graph(crystal(1)), 2e-3)
 
 
 @needs("mace")
@@ -214,7 +215,7 @@ def test_maces_lora_wraps_as_many_layers():
     stock, graph, predict = fields.mace(torch.float64, **MACE)
     from mace.modules.lora import inject_lora
 
-    ours, graph = accelerated(stock), graph(models.crystal(1))
+    ours, graph = accelerated(stock), graph(crystal(1))
     for model in (stock, ours):
         torch.manual_seed(0)
         inject_lora(model, rank=2)
@@ -232,7 +233,7 @@ def test_an_accelerated_mace_compiles_to_torchscript():
     from e3nn.util import jit
 
     equifuse.accelerate(model)
-    graph = graph(models.crystal(1))
+    graph = graph(crystal(1))
     expected = predict(model, graph)
     assert_close(predict(jit.compile(model), graph), expected, 1e-10)
 
@@ -262,6 +263,6 @@ def test_a_committee_of_maces_is_accelerated_through_its_calculator():
     from mace.calculators import MACECalculator
 
     committee = [fields.mace(torch.float64, **MACE | {"correlation": order}).model for order in (1, 2)]
-    report = equifuse.accelerate(MACECalculator(models=committee, device="cpu"), models.crystal(1), tolerance=1e-9)
+    report = equifuse.accelerate(MACECalculator(models=committee, device="cpu"), crystal(1), tolerance=1e-9)
     assert {"models.0.interactions.1", "models.1.products.0"} <= {entry.name for entry in report.fused}
     assert ("mace", "MACECalculator") in {(share.library, share.kind) for share in report.times}

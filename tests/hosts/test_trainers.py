@@ -12,9 +12,8 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from benchmarks.dynamics.models import alloy
-from benchmarks.hosts.models import crystal
 from equifuse.cli import app
+from references.structures import alloy, crystal
 from tests.dynamics import hosts
 from tests.dynamics.hosts import cases
 
@@ -118,7 +117,7 @@ SCRIPT = """
 import sys, torch
 from beside import HOST
 from tests.dynamics import hosts
-from benchmarks.dynamics.models import alloy
+from references.structures import alloy
 
 torch.save(torch.tensor(hosts.results(hosts.stock(HOST), alloy(1))["forces"]), sys.argv[1])
 """

@@ -8,7 +8,7 @@ import numpy as np
 from ase.io import read, write
 from numpy.testing import assert_allclose
 
-from benchmarks.dynamics.launching import launch
+from references.lammps import launch
 from tests.dynamics.potentials import ELEMENTS
 
 # In eV, LAMMPS's unit of energy, and of pressure times Å³.

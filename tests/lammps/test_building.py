@@ -16,11 +16,11 @@ from ase.build import molecule
 from ase.io import read
 from typer.testing import CliRunner
 
-from benchmarks.dynamics.launching import ONE_MACHINE
 from equifuse.ase import Calculator
 from equifuse.cli import app
 from equifuse.lammps import builds, copy_source, headers, script
 from equifuse.lammps import plugin as plugins
+from references.lammps import ONE_MACHINE
 from tests.dynamics import hosts
 from tests.dynamics.potentials import Charged, Pairwise, built, rattled
 

@@ -10,7 +10,7 @@ from ase import Atoms, units
 from ase.io import read
 from numpy.testing import assert_allclose
 
-from benchmarks.dynamics.launching import ONE_MACHINE
+from references.lammps import ONE_MACHINE
 from tests.dynamics.potentials import ELEMENTS, Gated, Pairwise, built, rattled
 from tests.lammps.running import PRINT, RECORD, numbers
 

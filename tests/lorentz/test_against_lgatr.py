@@ -9,7 +9,7 @@ from lgatr import layers
 
 import equifuse
 from equifuse import lorentz
-from tests.lorentz import references
+from references import on_lgatr
 from tests.lorentz.compare import assert_same_layer, close, inputs, moved
 
 NONLINEARITIES = ["relu", "sigmoid", "tanh", "gelu", "silu"]
@@ -43,14 +43,14 @@ def test_glu(seed, backend):
     rng, args = draw(seed)
     args = (*args, rng.randint(1, 40))
     with equifuse.backend(backend):
-        assert_same_layer(lorentz.EquivariantGLU(*args), references.EquivariantGLU(*args), inputs(args[0], args[3]))
+        assert_same_layer(lorentz.EquivariantGLU(*args), on_lgatr.EquivariantGLU(*args), inputs(args[0], args[3]))
 
 
 @pytest.mark.parametrize("seed", range(6))
 def test_bilinear(seed):
     rng, (mv_in, mv_out, config, s_in, s_out) = draw(seed, least_scalars=1)
     args = mv_in, mv_out, config, rng.choice([None, 1, 7]), s_in, s_out
-    oracle = references.unrounded(layers.GeometricBilinear(*args))
+    oracle = on_lgatr.unrounded(layers.GeometricBilinear(*args))
     assert_same_layer(lorentz.GeometricBilinear(*args), oracle, inputs(mv_in, s_in))
 
 
@@ -59,14 +59,14 @@ def test_mlp(seed):
     rng, (_, _, primitives, _, _) = draw(seed)
     mv, s, dropout = rng.randint(1, 5), rng.randint(3, 9), rng.choice([None, 0.0, 0.5])
     config = lgatr.MLPConfig(mv, s, dropout, NONLINEARITIES[seed % 5], rng.randint(1, 3), 1 + seed % 3)
-    oracle = references.unrounded(layers.GeoMLP(config, primitives)).eval()
+    oracle = on_lgatr.unrounded(layers.GeoMLP(config, primitives)).eval()
     assert_same_layer(lorentz.GeoMLP(config, primitives).eval(), oracle, inputs(mv, s))
 
 
 def test_mlp_without_scalars_equals_one_whose_scalars_are_disconnected():
     primitives = lgatr.PrimitivesConfig()
     ours = moved(lorentz.GeoMLP({"mv_channels": 2, "mlp_ratio": 2}, primitives))
-    oracle = references.unrounded(layers.GeoMLP(lgatr.MLPConfig(2, 1, mlp_ratio=2), primitives))
+    oracle = on_lgatr.unrounded(layers.GeoMLP(lgatr.MLPConfig(2, 1, mlp_ratio=2), primitives))
     state = {name: torch.zeros_like(weight) for name, weight in oracle.state_dict().items()}
     for name, weight in ours.state_dict().items():
         if name.endswith("bias"):
@@ -84,7 +84,7 @@ def test_layer_norm_on_both_sides_of_the_floor(affine, s_channels):
     args = 3, s_channels, -2, 0.02, 1.3, affine
     x, s = inputs(3, s_channels)
     x *= torch.tensor([0, 1e-3, 0.03, 1, 30])[:, None, None]
-    oracle = references.unrounded(layers.EquiLayerNorm(*args), 0.02, 1.3)
+    oracle = on_lgatr.unrounded(layers.EquiLayerNorm(*args), 0.02, 1.3)
     assert_same_layer(lorentz.EquiLayerNorm(*args), oracle, (x, s))
 
 

@@ -13,7 +13,7 @@ from tests.lorentz.compare import close, derivatives, moved
 
 lgatr = pytest.importorskip("lgatr")
 
-from tests.lorentz.references import unrounded  # noqa: E402
+from references.on_lgatr import unrounded  # noqa: E402
 
 HEADS, MLP = {"num_heads": 2}, {"mlp_ratio": 1}
 ODD_HEADS = {"num_heads": 2, "multi_query": True, "head_scale": True, "attn_ratio": 2}

@@ -11,7 +11,7 @@ from torch.nn import functional
 import equifuse
 from equifuse import SymmetryError, o3
 from equifuse.tracing.activations import identify
-from tests.o3 import references
+from references import on_e3nn
 from tests.o3.support import assert_same, rows
 
 GATES = {
@@ -30,7 +30,7 @@ GATES = {
 
 @pytest.mark.parametrize("arguments", GATES.values(), ids=GATES)
 def test_gate_equals_e3nns(arguments):
-    ours, theirs = o3.Gate(*arguments), references.Gate(*arguments)
+    ours, theirs = o3.Gate(*arguments), on_e3nn.Gate(*arguments)
     for name in ("irreps_in", "irreps_out", "irreps_scalars", "irreps_gates", "irreps_gated"):
         assert getattr(ours, name) == getattr(theirs, name)
     assert_same(ours, theirs, x := rows(ours.irreps_in))
@@ -50,7 +50,7 @@ def test_unknown_activations_are_called():
 
     ours = build(o3)
     assert ours.irreps_out == o3.Irreps("2x0e+2x0e+1x1e")
-    assert_same(ours, build(references), rows(ours.irreps_in))
+    assert_same(ours, build(on_e3nn), rows(ours.irreps_in))
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_unknown_activations_are_called():
 )
 def test_norm_activation_equals_e3nns(activation, options):
     irreps = o3.Irreps("2x1o+1x0o+1x1o+1x1o+0x1e+2x0e")
-    assert_same(*(home.NormActivation(irreps, activation, **options) for home in (o3, references)), rows(irreps))
+    assert_same(*(home.NormActivation(irreps, activation, **options) for home in (o3, on_e3nn)), rows(irreps))
 
 
 def test_norm_activation_without_normalisation():

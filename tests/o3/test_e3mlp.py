@@ -8,11 +8,11 @@ from equifuse import o3
 from equifuse.o3.e3mlp import DEFAULTS, NONLINEARITIES, VARIANTS, unread_options
 from equifuse.o3.e3mlp.steps import Radial
 from equifuse.testing import assert_equivariant
-from tests.o3 import references
+from references import on_e3nn
 from tests.o3.support import assert_same, random_irreps, rows
 from tests.suite.support import assert_finite, derivatives, leaves
 
-NAMES = list(references.ACTIVATIONS)
+NAMES = list(on_e3nn.ACTIVATIONS)
 KINDS = [(variant, "normact") for variant in VARIANTS] + [("basic", name) for name in NONLINEARITIES[1:]]
 
 
@@ -29,7 +29,7 @@ def test_exactly_the_options_without_effect_are_refused(variant, nonlinearity):
 
     def result(**options):
         torch.manual_seed(0)
-        return references.E3MLP("1x0e+1x1o", variant=variant, nonlinearity=nonlinearity, **options)(torch.ones(4))
+        return on_e3nn.E3MLP("1x0e+1x1o", variant=variant, nonlinearity=nonlinearity, **options)(torch.ones(4))
 
     usual, chosen = result(), {"nonlinearity": nonlinearity} if variant == "basic" else {}
     others = dict.fromkeys(["scalar_activation", "gate_activation", "norm_activation"], "softsign")
@@ -48,22 +48,20 @@ def test_the_full_product_with_copy_norms_and_a_scale_equals_its_equation():
     mlp = o3.E3MLP(irreps, variant="bilinear", **options)
     for weight in mlp.parameters():
         weight.data += 0.3 * torch.randn_like(weight)
-    terms, (first, last), x = references.Terms(irreps), mlp.blocks, rows(irreps)
+    terms, (first, last), x = on_e3nn.Terms(irreps), mlp.blocks, rows(irreps)
     branch = first.residual.branch
 
     def linear(layer, x):
-        return references.Linear(layer.irreps_in, layer.irreps_out)(x, layer.weight)
+        return on_e3nn.Linear(layer.irreps_in, layer.irreps_out)(x, layer.weight)
 
     def normed(layer, x):
         return terms.scale_copies(x, layer.weight / torch.cat([t.norm(dim=-1) for t in terms.split(x)], -1))
 
     u = normed(first.norm, x)
     left, right = (0.5 * linear(side, u) for side in (branch.product.left, branch.product.right))
-    product = references.FullyConnectedTensorProduct(irreps, irreps, branch.product.irreps_out)
+    product = on_e3nn.FullyConnectedTensorProduct(irreps, irreps, branch.product.irreps_out)
     assert set(product.irreps_out) == set(o3.Irreps(products))
-    z = references.NormActivation(product.irreps_out, torch.sigmoid)(
-        product(left, right, branch.product.product.weight)
-    )
+    z = on_e3nn.NormActivation(product.irreps_out, torch.sigmoid)(product(left, right, branch.product.product.weight))
     u = u + terms.scale_copies(linear(branch.linear, z), first.residual.scale)
     with equifuse.backend("torch"):
         torch.testing.assert_close(mlp(x), 0.5 * linear(last.linear, normed(last.norm, u)))
@@ -77,7 +75,7 @@ def test_random_options_equal_the_equation_on_e3nn(variant, nonlinearity):
     options |= {name: rng.random() < 0.5 for name in ("activate_last", "pre_norm", "biases")}
     options |= {"layers": rng.choice([2, 3]), "invariants": rng.choice(["norm", "smooth"]), "bilinear_width": 2}
     ours = build(variant, nonlinearity, *irreps, **options)
-    theirs = references.E3MLP(*irreps, variant=variant, nonlinearity=nonlinearity, **options)
+    theirs = on_e3nn.E3MLP(*irreps, variant=variant, nonlinearity=nonlinearity, **options)
     assert_same(ours, theirs, x := rows(irreps[0]), order=1)
     assert len(equifuse.explain(ours, x).programs) == 1
 
@@ -103,7 +101,7 @@ def test_layouts_without_scalars_or_with_nothing_else(variant, nonlinearity, irr
 def test_radial_activations_equal_their_quotient(name):
     lengths = torch.tensor([0, 0.01, 0.2, 0.499, 0.501, 3, 15])
     x = torch.nn.functional.normalize(torch.randn(7, 3)) * lengths[:, None]
-    assert_same(Radial(o3.Irreps("1o"), name), references.Radial("1o", name), x)
+    assert_same(Radial(o3.Irreps("1o"), name), on_e3nn.Radial("1o", name), x)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -8,7 +8,7 @@ import torch
 
 import equifuse
 from equifuse import o3
-from tests.o3 import graph_references
+from references import on_e3nn
 from tests.suite.support import assert_close, assert_finite, default_dtype, derivatives, leaves, normal
 
 
@@ -60,7 +60,7 @@ def test_the_bessel_basis_keeps_its_digits_down_to_zero_length(backend):
     [("PolynomialCutoff", [6]), ("PolynomialCutoff", [2.5]), ("CosineCutoff", []), ("XPLORCutoff", [3])],
 )
 def test_a_cutoff_falls_smoothly_from_one_to_zero(name, options, backend):
-    layer, reference = (getattr(home, name)(4.0, *options) for home in (o3, graph_references))
+    layer, reference = (getattr(home, name)(4.0, *options) for home in (o3, on_e3nn))
     inside = leaves([torch.linspace(0.1, 3.9, 9, dtype=torch.float64)[:, None]])
     with default_dtype(torch.float64):
         assert_close(derivatives(layer, inside, 2), derivatives(reference, inside, 2))

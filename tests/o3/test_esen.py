@@ -7,8 +7,8 @@ from e3nn import o3 as e3nn_o3
 import equifuse
 from equifuse import o3
 from equifuse.pipeline import RecipeError, load
+from references import on_e3nn
 from tests.hosts.agreement import assert_close, derivatives, perturbed
-from tests.o3 import esen_references
 from tests.pipeline.recipes import recipe, stage
 
 SPHERE = "2x0e+2x1o+2x2e"
@@ -21,7 +21,7 @@ def _without_kernels():
 
 
 def assert_is_its_reference(name, args, options, *widths):
-    ours, reference = (getattr(home, name)(*args, **options).double() for home in (o3, esen_references))
+    ours, reference = (getattr(home, name)(*args, **options).double() for home in (o3, on_e3nn))
     reference.load_state_dict(perturbed(ours).state_dict())
     inputs = [torch.randn(4, width, dtype=torch.float64) for width in widths]
     assert_close(derivatives(ours, inputs), derivatives(reference, inputs), 1e-10)

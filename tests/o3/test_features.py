@@ -7,7 +7,7 @@ from torch import nn
 import equifuse
 from equifuse import SymmetryError, o3, parameter, trace
 from equifuse.testing import assert_equivariant
-from tests.o3 import references
+from references import on_e3nn
 from tests.o3.support import rows
 
 IRREPS = "2x0e+1x0o+2x1o"
@@ -89,7 +89,7 @@ def test_couple_is_e3nns_channel_wise_product():
     paths = [(*terms, "uuu", False) for terms in [(0, 0, 0), (1, 1, 0), (0, 1, 1), (1, 0, 1), (0, 0, 2), (1, 1, 2)]]
     block, x = Custom(lambda m, x: x.couple(x * m.first(4), out), irreps), rows(irreps)
     scaled = x * block.numbers[:4].repeat_interleave(torch.tensor([3, 3, 5, 5]))
-    torch.testing.assert_close(block(x), references.TensorProduct(irreps, irreps, out, paths)(x, scaled))
+    torch.testing.assert_close(block(x), on_e3nn.TensorProduct(irreps, irreps, out, paths)(x, scaled))
     with pytest.raises(ValueError, match="one width"):
         Custom(lambda m, x: x.couple(x, "3x0e"), irreps)(x)
 

@@ -7,7 +7,7 @@ from torch import nn
 import equifuse
 from equifuse import o3
 from equifuse.testing import assert_equivariant
-from tests.o3 import references
+from references import on_e3nn
 from tests.o3.support import REFERENCE, assert_same, random_irreps, rows
 from tests.suite.support import assert_close, derivatives, leaves
 
@@ -18,7 +18,7 @@ def test_random_layouts_equal_the_equation_on_e3nn(seed):
     irreps_in, irreps_out = random_irreps(rng, lmax=1 + seed % 3), random_irreps(rng, lmax=1)
     arguments = irreps_in, None if seed % 2 else irreps_out + irreps_in[-1:], rng.randint(1, 6)
     options = {"invariants": "smooth" if seed > 3 else "norm", "bilinear": seed in (0, 3), "bilinear_width": 2}
-    assert_same(*(home.EquivariantGLU(*arguments, **options) for home in (o3, references)), rows(irreps_in))
+    assert_same(*(home.EquivariantGLU(*arguments, **options) for home in (o3, on_e3nn)), rows(irreps_in))
 
 
 def test_state_dict_and_skip():
@@ -38,7 +38,7 @@ def without_slope_of_short_copies(module, inputs, invariants):
 def test_stacked_glus_train_on_forces_though_copies_vanish():
     ours, theirs = (
         chain(home.EquivariantGLU("32x0e+16x1o+8x2e", REFERENCE), home.EquivariantGLU(REFERENCE))
-        for home, chain in ((o3, equifuse.Sequential), (references, nn.Sequential))
+        for home, chain in ((o3, equifuse.Sequential), (on_e3nn, nn.Sequential))
     )
     x = rows("32x0e+16x1o+8x2e")
     assert not ours[0](x)[:, 80:128].any()
@@ -53,7 +53,7 @@ def test_110_unmerged_terms():
     irreps = o3.Irreps("+".join([terms] * 11))
     ours, x = o3.EquivariantGLU(irreps, terms), rows(irreps)
     assert len(irreps) == 110
-    assert_same(ours, references.EquivariantGLU(irreps, terms), x, order=1)
+    assert_same(ours, on_e3nn.EquivariantGLU(irreps, terms), x, order=1)
 
 
 def test_bilinear_term_has_unit_variance_and_makes_new_irreps():

@@ -7,7 +7,7 @@ import equifuse
 from equifuse import o3
 from equifuse.o3.polynomials import spanning
 from equifuse.testing import assert_equivariant
-from tests.o3 import graph_references
+from references import on_e3nn
 from tests.suite.support import assert_close, derivatives, integers, leaves, normal
 
 
@@ -16,9 +16,7 @@ from tests.suite.support import assert_close, derivatives, integers, leaves, nor
     [("2x0e+2x1o+2x2e+2x3o", "2x2e", 2), ("1x1o+1x0o+1x1o+1x1e", "1x0o+1x3e", 3), ("3x0e+3x1o", "3x1o+3x1e", 4)],
 )
 def test_contractions_equal_their_dense_tensors(irreps_in, irreps_out, correlation):
-    ours, theirs = (
-        home.SymmetricContraction(irreps_in, irreps_out, correlation).double() for home in (o3, graph_references)
-    )
+    ours, theirs = (home.SymmetricContraction(irreps_in, irreps_out, correlation).double() for home in (o3, on_e3nn))
     theirs.load_state_dict(ours.state_dict())
     x = leaves([normal("x", (4, ours.irreps_in.dim))])
     with equifuse.backend("torch"):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from equifuse import SymmetryError, o3
-from tests.o3 import references
+from references import on_e3nn
 from tests.o3.support import assert_same, random_irreps, rows
 
 
@@ -19,7 +19,7 @@ def test_random_layouts_equal_e3nn(seed):
     # e3nn cannot put a bias on a term that no path reaches.
     reached = {o for i, o in pairs if irreps_in[i].mul and irreps_out[o].mul}
     options["biases"] = [o in reached and ir.is_scalar() and rng.random() < 0.7 for o, (_, ir) in enumerate(irreps_out)]
-    ours, theirs = (home.Linear(irreps_in, irreps_out, **options) for home in (o3, references))
+    ours, theirs = (home.Linear(irreps_in, irreps_out, **options) for home in (o3, on_e3nn))
     assert [tuple(ins) for ins in ours.instructions] == [tuple(ins) for ins in theirs.instructions]
     assert_same(ours, theirs, rows(irreps_in))
 
@@ -28,7 +28,7 @@ def test_random_layouts_equal_e3nn(seed):
 def test_external_weights_and_biases(shared):
     arguments = "2x1o+3x0e+1x1o", "2x0e+3x1o"
     options = {"biases": True, "internal_weights": False, "shared_weights": shared}
-    ours, theirs = o3.Linear(*arguments, **options), references.Linear(*arguments, **options, _optimize_einsums=False)
+    ours, theirs = o3.Linear(*arguments, **options), on_e3nn.Linear(*arguments, **options, _optimize_einsums=False)
     weight = torch.randn(ours.weight_numel) if shared else torch.randn(3, ours.weight_numel)
     assert_same(ours, theirs, rows(arguments[0]), weight, torch.randn(2))
     with pytest.raises(ValueError, match="expects weight of shape"):
@@ -46,7 +46,7 @@ def test_weights_passed_in_override_the_layers_own():
 
 
 def test_weight_views_write_through():
-    ours, theirs = (home.Linear("2x1o+3x0e", "4x0e+5x1o") for home in (o3, references))
+    ours, theirs = (home.Linear("2x1o+3x0e", "4x0e+5x1o") for home in (o3, on_e3nn))
     for layer in (ours, theirs):
         for i, _, view in layer.requires_grad_(False).weight_views(yield_instruction=True):
             view.copy_(torch.arange(view.numel()).view(view.shape) + i)
@@ -57,7 +57,7 @@ def test_weight_views_write_through():
 
 def test_the_same_seed_gives_e3nns_initial_state():
     states = []
-    for home in (o3, references):
+    for home in (o3, on_e3nn):
         torch.manual_seed(1)
         states.append(home.Linear("20x0e+9x1o", "7x0e+8x1o+2x2e", biases=True).state_dict())
     torch.testing.assert_close(*states, rtol=0, atol=0)

@@ -8,8 +8,8 @@ import equifuse
 from equifuse import o3
 from equifuse.pipeline import load
 from equifuse.testing import assert_equivariant
+from references import on_e3nn
 from tests.deployment.linking import BAD_INDEX, OK, Linked
-from tests.o3 import hamiltonian_references as references
 from tests.suite.support import assert_close, derivatives
 
 IRREPS, SHELLS = "2x1o+2x0e+1x2e+1x1e", [[1, 0], [0]]
@@ -37,7 +37,7 @@ def fitted():
 
 @pytest.mark.parametrize("count", [0, 8])
 def test_a_fitted_head_equals_the_equation_on_e3nn(count, backend):
-    ours, theirs = fitted(), references.OrbitalHead(IRREPS, SHELLS)
+    ours, theirs = fitted(), on_e3nn.OrbitalHead(IRREPS, SHELLS)
     theirs.load_state_dict(ours.state_dict())
     inputs = torch.randn(count, 16, requires_grad=True), SPECIES, EDGES[:, :count].int(), REVERSE[:count].int()
     moved = tree_map(lambda x: x.to(backend.device), inputs)

@@ -6,7 +6,7 @@ from e3nn.o3 import spherical_harmonics
 
 import equifuse
 from equifuse import o3
-from tests.o3 import hamiltonian_references as references
+from references import on_e3nn
 from tests.o3.support import rows
 from tests.suite.support import assert_close
 
@@ -49,7 +49,7 @@ def test_the_assembled_matrix_is_exactly_hermitian_and_fills_its_blocks():
 
 
 def test_blocks_on_atoms_equal_the_equation_on_e3nn():
-    ours, theirs = (home.OrbitalHead("2x0e+1o+2e", [[1, 0], [0]], onsite=True) for home in (o3, references))
+    ours, theirs = (home.OrbitalHead("2x0e+1o+2e", [[1, 0], [0]], onsite=True) for home in (o3, on_e3nn))
     ours.bias.data.normal_()
     theirs.load_state_dict(ours.state_dict())
     x, species = torch.randn(3, 10), torch.tensor([1, 0, 0])
@@ -131,7 +131,7 @@ def test_refusals(attempt, message):
 
 def test_a_factored_product_of_many_copies_equals_the_weights_multiplied_out():
     layouts = "2x1o+3x0e", "2x0e+0x1e+3x1o", "2x0e+1x1e+4x1o"
-    ours, theirs = (home.FactoredTensorProduct(*layouts) for home in (o3, references))
+    ours, theirs = (home.FactoredTensorProduct(*layouts) for home in (o3, on_e3nn))
     theirs.load_state_dict(ours.state_dict())
     x, y = rows(layouts[0]), rows(layouts[1])
     assert_close(ours(x, y), theirs(x, y))

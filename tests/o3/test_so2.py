@@ -7,7 +7,7 @@ import equifuse
 from equifuse import SymmetryError, o3, parameter
 from equifuse.o3.so2 import Order, orders_of
 from equifuse.testing import assert_equivariant, equivariance_error
-from tests.o3 import hamiltonian_references as references
+from references import on_e3nn
 from tests.o3.support import exchange, rows
 from tests.suite.support import assert_close, derivatives, leaves
 
@@ -26,7 +26,7 @@ EDGES = [
 
 
 def assert_same(irreps_in, irreps_out, backend, order, **options):
-    ours, theirs = (home.SO2Convolution(irreps_in, irreps_out, **options) for home in (o3, references))
+    ours, theirs = (home.SO2Convolution(irreps_in, irreps_out, **options) for home in (o3, on_e3nn))
     exchange(ours, theirs)
     inputs = rows(irreps_in, len(EDGES)), torch.tensor(EDGES, dtype=torch.float64)
     with equifuse.backend(backend), torch.jit.optimized_execution(False):

@@ -15,7 +15,7 @@ import equifuse
 from equifuse import SymmetryError, o3
 from equifuse.o3.clebsch_gordan import wigner_3j
 from equifuse.o3.products import paths
-from tests.o3 import references
+from references import on_e3nn
 from tests.o3.support import assert_same, exchange, random_irreps, rows
 from tests.suite.support import default_dtype
 
@@ -33,7 +33,7 @@ TABLE = "_compiled_main_left_right._w3j_1_2_2"
 
 
 def both(name, *args, **options):
-    return (getattr(home, name)(*args, **options) for home in (o3, references))
+    return (getattr(home, name)(*args, **options) for home in (o3, on_e3nn))
 
 
 def check(ours, theirs, order=2):
@@ -163,7 +163,7 @@ def flip_by_assignment(layer):
 )
 @pytest.mark.parametrize("home", ["equifuse", "accelerated"])
 def test_no_sign_goes_stale(home, flip):
-    layer = (o3 if home == "equifuse" else references).FullyConnectedTensorProduct("1o", "2e", "2o")
+    layer = (o3 if home == "equifuse" else on_e3nn).FullyConnectedTensorProduct("1o", "2e", "2o")
     x, y = rows("1o"), rows("2e")
     expected = layer(x, y)
     narrow = torch.bfloat16 if home == "equifuse" else torch.float32  # e3nn would go on with tables rounded to halves.

@@ -10,7 +10,7 @@ from equifuse import o3
 from equifuse.cli.inspection import check
 from equifuse.cli.timing import bench
 from equifuse.pipeline import RecipeError, load
-from tests.pipeline.on_e3nn import OnE3nn, filled
+from references.on_e3nn.recipes import OnE3nn, filled
 from tests.pipeline.recipes import GRAPH, GRAPH_EXAMPLES, every_graph_stage, recipe, stage
 from tests.suite.support import assert_close, default_dtype, project
 

@@ -13,7 +13,7 @@ from equifuse.cli import app
 from equifuse.cli.inspection import check
 from equifuse.pipeline import RecipeError, load
 from equifuse.pipeline.loader import load_with_lines
-from tests.pipeline.on_e3nn import OnE3nn
+from references.on_e3nn.recipes import OnE3nn
 from tests.pipeline.recipes import POTENTIAL, stage
 from tests.suite.support import default_dtype
 

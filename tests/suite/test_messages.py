@@ -9,8 +9,8 @@ from torch import nn
 
 import equifuse
 from equifuse import o3, trace
+from references import on_e3nn
 from tests.catalog.case import Integers
-from tests.o3 import graph_references, references
 from tests.suite.support import (
     CASES,
     assert_close,
@@ -210,7 +210,7 @@ def test_several_graphs_with_an_empty_one_and_all_species_but_one(field, backend
         backend, species, normal("r", (600, 3)), integers(0, 33, (2, 600)) + torch.arange(600) % 3 * 33, batch
     )
     with default_dtype(torch.float64), torch.jit.optimized_execution(False):
-        reference = Field(graph_references, references.Linear)
+        reference = Field(on_e3nn, on_e3nn.Linear)
         reference.load_state_dict(field.state_dict())
         expected = derivatives(reference, leaves([x.cpu() for x in inputs]), 2, reference.stepwise)
     found = derivatives(field, inputs, 2)

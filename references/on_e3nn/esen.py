@@ -8,8 +8,8 @@ import torch
 from e3nn import o3
 from torch import nn
 
-from examples.e3nn_peer import Terms, norm
-from tests.o3.hamiltonian_references import SO2Convolution, flat_parameter, views
+from references.on_e3nn.glu import Terms, norm
+from references.on_e3nn.hamiltonians import SO2Convolution, flat_parameter, views
 
 EVEN = o3.Irrep("0e")
 

@@ -9,9 +9,8 @@ from e3nn.nn import Gate
 from torch import nn
 from torch.nn.functional import one_hot, silu
 
-from examples.e3nn_peer import Terms
-from tests.o3 import esen_references, graph_references, references
-from tests.o3 import hamiltonian_references as layers
+from references import on_e3nn
+from references.on_e3nn.glu import Terms
 
 
 class Step(nn.Module):
@@ -149,11 +148,11 @@ def translated(transform, stage, specs, out):
         case "gather":
             return gather(stage, irreps)
         case "factored_product":
-            return layers.FactoredTensorProduct(*irreps, out)
+            return on_e3nn.FactoredTensorProduct(*irreps, out)
         case "so2_convolution":
-            return layers.SO2Convolution(first, out, stage.radial, mmax=stage.mmax)
+            return on_e3nn.SO2Convolution(first, out, stage.radial, mmax=stage.mmax)
         case "so2_gated_convolution":
-            return esen_references.SO2GatedConvolution(first, stage.irreps_hidden, out, stage.radial)
+            return on_e3nn.SO2GatedConvolution(first, stage.irreps_hidden, out, stage.radial)
         case "gate":
             return Gate(out[:1], [silu], f"{out[1:].num_irreps}x0e", [torch.sigmoid], out[1:])
         case "radial_scale":
@@ -165,10 +164,10 @@ def translated(transform, stage, specs, out):
         case "species_linear":
             return by_species(first, out, specs[1].width, on_edges)
         case "graph_norm":
-            norm = layers.GraphNorm(out)
+            norm = on_e3nn.GraphNorm(out)
             return Step(lambda norm, x, batch, edges: norm(x, batch[edges[0]]), norm) if on_edges else norm
         case "orbital_head":
-            return layers.OrbitalHead(first, stage.orbitals.species, onsite=stage.onsite)
+            return on_e3nn.OrbitalHead(first, stage.orbitals.species, onsite=stage.onsite)
         case "envelope":
             return envelope(stage)
         case "pair_envelope":
@@ -185,14 +184,14 @@ def translated(transform, stage, specs, out):
             return attention(stage, *irreps[:3])
         case "convolution":
             widths = [layer.in_features for layer in stage.modules() if isinstance(layer, nn.Linear)]
-            return graph_references.Convolution(*irreps[:2], "+".join({str(ir) for _, ir in out}), widths)
+            return on_e3nn.Convolution(*irreps[:2], "+".join({str(ir) for _, ir in out}), widths)
         case "norm_activation":
-            return references.Radial(out, stage.phi)
+            return on_e3nn.Radial(out, stage.phi)
         case "irrep_linear":
             return o3.Linear(first, out, biases=stage.bias_numel > 0)
         case "equivariant_glu":
             options = {"invariants": stage.invariants, "bilinear": stage.bilinear is not None}
-            return references.EquivariantGLU(first, out, stage.gate[0].out_features, **options)
+            return on_e3nn.EquivariantGLU(first, out, stage.gate[0].out_features, **options)
         case "add":
             return Step(torch.add)
         case "concat":

@@ -1,34 +1,15 @@
-"""The O(3) layers on e3nn, as oracles and as peers to time against.
-
-Each takes the constructor arguments of its equifuse namesake and has the same state dict. Nothing here uses equifuse.
-"""
+"""The O(3) layers that work on one row at a time."""
 
 from collections import OrderedDict
 from itertools import pairwise
 
-import e3nn.nn
 import torch
-from e3nn.o3 import FullyConnectedTensorProduct, Irreps, Linear, TensorProduct
+from e3nn.nn import Gate
+from e3nn.o3 import Irreps, Linear, TensorProduct
 from torch import nn
 
-from examples import e3nn_peer
-from examples.e3nn_peer import CopyInvariants, Terms, dense, norm
-
-__all__ = [
-    "E3MLP",
-    "CopyInvariants",
-    "Dropout",
-    "EquivariantGLU",
-    "FullyConnectedTensorProduct",
-    "GLUFeedForward",
-    "Gate",
-    "Linear",
-    "NormActivation",
-    "RMSNorm",
-    "TensorProduct",
-]
-
-Gate, NormActivation = e3nn.nn.Gate, e3nn.nn.NormActivation
+from references.on_e3nn import glu
+from references.on_e3nn.glu import CopyInvariants, Terms, dense, norm
 
 ACTIVATIONS = {
     "silu": nn.SiLU,
@@ -67,7 +48,7 @@ class SelfProduct(nn.Module):
         return self.product(self.left(x), self.right(x))
 
 
-class EquivariantGLU(e3nn_peer.EquivariantGLU):
+class EquivariantGLU(glu.EquivariantGLU):
     def __init__(self, *args, bilinear=False, bilinear_width=8, **options):
         super().__init__(*args, **options)
         self.bilinear = None

@@ -1,11 +1,11 @@
 """The GLU, which lgatr lacks, written plainly on lgatr, to compare results and speed with.
 
-It has the arguments and the state dict of its equifuse namesake. The library's tests use it as their oracle.
+It has the arguments and the state dict of its equifuse namesake.
 """
 
 import torch
 from lgatr import PrimitivesConfig
-from lgatr.layers import EquiLinear
+from lgatr.layers import EquiLayerNorm, EquiLinear
 from lgatr.primitives import grade_project, inner_product
 from torch import Tensor, nn
 
@@ -56,3 +56,11 @@ class PairSequential(nn.Sequential):
         for layer in self:
             multivectors, scalars = layer(multivectors, scalars)
         return multivectors, scalars
+
+
+def unrounded(module: nn.Module, epsilon: float = 0.01, gain: float = 1.0) -> nn.Module:
+    """Give the module's layer norms their constants in float64. lgatr rounds them, which can move a result by 1e-8."""
+    for norm in module.modules():
+        if isinstance(norm, EquiLayerNorm):
+            norm.epsilon, norm.gain = torch.tensor([epsilon, gain], dtype=torch.float64).unbind()
+    return module

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from benchmarks.hosts.models import crystal, default_dtype
+from references.hosts.precision import default_dtype
+from references.structures import crystal
 
 MEDIUM = {
     "r_max": 6.0,
@@ -22,6 +23,7 @@ MEDIUM = {
     "correlation": 3,
     "avg_num_neighbors": 62.0,
 }
+DENSITY = {"first": "Density", "later": "DensityResidual", "distance_transform": "Agnesi", "pair_repulsion": True}
 
 
 def model(first: str = "", later: str = "Residual", numbers: Sequence[int] = range(1, 90), **options: Any) -> nn.Module:

@@ -1,6 +1,6 @@
 """The GLU, which e3nn lacks, written plainly on e3nn, to compare results and speed with.
 
-It has the state dict of its equifuse namesake. The library's tests use it as their oracle.
+It has the state dict of its equifuse namesake. `layers.py` adds the bilinear option.
 """
 
 import torch

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from benchmarks.hosts import mace as maces
-from benchmarks.hosts import models
-from benchmarks.hosts.models import crystal, default_dtype
+from references.hosts import mace as maces
+from references.hosts.precision import default_dtype
+from references.hosts.sevennet import SEVENNET_0
+from references.hosts.sevennet import calculator as sevennet_calculator
 
 
 class Field(NamedTuple):
@@ -30,21 +30,6 @@ def training_step(field: Field, model: nn.Module, graph: dict[str, Any]) -> list
     return [forces, *torch.autograd.grad(loss, weights, materialize_grads=True)]
 
 
-def molecules(repeat: int = 3) -> Any:
-    """A gas of ``4 · repeat³`` MgO molecules, in which an atom has a few neighbours."""
-    atoms = crystal(repeat)
-    atoms.set_cell(2 * atoms.cell, scale_atoms=True)
-    atoms.positions[1::2] = atoms.positions[::2] + 0.4 * (atoms.positions[1::2] - atoms.positions[::2])
-    return atoms
-
-
-def mixture(repeat: int = 3) -> Any:
-    """The crystal, with the elements up to bismuth on its sites in turn."""
-    atoms = crystal(repeat)
-    atoms.numbers = 1 + np.arange(len(atoms)) % 83
-    return atoms
-
-
 def mace(dtype: torch.dtype, **options: Any) -> Field:
     """Medium."""
     model = maces.model(**options).to(dtype)
@@ -56,11 +41,11 @@ def mace(dtype: torch.dtype, **options: Any) -> Field:
     return Field(model, lambda atoms: maces.graph(model, atoms), predict)
 
 
-def sevennet(dtype: torch.dtype, folder: str = "SevenNet_0__11Jul2024", modal: str | None = None) -> Field:
+def sevennet(dtype: torch.dtype, folder: str = SEVENNET_0, modal: str | None = None) -> Field:
     from sevenn.atom_graph_data import AtomGraphData
     from sevenn.train.dataload import unlabeled_atoms_to_graph
 
-    calculator = models.sevennet(folder, modal=modal)
+    calculator = sevennet_calculator(folder, modal=modal)
     model = calculator.model.to(dtype)
     if dtype != torch.float32:  # SevenNet writes its one-hot species in float32.
         model.onehot_idx_to_onehot.register_forward_hook(lambda _, inputs, data: _cast(data, dtype))

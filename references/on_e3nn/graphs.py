@@ -4,10 +4,8 @@ import itertools
 import math
 
 import torch
-from e3nn.o3 import FullyConnectedTensorProduct, Irreps, SphericalHarmonics, TensorProduct, wigner_3j
+from e3nn.o3 import FullyConnectedTensorProduct, Irreps, TensorProduct, wigner_3j
 from torch import nn
-
-__all__ = ["SphericalHarmonics"]
 
 
 class Basis(nn.Module):

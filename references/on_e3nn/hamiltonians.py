@@ -7,8 +7,8 @@ import torch
 from e3nn import o3
 from torch import nn
 
-from examples.e3nn_peer import Terms, norm
-from tests.o3.references import RMSNorm
+from references.on_e3nn.glu import Terms, norm
+from references.on_e3nn.layers import RMSNorm
 
 
 def flat_parameter(shapes):
