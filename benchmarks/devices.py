@@ -13,7 +13,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -28,7 +27,7 @@ from benchmarks import report
 from benchmarks.peers import e3nn_jit
 from equifuse import o3
 from equifuse.pipeline import load
-from references import pages
+from references import on_e3nn, pages
 from references.hosts import lgatr
 
 Rows = Iterator[dict[str, str]]
@@ -101,11 +100,6 @@ def training(model: nn.Module, inputs: Sequence[Any], forces: Sequence[Tensor] =
     return torch.autograd.grad(loss, leaves, allow_unused=True)
 
 
-def _on_e3nn() -> Any:
-    """Imported late, since MACE's environment has another package of this name."""
-    return import_module("tests.o3.graph_references")
-
-
 def convolution(library: Any, edges: int, on_forces: bool, device: str = "cpu") -> Callable[[], Any]:
     """That of MACE medium's second layer, with 50 edges for each node."""
     with e3nn_jit("eager"):
@@ -153,7 +147,7 @@ def _memory() -> Rows:
         peaks = [f"{count(step).peak / 1e9:.2f} GB" for step in (ours, theirs)]
         return {"Training step": case, "Peak memory": peaks[0], "Beside": beside, "Its peak": peaks[1]}
 
-    ours, theirs = (convolution(library, 250_000, True, "meta") for library in (o3, _on_e3nn()))
+    ours, theirs = (convolution(library, 250_000, True, "meta") for library in (o3, on_e3nn))
     yield row("A convolution on forces, 250,000 edges", ours, "e3nn", theirs)
     for species in (4, 89):
         yield row(f"`SpeciesLinear`, 50,000 rows of {species} species", linear(species), "`Linear`", linear(None))
@@ -175,7 +169,7 @@ def transformers() -> list[Callable[[], Any]]:
 def _operators() -> Rows:
     yield _compared("L-GATr, 2 blocks", "lgatr", transformers())
     for case, on_forces in (("A convolution", False), ("A convolution on forces", True)):
-        yield _compared(case, "e3nn", [convolution(library, 100, on_forces) for library in (o3, _on_e3nn())])
+        yield _compared(case, "e3nn", [convolution(library, 100, on_forces) for library in (o3, on_e3nn)])
 
 
 def _contraction() -> Rows:

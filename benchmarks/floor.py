@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ import equifuse
 from equifuse.explanation import listening
 from equifuse.program.derive import backward
 from equifuse.program.program import Program, Total
-from references.timing import interleave
+from references.timing import best_time, interleave
 
 _CHAINS = 12  # Independent sums: enough to fill two or three multiply-add pipes, and they fit 16 registers.
 _TURNS = 20_000_000
@@ -44,7 +43,7 @@ def floor(module: nn.Module, inputs: Sequence[Tensor | None], mode: str) -> Floo
     target = torch.empty_like(source)
     copy = interleave({"copy": lambda: target.copy_(source)}, seconds=0)["copy"]
     multiply_adds = len(like) * sum(program.multiply_adds for program in programs)
-    return Floor(multiply_adds / peak(like.device.type, like.dtype, torch.get_num_threads()), min(copy.samples))
+    return Floor(multiply_adds / peak(like.device.type, like.dtype, torch.get_num_threads()), copy.best)
 
 
 def _programs(module: nn.Module, inputs: Sequence[Tensor | None], mode: str) -> list[Program]:
@@ -81,7 +80,7 @@ def peak(device: str, dtype: torch.dtype, threads: int) -> float:
     if device == "cpu":
         return _register_peak(dtype, threads)
     a = torch.randn(8192, 8192, device=device, dtype=dtype)
-    return len(a) ** 3 / min(interleave({"product": lambda: a @ a}, seconds=0.5)["product"].samples)
+    return len(a) ** 3 / interleave({"product": lambda: a @ a}, seconds=0.5)["product"].best
 
 
 def _register_peak(dtype: torch.dtype, threads: int) -> float:
@@ -96,13 +95,10 @@ def _register_peak(dtype: torch.dtype, threads: int) -> float:
         engine.finalize_object()
         loop = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(engine.get_function_address("spin"))
         sums = torch.full((threads, _CHAINS + 1, lanes), 0.5, dtype=dtype)
-        times = []
+        addresses = [part.data_ptr() for part in sums]
         with ThreadPoolExecutor(threads) as pool:
-            for _ in range(8):
-                start = time.perf_counter()
-                list(pool.map(loop, [part.data_ptr() for part in sums]))
-                times.append(time.perf_counter() - start)
-    return threads * _TURNS * _CHAINS * lanes / min(times)
+            seconds = best_time(lambda: list(pool.map(loop, addresses)), 8)
+    return threads * _TURNS * _CHAINS * lanes / seconds
 
 
 def _loop(lanes: int, itemsize: int) -> str:

@@ -7,16 +7,17 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import nn
 
 from benchmarks import modes
-from benchmarks.cases import named
+from benchmarks.cases import Case, named
 from benchmarks.report import Report, duration, section
 from references.pages import ROOT, table
+from references.timing import in_turns, timed
 
 METHOD = """\
 Each time is from a fresh process: the first forward and backward pass of a layer, with tracing and code generation.
@@ -61,20 +62,22 @@ def _in_fresh_process(name: str, rows: int, device: torch.device, backend: str |
 
 def _first_steps(name: str, rows: str, device: str, threads: str) -> dict[str, float]:
     torch.set_num_threads(int(threads))
-    start = time.perf_counter()
-    case = named(name)
-    module = case.build().to(device)
-    seconds = {"construction": time.perf_counter() - start}
-    inputs = [
-        x if x is None else x.requires_grad_(x.is_floating_point()) for x in case.inputs(int(rows), device=device)
-    ]
-    for label in ("first", "second"):
-        start = time.perf_counter()
+
+    def construct() -> tuple[Case, nn.Module]:
+        case = named(name)
+        return case, case.build().to(device)
+
+    (case, module), construction = timed(construct)
+    inputs = case.inputs(int(rows), device=device)
+    for x in inputs:
+        if x is not None and x.is_floating_point():
+            x.requires_grad_()
+
+    def step() -> None:
         torch.stack([y.square().mean() for y in modes.outputs(module(*inputs))]).sum().backward()
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        seconds[label] = time.perf_counter() - start
-    return seconds
+
+    first, second = in_turns({"step": step}, rounds=2)["step"].samples
+    return {"construction": construction, "first": first, "second": second}
 
 
 if __name__ == "__main__":

@@ -2,8 +2,9 @@
 
 import copy
 import statistics
-import time
+import sys
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,6 +13,9 @@ from rich.console import Console
 from rich.progress import track
 from rich.table import Table
 from torch import Tensor, nn
+
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # The clone's root, which holds references/.
+from references.timing import in_turns
 
 PLOTS = Path(__file__).resolve().parents[1] / "build"
 console = Console(highlight=False)
@@ -27,18 +31,17 @@ def step_times(models: Iterable[nn.Module], loss: Callable[[nn.Module], Tensor],
 
     The models take turns, so that other load on the machine falls on all of them alike.
     """
-    warm_up = 5  # rounds that pay for compilation
-    copies = [copy.deepcopy(model) for model in models]
-    optimizers = [torch.optim.Adam(model.parameters(), lr=1e-5, fused=True) for model in copies]
-    seconds: list[list[float]] = [[] for _ in copies]
-    for _ in range(warm_up + rounds):
-        for model, optimizer, record in zip(copies, optimizers, seconds, strict=True):
-            start = time.perf_counter()
-            optimizer.zero_grad()
-            loss(model).backward()
-            optimizer.step()
-            record.append(time.perf_counter() - start)
-    return [statistics.median(record[warm_up:]) for record in seconds]
+
+    def step(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        optimizer.zero_grad()
+        loss(model).backward()
+        optimizer.step()
+
+    steps = {}
+    for number, model in enumerate(map(copy.deepcopy, models)):
+        steps[f"model {number}"] = partial(step, model, torch.optim.Adam(model.parameters(), lr=1e-5, fused=True))
+    in_turns(steps, rounds=5)  # These pay for compilation.
+    return [statistics.median(timing.samples) for timing in in_turns(steps, rounds).values()]
 
 
 def speed_rows(peer: str, ours: float, theirs: float) -> dict[str, str]:

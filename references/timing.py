@@ -1,4 +1,4 @@
-"""An interleaved race of callables that must all compute the same thing."""
+"""The one timing loop, :func:`in_turns`, and races of callables that must all compute the same thing."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+T = TypeVar("T")
 Entrants = Mapping[str, Callable[[], Any]]
 
 # Root-mean-square error over the tensor's own size. It leaves room for rounding in sums over 10⁵ rows, and for the
@@ -37,6 +38,10 @@ class Timing:
     def seconds(self) -> float:
         """The lower quartile: noise only ever adds time, but a minimum would reward one lucky sample."""
         return sorted(self.samples)[len(self.samples) // 4]
+
+    @property
+    def best(self) -> float:
+        return min(self.samples)
 
 
 def race(
@@ -67,35 +72,66 @@ def compare(entrants: Entrants, tolerance: float | None = None) -> None:
 
 
 def interleave(entrants: Entrants, seconds: float = 1.0, rounds: int = 5) -> dict[str, Timing]:
-    """Time the entrants in turns, for at least this long and this many rounds, so that a slow spell hits all alike.
+    """Warm the entrants up, then time them in turns, with quick ones called many times in each turn.
 
     The first is ours. Another that is slow and far behind the best of the rest keeps the time of its warm-up.
     """
     # TorchScript and CUDA graphs only settle on their third call.
-    warm = {name: min(_sample(run, 1) for _ in range(3)) for name, run in entrants.items()}
+    warm = {name: best_time(repeated(run, 1), 3) for name, run in entrants.items()}
     first, *rivals = entrants
-    limit = max(_SLOW, _FAR_BEHIND * min(map(warm.__getitem__, rivals), default=0))
-    order = [first, *(name for name in rivals if warm[name] <= limit)]
-    samples = {name: [] if name in order else [warm[name]] for name in entrants}
-    end = time.perf_counter() + seconds
-    while len(samples[first]) < rounds or time.perf_counter() < end:
+    limit = max(_SLOW, _FAR_BEHIND * min((warm[name] for name in rivals), default=0))
+    racing = [first, *(name for name in rivals if warm[name] <= limit)]
+    calls = {name: math.ceil(_SAMPLE / warm[name]) for name in racing}
+    turns = {name: repeated(entrants[name], calls[name]) for name in racing}
+
+    timings = {name: Timing((warm[name],)) for name in entrants}
+    for name, timing in in_turns(turns, rounds, seconds, back_and_forth=True).items():
+        timings[name] = Timing(tuple(sample / calls[name] for sample in timing.samples))
+    return timings
+
+
+def in_turns(entrants: Entrants, rounds: int, seconds: float = 0.0, back_and_forth: bool = False) -> dict[str, Timing]:
+    """Time one call of each entrant in turn, for at least this many rounds and this long.
+
+    A slow spell of the machine then hits all alike. ``back_and_forth`` reverses the order after each round, so that no
+    entrant always inherits the same rival's heap and caches.
+    """
+    samples: dict[str, list[float]] = {name: [] for name in entrants}
+    order, end = list(entrants), time.perf_counter() + seconds
+    while len(samples[order[0]]) < rounds or time.perf_counter() < end:
         for name in order:
-            samples[name].append(_sample(entrants[name], math.ceil(_SAMPLE / warm[name])))
-        order.reverse()  # Otherwise each entrant would always inherit the same rival's heap and caches.
+            samples[name].append(timed(entrants[name])[1])
+        if back_and_forth:
+            order.reverse()
     return {name: Timing(tuple(times)) for name, times in samples.items()}
 
 
-def _sample(run: Callable[[], Any], calls: int) -> float:
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        start = _now()
-        for _ in range(calls):
-            run()
-        return (_now() - start) / calls
-    finally:
-        if collecting:
-            gc.enable()
+def best_time(run: Callable[[], Any], calls: int) -> float:
+    """The seconds of the quickest of so many calls."""
+    return in_turns({"run": run}, calls)["run"].best
+
+
+def timed(run: Callable[[], T]) -> tuple[T, float]:
+    """The result of one call, and its seconds."""
+    start = _now()
+    result = run()
+    return result, _now() - start
+
+
+def repeated(run: Callable[[], Any], calls: int) -> Callable[[], None]:
+    """A function that makes so many calls while Python's garbage collector is off, as ``timeit`` does."""
+
+    def run_all() -> None:
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            for _ in range(calls):
+                run()
+        finally:
+            if collecting:
+                gc.enable()
+
+    return run_all
 
 
 def _now() -> float:

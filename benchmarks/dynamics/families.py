@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import logging
 import re
-import time
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ from references.hosts import nequix as nequix_host
 from references.hosts import uma as uma_host
 from references.pages import BUILD, table
 from references.structures import crystal, hexadecane
-from references.timing import compare
+from references.timing import best_time, compare
 
 _TITLE = "UMA-S, MACE-OMOL and Nequix"
 _TOLERANCE = 5e-7  # The default, but given, so that the tables are fitted before the first step.
@@ -118,16 +118,12 @@ def uma_training(report: Report) -> None:
         return forces.detach()
 
     models = {"accelerated": ours, "stock": stock}
-    compare({name: lambda model=model: step(model, small) for name, model in models.items()})
+    compare({name: partial(step, model, small) for name, model in models.items()})
     seconds, memory, before = {}, {}, _memory("VmRSS")
     for name, model in models.items():
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-        laps = []
-        for _ in range(2):
-            start = time.perf_counter()
-            step(model, batch)
-            laps.append(time.perf_counter() - start)
-        seconds[name], memory[name] = min(laps), _memory("VmHWM") - before
+        seconds[name] = best_time(partial(step, model, batch), 2)
+        memory[name] = _memory("VmHWM") - before
     row = _row(sum(structures, Atoms()), seconds) | {
         f"Memory, {name}": f"{x / 1e9:.2f} GB" for name, x in memory.items()
     }

@@ -5,8 +5,8 @@ from __future__ import annotations
 import shlex
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from benchmarks.threads.projection import times_of
 from equifuse.ase import Calculator
 from references.pages import machine, renew_section, table
 from references.structures import alloy
+from references.timing import best_time
 
 _WAYS = {"default": {}, "speed": {"execution_profile": "speed"}, "staged": {"execution_pipeline": "staged"}}
 _REPEATS = {16: 5, 64: (8, 9, 9)}  # Of the crystal's cell, for so many threads.
@@ -56,16 +57,6 @@ def _quickest(ways: dict[str, Any], atoms: Atoms, seconds_of: Callable[[Callable
     return min(ways, key=lambda name: seconds_of(lap_of(atoms, ways[name], 1)))
 
 
-def _wall_time(run: Callable[[], None]) -> float:
-    """The better of two runs."""
-    seconds = []
-    for _ in range(2):
-        start = time.perf_counter()
-        run()
-        seconds.append(time.perf_counter() - start)
-    return min(seconds)
-
-
 def _row(atoms: Atoms, way: str, seconds: dict[str, float]) -> dict[str, str]:
     row = {"Atoms": f"{len(atoms):,}"} | {name: duration(step / len(atoms)) for name, step in seconds.items()}
     return row | {"Its way": way, "Speed-up": times(seconds["Symmetrix-XL"] / seconds["equifuse"])}
@@ -74,7 +65,7 @@ def _row(atoms: Atoms, way: str, seconds: dict[str, float]) -> dict[str, str]:
 def _races(model: Path, ours: Calculator, repeats: Sequence[int]) -> Iterator[dict[str, str]]:
     ways, exact = _ways(model), Calculator(model, "float64").get_forces(sample := alloy(2))
     for atoms in map(alloy, repeats):
-        way = _quickest(ways, atoms, _wall_time)
+        way = _quickest(ways, atoms, partial(best_time, calls=2))
         calculators = {"equifuse": ours, "Symmetrix-XL": ways[way]}
         row = _row(atoms, way, race(atoms, calculators))
         errors = [force_error(calculator.get_forces(sample), exact) for calculator in calculators.values()]

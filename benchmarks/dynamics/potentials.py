@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-import time
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from equifuse import Potential
 from equifuse.ase import Calculator
 from references.hosts import mace
 from references.pages import ROOT, table
+from references.timing import timed
 
 _COMPOSITIONS, _STEPS = 50, 20
 
@@ -60,12 +61,10 @@ two GLUs, with fresh weights. *Through autograd* builds a graph at each step and
     report.publish("A user's potential in the calculator", legend, table(rows))
 
 
-def _screened(calculator: Calculator, atoms: Atoms) -> float:
-    atoms, start = atoms.copy(), time.perf_counter()
+def _screen(calculator: Calculator, atoms: Atoms) -> None:
     for step in range(_STEPS):
         atoms.rattle(0.01, seed=step)
         calculator.get_forces(atoms)
-    return time.perf_counter() - start
 
 
 def screening(report: Report) -> None:
@@ -73,13 +72,15 @@ def screening(report: Report) -> None:
     model = mace.model(numbers=numbers, distance_transform="Agnesi", pair_repulsion=True)
     calculators = {"Default": Calculator(model), "`tolerance=0`": Calculator(model, tolerance=0)}
     seconds = dict.fromkeys(calculators, 0.0)
-    for number in range(-1, _COMPOSITIONS):
+    for number in range(1 + _COMPOSITIONS):
         atoms = bulk("Cu", a=4.2, cubic=True).repeat((2, 1, 1))[: random.integers(4, 9)]
         if len(atoms) == 4:
             atoms.cell[0] /= 2
         atoms.numbers = random.choice(random.choice(numbers, random.integers(2, 5), replace=False), len(atoms))
         for name, each in calculators.items():
-            seconds[name] += _screened(each, atoms) * (number >= 0)  # The first builds the kernels.
+            _, took = timed(partial(_screen, each, atoms.copy()))
+            if number > 0:  # The first builds the kernels.
+                seconds[name] += took
     row = {name: duration(total) for name, total in seconds.items()}
     row["Ratio"] = times(seconds["Default"] / seconds["`tolerance=0`"])
     legend = f"""\

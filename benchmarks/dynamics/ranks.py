@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import tempfile
-import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ from references.hosts import sevennet
 from references.lammps import launch
 from references.pages import BUILD, ROOT, table
 from references.structures import crystal
+from references.timing import best_time, timed
 
 LMP = ROOT / ".venv-lammps" / "bin" / "lmp"
 _ROUNDS = 3
@@ -61,9 +61,7 @@ def _run(built: Path, atoms: Atoms, steps: int, ranks: int = 1, with_model: bool
     """
     with tempfile.TemporaryDirectory() as folder:
         write(Path(folder, "atoms.data"), atoms, "lammps-data", specorder=["Mg", "O"], masses=True)
-        start = time.perf_counter()
-        done = launch(LMP, Path(folder), script, ranks)
-        seconds = time.perf_counter() - start
+        done, seconds = timed(lambda: launch(LMP, Path(folder), script, ranks))
     if done.returncode:
         raise RuntimeError(done.stdout)
     loop = float(re.findall(r"Loop time of (\S+)", done.stdout)[-1])
@@ -73,11 +71,13 @@ def _run(built: Path, atoms: Atoms, steps: int, ranks: int = 1, with_model: bool
 
 def _calculator_step(calculator: Any, atoms: Atoms, steps: int) -> float:
     atoms = atoms.copy()
-    start = time.perf_counter()
-    for _ in range(steps):
-        atoms.positions += 1e-3
-        calculator.get_forces(atoms)
-    return (time.perf_counter() - start) / steps
+
+    def run() -> None:
+        for _ in range(steps):
+            atoms.positions += 1e-3
+            calculator.get_forces(atoms)
+
+    return best_time(run, 1) / steps
 
 
 def starts(built: Path) -> list[dict[str, str]]:

@@ -6,7 +6,6 @@ import multiprocessing
 import os
 import resource
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from benchmarks.dynamics import models
 from benchmarks.report import Report, duration
 from references.pages import table
 from references.structures import crystal
+from references.timing import timed
 
 METHOD = """\
 MACE medium in float32 on rattled MgO, each row in a fresh process. *First forces* runs from the model's file to the
@@ -26,10 +26,13 @@ def _measure(model: Path, repeat: int) -> dict[str, str]:
 
     from equifuse.ase import Calculator
 
-    start = time.perf_counter()
-    calculator = Calculator(model)
-    calculator.get_forces(crystal(1))
-    first, atoms = time.perf_counter() - start, crystal(repeat)
+    def start() -> Calculator:
+        calculator = Calculator(model)
+        calculator.get_forces(crystal(1))
+        return calculator
+
+    calculator, first = timed(start)
+    atoms = crystal(repeat)
     before = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
     for _ in range(3):
         atoms.positions += 0.01

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,7 +16,7 @@ from equifuse.ase import Calculator
 from references.hosts import sevennet as sevennet_host
 from references.pages import table
 from references.structures import crystal, perovskite
-from references.timing import MismatchError
+from references.timing import MismatchError, in_turns
 
 LAP = 12  # Steps. A lap moves every atom by more than half a skin of 0.5 Å, so each holds one search for neighbours.
 _STRIDE = 0.022  # Å
@@ -56,14 +55,8 @@ def race(atoms: Atoms, calculators: Mapping[str, Any], steps: Mapping[str, int] 
     """Each calculator's seconds for a step, once their forces are seen to agree."""
     check_agreement(atoms, calculators)
     laps = {name: lap_of(atoms, calculator, steps.get(name, LAP)) for name, calculator in calculators.items()}
-    best, rounds, end = dict.fromkeys(laps, np.inf), 0, time.perf_counter() + _SECONDS
-    while rounds < 2 or time.perf_counter() < end:
-        rounds += 1
-        for name, lap in laps.items():
-            start = time.perf_counter()
-            lap()
-            best[name] = min(best[name], (time.perf_counter() - start) / steps.get(name, LAP))
-    return best
+    timings = in_turns(laps, rounds=2, seconds=_SECONDS)
+    return {name: timing.best / steps.get(name, LAP) for name, timing in timings.items()}
 
 
 def force_error(forces: np.ndarray, expected: np.ndarray) -> float:

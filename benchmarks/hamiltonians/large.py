@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import argparse
 import resource
-import time
-from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -18,8 +15,8 @@ from benchmarks.scaling import peak_bytes
 from equifuse import Graph, matrices
 from equifuse.pipeline import load
 from references import pages
+from references.timing import best_time, timed
 
-T = TypeVar("T")
 CPU, CUTOFF, K = torch.device("cpu"), 6.45, (1 / 3, 1 / 3, 0)
 ELEMENTS, ORBITALS = ["C", "N"], ["2s2p1d"] * 2  # The recipe has two species.
 
@@ -32,11 +29,6 @@ def twisted_bilayer(n: int) -> Atoms:
     upper.rotate(upper.cell[0], lower.cell[0], rotate_cell=True)
     upper.translate([0, 0, 3.35])
     return lower + upper
-
-
-def timed(function: Callable[[], T]) -> tuple[T, float]:
-    start = time.perf_counter()
-    return function(), time.perf_counter() - start
 
 
 def main() -> None:
@@ -57,7 +49,7 @@ def main() -> None:
 
     print(pages.machine(CPU))
     small = graph_of(twisted_bilayer(2))
-    each = min(timed(partial(predict, small))[1] for _ in range(6)) / len(small.vectors)
+    each = best_time(partial(predict, small), 6) / len(small.vectors)
     print(f"{small}: the network takes {1e6 * each:.1f} µs an edge", flush=True)
     if options.twist:
         graph, seconds = timed(partial(graph_of, twisted_bilayer(options.twist)))

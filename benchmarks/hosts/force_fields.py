@@ -6,7 +6,6 @@ import argparse
 import copy
 import shlex
 import sys
-import timeit
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import metadata
@@ -25,7 +24,7 @@ from benchmarks.scaling import peak_bytes
 from references import pages
 from references.hosts import fields
 from references.structures import crystal, mixture, molecules
-from references.timing import compare
+from references.timing import best_time, compare, in_turns, repeated
 
 MODES = {"forces": "Energy, forces and stress", "training": "Training on forces"}
 Rows = Iterator[dict[str, object]]
@@ -98,11 +97,12 @@ def _compiled(step: Callable[..., Any], graph: dict[str, Any]) -> Callable[[], A
 
 
 def _seconds(entrants: dict[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
-    """Each one's best time, in turns. A stock call takes seconds, so there are few of those."""
-    best = dict.fromkeys(entrants, float("inf"))
-    for _ in range(rounds):
-        for name, run in entrants.items():
-            best[name] = min(best[name], *timeit.repeat(run, number=1, repeat=3 if name == "ours" else 1))
+    """Each one's best time, in turns. A stock call takes seconds, so a round has one of those and three of ours."""
+    calls = {name: repeated(run, 1) for name, run in entrants.items()}
+    again = dict.fromkeys(["ours, second call", "ours, third call"], calls["ours"])
+    timings = in_turns({"ours": calls["ours"]} | again | calls, rounds)
+    best = {name: timings[name].best for name in entrants}
+    best["ours"] = min(timings[name].best for name in ("ours", *again))
     return best
 
 
@@ -145,7 +145,7 @@ def _scaling(model: Model, options: argparse.Namespace) -> Rows:
         seconds = {}
         for threads in (1, options.threads) if repeat == options.sizes[0] else (options.threads,):
             torch.set_num_threads(threads)
-            seconds[threads] = min(timeit.repeat(run, number=1, repeat=max(2000 // len(atoms), 1)))
+            seconds[threads] = best_time(repeated(run, 1), max(2000 // len(atoms), 1))
         row["Time per atom"] = report.duration(seconds[options.threads] / len(atoms))
         yield row | ({"Over one thread": report.times(seconds[1] / seconds[options.threads])} if 1 in seconds else {})
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import copy
 import shlex
-import timeit
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import metadata
@@ -21,7 +20,7 @@ import equifuse
 from benchmarks import modes, report, ways
 from references import pages
 from references.hosts import lgatr
-from references.timing import compare, interleave
+from references.timing import best_time, compare, interleave, repeated
 
 OURS = "accelerated"
 TITLE = "Whole models, before and after `accelerate`"
@@ -94,7 +93,7 @@ def _finalists(entrants: dict[str, Callable[[], Any]]) -> dict[str, Callable[[],
     """Ours, the two fastest peers and the fastest eager one. A full race of eight peers would take minutes."""
     peers = [name for name in entrants if name != OURS]
     if len(peers) > 2:
-        peers.sort(key=lambda name: min(timeit.repeat(entrants[name], number=1, repeat=2)))
+        peers.sort(key=lambda name: best_time(repeated(entrants[name], 1), 2))
     eager = next(name for name in peers if "compiled" not in name)
     return {name: entrants[name] for name in (OURS, *peers[:2], eager)}
 
