@@ -9,7 +9,7 @@ JOBS ?= 2
 PYTEST := -m pytest -q -n $(JOBS) --dist worksteal
 test: export OMP_WAIT_POLICY := PASSIVE
 test-%: export OMP_WAIT_POLICY := PASSIVE
-# Where a target runs a sample, another seed draws another one.
+# Where a target runs a sample, another seed draws another one. .ci/run takes its seed from the commit.
 SEED ?= 0
 # `make test-exhaustive SAMPLE=8` runs one test in eight.
 SAMPLE ?= 1
