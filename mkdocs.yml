@@ -54,6 +54,11 @@ nav:
       - docs/pitfalls.md
   - Speed:
       - docs/speed.md
+      - docs/results/force-fields.md
+      - docs/results/hamiltonians.md
+      - docs/results/jets.md
+      - docs/results/layers.md
+      - docs/results/devices.md
   - Reference:
       - docs/api.md
       - CHANGELOG.md

@@ -22,6 +22,18 @@ from references.pages import BUILD, DOCS
 
 _SELECTIONS = ("cases", "rows", "modes", "eager_only", "backend", "sizes", "ways", "dtypes", "parts")
 
+# The page and the heading for each run's name.
+_SECTIONS = {
+    "headline": ("layers.md", "Headline speed"),
+    "layouts": ("layers.md", "Layouts and precisions"),
+    "transforms": ("layers.md", "Transforms"),
+    "sweep-eager": ("layers.md", "The worst cases against eager peers"),
+    "sweep": ("layers.md", "The worst cases against all peers"),
+    "scaling": ("layers.md", "Scaling"),
+    "startup": ("layers.md", "Time to the first training step"),
+    "headline-torch": ("devices.md", "The `torch` back end on a CPU"),
+}
+
 
 def main(argv: Sequence[str]) -> int:
     """The exit status: 1 if a case failed, results differed, or a headline peer could not run."""
@@ -32,14 +44,21 @@ def main(argv: Sequence[str]) -> int:
     device = torch.device(args.device)
     if args.threads:
         torch.set_num_threads(args.threads)
-    # A partial run must not overwrite the published page.
-    pages = args.results or (args.raw if any(vars(args).get(name) for name in _SELECTIONS) else DOCS)
-    report = Report(args.name or args.command + "-cuda" * (args.device == "cuda"), pages, args.raw, device)
+    report = _report(args, device)
     switches = {name: value for name, value in vars(args).items() if name in ("eager_only", "warm_only", "seconds")}
     try:
         return 0 if args.run(args, Settings(device, args.backend, **switches), report) else 1
     except cases.UnknownCaseError as error:
         parser.error(str(error))
+
+
+def _report(args: argparse.Namespace, device: torch.device) -> Report:
+    is_partial = any(vars(args).get(name) for name in _SELECTIONS)
+    folder = args.results or (args.raw if is_partial else DOCS)  # A partial run must not replace a published section.
+    on_gpu = device.type == "cuda"
+    name = args.name or (f"{args.command}-cuda" if on_gpu else args.command)
+    page, heading = _SECTIONS.get(name, ("devices.md" if on_gpu else "layers.md", f"`{name}`"))
+    return Report(name, folder / page, (heading,), args.raw, device)
 
 
 def _headline(args: argparse.Namespace, settings: Settings, report: Report) -> bool:
@@ -102,7 +121,7 @@ def _parser() -> argparse.ArgumentParser:
         add("--backend", choices=NAMES, help="force this back end")
         add("--threads", type=_positive, help="default: PyTorch's")
         add("--results", type=Path, help="the page's folder (default: docs/results, or --raw for a partial run)")
-        add("--name", help="of the page and the raw numbers (default: the command's)")
+        add("--name", help="of the section, its plot and the raw numbers (default: the command's)")
         add("--raw", type=Path, default=BUILD, help="the raw numbers' folder (default: build/benchmarks)")
         if module in (headline, sweep):
             add("--rows", **many, type=_positive)

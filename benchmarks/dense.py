@@ -61,15 +61,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.dense", description=__doc__)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=0.5, help="the least time for each race")
-    parser.add_argument("--page", type=Path, default=pages.DOCS / "dense.md")
+    parser.add_argument("--page", type=Path, default=pages.DOCS / "layers.md")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     torch.manual_seed(0)
     rows = [measure(*shape, count, options.seconds) for shape in SHAPES for count in ROWS]
     command = shlex.join([*parser.prog.split(), *sys.argv[1:]])
     origin = f"Measured by `{command}` on {pages.machine(torch.device('cpu'))}."
-    page = "\n\n".join(["# Wide matrices", origin, DESCRIPTION, pages.table(rows)])
-    options.page.write_text(page + "\n", encoding="utf-8")
+    pages.renew_section(options.page, ["Wide matrices"], origin, DESCRIPTION, pages.table(rows))
 
 
 if __name__ == "__main__":

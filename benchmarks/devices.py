@@ -197,7 +197,7 @@ def main(argv: list[str]) -> None:
         measure, heading, meaning = TABLES[name]
         origin = f"Counted in float32 by `{parser.prog} {name}`, with torch {torch.__version__} and no GPU."
         body = "\n\n".join([meaning, pages.table(list(measure())), origin])
-        pages.renew_section(options.page, "What the `torch` back end asks of a device", heading, body)
+        pages.renew_section(options.page, ["What the `torch` back end asks of a device", heading], body)
         print(body, flush=True)
 
 

@@ -75,7 +75,6 @@ def run(chosen: Sequence[Cell], settings: Settings, report: Report, jobs: int) -
     if timed := [result for result in results if result.floor]:
         rate = 2e-9 * peak(settings.device.type, torch.float32, torch.get_num_threads())
         report.publish(
-            "Layouts and precisions" if any(cell.details for cell in chosen) else "Headline speed",
             f"{METHOD} Unless a case says otherwise it is in float32, where the peak was {rate:,.0f} GFLOP/s."
             + " Compiled peers were left out of this run." * settings.eager_only,
             table([result.row() for result in timed]),
@@ -97,7 +96,7 @@ def _all_peers(results: Sequence[Result], group: str) -> str:
         dict(list(result.row().items())[:3]) | {name: duration(t.seconds) for name, t in result.timings.items()}
         for result in results
     ]
-    return f"## Every entrant: `{OURS}.{group}`\n\n{table(rows)}" if rows else ""
+    return f"### Every entrant: `{OURS}.{group}`\n\n{table(rows)}" if rows else ""
 
 
 def _plot(results: Sequence[Result], report: Report) -> str:
@@ -119,6 +118,6 @@ def _plot(results: Sequence[Result], report: Report) -> str:
     axes.set(xlabel="Speed-up over the fastest peer", title=hardware(report.device))
     axes.xaxis.set_major_formatter("{x:g}×")
     figure.legend(loc="outside lower center", ncols=4, frameon=False)
-    report.pages.mkdir(parents=True, exist_ok=True)
-    figure.savefig(report.pages / f"{report.name}.png", dpi=130)
+    report.page.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(report.page.with_name(f"{report.name}.png"), dpi=130)
     return f"![Speed-up over the fastest peer]({report.name}.png)"

@@ -226,7 +226,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--repeats", type=int, default=4, help="how many times deeper the last column's networks are")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=0.3, help="the least time for each race")
-    parser.add_argument("--page", type=Path, default=pages.DOCS / "networks.md")
+    parser.add_argument("--page", type=Path, default=pages.DOCS / "devices.md")
     options = parser.parse_args(argv)
     torch.set_num_threads(options.threads)
     table = pages.table(list(rows(options)))
@@ -237,7 +237,7 @@ def main(argv: list[str]) -> None:
         "The bold figure is its time fused, over its time with every child called on its own. "
         "The last column is how many times longer a training step takes with the layers repeated."
     )
-    options.page.write_text("\n\n".join(["# Random networks", origin, what, table]) + "\n", encoding="utf-8")
+    pages.renew_section(options.page, ["Random networks"], origin, what, table)
     print(table)
 
 

@@ -12,40 +12,37 @@ from typing import Any
 
 import torch
 
-from references.pages import machine, renew_section, write
+from references.pages import machine, renew_section
 
 
 @dataclass(frozen=True)
 class Report:
-    """One command's files: a page in ``pages``, and its raw numbers in ``raw``.
+    """Where one command's results go: the section of ``page`` under ``headings``, and the folder ``raw``.
 
-    Several commands can share a page, each with a section. ``shared_title`` is then the title of the page.
+    Its raw numbers and its plot are called ``name``.
     """
 
     name: str
-    pages: Path
+    page: Path
+    headings: tuple[str, ...]
     raw: Path
     device: torch.device
-    shared_title: str = ""
 
     def save(self, records: Any) -> None:
         document = {"command": command(), "machine": machine(self.device), "records": records}
-        write(self.raw / f"{self.name}.json", json.dumps(document, indent=1, default=_plain))
+        self.raw.mkdir(parents=True, exist_ok=True)
+        (self.raw / f"{self.name}.json").write_text(json.dumps(document, indent=1, default=_plain), encoding="utf-8")
 
-    def publish(self, title: str, *parts: str) -> None:
+    def publish(self, *parts: str) -> None:
         origin = f"Measured by `{command()}` on {machine(self.device)}."
-        body, page = "\n\n".join(filter(None, (origin, *parts))), self.pages / f"{self.name}.md"
-        if self.shared_title:
-            renew_section(page, self.shared_title, title, body)
-        else:
-            write(page, f"# {title}\n\n{body}\n")
-        print(f"\n# {title}\n\n{body}\n\nWrote {page}")
+        renew_section(self.page, self.headings, origin, *parts)
+        print("", self.headings[-1], *filter(None, parts), f"Wrote {self.page}", sep="\n\n")
 
 
 def section(title: str, lines: Iterable[str]) -> str:
     """A list under a heading, or nothing if the list is empty."""
     body = "\n".join(f"- {line}" for line in lines)
-    return body and f"## {title}\n\n{body}"
+    return body and f"### {title}\n\n{body}"
 
 
 def duration(seconds: float) -> str:

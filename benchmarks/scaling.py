@@ -49,8 +49,8 @@ def run(parts: Sequence[str], names: Sequence[str], rows: int | None, settings: 
                     records[part].append({"Case": f"`{name}`", "Rows": f"{count:,}", **record})
                     print(f"{part}:", ", ".join(f"{key} {x}" for key, x in records[part][-1].items()), flush=True)
             report.save(records)
-        sections.append(f"## {title}\n\n{method}\n\n{table(records[part])}")
-    report.publish("Scaling", *sections)
+        sections.append(f"### {title}\n\n{method}\n\n{table(records[part])}")
+    report.publish(*sections)
     return True
 
 

@@ -48,7 +48,7 @@ def run(names: Sequence[str], rows: int, backend: str | None, report: Report) ->
         }
         for record in records
     ]
-    report.publish("Time to the first training step", METHOD, table(lines), section("Failures", failed))
+    report.publish(METHOD, table(lines), section("Failures", failed))
     return not failed
 
 

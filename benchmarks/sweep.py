@@ -111,7 +111,6 @@ def run(space: Space, seed: int, budget: float, count: int | None, settings: Set
     ranked = sorted((result for result in results if result.floor and result.ratio), key=lambda r: r.ratio or 0)
     failed, absent = problems(results)
     report.publish(
-        "The worst cases",
         f"Seed {seed} drew {len(results)} cases, and {len(ranked)} of them were timed beside a peer. Of those, "
         f"{sum((result.ratio or 0) < 1 for result in ranked)} were slower than their fastest peer. Inputs above "
         f"{_MOST_INPUT_BYTES / 1e6:.0f} MB (a tenth of that for dense tensor products) are not drawn, since the "

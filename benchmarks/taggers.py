@@ -119,8 +119,7 @@ def main() -> None:
         print(*rows[-1].values(), sep=" | ", flush=True)
     if not options.cases:
         origin = f"Measured by `{parser.prog}` on {pages.machine(torch.device('cpu'))}."
-        page = "\n\n".join(["# Taggers", origin, DESCRIPTION, pages.table(rows)])
-        (pages.DOCS / "taggers.md").write_text(page + "\n", encoding="utf-8")
+        pages.renew_section(pages.DOCS / "jets.md", ["Taggers"], origin, DESCRIPTION, pages.table(rows))
 
 
 if __name__ == "__main__":

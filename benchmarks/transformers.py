@@ -26,7 +26,7 @@ DESCRIPTION = (
     f"In float32. The networks have {BLOCKS} blocks and 8 heads. L-GATr has 16 multivector and 32 scalar channels, "
     "with MLP and attention ratio 2; the slim one has 32 vector and 96 scalar channels. Ours are lgatr's after "
     "`accelerate`. The floor is the programs' and the attentions' multiply-adds at one core's measured peak. For "
-    "batches against lgatr compiled, see [the hosts](hosts.md)."
+    "batches against lgatr compiled, see [the batches](#batches-of-jets)."
 )
 
 Row = tuple[str, dict[str, float]]  # The case, and the seconds of ours and then of each peer.
@@ -146,8 +146,7 @@ def main() -> None:
         torch.set_num_threads(options.threads)
         command = shlex.join([*parser.prog.split(), *sys.argv[1:]])
         origin = f"Measured by `{command}` on {pages.machine(torch.device('cpu'))}."
-        page = "\n\n".join(["# Lorentz transformers", origin, DESCRIPTION, pages.table(rows)])
-        (pages.DOCS / "transformers.md").write_text(page + "\n", encoding="utf-8")
+        pages.renew_section(pages.DOCS / "jets.md", ["Lorentz transformers"], origin, DESCRIPTION, pages.table(rows))
 
 
 if __name__ == "__main__":

@@ -82,7 +82,7 @@ def run(names: Sequence[str], rows: int, settings: Settings, report: Report) -> 
             lines.append({"Case": case.name, "Transform": label, **cells, "Speed-up": times(seconds[best] / own)})
     report.save(records)
     note = f"{rows:,} rows in float32, as {_BATCH} events or directions. Peers run eagerly, if they have the transform."
-    report.publish("Transforms", note, table(lines))
+    report.publish(note, table(lines))
     return True
 
 

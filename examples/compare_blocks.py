@@ -29,7 +29,7 @@ from equifuse.matrices import BlockMatrix
 from equifuse.o3.e3mlp import VARIANTS
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # The clone's root, which holds references/.
-from references.pages import DOCS, machine, table
+from references.pages import DOCS, machine, renew_section, table
 
 STEPS, SEEDS = 2000, 3
 Block = Callable[[Irreps, Irreps, Irreps], nn.Module]  # builds a readout from its input, hidden and output layouts
@@ -139,7 +139,7 @@ def plot(results: list[Result]) -> Figure:
     return figure
 
 
-def page(results: list[Result], steps: int, seeds: int) -> str:
+def section(results: list[Result], steps: int, seeds: int) -> str:
     rows = [
         {
             "Readout": result.name,
@@ -151,8 +151,7 @@ def page(results: list[Result], steps: int, seeds: int) -> str:
         for result in results
     ]
     command = shlex.join(["python", "examples/compare_blocks.py", *sys.argv[1:]])
-    return f"""# O(3) blocks on the Hamiltonian example
-
+    return f"""\
 Measured by `{command}` on {machine(torch.device("cpu"))}.
 
 Each readout was trained for {steps:,} steps from each of {seeds} seeds. A step is the whole model's forward pass,
@@ -161,8 +160,7 @@ Lower-case names are `E3MLP` variants.
 
 {table(rows)}
 
-![Held-out error against time per step](variants.png)
-"""
+![Held-out error against time per step](variants.png)"""
 
 
 def count(text: str) -> int:
@@ -176,17 +174,16 @@ def main() -> None:
     parser.add_argument("--steps", type=count, default=STEPS, help="training steps per run (%(default)s)")
     parser.add_argument("--seeds", type=count, default=SEEDS, help="runs per block (%(default)s)")
     parser.add_argument("--resume", action="store_true", help="reuse the saved errors of runs with as many steps")
-    parser.add_argument("--out", type=Path, default=DOCS, help="folder for variants.md and variants.png (docs/results)")
+    parser.add_argument("--out", type=Path, default=DOCS, help="folder for the page and its plot (docs/results)")
     args = parser.parse_args()
 
     torch.set_num_threads(1)  # a batch is only 32 or 64 rows
     saved = report.PLOTS / f"variants-{args.steps}.json"
     results = compare(list(READOUTS), args.steps, args.seeds, saved, args.resume)
-    text = page(results, args.steps, args.seeds)
-    args.out.mkdir(parents=True, exist_ok=True)
-    (args.out / "variants.md").write_text(text, encoding="utf-8")
+    text = section(results, args.steps, args.seeds)
+    renew_section(args.out / "hamiltonians.md", ["O(3) blocks on the Hamiltonian example"], text)
     plot(results).savefig(args.out / "variants.png", dpi=130)
-    print(f"\n{text}\nWrote variants.md and variants.png in {args.out}")
+    print(f"\n{text}\nWrote a section of hamiltonians.md, and variants.png in {args.out}")
 
 
 if __name__ == "__main__":

@@ -15,6 +15,13 @@ ROOT = Path(__file__).parent.parent
 BUILD = ROOT / "build" / "benchmarks"
 DOCS = ROOT / "docs" / "results"
 
+_TITLES = {
+    "layers.md": "Results: layers",
+    "force-fields.md": "Results: force fields",
+    "hamiltonians.md": "Results: Hamiltonians",
+    "jets.md": "Results: jets",
+    "devices.md": "Results: whole nodes and other devices",
+}
 _PACKAGES = ("equifuse", "torch", "llvmlite", "triton", "e3nn", "lgatr", "cuequivariance-torch")
 
 
@@ -25,11 +32,27 @@ def table(rows: Sequence[Mapping[str, object]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines) if rows else ""
 
 
-def renew_section(page: Path, title: str, heading: str, body: str) -> None:
-    """Write one section of a page. The others stay, since no environment has every host."""
-    text = page.read_text(encoding="utf-8") if page.exists() else ""
-    sections = dict(re.findall(r"^## (.*?)\n\n(.*?)\n(?=\n## |\Z)", text, re.MULTILINE | re.DOTALL)) | {heading: body}
-    write(page, "".join([f"# {title}\n", *(f"\n## {name}\n\n{part}\n" for name, part in sections.items())]))
+def renew_section(page: Path, headings: Sequence[str], *parts: str) -> None:
+    """Write these paragraphs as one section of a page, and leave the rest of the page as it is.
+
+    ``headings`` leads from the page down to that section. A heading that is not there yet comes last.
+    """
+    title = _TITLES.get(page.name, "Results")
+    text = page.read_text(encoding="utf-8") if page.exists() else f"# {title}"
+    body = "\n\n".join(part for part in parts if part)
+    page.parent.mkdir(parents=True, exist_ok=True)
+    page.write_text(_renewed(text, headings, body, "##") + "\n", encoding="utf-8")
+
+
+def _renewed(text: str, headings: Sequence[str], body: str, mark: str) -> str:
+    if not headings:
+        return body
+    introduction, *pieces = re.split(rf"^{mark} (.*)\n", text, flags=re.MULTILINE)
+    sections = dict(zip(pieces[::2], pieces[1::2], strict=True))
+    heading, *inner = headings
+    sections[heading] = _renewed(sections.get(heading, ""), inner, body, mark + "#")
+    written = [f"{mark} {name}\n\n{content.strip()}" for name, content in sections.items()]
+    return "\n\n".join([introduction.strip(), *written]).strip()
 
 
 def hardware(device: torch.device) -> str:
@@ -47,8 +70,3 @@ def machine(device: torch.device) -> str:
         with suppress(metadata.PackageNotFoundError):
             versions.append(f"{package} {metadata.version(package)}")
     return f"{hardware(device)}, with {', '.join(versions)}"
-
-
-def write(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text, encoding="utf-8")

@@ -5,19 +5,25 @@ import os
 import warnings
 from importlib import import_module
 
+_FAMILIES = "UMA-S, MACE-OMOL and Nequix"
+
+# For each function, its module and then the headings of its section.
 RUNS = {
-    "symmetrix": "peers",
-    "node": "peers",
-    "small": "steps",
-    "sevennet": "steps",
-    "drift": "steps",
-    **dict.fromkeys(["uma", "uma_training", "omol", "nequix"], "families"),
-    "hessian": "hessian",
-    "potential": "potentials",
-    "screening": "potentials",
-    "resources": "resources",
-    "lammps": "ranks",
-    "capacity": "ranks",
+    "symmetrix": ("peers", "Dynamics", "Steps of dynamics beside Symmetrix-XL"),
+    "node": ("peers", "Dynamics on a whole node, projected"),
+    "small": ("steps", "Dynamics", "Steps of a small cell"),
+    "sevennet": ("steps", "Dynamics", "Steps of dynamics with SevenNet-0"),
+    "drift": ("steps", "Dynamics", "Conservation of energy"),
+    "uma": ("families", _FAMILIES, "UMA-S: forces"),
+    "uma_training": ("families", _FAMILIES, "UMA-S: training with `accelerate`"),
+    "omol": ("families", _FAMILIES, "MACE-OMOL: forces"),
+    "nequix": ("families", _FAMILIES, "Nequix: forces"),
+    "hessian": ("hessian", "Dynamics", "A Hessian"),
+    "potential": ("potentials", "Dynamics", "A user's potential in the calculator"),
+    "screening": ("potentials", "Dynamics", "Screening new compositions"),
+    "resources": ("resources", "Dynamics", "Memory and start-up of the calculator"),
+    "lammps": ("ranks", "LAMMPS", "Steps, ranks and start-up"),
+    "capacity": ("ranks", "LAMMPS", "LAMMPS's memory"),
 }
 
 if __name__ == "__main__":
@@ -32,9 +38,10 @@ if __name__ == "__main__":
 
     import torch
 
-    from benchmarks import report
-    from references import pages
+    from benchmarks.report import Report
+    from references.pages import BUILD, DOCS
 
     torch.set_num_threads(options.threads)  # By itself, PyTorch takes no more than there are cores.
-    page = report.Report("dynamics", pages.DOCS, pages.BUILD, torch.device("cpu"), "Molecular dynamics")
-    getattr(import_module(f"benchmarks.dynamics.{RUNS[options.name]}"), options.name)(page)
+    module, *headings = RUNS[options.name]
+    run = getattr(import_module(f"benchmarks.dynamics.{module}"), options.name)
+    run(Report(options.name, DOCS / "force-fields.md", tuple(headings), BUILD, torch.device("cpu")))

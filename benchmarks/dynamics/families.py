@@ -1,4 +1,4 @@
-"""UMA-S, MACE-OMOL and Nequix beside their own code. Each renews its section of one page."""
+"""UMA-S, MACE-OMOL and Nequix beside their own code."""
 
 from __future__ import annotations
 
@@ -17,9 +17,8 @@ from ase import Atoms
 import equifuse
 from benchmarks.dynamics.steps import race
 from benchmarks.floor import peak
-from benchmarks.report import Report, command, duration, times
+from benchmarks.report import Report, duration, times
 from equifuse.ase import Calculator
-from references import pages
 from references.hosts import mace
 from references.hosts import nequix as nequix_host
 from references.hosts import uma as uma_host
@@ -27,7 +26,6 @@ from references.pages import BUILD, table
 from references.structures import crystal, hexadecane
 from references.timing import best_time, compare
 
-_TITLE = "UMA-S, MACE-OMOL and Nequix"
 _TOLERANCE = 5e-7  # The default, but given, so that the tables are fitted before the first step.
 _FEW_EXPERTS = uma_host.UMA_S | {"num_experts": 4}
 
@@ -58,12 +56,6 @@ def _file(name: str, save: Any) -> Path:
     return path
 
 
-def _publish(report: Report, heading: str, legend: str, row: dict[str, Any]) -> None:
-    body = f"Measured by `{command()}` on {pages.machine(report.device)}.\n\n{legend}\n\n{table([row])}"
-    pages.renew_section(report.pages / "models.md", _TITLE, heading, body)
-    print(body)
-
-
 def _row(atoms: Atoms, seconds: dict[str, float], multiply_adds: float = 0) -> dict[str, Any]:
     """The first time is ours, and the second the peer's."""
     ours, theirs = seconds.values()
@@ -92,7 +84,7 @@ One step through ASE on rattled silicon, in float32, with fresh weights. The pee
 {metadata.version("fairchem-core")} with merged experts and `umas_fast_pytorch`: its fastest settings **without**
 `torch.compile`. The floor is the time of the model's matrix products on edges, once forwards and once backwards, at the
 processor's peak. equifuse does fewer: it has radial tables, and takes three real products for a complex one."""
-    _publish(report, "UMA-S: forces", legend, _row(atoms, seconds, 2 * on_edges))
+    report.publish(legend, table([_row(atoms, seconds, 2 * on_edges)]))
 
 
 def _edge_multiply_adds(backbone: Any) -> int:
@@ -130,7 +122,7 @@ def uma_training(report: Report) -> None:
     legend = """\
 The better of two steps on a loss of energies and forces, for a batch of three crystals in float32, with fresh
 weights and 4 experts. Memory is the rise of the peak resident memory over that after a step on 8 atoms."""
-    _publish(report, "UMA-S: training with `accelerate`", legend, row)
+    report.publish(legend, table([row]))
 
 
 def _memory(field: str) -> int:
@@ -155,7 +147,7 @@ def omol(report: Report) -> None:
 One step through ASE on hexadecane, in float32, with fresh weights in the shape of MACE-OMOL, beside the calculator of
 MACE {metadata.version("mace-torch")}. The floor is the time of the model's linear maps on atoms, once forwards and once
 backwards, at the processor's peak."""
-    _publish(report, "MACE-OMOL: forces", legend, _row(atoms, seconds, 2 * on_atoms))
+    report.publish(legend, table([_row(atoms, seconds, 2 * on_atoms)]))
 
 
 def nequix(report: Report) -> None:
@@ -164,4 +156,4 @@ def nequix(report: Report) -> None:
     legend = f"""\
 One step through ASE on rattled MgO, in float32, with fresh weights in the shape of Nequix-MP-1, beside the JAX
 calculator of Nequix {metadata.version("nequix")}, which uses every core."""
-    _publish(report, "Nequix: forces", legend, _row(atoms, seconds))
+    report.publish(legend, table([_row(atoms, seconds)]))

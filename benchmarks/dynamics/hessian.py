@@ -49,4 +49,4 @@ def hessian(report: Report) -> None:
             raise MismatchError(f"The Hessian of {name} differs from ours.")
     speed_up = min(seconds[name] for name in ways) / seconds["equifuse"]
     line = {name: duration(x) for name, x in seconds.items()} | {"Speed-up": times(speed_up)}
-    report.publish("A Hessian", METHOD, table([line]))
+    report.publish(METHOD, table([line]))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +15,7 @@ from ase import Atoms
 
 from benchmarks.dynamics import models
 from benchmarks.dynamics.steps import LAP, METHOD, check_agreement, force_error, lap_of, race
-from benchmarks.report import Report, duration, times
+from benchmarks.report import Report, command, duration, times
 from benchmarks.threads.projection import times_of
 from equifuse.ase import Calculator
 from references.pages import machine, renew_section, table
@@ -79,7 +78,7 @@ def symmetrix(report: Report) -> None:
 *Errors* are ours, then theirs: the relative root-mean-square error of the forces on 64 atoms, against float64 with no
 tables."""
     case = _CASE.format(version=metadata.version("symmetrix-xl"))
-    report.publish("Steps of dynamics beside Symmetrix-XL", METHOD, case, table(rows), errors)
+    report.publish(METHOD, case, table(rows), errors)
 
 
 def node(report: Report) -> None:
@@ -98,9 +97,8 @@ def node(report: Report) -> None:
     check_agreement(atoms, calculators)
     row = _row(atoms, way, {name: busiest(lap_of(atoms, each)) / LAP for name, each in calculators.items()})
 
-    page, title = report.pages / f"{report.name}.md", report.shared_title
     case = _CASE.format(version=metadata.version("symmetrix-xl"))
-    origin = f"Projected by `python -m benchmarks.dynamics {shlex.join(sys.argv[1:])}` on {machine(report.device)}."
-    renew_section(page, title, "A whole node, projected", f"{_NODE}\n\n{case}")
-    renew_section(page, title, f"Projected to {threads} threads", f"{table([row])}\n\n{origin}")
+    origin = f"Projected by `{command()}` on {machine(report.device)}."
+    renew_section(report.page, [*report.headings, "Method"], _NODE, case)
+    renew_section(report.page, [*report.headings, f"Projected to {threads} threads"], table([row]), origin)
     print(table([row]))

@@ -58,7 +58,7 @@ def potential(report: Report) -> None:
     legend = """\
 Times are per atom of rattled NaCl, in float32. The model is that of `examples/train_potential.py`, two convolutions and
 two GLUs, with fresh weights. *Through autograd* builds a graph at each step and calls `potential(graph)`."""
-    report.publish("A user's potential in the calculator", legend, table(rows))
+    report.publish(legend, table(rows))
 
 
 def _screen(calculator: Calculator, atoms: Atoms) -> None:
@@ -86,4 +86,4 @@ def screening(report: Report) -> None:
     legend = f"""\
 The time for {_COMPOSITIONS} random compositions of 4 to 8 atoms and up to four elements, with {_STEPS} steps each. The
 model is MACE medium for 40 elements with the Agnesi transform and ZBL, so each pair of elements has its own table."""
-    report.publish("Screening new compositions", legend, table([row]))
+    report.publish(legend, table([row]))

@@ -113,7 +113,7 @@ def lammps(report: Report) -> None:
     built = _prepare()
     calculator = Calculator(sevennet.checkpoint())
     tables = [table(rows) for rows in (beside_the_calculator(built, calculator), two_ranks(built), starts(built))]
-    report.publish("LAMMPS", METHOD, *tables[:2], START, tables[2])
+    report.publish(METHOD, *tables[:2], START, tables[2])
 
 
 def capacity(report: Report) -> None:
@@ -124,4 +124,4 @@ def capacity(report: Report) -> None:
         "Memory": f"{peak / 1e9:.1f} GB",
         "Per atom": f"{peak / len(atoms) / 1e3:.0f} kB",
     }
-    report.publish("LAMMPS's memory", LARGE_METHOD, table([row]))
+    report.publish(LARGE_METHOD, table([row]))

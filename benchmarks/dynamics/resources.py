@@ -52,4 +52,4 @@ def resources(report: Report, repeats: tuple[int, int] = (10, 19)) -> None:
         for cache, repeat in zip(("empty", "warm"), repeats, strict=True):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 rows.append({"Kernel cache": cache} | pool.submit(_measure, model, repeat).result())
-    report.publish("Memory and start-up of the calculator", METHOD, table(rows))
+    report.publish(METHOD, table(rows))

@@ -74,7 +74,7 @@ def small(report: Report) -> None:
     legend = f"""\
 Times are per atom of rattled SrTiO₃, for MACE medium with density blocks, in float32 with its tables. An atom of the
 small cell takes **{times(per_atom[0] / per_atom[1])}** as long as one of the large cell."""
-    report.publish("Steps of a small cell", legend, table(rows))
+    report.publish(legend, table(rows))
 
 
 def sevennet(report: Report) -> None:
@@ -88,7 +88,7 @@ def sevennet(report: Report) -> None:
     legend = (
         "Times are per atom of rattled MgO, in float32. SevenNet's calculator keeps no list, and its laps are shorter."
     )
-    report.publish("Steps of dynamics with SevenNet-0", legend, table([row]))
+    report.publish(legend, table([row]))
 
 
 def drift(report: Report) -> None:
@@ -108,4 +108,4 @@ def drift(report: Report) -> None:
 {steps:,} steps of 1 fs from the same start: SevenNet-0 in float32 on 8 atoms of silicon, given velocities of 600 K.
 *Drift* is the change along a line fitted to the total energy per atom, and *spread* is that energy's standard
 deviation."""
-    report.publish("Conservation of energy", legend, table(rows))
+    report.publish(legend, table(rows))

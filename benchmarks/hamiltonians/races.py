@@ -200,8 +200,5 @@ def main(argv: list[str]) -> None:
         page = options.page or (pages.DOCS if options.cases == list(CASES) else pages.BUILD) / "hamiltonians.md"
         origin = f"Measured in float32 by `{shlex.join([*parser.prog.split(), *argv])}` on {pages.machine(CPU)}."
         what = "A training step on 64 silicon atoms: the outputs, and the gradients of all weights."
-        page.parent.mkdir(parents=True, exist_ok=True)
-        page.write_text(
-            "\n\n".join(["# Hamiltonian networks", origin, what, pages.table(rows)]) + "\n", encoding="utf-8"
-        )
+        pages.renew_section(page, ["Training steps"], origin, what, pages.table(rows))
         print(f"{pages.table(rows)}\nWrote {page}")

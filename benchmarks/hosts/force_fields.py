@@ -178,6 +178,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--compiled", action="store_true", help="also race Inductor, which takes minutes to compile")
     parser.add_argument("--page", type=Path, default=pages.DOCS / "force-fields.md")
     options = parser.parse_args(argv)
+    group = "Beside the compiled models" if options.compiled else "Before and after `accelerate`"
     measure, subject = TABLES[options.table]
     for name in options.models:
         torch.set_num_threads(options.threads)
@@ -186,7 +187,7 @@ def main(argv: list[str]) -> None:
         origin = f"Measured by `{parser.prog} {shlex.join(argv)}` on {pages.machine(torch.device('cpu'))}"
         origin += f", {model.distribution} {metadata.version(model.distribution)}."
         title = f"{model.title}: {subject.format(atoms=8 * options.repeat**3)}"
-        pages.renew_section(options.page, "Force fields, before and after `accelerate`", title, f"{table}\n\n{origin}")
+        pages.renew_section(options.page, [group, title], table, origin)
         print(f"\n{title}\n\n{table}\n", flush=True)
 
 

@@ -1,4 +1,4 @@
-"""Times each model whose library is installed, and renews its section of the page. The other sections stay."""
+"""Times lgatr's networks on batches of jets, before and after `accelerate`."""
 
 from __future__ import annotations
 
@@ -7,8 +7,6 @@ import copy
 import shlex
 from collections.abc import Callable, Iterator
 from functools import partial
-from importlib import metadata
-from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,7 +21,7 @@ from references.hosts import lgatr
 from references.timing import best_time, compare, interleave, repeated
 
 OURS = "accelerated"
-TITLE = "Whole models, before and after `accelerate`"
+TITLE = "Batches of jets"
 
 Races = Iterator[tuple[str, dict[str, Callable[[], Any]]]]  # What is timed, and the entrants with ours first.
 
@@ -61,8 +59,6 @@ def _slim(compiled: bool) -> Races:
 
 class Model(NamedTuple):
     title: str
-    package: str
-    distribution: str
     description: str
     races: Callable[[bool], Races]
 
@@ -73,7 +69,7 @@ def _sized(name: str) -> Model:
         f"{lgatr.BLOCKS} blocks, {size.mv_channels} multivector and {size.s_channels} scalar channels, 8 heads, "
         f"MLP and attention ratio 2; {size.events} events of {size.particles} particles."
     )
-    return Model(f"L-GATr, {name} size", "lgatr", "lgatr", description, partial(_lgatr, size))
+    return Model(f"L-GATr, {name} size", description, partial(_lgatr, size))
 
 
 MODELS = {
@@ -81,8 +77,6 @@ MODELS = {
     "amplitude": _sized("amplitude"),
     "slim": Model(
         "L-GATr-slim",
-        "lgatr",
-        "lgatr",
         f"{lgatr.BLOCKS} blocks, 32 vector and 96 scalar channels, 8 heads; 128 events of 50 particles.",
         _slim,
     ),
@@ -120,24 +114,20 @@ def _rows(model: Model, options: argparse.Namespace) -> Iterator[dict[str, str]]
 
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.hosts", description=__doc__)
-    parser.add_argument("models", nargs="*", help=f"any of {', '.join(MODELS)}; by default all that are installed")
+    parser.add_argument("models", nargs="*", help=f"any of {', '.join(MODELS)}; by default all")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=5.0, help="the least time for each row")
     parser.add_argument("--eager-only", action="store_true", help="leave out the peers under torch.compile")
     parser.add_argument("--warm-only", action="store_true", help="compile and compare, and time nothing")
-    parser.add_argument("--page", type=Path, default=pages.DOCS / "hosts.md")
+    parser.add_argument("--page", type=Path, default=pages.DOCS / "jets.md")
     options = parser.parse_args(argv)
     if unknown := [name for name in options.models if name not in MODELS]:
         parser.error(f"Unknown model {unknown[0]!r}. The choices are {', '.join(MODELS)}.")
     torch.set_num_threads(options.threads)
-    for name in options.models or [name for name, model in MODELS.items() if find_spec(model.package)]:
+    for name in options.models or MODELS:
         model = MODELS[name]
         if rows := list(_rows(model, options)):
             command = shlex.join([*parser.prog.split(), name, *["--eager-only"] * options.eager_only])
-            origin = f"Measured in float32 by `{command}` on {pages.machine(torch.device('cpu'))}"
-            origin += (
-                f", {model.distribution} {metadata.version(model.distribution)}." * (model.package != "lgatr") or "."
-            )
-            body = "\n\n".join([model.description, pages.table(rows), origin])
-            pages.renew_section(options.page, TITLE, model.title, body)
+            origin = f"Measured in float32 by `{command}` on {pages.machine(torch.device('cpu'))}."
+            pages.renew_section(options.page, [TITLE, model.title], model.description, pages.table(rows), origin)
             print(f"\n{pages.table(rows)}\n", flush=True)

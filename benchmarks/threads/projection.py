@@ -16,7 +16,7 @@ from benchmarks import report
 from benchmarks.threads.cases import CASES, TAKE_MACE
 from references import pages
 
-TITLE = "A whole node, projected"
+TITLE = "Training on a whole node, projected"
 METHOD = """\
 These are projections, not measurements on a large machine. A training step runs on 16 or 64 threads that sleep while
 they wait, on however few cores there are. The calling thread does all the serial work and one share of each parallel
@@ -92,7 +92,7 @@ def main(argv: list[str]) -> None:
     origin = f"Projected by `{shlex.join([*parser.prog.split(), *argv])}` on {machine}."
     heading = next((heading for heading, members in sections.items() if members == names), None)
     is_published = heading is not None and options.threads == parser.get_default("threads")
-    page = options.page or (pages.DOCS if is_published else pages.BUILD) / "threads.md"
-    pages.renew_section(page, TITLE, "Method", METHOD)
-    pages.renew_section(page, TITLE, heading or "Chosen cases", f"{pages.table(rows)}\n\n{origin}")
+    page = options.page or (pages.DOCS if is_published else pages.BUILD) / "devices.md"
+    pages.renew_section(page, [TITLE, "Method"], METHOD)
+    pages.renew_section(page, [TITLE, heading or "Chosen cases"], pages.table(rows), origin)
     print(f"{origin}\nWrote {page}")

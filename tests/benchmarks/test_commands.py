@@ -23,7 +23,7 @@ def bench(tmp_path, monkeypatch):
     def run(line, status=0):
         command, *options = line.split()
         assert main([command, *options, "--backend", "torch", "--raw", str(tmp_path)]) == status
-        page = tmp_path / f"{command}.md"
+        page = tmp_path / "layers.md"
         return json.loads((tmp_path / f"{command}.json").read_text())["records"], page.exists() and page.read_text()
 
     yield run

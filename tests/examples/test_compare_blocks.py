@@ -33,5 +33,7 @@ def test_resuming_runs_only_what_is_missing(tmp_path):
     assert result.errors[0] == -1.0  # no run could give this
     assert result.errors[1] > 0
     assert json.loads(saved.read_text()) == {"Linear": result.errors}
-    assert f"| Linear | {result.parameters:,} | {sum(result.errors) / 2:.3f} |" in compare_blocks.page([result], 5, 2)
+    assert f"| Linear | {result.parameters:,} | {sum(result.errors) / 2:.3f} |" in compare_blocks.section(
+        [result], 5, 2
+    )
     assert compare_blocks.plot([result]).axes[0].lines[0].get_ydata() == [result.error]

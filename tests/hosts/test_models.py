@@ -255,7 +255,7 @@ def test_the_benchmark_renews_only_its_own_section(tmp_path):
     (page := tmp_path / "page.md").write_text("# Title\n\n## Another host\n\nIts table.\n")
     cell = "speed --models allegro --modes forces --dtypes float32 --repeat 1 --rounds 1"
     force_fields.main([*cell.split(), "--threads", str(torch.get_num_threads()), "--page", str(page)])
-    assert "## Another host\n\nIts table.\n\n## Allegro: 8 atoms" in page.read_text(encoding="utf-8")
+    assert "Its table.\n\n## Before and after `accelerate`\n\n### Allegro: 8 atoms" in page.read_text(encoding="utf-8")
 
 
 @needs("mace")
