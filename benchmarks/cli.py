@@ -62,8 +62,9 @@ def _report(args: argparse.Namespace, device: torch.device) -> Report:
 
 
 def _headline(args: argparse.Namespace, settings: Settings, report: Report) -> bool:
-    # Compiling all the GPU peers one after another would take a quarter of an hour.
-    jobs = args.jobs or (min(6, (os.cpu_count() or 2) // 2) if args.device == "cuda" and not args.eager_only else 1)
+    jobs = 1
+    if args.device == "cuda" and not args.eager_only:  # Compiling its peers one by one would take a quarter of an hour.
+        jobs = min(6, (os.cpu_count() or 2) // 2)
     cells = [
         replace(cell, dtype=sweep.DTYPES[dtype], way=way)
         for cell in headline.cells(args.device, args.cases, args.rows, args.modes)
@@ -71,7 +72,7 @@ def _headline(args: argparse.Namespace, settings: Settings, report: Report) -> b
         for way in args.ways or ["module"]
         if ways.supports(way, cell.case)
     ]
-    return headline.run(cells, settings, report, jobs)
+    return headline.run(cells, settings, report, args.jobs or jobs)
 
 
 def _startup(args: argparse.Namespace, settings: Settings, report: Report) -> bool:

@@ -18,6 +18,7 @@ from benchmarks.cases import Case
 from benchmarks.floor import Floor, floor
 from benchmarks.peers import peers
 from benchmarks.report import duration, times
+from references.precision import default_dtype
 from references.timing import Timing, compare, interleave
 
 OURS = "equifuse"
@@ -52,17 +53,17 @@ class Settings:
     warm_only: bool = False
     seconds: float = 2.0
 
+    @property
+    def caveat(self) -> str:
+        """A sentence to append to the description of a run, if the run left something out."""
+        return " Compiled peers were left out of this run." if self.eager_only else ""
+
     @contextmanager
     def applied(self, dtype: torch.dtype = torch.float32) -> Iterator[None]:
         """e3nn's tables are only as exact as the default dtype under which a layer is built."""
-        previous = torch.get_default_dtype()
-        torch.set_default_dtype(dtype)
         torch.manual_seed(0)
-        try:
-            with equifuse.backend(self.backend) if self.backend else nullcontext():
-                yield
-        finally:
-            torch.set_default_dtype(previous)
+        with default_dtype(dtype), equifuse.backend(self.backend) if self.backend else nullcontext():
+            yield
 
 
 @dataclass
@@ -91,13 +92,14 @@ class Result:
         assert self.floor is not None
         fastest = self.fastest()
         bound = "arithmetic" if self.floor.arithmetic > self.floor.copy else "copy"
+        caveat = " (a peer could not run)" if self.absent else ""
         return {
             "Case": f"`{self.cell.case.name}`{self.cell.details}",
             "Rows": f"{self.cell.rows:,}",
             "Mode": self.cell.mode,
             OURS: duration(self.ours),
             "Fastest peer": f"{duration(fastest[1])} ({fastest[0]})" if fastest else "none installed",
-            "Speed-up": f"**{times(self.ratio)}**{' (a peer could not run)' * bool(self.absent)}" if self.ratio else "",
+            "Speed-up": f"**{times(self.ratio)}**{caveat}" if self.ratio else "",
             "Floor": f"{duration(self.floor.seconds)} ({bound})",
             "Over the floor": times(self.ours / self.floor.seconds),
         }
@@ -105,7 +107,8 @@ class Result:
 
 def measure(cell: Cell, settings: Settings) -> Result:
     """Race one cell, and print a line about it. A failure is recorded, so that a long run goes on."""
-    result, start, threads = Result(cell), time.perf_counter(), torch.get_num_threads()
+    result, threads = Result(cell), torch.get_num_threads()
+    start = time.perf_counter()
     try:
         torch.set_num_threads(1 if cell.way == "exported" else threads)
         with settings.applied(cell.dtype):

@@ -51,7 +51,9 @@ class Counts(TorchDispatchMode):
         name = function.overloadpacket.__name__
         given = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         made = [y for y in tree_leaves(result) if isinstance(y, Tensor)]
-        self.waits += name in _WAITS or (name == "index" and any(x.dtype is torch.bool for x in given[1:]))
+        selects_by_mask = name == "index" and any(x.dtype is torch.bool for x in given[1:])
+        if name in _WAITS or selects_by_mask:
+            self.waits += 1
         if not function.is_view and name not in _FREE and any(y.numel() for y in made):
             self.operators[name] += 1
         old = {id(x.untyped_storage()) for x in given} | self._storages

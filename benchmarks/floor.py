@@ -48,7 +48,7 @@ def floor(module: nn.Module, inputs: Sequence[Tensor | None], mode: str) -> Floo
 
 def _programs(module: nn.Module, inputs: Sequence[Tensor | None], mode: str) -> list[Program]:
     with listening() as calls, torch.no_grad(), equifuse.backend("torch"):
-        module(*[x if x is None else x[:1] if x.is_floating_point() else 0 * x[..., :1] for x in inputs])
+        module(*map(_one_row, inputs))
     programs = [call.program for call in calls]
     programs = [program for program in programs if program.counters] or programs  # The others may have fewer rows.
     for program in programs[:]:
@@ -59,8 +59,16 @@ def _programs(module: nn.Module, inputs: Sequence[Tensor | None], mode: str) -> 
             programs.append(backward(program, everything, results))
         elif mode == "forces":
             slopes = backward(program, rows, results)
-            programs += [slopes, backward(slopes, [i for i in everything if i not in rows] or rows, range(len(rows)))]
+            weights = [i for i in everything if i not in rows]
+            programs += [slopes, backward(slopes, weights or rows, range(len(rows)))]
     return programs
+
+
+def _one_row(x: Tensor | None) -> Tensor | None:
+    """The input cut down to one row. An index then points at that row."""
+    if x is None:
+        return None
+    return x[:1] if x.is_floating_point() else torch.zeros_like(x[..., :1])
 
 
 def _row_numbers(program: Program) -> int:

@@ -48,17 +48,27 @@ recomputation included, at the measured peak, and a copy of their inputs and out
 
 def cells(device: str, cases: Sequence[str] = (), rows: Sequence[int] = (), modes: Sequence[str] = ()) -> list[Cell]:
     """The plan's cells that match. A case, row count or mode that the plan lacks is measured all the same."""
-    plan = [(name, *rest) for name, counts, uses in PLANS[device] for rest in product(counts, uses)]
-    names = list(dict.fromkeys(name for name, *_ in plan))
+    plan: dict[str, list[tuple[int, str]]] = {}
+    for name, counts, uses in PLANS[device]:
+        plan.setdefault(name, []).extend(product(counts, uses))
     chosen = []
-    for wanted in cases or names:
-        for name in [name for name in names if wanted in (name, name.partition("@")[0])] or [wanted]:
-            case, own = named(name), [entry[1:] for entry in plan if entry[0] == name] or list(product([4096], _BOTH))
-            pairs = [(n, mode) for count, use in own for n in rows or [count] for mode in modes or [use]]
-            planned = [pair for pair in own if pair in pairs]
-            covered = set(rows) <= {n for n, _ in planned} and set(modes) <= {mode for _, mode in planned}
-            chosen += [Cell(case, *pair) for pair in (planned if covered else dict.fromkeys(pairs))]
+    for wanted in cases or plan:
+        matching = [name for name in plan if wanted in (name, name.partition("@")[0])]
+        for name in matching or [wanted]:
+            planned = plan.get(name) or list(product([4096], _BOTH))
+            chosen += [Cell(named(name), count, mode) for count, mode in _selected(planned, rows, modes)]
     return chosen
+
+
+def _selected(planned: Sequence[tuple[int, str]], rows: Sequence[int], modes: Sequence[str]) -> list[tuple[int, str]]:
+    """The planned pairs of rows and mode that match. If they miss a wanted value, the wanted values replace theirs."""
+    replaced: list[tuple[int, str]] = []
+    for count, mode in planned:
+        replaced += product(rows or [count], modes or [mode])
+    matching = [pair for pair in planned if pair in replaced]
+    has_all_rows = set(rows) <= {count for count, _ in matching}
+    has_all_modes = set(modes) <= {mode for _, mode in matching}
+    return matching if has_all_rows and has_all_modes else list(dict.fromkeys(replaced))
 
 
 def run(chosen: Sequence[Cell], settings: Settings, report: Report, jobs: int) -> bool:
@@ -76,10 +86,10 @@ def run(chosen: Sequence[Cell], settings: Settings, report: Report, jobs: int) -
         rate = 2e-9 * peak(settings.device.type, torch.float32, torch.get_num_threads())
         report.publish(
             f"{METHOD} Unless a case says otherwise it is in float32, where the peak was {rate:,.0f} GFLOP/s."
-            + " Compiled peers were left out of this run." * settings.eager_only,
+            + settings.caveat,
             table([result.row() for result in timed]),
             _plot(timed, report) if find_spec("matplotlib") else "",
-            *(_all_peers([r for r in timed if r.cell.case.group == group], group) for group in ("o3", "lorentz")),
+            *(_all_peers(timed, group) for group in ("o3", "lorentz")),
             section("Peers that could not run", absent),
             section("Failures", failed),
         )
@@ -92,10 +102,11 @@ def _warm(cell: Cell, settings: Settings) -> None:
 
 
 def _all_peers(results: Sequence[Result], group: str) -> str:
-    rows = [
-        dict(list(result.row().items())[:3]) | {name: duration(t.seconds) for name, t in result.timings.items()}
-        for result in results
-    ]
+    rows = []
+    for result in results:
+        if result.cell.case.group == group:
+            labels = {key: result.row()[key] for key in ("Case", "Rows", "Mode")}
+            rows.append(labels | {name: duration(timing.seconds) for name, timing in result.timings.items()})
     return f"### Every entrant: `{OURS}.{group}`\n\n{table(rows)}" if rows else ""
 
 

@@ -80,7 +80,9 @@ def _o3_peers(case: Case, weights: dict[str, Tensor], device: torch.device) -> l
         for method in ("naive", "fused_tp") if has_kernels else ("naive",):
             linear = partial(channel_last.CuEquivarianceLinear, method=method)
             full = partial(channel_last.CuEquivarianceProduct, method=method)
-            name = "cuEquivariance" + ", fused" * (method != "naive") + OWN_LAYOUT * (order is not None)
+            name = "cuEquivariance" if method == "naive" else "cuEquivariance, fused"
+            if order is not None:
+                name += OWN_LAYOUT
             found.append(Peer(name, partial(converted, linear, order is not None, full), order=order))
     return found
 

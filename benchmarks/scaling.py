@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import ctypes
-import gc
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,9 +14,9 @@ from benchmarks import modes
 from benchmarks.cases import Case, named
 from benchmarks.contest import Settings
 from benchmarks.floor import floor
+from benchmarks.memory import peak_bytes
 from benchmarks.peers import peers
 from benchmarks.report import Report, duration, times
-from equifuse.backends.cpu import outputs
 from references.pages import table
 from references.timing import compare, interleave, race
 
@@ -146,31 +142,6 @@ def _rows(case: Case, rows: int, settings: Settings) -> list[Record]:
             }
         )
     return records
-
-
-def peak_bytes(run: Callable[[], Any], device: torch.device) -> int:
-    """How far a warm call raises memory above what is held before it.
-
-    On the CPU that is resident memory, which also sees what kernels allocate outside PyTorch. It needs Linux and glibc.
-    """
-    run()
-    gc.collect()
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        run()
-        return torch.cuda.max_memory_allocated(device) - before
-    # Freed pages that stay resident would be reused unseen.
-    outputs.release()
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
-    before = _high_water_mark()
-    run()
-    return _high_water_mark() - before
-
-
-def _high_water_mark() -> int:
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[0])
 
 
 _PARTS = {

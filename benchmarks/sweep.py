@@ -114,9 +114,7 @@ def run(space: Space, seed: int, budget: float, count: int | None, settings: Set
         f"Seed {seed} drew {len(results)} cases, and {len(ranked)} of them were timed beside a peer. Of those, "
         f"{sum((result.ratio or 0) < 1 for result in ranked)} were slower than their fastest peer. Inputs above "
         f"{_MOST_INPUT_BYTES / 1e6:.0f} MB (a tenth of that for dense tensor products) are not drawn, since the "
-        "peers run out of memory. Exported code runs on one thread, and so do its peers."
-        + " Compiled peers were left out of this run."
-        * settings.eager_only,
+        "peers run out of memory. Exported code runs on one thread, and so do its peers." + settings.caveat,
         table(_summary(ranked)),
         table([result.row() for result in ranked[:_WORST]]),
         section("Peers that could not run", absent),

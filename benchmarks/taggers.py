@@ -6,7 +6,7 @@ import argparse
 import copy
 import ctypes
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import lgatr
@@ -47,9 +47,8 @@ def _jets(count: int) -> tuple[Tensor, Tensor]:
     """Massless particles around the x axis, and their batch."""
     directions = torch.tensor([1.0, 0, 0]) + 0.2 * torch.randn(count * PARTICLES, 1, 3)
     momenta = directions * (1 + 20 * torch.rand(count * PARTICLES, 1, 1))
-    return torch.cat([momenta.norm(dim=-1, keepdim=True), momenta], -1), torch.arange(count).repeat_interleave(
-        PARTICLES
-    )
+    energies = momenta.norm(dim=-1, keepdim=True)
+    return torch.cat([energies, momenta], -1), torch.arange(count).repeat_interleave(PARTICLES)
 
 
 @torch.no_grad()
@@ -69,10 +68,15 @@ def from_python(ours: Tagger, peer: nn.Module, jets: tuple[Tensor, Tensor]) -> E
 
 def from_c(ours: Tagger, peer: nn.Module, jets: tuple[Tensor, Tensor]) -> Entrants:
     offsets, score = torch.tensor([0, PARTICLES]), torch.empty(1, 1)
-    run = partial(
-        ways.c_function(ours), *map(ctypes.c_int64, [PARTICLES, 1, *(x.data_ptr() for x in (jets[0], offsets, score))])
-    )
-    return from_python(ours, peer, jets) | {"ours": lambda held=(offsets, jets): (run(), score)}
+    tensors = jets[0], offsets, score
+    function = ways.c_function(ours)
+    words = [ctypes.c_int64(word) for word in (PARTICLES, 1, *(x.data_ptr() for x in tensors))]
+
+    def run() -> Tensor:
+        function(*words)
+        return tensors[-1]  # The score. Naming all the tensors here keeps their addresses valid.
+
+    return from_python(ours, peer, jets) | {"ours": run}
 
 
 def training(ours: Tagger, peer: nn.Module, jets: tuple[Tensor, Tensor]) -> Entrants:
@@ -97,8 +101,10 @@ CASES = ["c-s", *(f"{way}-{size}" for way in ("python", "training") for size in 
 
 def measure(case: str, seconds: float) -> dict[str, str]:
     way, size = case.split("-")
-    (title, entrants_of, count, passes), (ours, peer) = WAYS[way], _models(size)
-    entrants = entrants_of(ours, peer, jets := _jets(count))
+    title, entrants_of, count, passes = WAYS[way]
+    ours, peer = _models(size)
+    jets = _jets(count)
+    entrants = entrants_of(ours, peer, jets)
     compare(entrants)
     own, theirs = (timing.seconds for timing in interleave(entrants, seconds, rounds=3).values())
     least = passes * equifuse.explain(ours, *jets).total_multiply_adds / floor.peak("cpu", torch.float32, 1)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import copy
 import ctypes
 import shlex
 import sys
@@ -41,8 +40,7 @@ def _models(kind: str) -> tuple[nn.Module, nn.Module]:
         stock = lgatr.LGATrSlim(BLOCKS, 1, 1, 32, 8, 1, 96, num_heads=8)
     else:
         stock = lgatr.ConditionalLGATr(BLOCKS, 1, 1, 1, 16, 8, 8, 1, 32, HEADS, HEADS, MLP)
-    equifuse.accelerate(ours := copy.deepcopy(stock))
-    return ours, stock
+    return ways.accelerated(stock), stock
 
 
 def _particles(kind: str, *rows: int) -> list[Tensor]:
@@ -56,7 +54,12 @@ def _seconds(entrants: dict[str, Callable[[], Any]]) -> dict[str, float]:
 
 def _training(model: nn.Module, run: Callable[[], Tensor]) -> Callable[[], Any]:
     weights = [x for x in modes.parameters(model) if x.requires_grad]
-    return lambda: (y := run(), torch.autograd.grad(y.square().sum(), weights, materialize_grads=True))
+
+    def step() -> Any:
+        y = run()
+        return y, torch.autograd.grad(y.square().sum(), weights, materialize_grads=True)
+
+    return step
 
 
 def concatenated(kind: str) -> Iterator[Row]:
@@ -85,7 +88,9 @@ def one_jet(kind: str) -> Iterator[Row]:
 def from_c(kind: str) -> Iterator[Row]:
     import onnxruntime
 
-    (ours, stock), inputs = _models(kind), _particles(kind, 1, particles := 32)
+    particles = 32
+    ours, stock = _models(kind)
+    inputs = _particles(kind, 1, particles)
     torch.set_num_threads(1)
     results, offsets = [torch.empty_like(inputs[0]), torch.empty(1, particles, 1)], torch.tensor([0, particles])
     words = map(ctypes.c_int64, [particles, 1, *(x.data_ptr() for x in (*inputs, offsets, *results))])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import subprocess
 import tempfile
@@ -72,6 +73,13 @@ def enter(way: str, case: Case, module: nn.Module, peers: Sequence[Peer]) -> nn.
     if way == "exported":
         return _Exported(module, case.inputs(1))
     return compiled(module) if way == "compiled" else module
+
+
+def accelerated(model: nn.Module) -> nn.Module:
+    """An accelerated copy."""
+    model = copy.deepcopy(model)
+    equifuse.accelerate(model)
+    return model
 
 
 def compiled(module: nn.Module) -> nn.Module:

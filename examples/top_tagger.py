@@ -105,7 +105,9 @@ def loss(model: nn.Module, inputs: list[Tensor], labels: Tensor, batch: Tensor |
 
 
 def train(model: nn.Module, inputs: list[Tensor], labels: Tensor, epochs: int = EPOCHS, name: str = "Training") -> None:
-    batches = [batch for _ in range(epochs) for batch in torch.randperm(len(labels)).split(BATCH)]
+    batches: list[Tensor] = []
+    for _ in range(epochs):
+        batches += torch.randperm(len(labels)).split(BATCH)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, max_lr=1e-2, total_steps=len(batches))
     for step in report.progress(len(batches), name):

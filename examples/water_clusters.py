@@ -32,7 +32,8 @@ Graph = dict[str, Tensor]
 def graph_of(sizes: list[int]) -> Graph:
     """Clusters of so many molecules, side by side. Within each, every atom has an edge to every other."""
     cluster = torch.arange(len(sizes)).repeat_interleave(3 * torch.tensor(sizes))
-    edges = ((cluster[:, None] == cluster) & ~torch.eye(len(cluster), dtype=torch.bool)).nonzero().T
+    joined = cluster[:, None] == cluster
+    edges = joined.fill_diagonal_(False).nonzero().T
     return {"species": torch.tensor([0, 1, 1] * sum(sizes)), "edges": edges, "reverse": o3.reverse_edges(edges)}
 
 
@@ -87,12 +88,13 @@ def train(model: FockModel, data: dict[int, Clusters], steps: int, name: str) ->
     )
     for _ in report.progress(steps, name):
         drawn = [(data[size], torch.randint(len(data[size].fock), (count,))) for size, count in BATCH.items()]
-        vectors, *targets = (
-            torch.cat([getattr(clusters, field)[rows].flatten(0, 1) for clusters, rows in drawn])
-            for field in ("vectors", "onsite", "offsite")
-        )
+        vectors = torch.cat([clusters.vectors[rows].flatten(0, 1) for clusters, rows in drawn])
+        onsite = torch.cat([clusters.onsite[rows].flatten(0, 1) for clusters, rows in drawn])
+        offsite = torch.cat([clusters.offsite[rows].flatten(0, 1) for clusters, rows in drawn])
         optimizer.zero_grad()
-        sum((x - y).abs().sum() for x, y in zip(model(graph, vectors), targets, strict=True)).backward()
+        pairs = zip(model(graph, vectors), (onsite, offsite), strict=True)
+        loss = sum((predicted - target).abs().sum() for predicted, target in pairs)
+        loss.backward()
         optimizer.step()
         schedule.step()
 
@@ -112,7 +114,8 @@ def occupied_energies(fock: Tensor, clusters: Clusters) -> np.ndarray:
 
 def matrix_error(model: FockModel, split: list[Clusters]) -> float:
     """The mean absolute error of an entry, in mHa."""
-    return 1e3 * torch.cat([(predict(model, x) - x.fock).abs().flatten() for x in split]).mean().item()
+    errors = [(predict(model, clusters) - clusters.fock).flatten() for clusters in split]
+    return 1e3 * torch.cat(errors).abs().mean().item()
 
 
 def plot(exact: np.ndarray, errors: dict[str, np.ndarray]) -> Figure:

@@ -3,6 +3,7 @@
 on_e3nn/, on_lgatr   our layers, written again on other libraries, as oracles and as peers to time against
 hosts/               other libraries' models, built by their own code
 structures           crystals and molecules
+precision            the default dtype
 lammps               starts LAMMPS
 timing, pages        the timing loop, and the pages of results
 """

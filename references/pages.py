@@ -27,9 +27,13 @@ _PACKAGES = ("equifuse", "torch", "llvmlite", "triton", "e3nn", "lgatr", "cuequi
 
 def table(rows: Sequence[Mapping[str, object]]) -> str:
     """Markdown, with a column for every key."""
+    if not rows:
+        return ""
     columns = list(dict.fromkeys(key for row in rows for key in row))
-    lines = [columns, ["---"] * len(columns), *([str(row.get(key, "")) for key in columns] for row in rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines) if rows else ""
+    lines = [columns, ["---"] * len(columns)]
+    for row in rows:
+        lines.append([str(row.get(key, "")) for key in columns])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def renew_section(page: Path, headings: Sequence[str], *parts: str) -> None:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import copy
 import logging
-import re
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -14,10 +12,11 @@ import numpy as np
 import torch
 from ase import Atoms
 
-import equifuse
 from benchmarks.dynamics.steps import race
 from benchmarks.floor import peak
+from benchmarks.memory import reset_peak, resident_bytes
 from benchmarks.report import Report, duration, times
+from benchmarks.ways import accelerated
 from equifuse.ase import Calculator
 from references.hosts import mace
 from references.hosts import nequix as nequix_host
@@ -98,7 +97,7 @@ def _edge_multiply_adds(backbone: Any) -> int:
 def uma_training(report: Report) -> None:
     stock = uma_host.model(uma_host.configuration(_FEW_EXPERTS))
     stock.backbone.log_MOLE_stats = lambda: None  # It opens a figure.
-    equifuse.accelerate(ours := copy.deepcopy(stock))
+    ours = accelerated(stock)
     structures = [crystal((2, 2, 1), "Si"), crystal((2, 1, 1)), crystal((2, 1, 1), "Si")]
     small, batch = uma_host.batch([crystal(1, "Si")], ["omat"]), uma_host.batch(structures, ["omat"] * 3)
 
@@ -111,11 +110,11 @@ def uma_training(report: Report) -> None:
 
     models = {"accelerated": ours, "stock": stock}
     compare({name: partial(step, model, small) for name, model in models.items()})
-    seconds, memory, before = {}, {}, _memory("VmRSS")
+    seconds, memory, before = {}, {}, resident_bytes("VmRSS")
     for name, model in models.items():
-        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+        reset_peak()
         seconds[name] = best_time(partial(step, model, batch), 2)
-        memory[name] = _memory("VmHWM") - before
+        memory[name] = resident_bytes("VmHWM") - before
     row = _row(sum(structures, Atoms()), seconds) | {
         f"Memory, {name}": f"{x / 1e9:.2f} GB" for name, x in memory.items()
     }
@@ -123,10 +122,6 @@ def uma_training(report: Report) -> None:
 The better of two steps on a loss of energies and forces, for a batch of three crystals in float32, with fresh
 weights and 4 experts. Memory is the rise of the peak resident memory over that after a step on 8 atoms."""
     report.publish(legend, table([row]))
-
-
-def _memory(field: str) -> int:
-    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def omol(report: Report) -> None:
@@ -140,7 +135,8 @@ def omol(report: Report) -> None:
         atoms, {"equifuse": Calculator(path, tolerance=_TOLERANCE), "MACE": stock}, {"equifuse": 3, "MACE": 1}
     )
     model = stock.models[0]
-    maps = [x for x in (*model.interactions.modules(), *model.products.modules()) if type(x).__name__ == "Linear"]
+    layers = [*model.interactions.modules(), *model.products.modules()]
+    maps = [layer for layer in layers if type(layer).__name__ == "Linear"]
     paths = [(path, x.irreps_in[path.i_in].ir) for x in maps for path in getattr(x, "instructions", ())]
     on_atoms = sum(np.prod(path.path_shape) * ir.dim for path, ir in paths) * len(atoms)
     legend = f"""\

@@ -11,7 +11,7 @@ import torch
 from ase import Atoms
 from ase.build import graphene, make_supercell
 
-from benchmarks.scaling import peak_bytes
+from benchmarks.memory import peak_bytes
 from equifuse import Graph, matrices
 from equifuse.pipeline import load
 from references import pages

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import copy
 import math
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,9 +22,9 @@ import equifuse
 from benchmarks import report
 from benchmarks.floor import peak
 from benchmarks.hamiltonians import peers
+from benchmarks.memory import peak_bytes
 from benchmarks.peers import e3nn_jit
-from benchmarks.scaling import peak_bytes
-from benchmarks.ways import compiled
+from benchmarks.ways import accelerated, compiled
 from equifuse import o3
 from equifuse.pipeline import load
 from equifuse.program.derive import backward
@@ -159,8 +158,7 @@ def so2_floor(layer: nn.Module, x: Tensor, vectors: Tensor) -> float:
 def deeptb(options: argparse.Namespace) -> Rows:
     import_module("examples.accelerate_deeptb")
     stock, predict = trained_slem()
-    fused = copy.deepcopy(stock)
-    equifuse.accelerate(fused)
+    fused = accelerated(stock)
     entrants = {
         name: training(partial(predict, model), [x for x in filled(model) if x.requires_grad])
         for name, model in (("equifuse", fused), ("stock", stock))

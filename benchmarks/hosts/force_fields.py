@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import copy
 import shlex
 import sys
 from collections.abc import Callable, Iterator
@@ -18,9 +17,9 @@ from ase.data import chemical_symbols
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
-import equifuse
 from benchmarks import report
-from benchmarks.scaling import peak_bytes
+from benchmarks.memory import peak_bytes
+from benchmarks.ways import accelerated
 from references import pages
 from references.hosts import fields
 from references.structures import crystal, mixture, molecules
@@ -79,11 +78,6 @@ MODELS = {
 }
 
 
-def _accelerated(model: nn.Module) -> nn.Module:
-    equifuse.accelerate(model := copy.deepcopy(model))
-    return model
-
-
 def _step(field: fields.Field, model: nn.Module, mode: str) -> Callable[[dict[str, Any]], Any]:
     model.train(mode == "training")
     return partial(fields.training_step, field, model) if mode == "training" else partial(field.predict, model)
@@ -106,8 +100,8 @@ def _seconds(entrants: dict[str, Callable[[], Any]], rounds: int) -> dict[str, f
     return best
 
 
-def _race(field: fields.Field, atoms: Any, options: argparse.Namespace) -> Iterator[tuple[str, dict[str, object]]]:
-    ours, graph = _accelerated(field.model), field.graph(atoms)
+def _race(field: fields.Field, atoms: Any, options: argparse.Namespace) -> Rows:
+    ours, graph = accelerated(field.model), field.graph(atoms)
     for mode in options.modes:
         stock = _step(field, field.model, mode)
         entrants = {"ours": partial(_step(field, ours, mode), graph), "stock": partial(stock, graph)}
@@ -117,18 +111,18 @@ def _race(field: fields.Field, atoms: Any, options: argparse.Namespace) -> Itera
         seconds = _seconds(entrants, options.rounds)
         row: dict[str, object] = {name.title(): report.duration(t) for name, t in seconds.items()}
         after = seconds.pop("ours")
-        yield mode, {"Mode": MODES[mode], **row, "Speed-up": f"**{report.times(min(seconds.values()) / after)}**"}
+        yield {"Mode": MODES[mode], **row, "Speed-up": f"**{report.times(min(seconds.values()) / after)}**"}
 
 
 def _speed(model: Model, options: argparse.Namespace) -> Rows:
     for dtype in options.dtypes:
-        for _, row in _race(model.build(getattr(torch, dtype)), crystal(options.repeat), options):
+        for row in _race(model.build(getattr(torch, dtype)), crystal(options.repeat), options):
             yield {"dtype": dtype, **row}
 
 
 def _memory(model: Model, options: argparse.Namespace) -> Rows:
     field, atoms = model.build(torch.float32), crystal(options.repeat)
-    graph, pair = field.graph(atoms), (_accelerated(field.model), field.model)
+    graph, pair = field.graph(atoms), (accelerated(field.model), field.model)
     for mode in options.modes:
         ours, stock = (peak_bytes(partial(_step(field, each, mode), graph), torch.device("cpu")) for each in pair)
         per_atom = {name: f"{size / len(atoms) / 1e6:.2f} MB" for name, size in (("Ours", ours), ("Stock", stock))}
@@ -137,7 +131,7 @@ def _memory(model: Model, options: argparse.Namespace) -> Rows:
 
 def _scaling(model: Model, options: argparse.Namespace) -> Rows:
     field = model.build(torch.float32)
-    step = _step(field, _accelerated(field.model), "forces")
+    step = _step(field, accelerated(field.model), "forces")
     for repeat in options.sizes:
         atoms = crystal(repeat)
         run, row = partial(step, field.graph(atoms)), {"Atoms": f"{len(atoms):,}"}
@@ -147,12 +141,14 @@ def _scaling(model: Model, options: argparse.Namespace) -> Rows:
             torch.set_num_threads(threads)
             seconds[threads] = best_time(repeated(run, 1), max(2000 // len(atoms), 1))
         row["Time per atom"] = report.duration(seconds[options.threads] / len(atoms))
-        yield row | ({"Over one thread": report.times(seconds[1] / seconds[options.threads])} if 1 in seconds else {})
+        if 1 in seconds:
+            row["Over one thread"] = report.times(seconds[1] / seconds[options.threads])
+        yield row
 
 
 def _shapes(model: Model, options: argparse.Namespace) -> Rows:
     for name, shape in model.shapes.items():
-        for _, row in _race(model.build(torch.float32, **shape.options), shape.atoms(2), options):
+        for row in _race(model.build(torch.float32, **shape.options), shape.atoms(2), options):
             yield {"Shape": name, **row}
 
 

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import copy
-import shlex
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
@@ -14,7 +12,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-import equifuse
 from benchmarks import modes, report, ways
 from references import pages
 from references.hosts import lgatr
@@ -26,17 +23,11 @@ TITLE = "Batches of jets"
 Races = Iterator[tuple[str, dict[str, Callable[[], Any]]]]  # What is timed, and the entrants with ours first.
 
 
-def _accelerated(model: nn.Module) -> nn.Module:
-    model = copy.deepcopy(model)
-    equifuse.accelerate(model)
-    return model
-
-
 def _transformer(peers: dict[str, nn.Module], inputs: list[Tensor], compiled: bool) -> Races:
     first = next(iter(peers.values()))
     for peer in peers.values():
         peer.load_state_dict(first.state_dict())
-    entrants = {OURS: _accelerated(first), **peers}
+    entrants = {OURS: ways.accelerated(first), **peers}
     if compiled:
         entrants |= {f"{name}, compiled": ways.compiled(peer) for name, peer in peers.items()}
     cotangents = modes.random_cotangents(first, inputs)
@@ -107,7 +98,8 @@ def _rows(model: Model, options: argparse.Namespace) -> Iterator[dict[str, str]]
             "Fastest without": f"{report.duration(seconds[fastest])} ({fastest})",
             "Speed-up": f"**{report.times(seconds[fastest] / ours)}**",
         }
-        if eager := len(seconds) > 1 and min(t for name, t in seconds.items() if "compiled" not in name):
+        if len(seconds) > 1:
+            eager = min(t for name, t in seconds.items() if "compiled" not in name)
             row["Over the fastest eager"] = report.times(eager / ours)
         yield row
 
@@ -127,7 +119,7 @@ def main(argv: list[str]) -> None:
     for name in options.models or MODELS:
         model = MODELS[name]
         if rows := list(_rows(model, options)):
-            command = shlex.join([*parser.prog.split(), name, *["--eager-only"] * options.eager_only])
+            command = f"{parser.prog} {name}" + (" --eager-only" if options.eager_only else "")
             origin = f"Measured in float32 by `{command}` on {pages.machine(torch.device('cpu'))}."
             pages.renew_section(options.page, [TITLE, model.title], model.description, pages.table(rows), origin)
             print(f"\n{pages.table(rows)}\n", flush=True)

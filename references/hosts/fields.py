@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from references.hosts import mace as maces
-from references.hosts.precision import default_dtype
 from references.hosts.sevennet import SEVENNET_0
 from references.hosts.sevennet import calculator as sevennet_calculator
+from references.precision import host_dtype
 
 
 class Field(NamedTuple):
@@ -92,7 +92,7 @@ def _of_nequips_framework(
 
     options = {"seed": 0, "r_max": 5.0, "avg_num_neighbors": 56.0} | options
     defaults = e3nn.get_optimization_defaults()
-    with default_dtype(torch.float64):
+    with host_dtype(torch.float64):
         set_global_state()
         e3nn.set_optimization_defaults(jit_mode="eager")  # NequIP sets this only once in a process.
         try:
@@ -101,7 +101,7 @@ def _of_nequips_framework(
             e3nn.set_optimization_defaults(**defaults)
 
     def graph(atoms: Any) -> dict[str, Any]:
-        with default_dtype(torch.float64):
+        with host_dtype(torch.float64):
             data = compute_neighborlist_(from_ase(atoms), r_max=options["r_max"])
         return data | {"atom_types": torch.tensor([type_names.index(symbol) for symbol in atoms.symbols])}
 

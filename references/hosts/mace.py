@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from references.hosts.precision import default_dtype
+from references.precision import host_dtype
 from references.structures import crystal
 
 MEDIUM = {
@@ -34,7 +34,7 @@ def model(first: str = "", later: str = "Residual", numbers: Sequence[int] = ran
     heads = len(options.get("heads", [""]))
     options = {name: Irreps(x) if name.endswith("_irreps") else x for name, x in (MEDIUM | options).items()}
     torch.manual_seed(0)
-    with default_dtype(torch.float64):
+    with host_dtype(torch.float64):
         built = modules.ScaleShiftMACE(
             interaction_cls_first=getattr(modules, f"RealAgnostic{first}InteractionBlock"),
             interaction_cls=getattr(modules, f"RealAgnostic{later}InteractionBlock"),
@@ -54,7 +54,7 @@ def graph(model: Any, *systems: Any) -> dict[str, Tensor]:
     """The model's input for a batch of ASE atoms, in its dtype."""
     from mace import data, tools
 
-    with default_dtype(model.r_max.dtype):
+    with host_dtype(model.r_max.dtype):
         table, cutoff = tools.AtomicNumberTable(model.atomic_numbers.tolist()), float(model.r_max)
         graphs = [data.AtomicData.from_config(data.config_from_atoms(atoms), table, cutoff) for atoms in systems]
         return tools.torch_geometric.Batch.from_data_list(graphs).to_dict()

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from references.hosts.precision import default_dtype
+from references.precision import host_dtype
 
 SEVENNET_0 = "SevenNet_0__11Jul2024"
 
@@ -20,5 +20,5 @@ def calculator(folder: str = SEVENNET_0, **options: Any) -> Any:
     """SevenNet's own ASE calculator."""
     from sevenn.calculator import SevenNetCalculator
 
-    with default_dtype(torch.float32):
+    with host_dtype(torch.float32):
         return SevenNetCalculator(checkpoint(folder), device="cpu", **options)

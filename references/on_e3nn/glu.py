@@ -31,7 +31,7 @@ class Terms(nn.Module):
         self.widths = [term.dim for term in self.irreps_in]
 
     def count(self, kind: str) -> list[int]:
-        return [mul * (name == kind) for mul, name in zip(self.muls, self.kinds, strict=True)]
+        return [mul if name == kind else 0 for mul, name in zip(self.muls, self.kinds, strict=True)]
 
     def split(self, x: Tensor) -> list[Tensor]:
         parts = zip(x.split(self.widths, -1), self.muls, self.dims, strict=True)

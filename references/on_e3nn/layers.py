@@ -162,7 +162,8 @@ class GateInto(nn.Module):
         super().__init__()
         terms = irreps.remove_zero_multiplicities()
         scalars_first = sorted(range(len(terms)), key=lambda i: terms[i].ir.l > 0)
-        scalars, gated = Irreps([t for t in terms if t.ir.l == 0]), Irreps([t for t in terms if t.ir.l > 0])
+        scalars = Irreps([term for term in terms if term.ir.l == 0])
+        gated = Irreps([term for term in terms if term.ir.l > 0])
         acts = [ACTIVATIONS[f if ir.p == 1 else "tanh"]() for _, ir in scalars]
         gates = Irreps([(gated.num_irreps, "0e")]).remove_zero_multiplicities()
         self.gate = Gate(scalars, acts, gates, [ACTIVATIONS[g]()] * len(gates), gated)

@@ -36,11 +36,6 @@ def blank(x):
     return torch.full_like(x, torch.nan)
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
 @pytest.mark.parametrize("target", [None, "sse2"])
 def test_blocks_for_any_number_of_rows(tmp_path, target):
     model = moved(equifuse.Sequential(o3.Linear("64x0e+2x1o", "64x0e+3x1o"), o3.RMSNorm("64x0e+3x1o")))

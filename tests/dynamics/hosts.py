@@ -11,7 +11,7 @@ import torch
 
 from equifuse.dynamics.importing.loading import copied
 from references.hosts import mace
-from references.hosts.precision import default_dtype
+from references.precision import host_dtype
 from tests.dynamics import model_files
 
 NUMBERS, SYMBOLS = [1, 8, 12, 20], ["H", "O", "Mg", "Ca"]
@@ -147,7 +147,7 @@ def head_of(name):
 @cache
 def model(name):
     torch.manual_seed(0)
-    with default_dtype(torch.float64):
+    with host_dtype(torch.float64):
         built = BUILDERS[name]()
     return built.double() if isinstance(built, torch.nn.Module) else built  # Or else a file.
 
@@ -158,7 +158,7 @@ def stock(name, dtype="float64"):
         return model_files.fairchem_calculator(model(name), head_of(name), dtype)
     if name.startswith("nequix"):
         return model_files.nequix_calculator(model(name), dtype)
-    with default_dtype(torch.float64):
+    with host_dtype(torch.float64):
         if name.startswith(("nequip", "allegro")):  # They keep some tensors in float64 either way.
             return stock_calculator(name, BUILDERS[name](model_dtype=dtype, weights=model(name)), dtype)
         return stock_calculator(name, copied(model(name)).to(getattr(torch, dtype)), dtype)
@@ -199,7 +199,7 @@ def _widen_sevennet(model):
 def results(calculator, atoms):
     atoms = atoms.copy()
     atoms.calc = calculator
-    with default_dtype(torch.float64), torch.jit.optimized_execution(False), warnings.catch_warnings():
+    with host_dtype(torch.float64), torch.jit.optimized_execution(False), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         found = {"forces": atoms.get_forces(), "energy": np.array(atoms.get_potential_energy())}
         if "energies" in calculator.results:

@@ -24,7 +24,7 @@ import equifuse
 from equifuse.ase import Calculator, UnsupportedModelError
 from equifuse.dynamics import load
 from references.hosts import sevennet
-from references.hosts.precision import default_dtype
+from references.precision import host_dtype
 from references.structures import alloy, crystal
 from tests.dynamics import hosts
 from tests.dynamics.hosts import cases, needs, results
@@ -209,7 +209,7 @@ def test_a_committee_and_its_stresses_are_maces():
     members, atoms = [copy.deepcopy(hosts.model("mace")), copy.deepcopy(hosts.model("mace"))], alloy(1)
     members[1].scale_shift.scale *= 1.5
     calculator = Calculator(members, "float64", energy_units_to_eV=0.5)
-    with default_dtype(torch.float64), torch.jit.optimized_execution(False):
+    with host_dtype(torch.float64), torch.jit.optimized_execution(False):
         stock = MACECalculator(models=members, energy_units_to_eV=0.5, compute_atomic_stresses=True)
         stock.calculate(atoms)
     for name in calculator.implemented_properties:
@@ -325,7 +325,7 @@ def test_nequips_checkpoints_and_packages_open(tmp_path):
     (checkpoint,), package = folder.glob("checkpoints/*.ckpt"), folder / "model.nequip.zip"
     subprocess.run([programs / "nequip-package", "build", checkpoint, package], cwd=folder, check=True)
     subprocess.run([sys.executable, "-c", UNTOUCHED, checkpoint, package], check=True)
-    with default_dtype(torch.float64), equifuse.backend("torch"):
+    with host_dtype(torch.float64), equifuse.backend("torch"):
         set_global_state()
         expected = NequIPCalculator._from_saved_model(package, chemical_species_to_atom_type_map=True)
         for path in (checkpoint, package):

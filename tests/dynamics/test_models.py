@@ -19,7 +19,7 @@ from equifuse.dynamics import load
 from equifuse.dynamics.compiling.interface import Status
 from equifuse.dynamics.neighbours import Neighbours
 from references.hosts import uma
-from references.hosts.precision import default_dtype
+from references.precision import host_dtype
 from references.structures import alloy
 from tests.dynamics import hosts, model_files
 from tests.dynamics.hosts import cases, needs, results
@@ -112,7 +112,7 @@ def test_from_c_with_the_charge_exported_and_with_another(name, tmp_path):
 @needs("fairchem")
 def test_every_tensor_of_the_test_models_matters():
     for shape, wrapper in ({}, "DatasetSpecificMoEWrapper"), (hosts.BALANCED, "DatasetSpecificSingleHeadWrapper"):
-        with default_dtype(torch.float64):
+        with host_dtype(torch.float64):
             model = uma.model(uma.configuration(uma.TINY | shape, wrapper)).eval()
             model.backbone.regress_config.forces = model.backbone.regress_config.stress = False
             outputs = model(uma.batch([with_info(alloy(1), charge=1, spin=2)] * 2, uma.TASKS, torch.float64))
@@ -130,7 +130,7 @@ def test_each_task_has_its_own_head_scale_references_and_default_spin():
 
 @needs("fairchem")
 def test_a_predictor_and_a_checkpoint_in_float32_of_the_generation_that_averages_otherwise():
-    with default_dtype(torch.float32):
+    with host_dtype(torch.float32):
         path = model_files.small_uma("single", {"lmax": 3, "num_layers": 1}, model_id="UMA-S-1.2")
     stock = model_files.fairchem_calculator(path, "omol", "float64")
     assert_potential_agrees(load(path, "omol"), stock, alloy(1), 1e-5)
@@ -180,7 +180,7 @@ def test_a_uma_without_its_normalisers_or_with_unequal_ones_is_refused():
 
 @needs("mace")
 def test_omols_energy_of_the_embedding_and_other_keys():
-    with default_dtype(torch.float64):
+    with host_dtype(torch.float64):
         model = hosts.omol(use_embedding_readout=True)
         stock = hosts.stock_calculator("mace", copy.deepcopy(model), "float64")
     stock.info_keys = keys = {"total_charge": "q", "total_spin": "spin"}

@@ -6,7 +6,7 @@ import torch
 
 import equifuse
 from equifuse.dynamics import load
-from references.hosts.precision import default_dtype
+from references.precision import host_dtype
 from references.structures import crystal
 from tests.dynamics import old_releases
 from tests.dynamics.hosts import needs
@@ -23,7 +23,7 @@ def test_nequips_packages_run_as_their_own_code_does(version, tmp_path):
     old_releases.run("nequip", version, tmp_path)
     for name in "nequip", "allegro", "splines":
         path = tmp_path / f"{name}.nequip.zip"
-        with default_dtype(torch.float64), equifuse.backend("torch"), torch.jit.optimized_execution(False):
+        with host_dtype(torch.float64), equifuse.backend("torch"), torch.jit.optimized_execution(False):
             stock = NequIPCalculator._from_saved_model(path, chemical_species_to_atom_type_map=True)
             energy, forces = stock.get_potential_energy(atoms), stock.get_forces(atoms)
             potential = load(path)

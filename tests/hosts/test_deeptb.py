@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import equifuse
-from tests.suite.support import assert_close, default_dtype, gradients, project
+from references.precision import default_dtype
+from tests.suite.support import assert_close, gradients, project
 
 if not any(distributions(name="dptb")):
     pytest.skip("dptb is not installed", allow_module_level=True)

@@ -2,7 +2,6 @@
 
 import copy
 from functools import partial
-from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -12,11 +11,8 @@ from torch.package import PackageExporter, PackageImporter
 import equifuse
 from references.hosts import fields, sevennet
 from references.structures import crystal
+from tests.dynamics.hosts import needs
 from tests.hosts.agreement import assert_close, assert_same_training
-
-
-def needs(package):
-    return pytest.mark.skipif(find_spec(package) is None, reason=f"{package} is not installed")
 
 
 def accelerated(model):

@@ -2,14 +2,11 @@ import pytest
 import torch
 
 import equifuse
+from references.precision import default_dtype
 
 
 @pytest.fixture(autouse=True)
-def _seeded_float64_interpreter():
+def float64_without_kernels():
     """These tests are about the layers' maths, so they build no kernels unless they ask for the cpu back end."""
-    previous = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
-    torch.manual_seed(0)
-    with equifuse.backend("torch"):
+    with default_dtype(torch.float64), equifuse.backend("torch"):
         yield
-    torch.set_default_dtype(previous)

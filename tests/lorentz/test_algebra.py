@@ -52,7 +52,9 @@ def test_functions_compile_to_one_graph_for_all_row_counts(backend):
     with equifuse.backend(backend), torch._dynamo.config.patch(error_on_recompile=True):
         for rows in 7, 33:
             args = torch.randn(rows, 3, 16, requires_grad=True), torch.randn(2, 3, 10, requires_grad=True)
-            close(*((y, torch.autograd.grad(y.square().sum(), args)) for y in (compiled(*args), function(*args))))
+            results = compiled(*args), function(*args)
+            close(*results)
+            close(*(torch.autograd.grad(y.square().sum(), args) for y in results))
 
 
 @pytest.mark.parametrize("kind", KINDS)

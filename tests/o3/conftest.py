@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.suite.support import default_dtype
+from references.precision import default_dtype
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,8 @@ import torch
 import equifuse
 from equifuse import o3
 from references import on_e3nn
-from tests.suite.support import assert_close, assert_finite, default_dtype, derivatives, leaves, normal
+from references.precision import default_dtype
+from tests.suite.support import assert_close, assert_finite, derivatives, leaves, normal
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,8 @@ from equifuse import SymmetryError, o3
 from equifuse.o3.clebsch_gordan import wigner_3j
 from equifuse.o3.products import paths
 from references import on_e3nn
+from references.precision import default_dtype
 from tests.o3.support import assert_same, exchange, random_irreps, rows
-from tests.suite.support import default_dtype
 
 MULTIPLICITIES = {
     "uvw": (2, 3, 2),

@@ -11,8 +11,9 @@ from equifuse.cli.inspection import check
 from equifuse.cli.timing import bench
 from equifuse.pipeline import RecipeError, load
 from references.on_e3nn.recipes import OnE3nn, filled
+from references.precision import default_dtype
 from tests.pipeline.recipes import GRAPH, GRAPH_EXAMPLES, every_graph_stage, recipe, stage
-from tests.suite.support import assert_close, default_dtype, project
+from tests.suite.support import assert_close, project
 
 
 @pytest.fixture(autouse=True)

@@ -14,8 +14,8 @@ from equifuse.cli.inspection import check
 from equifuse.pipeline import RecipeError, load
 from equifuse.pipeline.loader import load_with_lines
 from references.on_e3nn.recipes import OnE3nn
+from references.precision import default_dtype
 from tests.pipeline.recipes import POTENTIAL, stage
-from tests.suite.support import default_dtype
 
 ase = pytest.importorskip("ase")
 pytestmark = pytest.mark.usefixtures("interpreted")

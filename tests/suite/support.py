@@ -1,6 +1,5 @@
 """What the files of the shared suite have in common."""
 
-import contextlib
 import functools
 import math
 import zlib
@@ -11,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import equifuse
 from equifuse.testing.kinds import paired_edges
+from references.precision import default_dtype
 from tests.catalog import composed, esen, graphs, hamiltonians, lorentz, o3
 from tests.catalog.case import Integers
 
@@ -26,16 +26,6 @@ def some_cases(test):
     marks = [[pytest.mark.exhaustive] if (start + i) % 8 else [] for i in range(len(CASES))]
     cases = [pytest.param(case, id=case.name, marks=mark) for case, mark in zip(CASES, marks, strict=True)]
     return pytest.mark.parametrize("case", cases)(test)
-
-
-@contextlib.contextmanager
-def default_dtype(dtype):
-    previous = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(previous)
 
 
 def normal(label, shape, like=None):

@@ -10,13 +10,13 @@ from torch import nn
 import equifuse
 from equifuse import o3, trace
 from references import on_e3nn
+from references.precision import default_dtype
 from tests.catalog.case import Integers
 from tests.suite.support import (
     CASES,
     assert_close,
     assert_finite,
     build,
-    default_dtype,
     derivatives,
     integers,
     is_real,
