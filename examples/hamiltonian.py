@@ -10,6 +10,7 @@ import itertools
 import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -29,6 +30,7 @@ from equifuse.pipeline import FeatureSpec, load
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # The clone's root, which holds references/.
 from references import on_e3nn
+from references.precision import default_dtype
 
 DATA = Path(__file__).parent / "data" / "water.npz"
 RECIPE = Path(__file__).parent / "recipes" / "hamiltonian_readout.yaml"
@@ -187,16 +189,13 @@ def in_float64(model: FockModel, data: list[BlockMatrix]) -> Tensor:
 
 def equivariance_error(model: FockModel, data: list[BlockMatrix]) -> float:
     """The largest entry of F(Rx) - D(R) F(x) D(R)ᵀ in hartree, in float64, for a rotation and a reflection R."""
-    default = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)  # e3nn builds its Wigner matrices in the default dtype
-    matrices = e3nn.o3.rand_matrix(2) * torch.tensor([1, -1])[:, None, None]
-    wigners = Irreps(str(ORBITALS.shell_irreps)).D_from_matrix(matrices)
-    torch.set_default_dtype(default)
+    with default_dtype(torch.float64):  # e3nn builds its Wigner matrices in the default dtype
+        matrices = e3nn.o3.rand_matrix(2) * torch.tensor([1, -1])[:, None, None]
+        wigners = Irreps(str(ORBITALS.shell_irreps)).D_from_matrix(matrices)
     blocks, errors = in_float64(model, data), []
     for matrix, wigner in zip(matrices.numpy(), wigners, strict=True):
-        moved = copy.deepcopy(data)
-        for molecule in moved:
-            molecule.atoms.positions = molecule.atoms.positions @ matrix.T
+        # A prediction reads only the atoms, so the stored blocks need not turn with them.
+        moved = [replace(fock, atoms=Atoms(fock.atoms.symbols, fock.atoms.positions @ matrix.T)) for fock in data]
         errors.append(in_float64(model, moved) - wigner @ blocks @ wigner.T)
     return torch.stack(errors).abs().max().item()
 
