@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import chain, islice
+from itertools import chain
 
 from equifuse.program import derive
 from equifuse.program import value as v
-from equifuse.program.program import Program, Rows, Total
+from equifuse.program.program import Program, Rows
 from equifuse.program.sharing import MOVE, by_component, rebuilt, work, worth_storing
 from equifuse.program.value import Value
 
@@ -16,7 +16,9 @@ _LEAST_GAIN = 0.02  # Of the work of both passes. Less is not worth the memory, 
 
 def worth_keeping(program: Program, wanted: Sequence[int]) -> tuple[Value, ...]:
     """The values to keep for the gradients of the arguments ``wanted``."""
-    if program.multiply_adds < MOVE * program.traffic // 2:  # Memory is what it waits for, even now.
+    if (
+        program.multiply_adds < MOVE * program.traffic // 2
+    ):  # It waits for memory already, and keeping would add to that.
         return ()
     backward = derive.backward(program, wanted, range(len(program.outputs)))
     kept = tuple(worth_storing([_roots(program), _roots(backward)]))
@@ -32,15 +34,20 @@ def writing(program: Program, kept: Sequence[Value]) -> Program:
 
 def reading(backward: Program, kept: Sequence[Value], position: int) -> Program:
     """A backward program that reads these values from one more argument, which is inserted at ``position``."""
-    argument, last = _output(kept).argument, len(backward.arguments)
+    argument = _output(kept).argument
+    last = len(backward.arguments)
     blocks = iter(argument.read(last))
-    reads = {x: v.stack(list(islice(blocks, len(by_component(x))))) for x in kept}
+    reads = {}
+    for x in kept:
+        components = [next(blocks) for _ in by_component(x)]
+        reads[x] = v.stack(components)
     program = Program((*backward.arguments, argument), backward.outputs)
     program = program.with_values(rebuilt(_roots(program), reads.get))
     return program.restricted([*range(position), last, *range(position, last)])
 
 
 def _output(kept: Sequence[Value]) -> Rows:
+    """The output that holds the kept values, component by component."""
     blocks = tuple(chain.from_iterable(map(by_component, kept)))
     return Rows((sum(x.copies * x.dim for x in blocks),), blocks)
 
@@ -50,7 +57,7 @@ def _roots(program: Program) -> list[Value]:
 
 
 def _cost(program: Program) -> int:
-    terms = [term for output in program.outputs if isinstance(output, Total) for term in output.terms]
-    gradients = sum(term.matrix.size * term.a.dim for term in terms)
+    """For one row, in the units of :mod:`equifuse.program.sharing`."""
+    gradients = sum(term.matrix.size * term.a.dim for term in program.outer_terms)
     written = sum(y.size for y in program.results if y.per_row)
     return sum(map(work, program.values)) + gradients + MOVE * written

@@ -114,6 +114,12 @@ class Program:
         return tuple(in_order(x for output in self.outputs for x in output.values))
 
     @cached_property
+    def outer_terms(self) -> tuple[Outer, ...]:
+        """The terms of all shared outputs."""
+        totals = [output for output in self.outputs if isinstance(output, Total)]
+        return tuple(term for total in totals for term in total.terms)
+
+    @cached_property
     def used(self) -> frozenset[int]:
         """The positions of the arguments whose values an output depends on, indices included."""
         read = {position for x in self.values if (position := source(x)) is not None}
@@ -129,7 +135,8 @@ class Program:
     def options(self) -> dict[int, int]:
         """For each index that chooses weights, the number that its entries must stay below."""
         views = [view for x in self.values if (view := view_of(x)) is not None]
-        views += [term.matrix for output in self.outputs if isinstance(output, Total) for term in output.terms]
+        views += [term.matrix for term in self.outer_terms]
+        # Sorted so that, where one index chooses among several numbers of options, the least comes last and counts.
         choices = sorted((view.choice for view in views if view.choice is not None), reverse=True)
         return {choice.argument: choice.options for choice in choices}
 
@@ -209,8 +216,8 @@ class Program:
         """Per row, in mixes, products and weight gradients. Sums and elementwise functions are not counted."""
         mixes = sum(x.op.matrix.size * x.dim for x in self.values if isinstance(x.op, Mix))
         products = sum(len(x.op.table) * x.copies for x in self.values if isinstance(x.op, Product))
-        terms = [term for output in self.outputs if isinstance(output, Total) for term in output.terms]
-        return mixes + products + sum(term.matrix.size * term.a.dim for term in terms)
+        gradients = sum(term.matrix.size * term.a.dim for term in self.outer_terms)
+        return mixes + products + gradients
 
     @cached_property
     def traffic(self) -> int:

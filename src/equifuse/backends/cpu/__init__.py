@@ -1,7 +1,7 @@
 """The ``cpu`` back end: LLVM code for this processor's vectors, on PyTorch's threads.
 
-A tile of rows is transposed so that the rows lie in the vector lanes, the whole program runs on it inside the cache,
-and the results are transposed back.
+A program runs on a few rows at a time, a *tile*, so that its intermediates stay in the cache. ``planning`` turns it
+into a list of commands, ``codegen`` writes the small routines that those call, and ``kernel`` runs them on tensors.
 """
 
 from __future__ import annotations
@@ -50,6 +50,7 @@ def kernel_count(program: Program, dtype: torch.dtype) -> int:
 
 @cache
 def _denial() -> str | None:
+    """Why this process cannot run generated code, if it cannot. It warns once."""
     try:
         llvm.check_jit_execution()
     except OSError:

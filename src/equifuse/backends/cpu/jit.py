@@ -11,7 +11,6 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
 from weakref import WeakValueDictionary
 
 import llvmlite.binding as llvm
@@ -34,13 +33,14 @@ class Loaded:
     """Code that can be called for as long as this object lives. What was loaded together is freed together."""
 
     address: int
-    engine: Any
+    engine: llvm.ExecutionEngine
 
 
 _LOADED: WeakValueDictionary[tuple[Code, Tile], Loaded] = WeakValueDictionary()
 
 
 def load(codes: Sequence[Code], tile: Tile) -> list[Loaded]:
+    """Each code in this process's memory. What is not there yet comes from the kernel cache, or is built."""
     with _LOCK:
         found = {code: _LOADED.get((code, tile)) for code in codes}
         missing = {code: name_of(type(code).__module__, code, tile) for code in codes if found[code] is None}
@@ -55,7 +55,7 @@ def load(codes: Sequence[Code], tile: Tile) -> list[Loaded]:
 
 
 def _binaries(names: dict[Code, str], tile: Tile) -> Iterator[bytes]:
-    """A long build says once what it is doing."""
+    """The object file of each code. If building them takes long, it logs one warning that says so."""
     patience = time.monotonic() + _SILENT_SECONDS
     for done, (code, name) in enumerate(names.items()):
         if time.monotonic() > patience:
@@ -71,7 +71,7 @@ def name_of(module: str, *description: object) -> str:
 
 
 def build(code: Code, tile: Tile, name: str) -> bytes:
-    """An object file. The code is emitted as it should run, so only variables need promoting to registers."""
+    """Compile one code to an object file, in which its function has this name."""
     source = ir.Module()
     source.triple = tile.target.triple
     code.define(source, name, tile)
@@ -79,18 +79,20 @@ def build(code: Code, tile: Tile, name: str) -> bytes:
 
 
 def object_file(source: str, target: Target, functions: Sequence[str]) -> bytes:
-    """For a linker, from LLVM text. Only these functions can be seen from outside."""
+    """Compile LLVM text to an object file for a linker. Only these functions can be seen from outside."""
     with _LOCK:
         llvm.initialize_native_target()
         llvm.initialize_native_asmparser()  # For the instructions that ask what the processor has.
         return _compiled(source, _new_machine(target, reloc="pic", codemodel="small", jit=False), functions)
 
 
-def _compiled(source: str, machine: Any, only: Sequence[str] = ()) -> bytes:
+def _compiled(source: str, machine: llvm.TargetMachine, only: Sequence[str] = ()) -> bytes:
     with llvm.parse_assembly(source, llvm.create_context()) as module:
-        for function in module.functions if only else ():
-            if not function.is_declaration and function.name not in only:
-                function.linkage = "internal"
+        if only:
+            for function in module.functions:
+                if not function.is_declaration and function.name not in only:
+                    function.linkage = "internal"
+        # The code is emitted as it should run, so the only pass promotes variables to registers.
         passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()
         passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(1)))
@@ -98,10 +100,11 @@ def _compiled(source: str, machine: Any, only: Sequence[str] = ()) -> bytes:
 
 
 def _generator(module: str) -> str:
+    """Identifies the source of a module that generates code, and the LLVM that compiles it."""
     return f"{module} {sources.digest(module, __name__)} {llvm.llvm_version_info}"
 
 
-def _new_machine(target: Target, jit: bool = True, **options: str) -> Any:
+def _new_machine(target: Target, jit: bool = True, **options: str) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     family = llvm.Target.from_triple(target.triple)

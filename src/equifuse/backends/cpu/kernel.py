@@ -25,7 +25,7 @@ from equifuse.backends.cpu.target import Target, Tile
 from equifuse.backends.cpu.threads import team
 from equifuse.program.program import Program
 
-_SHAPES = 256  # Row counts remembered. Another one costs ten microseconds.
+_SHAPES = 256  # How many numbers of rows a kernel remembers. Another one costs ten microseconds.
 _TEAM = int(FrameWord.TEAM)  # Quicker to read.
 
 
@@ -56,17 +56,19 @@ class _Sized:
 
 
 class Kernel:
-    """Takes tensors whose shapes, dtypes and device the runtime has checked. The code checks the entries of indices.
+    """Runs a program on tensors whose shapes, dtypes and device the runtime has checked.
 
-    ``lanes`` forces a planner; by default the cheaper one is taken.
+    The generated code checks the entries of indices. ``lanes`` forces a planner; by default the cheaper one runs.
     """
 
     def __init__(self, program: Program, dtype: torch.dtype, target: Target, lanes: Lanes | None = None) -> None:
         if dtype not in (torch.float32, torch.float64):
             raise TypeError(f"The cpu back end computes in float32 or float64, but got {dtype}.")
-        self.program, self.dtype, self.tile, self.lanes = program, dtype, Tile(target, dtype.itemsize), lanes
+        self.program, self.dtype, self.lanes = program, dtype, lanes
+        self.tile = Tile(target, dtype.itemsize)
         self.costs = Costs(program, self.tile)
-        self.first, self.counters = program.first_row_argument, tuple(program.counters.values())
+        self.first = program.first_row_argument
+        self.counters = tuple(program.counters.values())  # The arguments that count the rows of the indices.
         self.words = [tensor_word(position) for position in range(len(program.arguments))]
         (self.driver,) = jit.load([Driver(WORK_PER_THREAD)], self.tile)
         self.enter = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(self.driver.address)
@@ -104,6 +106,7 @@ class Kernel:
         return IndexError(f"An index must lie in [0, {bound}), but runs from {index.min()} to {index.max()}.")
 
     def _sized(self, shape: torch.Size, *counted: torch.Size) -> _Sized:
+        """Prepare calls whose first row argument, and whose ``counters``, have these shapes."""
         program, itemsize = self.program, self.tile.itemsize
         given = {self.first: shape, **dict(zip(self.counters, counted, strict=True))}
         shapes = program.shapes([given.get(position, ()) for position in range(len(program.arguments))])
@@ -115,12 +118,12 @@ class Kernel:
 
         argument_rows, results = {}, []
         for word, x, expected in zip(self.words, program.arguments, shapes, strict=False):
-            argument_rows[word] = math.prod(expected[: len(expected) - len(x.shape)])
+            leading = expected[: len(expected) - len(x.shape)]
+            argument_rows[word] = math.prod(leading)
         for position in range(len(program.arguments), len(shapes)):
             sizes = tuple(map(int, shapes[position]))
-            strides = tuple(math.prod(filter(None, sizes[axis + 1 :])) for axis in range(len(sizes)))
             is_large = outputs.is_reused(math.prod(sizes) * itemsize)
-            results.append(_Output(tensor_word(position), sizes, strides, is_large))
+            results.append(_Output(tensor_word(position), sizes, _contiguous_strides(sizes), is_large))
         return _Sized(array("q", frame), argument_rows, results)
 
     def _linked(self, lanes: Lanes) -> Linked:
@@ -130,9 +133,17 @@ class Kernel:
         return self.linked[lanes]
 
 
+def _contiguous_strides(sizes: tuple[int, ...]) -> tuple[int, ...]:
+    """The strides that ``torch.empty`` would give. It counts an empty axis as 1."""
+    lengths = [max(size, 1) for size in sizes]
+    return tuple(math.prod(lengths[axis + 1 :]) for axis in range(len(sizes)))
+
+
 def _dense_rows(x: Tensor, rows: int, row_bytes: int) -> tuple[Tensor, int]:
     """The tensor with contiguous, evenly spaced rows, copied only if need be, and their distance in bytes."""
     flat = x.resolve_neg().reshape(rows, row_bytes // x.itemsize)
     if flat.stride(1) == 1:
         return flat, flat.stride(0) * x.itemsize
-    return (flat[:1].contiguous(), 0) if flat.stride(0) == 0 else (flat.contiguous(), row_bytes)
+    if flat.stride(0) == 0:  # One row, expanded.
+        return flat[:1].contiguous(), 0
+    return flat.contiguous(), row_bytes

@@ -21,14 +21,14 @@ class Level(NamedTuple):
 
     @property
     def target(self) -> Target:
-        """With this machine's operating system."""
+        """The target of this level, with this machine's operating system."""
         system = this_processor().triple.split("-", 1)[1]
         cpu = "x86-64" if self.architecture == "x86_64" else "generic"
         return Target(f"{self.architecture}-{system}", cpu, self.features)
 
     @property
     def attributes(self) -> str:
-        """Those of a function of this level. Unwind tables let debuggers and profilers walk through it."""
+        """LLVM's attributes for a function of this level. Unwind tables let debuggers walk through it."""
         return f'uwtable "target-features"="{self.features}"'
 
 

@@ -18,7 +18,10 @@ class Block(NamedTuple):
 
 
 class Memory:
-    """Blocks whose sizes are multiples of one unit, such as a count of rows, take the first gap in its arena."""
+    """Hands out blocks, and uses those that were released again.
+
+    Sizes that are multiples of one *unit*, such as a count of rows, share an *arena*. A block takes its first gap.
+    """
 
     def __init__(self) -> None:
         self.taken: dict[Word, list[Block]] = defaultdict(list)
@@ -36,7 +39,8 @@ class Memory:
             if other.start - start >= length:
                 break
             start = other.stop
-        self.taken[unit].append(block := Block(unit, start, start + length))
+        block = Block(unit, start, start + length)
+        self.taken[unit].append(block)
         self.bounds[unit] |= {block.start, block.stop}
         return block
 

@@ -53,6 +53,7 @@ def release() -> None:
 
 
 def _take(size: int) -> np.ndarray:
+    """The newest idle block that holds this many bytes and at most twice as many, or else a new one."""
     blocks = _idle.copy()
     for key, block in reversed(blocks.items()):
         if size <= block.size <= 2 * size and _idle.pop(key, None) is not None:
@@ -62,11 +63,13 @@ def _take(size: int) -> np.ndarray:
             _idle.pop(key, None)
     room = size + size // 16  # Row counts vary from batch to batch. Pages that are never touched cost nothing.
     memory = np.empty(room + _ALIGNMENT, dtype=np.uint8)  # NumPy asks for huge pages.
-    return memory[-memory.ctypes.data % _ALIGNMENT :][:room]
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + room]
 
 
 def _give_back(block: np.ndarray) -> None:
-    if block.size > IDLE_LIMIT:  # It only gained its huge pages.
+    """Keep a block as idle memory, and drop the oldest ones down to the limit."""
+    if block.size > IDLE_LIMIT:
         return
     _idle[id(block)] = block
     blocks = _idle.copy()

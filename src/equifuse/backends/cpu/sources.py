@@ -13,7 +13,7 @@ _IMPORT = re.compile(r"^ *from (equifuse[\w.]*) import (\([^)]*\)|.*)", re.MULTI
 
 @cache
 def digest(*modules: str) -> str:
-    """Of these modules of ours, and of all ours that they import. An edit elsewhere leaves it unchanged."""
+    """A digest of these modules of ours, and of all ours that they import. Other edits leave it unchanged."""
     found, pending = set(), list(modules)
     while pending:
         if (module := pending.pop()) not in found:
@@ -24,6 +24,7 @@ def digest(*modules: str) -> str:
 
 @cache
 def _imports(module: str) -> list[str]:
+    """The modules of ours that this one imports from."""
     imported = []
     for origin, names in _IMPORT.findall(_text(module)):
         if _path(origin).name != "__init__.py":

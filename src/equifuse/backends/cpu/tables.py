@@ -17,13 +17,16 @@ from equifuse.backends.cpu.planning.channels.planner import ChannelPlanner
 from equifuse.backends.cpu.planning.costs import Costs, Lanes
 from equifuse.backends.cpu.planning.plan import Plan
 from equifuse.backends.cpu.planning.rows.planner import RowPlanner
-from equifuse.backends.cpu.target import Tile
+from equifuse.backends.cpu.target import Tile, rounded_up
 from equifuse.backends.strips import lower
 from equifuse.program.program import Program
 
 
 class Tables(NamedTuple):
-    """At the positions ``calls``, ``words`` holds the number of one of the ``routines``, in place of its address."""
+    """A program's plans, before their routines are loaded.
+
+    At the positions ``calls``, ``words`` holds the number of one of the ``routines``, in place of its address.
+    """
 
     words: np.ndarray
     calls: np.ndarray
@@ -34,8 +37,9 @@ def tables_for(program: Program, tile: Tile, lanes: Lanes) -> Tables:
     """Two plans, which share their routines: one reads the weights where they lie, and one packs them first."""
 
     def build() -> bytes:
-        planner = (RowPlanner if lanes is Lanes.ROWS else ChannelPlanner)(program, lower(program), tile)
-        in_place, packing = (planner.plan(packs) for packs in (False, True))
+        kind = RowPlanner if lanes is Lanes.ROWS else ChannelPlanner
+        planner = kind(program, lower(program), tile)
+        in_place, packing = planner.plan(packs=False), planner.plan(packs=True)
         writer = _Writer(program, lanes, in_place.routines + packing.routines)
         writer.add(in_place)
         writer.words[Header.PACKING] = len(writer.words)
@@ -48,6 +52,8 @@ def tables_for(program: Program, tile: Tile, lanes: Lanes) -> Tables:
 
 
 class _Writer:
+    """Writes plans as words: for each, its header, its lists, and its tables of commands."""
+
     def __init__(self, program: Program, lanes: Lanes, routines: Sequence[Routine]) -> None:
         self.program, self.lanes = program, lanes
         self.numbers = {routine: number for number, routine in enumerate(dict.fromkeys(routines))}
@@ -55,7 +61,8 @@ class _Writer:
         self.calls: list[int] = []
 
     def add(self, plan: Plan) -> None:
-        words, start, header = self.words, len(self.words), self._header(plan)
+        words, start = self.words, len(self.words)
+        header = self._header(plan)
         words += [header.get(field, 0) for field in Header]
         for field, items in ((Header.INDICES, plan.indices), (Header.SUMS, plan.sums)):
             words[start + field] = len(words) - start
@@ -81,7 +88,7 @@ class _Writer:
             Header.TENSORS: len(tensors),
             Header.ROW_BYTES: sum(x.size for x in tensors if x.per_row and x.index is None) * itemsize,
             Header.SHARED_BYTES: sum(x.size for x in tensors if not x.per_row) * itemsize,
-            Header.SCRATCH_BYTES: plan.scratch.size + -plan.scratch.size % PAGE,
+            Header.SCRATCH_BYTES: rounded_up(plan.scratch.size, PAGE),
             Header.TOTAL_BYTES: plan.total_bytes,
             Header.PACKED_BYTES: plan.packed.size,
             Header.ROW_WORK: round(Costs(self.program, plan.tile).per_row[self.lanes]),

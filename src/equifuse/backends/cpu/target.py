@@ -16,6 +16,8 @@ def rounded_up(size: int, unit: int) -> int:
 
 @dataclass(frozen=True)
 class Target:
+    """A processor, in LLVM's terms."""
+
     triple: str
     cpu: str
     features: str  # As LLVM spells them: "+avx2,-avx512f".
@@ -23,7 +25,9 @@ class Target:
     @cached_property
     def vector_bytes(self) -> int:
         enabled = self.features.split(",")
-        return 64 if "+avx512f" in enabled else 32 if "+avx" in enabled else 16
+        if "+avx512f" in enabled:
+            return 64
+        return 32 if "+avx" in enabled else 16
 
     @cached_property
     def registers(self) -> int:
@@ -32,7 +36,7 @@ class Target:
 
 @cache
 def this_processor() -> Target:
-    """This processor. Like PyTorch's own kernels, it leaves AVX-512 alone under ``ATEN_CPU_CAPABILITY=avx2``."""
+    """The target to run on. Like PyTorch's own kernels, it leaves AVX-512 alone under ``ATEN_CPU_CAPABILITY=avx2``."""
     llvm.initialize_native_target()
     features = llvm.get_host_cpu_features()
     if torch.backends.cpu.get_cpu_capability() == "AVX2":
@@ -42,7 +46,10 @@ def this_processor() -> Target:
 
 @dataclass(frozen=True)
 class Tile:
-    """The rows that run together. They lie in the lanes of ``vectors`` vectors, so one copy of a strip is a *line*."""
+    """The sizes that follow from a processor and a dtype.
+
+    With rows in the lanes, a tile's rows fill ``vectors`` vectors. Those hold one number of each row, and are a *line*.
+    """
 
     target: Target
     itemsize: int
@@ -58,5 +65,5 @@ class Tile:
 
     @cached_property
     def line(self) -> int:
-        """Bytes."""
+        """The bytes of a line."""
         return self.target.vector_bytes * self.vectors

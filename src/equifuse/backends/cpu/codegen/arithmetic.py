@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Generic, TypeVar
@@ -30,7 +30,7 @@ class Instruction(Generic[A]):
 
 
 def cost(op: Polynomial | Map) -> int:
-    """Roughly, the vector operations."""
+    """About how many vector operations it takes."""
     if isinstance(op, Polynomial):
         return len(op.terms)
     return 2 if op.function in ("where", "absolute") else 16
@@ -56,8 +56,10 @@ class Body(ABC, Generic[A]):
     def store(self, access: A, values: list[Real], add: bool) -> None: ...
 
     def emit(self, code: Sequence[Instruction[A]]) -> None:
+        """Emit the instructions in order, with the terms of neighbouring long sums interleaved."""
         for batch in _batches(code):
-            for _ in zip_longest(*(self.compute(position, code[position]) for position in batch)):
+            computations = [self.compute(position, code[position]) for position in batch]
+            for _ in zip_longest(*computations):  # Each round emits one more term of each sum.
                 pass
             for position in batch:
                 if (access := code[position].store) is not None:
@@ -73,7 +75,7 @@ class Body(ABC, Generic[A]):
         return self.loaded[operand]
 
     def compute(self, position: int, instruction: Instruction[A]) -> Iterator[None]:
-        """Pauses after each term, so that the sums of a batch interleave."""
+        """Emit one instruction. It pauses after each term, so that the sums of a batch can take turns."""
         op, operands = instruction.op, instruction.operands
         if isinstance(op, Map):
             self.results[position] = list(map(FUNCTIONS[op.function], *map(self.get, operands)))
@@ -86,20 +88,28 @@ class Body(ABC, Generic[A]):
         for magnitude in sorted(groups, key=lambda magnitude: magnitude != 1):
             partial: list[Real] | None = None
             for c, factors in groups[magnitude]:
-                values = [self.get(operands[i]) for i in factors] or [[self.f.constant(abs(c))] * self.vectors]
-                term = values[0] if len(values) == 1 else list(map(Real.__mul__, *values))
-                partial = _accumulate(partial, term, c < 0)
+                term = self._product([self.get(operands[i]) for i in factors], abs(c))
+                partial = _accumulate(partial, term, subtract=c < 0)
                 yield
             assert partial is not None
-            total = _accumulate(total, partial if magnitude == 1 else [x * magnitude for x in partial], False)
+            if magnitude != 1:
+                partial = [x * magnitude for x in partial]
+            total = _accumulate(total, partial, subtract=False)
         self.results[position] = total or [self.f.constant(0)] * self.vectors
+
+    def _product(self, factors: list[list[Real]], constant: float) -> list[Real]:
+        """The product of one or two factors, or the constant if there are none."""
+        if not factors:
+            return [self.f.constant(constant)] * self.vectors
+        if len(factors) == 1:
+            return factors[0]
+        return [a * b for a, b in zip(*factors, strict=True)]
 
 
 def _accumulate(total: list[Real] | None, term: list[Real], subtract: bool) -> list[Real]:
     if total is None:
         return [-x for x in term] if subtract else term
-    operation: Callable[[Real, Real], Real] = Real.__sub__ if subtract else Real.__add__
-    return list(map(operation, total, term))
+    return [a - b if subtract else a + b for a, b in zip(total, term, strict=True)]
 
 
 def _batches(code: Sequence[Instruction[A]]) -> Iterator[list[int]]:
@@ -107,7 +117,8 @@ def _batches(code: Sequence[Instruction[A]]) -> Iterator[list[int]]:
     batch: list[int] = []
     for position, instruction in enumerate(code):
         long = is_long(instruction.op)
-        if batch and (not long or len(batch) == _CHAINS or any(operand in batch for operand in instruction.operands)):
+        needs_batch = any(operand in batch for operand in instruction.operands)
+        if batch and (not long or len(batch) == _CHAINS or needs_batch):
             yield batch
             batch = []
         if long:

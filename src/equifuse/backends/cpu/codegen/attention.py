@@ -10,13 +10,16 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from llvmlite import ir
 
 from equifuse.backends.cpu.codegen.emit import Function, Int, Pointer, Real, Variable
+from equifuse.backends.cpu.codegen.frames import CACHE_LINE, Number
 from equifuse.backends.cpu.codegen.mathlib import exp
-from equifuse.backends.cpu.codegen.moves import transpose
 from equifuse.backends.cpu.codegen.routines import Code
-from equifuse.backends.cpu.target import Tile
+from equifuse.backends.cpu.codegen.shuffles import transpose
+from equifuse.backends.cpu.target import Tile, rounded_up
 
 SPAN = 64  # Queries. More would leave the first-level cache, and fewer would add to the keys' gradients more often.
 GROUP_WORDS = 4  # Where a group's queries start and stop, then its keys.
@@ -45,8 +48,8 @@ class _Rows(NamedTuple):
     length: Int
 
     def row(self, i: Int) -> Pointer:
-        """Past the end, the last row."""
-        return self.first + i.intrinsic("smin", self.length - 1) * self.stride
+        """The address of row ``i``. Past the end, it is that of the last row."""
+        return self.first + i.min(self.length - 1) * self.stride
 
 
 @dataclass(frozen=True)
@@ -62,14 +65,14 @@ class Attention(Code):
     shared_keys: bool
     backward: bool
 
-    def scratch_bytes(self, keys: Any, tile: Tile) -> Any:
-        """For groups of at most this many keys, as a number or in a register."""
+    def scratch_bytes(self, keys: Number, tile: Tile) -> Number:
+        """The scratch memory that one thread needs, for groups of at most this many keys."""
         row = _whole_lines(self.width * tile.itemsize)
         for_each_key = 2 * (SPAN * tile.itemsize + row)
         fixed = self.width * _WIDE * tile.target.vector_bytes + SPAN * (tile.itemsize + 2 * row)
         return (keys + _TALLEST) * for_each_key + _whole_lines(fixed)
 
-    def define(self, module: Any, name: str, tile: Tile) -> None:
+    def define(self, module: ir.Module, name: str, tile: Tile) -> None:
         run_parts = self._run_parts(Function(module, f"{name}_parts", "iip", tile))
         f = Function(module, name, "p", tile, returns=True)
         (frame,) = f.args
@@ -91,13 +94,14 @@ class Attention(Code):
             for turn in f.range((count * cuts - part + parts - 1) // parts):
                 task = turn * parts + part
                 group = frame[AttentionWord.GROUPS].pointer() + task // cuts * (8 * GROUP_WORDS)
-                cut = task.binary("srem", cuts)
+                cut = task % cuts
                 for head in f.range((cut + 1) * self.heads // cuts, start=cut * self.heads // cuts):
                     for start in f.range(group[1], start=group[0], step=SPAN):
                         self._span(f, frame, scratch, group, head, start)
         return f.finish()
 
     def _span(self, f: Function, frame: Pointer, scratch: Pointer, group: Pointer, head: Int, start: Int) -> None:
+        """Emit the work on one head of the span of queries that begins at ``start``."""
         size = self.width * f.tile.itemsize
 
         def rows(tensor: int, start: Int, length: Int, shared: bool = False) -> _Rows:
@@ -105,10 +109,11 @@ class Attention(Code):
             offset = start * stride if shared else start * stride + head * size
             return _Rows(frame[AttentionWord.TENSORS + tensor].pointer() + offset, stride, length)
 
-        queries, keys = (group[1] - start).intrinsic("smin", SPAN), group[3] - group[2]
+        queries = (group[1] - start).min(SPAN)
+        keys = group[3] - group[2]
         span = _Span(f, self.width, scratch, keys, (frame + 8 * AttentionWord.SCALE).splat())
         k, v = (span.copied(rows(tensor, group[2], keys, self.shared_keys), keys + _TALLEST) for tensor in (1, 2))
-        q, last = rows(0, start, queries), rows(3, start, queries)
+        q, last = rows(0, start, queries), rows(3, start, queries)  # The last is y, or in a backward pass dy.
         if not self.backward:
             for first, vectors in _columns(f, queries):
                 span.weigh(first, vectors, q, k)
@@ -124,7 +129,7 @@ class Attention(Code):
 
 
 def _whole_lines(size: int) -> int:
-    return size + -size % 64
+    return rounded_up(size, CACHE_LINE)
 
 
 def _columns(f: Function, queries: Int) -> Iterator[tuple[Int, int]]:
@@ -140,7 +145,8 @@ def _columns(f: Function, queries: Int) -> Iterator[tuple[Int, int]]:
 class _Span:
     """The work on one head of up to ``SPAN`` queries, and its scratch memory.
 
-    ``weights`` and ``slopes`` are ``(keys, SPAN)``. ``factors`` holds 1 over each query's sum of weights.
+    ``weights`` and ``slopes``, the gradients of the scores, are ``(keys, SPAN)``.
+    ``factors`` holds 1 over each query's sum of weights.
     """
 
     def __init__(self, f: Function, width: int, scratch: Pointer, keys: Int, scale: Real) -> None:
@@ -158,27 +164,32 @@ class _Span:
         """The rows of a block of sums. A quarter of the registers hold operands."""
         return min(self.f.tile.target.registers * 3 // 4 // vectors, _TALLEST)
 
-    def _pieces(self) -> tuple[list[int], int]:
+    def _row_vectors(self) -> tuple[list[int], int]:
         """Where each vector of a row starts, and how many numbers each has. The last two may overlap."""
         lanes = self.f.tile.lanes
         count = min(lanes, self.width)
-        return [min(start, self.width - count) * self.f.tile.itemsize for start in range(0, self.width, lanes)], count
+        starts = [min(start, self.width - count) for start in range(0, self.width, lanes)]
+        return [start * self.f.tile.itemsize for start in starts], count
 
     def at(self, table: Pointer, key: Int | int, query: Int) -> Pointer:
         return table + (query * self.f.tile.itemsize + key * self.pitch)
 
     def copied(self, rows: _Rows, room: Int | int) -> _Rows:
-        """The rows side by side. Where they lie, a row of all heads apart, they would evict each other."""
-        stride, (offsets, count) = _whole_lines(self.width * self.f.tile.itemsize), self._pieces()
+        """Copy the rows side by side. In their tensor they lie all heads apart, and would evict each other."""
+        stride = _whole_lines(self.width * self.f.tile.itemsize)
+        offsets, count = self._row_vectors()
         first = self._take(room * stride)
         for i in self.f.range(rows.length):
             for offset in offsets:
-                (first + (i * stride + offset)).store((rows.first + (i * rows.stride + offset)).load(count), count)
+                target = first + (i * stride + offset)
+                source = rows.first + (i * rows.stride + offset)
+                target.store(source.load(count), count)
         return _Rows(first, stride, rows.length)
 
     def weigh(self, first: Int, vectors: int, q: _Rows, k: _Rows) -> None:
         """Write the weights and the factors of some vectors of queries."""
-        f, queries = self.f, [first + i * self.f.tile.lanes for i in range(vectors)]
+        f = self.f
+        queries = [first + i * self.f.tile.lanes for i in range(vectors)]
         largest = [Variable(f.constant(-math.inf)) for _ in queries]
         for scores in self._dots(self.weights, queries, q, k, self.scale):
             for most, score in zip(largest, scores, strict=True):
@@ -194,13 +205,12 @@ class _Span:
 
     def differentiate(self, first: Int, vectors: int, dy: _Rows, v: _Rows) -> None:
         """Write the slopes in the dot products of queries and keys, and make the weights sum to 1."""
-        f, queries = self.f, [first + i * self.f.tile.lanes for i in range(vectors)]
+        f = self.f
+        queries = [first + i * self.f.tile.lanes for i in range(vectors)]
         for _ in self._dots(self.slopes, queries, dy, v):
             pass
-        factors, means = (
-            [self.at(self.factors, 0, i).load() for i in queries],
-            [Variable(f.constant(0)) for _ in queries],
-        )
+        factors = [self.at(self.factors, 0, i).load() for i in queries]
+        means = [Variable(f.constant(0)) for _ in queries]
         for key in f.range(self.keys):
             for query, factor, mean in zip(queries, factors, means, strict=True):
                 place = self.at(self.weights, key, query)
@@ -220,14 +230,14 @@ class _Span:
         """
         f, lanes, itemsize = self.f, self.f.tile.lanes, self.f.tile.itemsize
         size, count = f.tile.target.vector_bytes, min(lanes, self.width)
-        for vector in f.range(len(queries)):
+        for vector in f.range(len(queries)):  # First transpose the left rows, so that they lie in the lanes.
             for start in f.range(self.width, step=lanes):
-                column, first = start.intrinsic("smin", self.width - count), queries[0] + vector * lanes
+                column = start.min(self.width - count)
+                first = queries[0] + vector * lanes
                 square = [(left.row(first + lane) + column * itemsize).load(count) for lane in range(lanes)]
                 for offset, x in enumerate(transpose(f, square)[:count]):
-                    (self.columns + ((column + offset) * _WIDE + vector) * size).store(
-                        x if scale is None else x * scale
-                    )
+                    target = self.columns + ((column + offset) * _WIDE + vector) * size
+                    target.store(x if scale is None else x * scale)
         height = self._height(len(queries))
         for key in f.range(self.keys, step=height):
             rows = [right.row(key + j) for j in range(height)]
@@ -251,15 +261,19 @@ class _Span:
     def _weighted(
         self, target: _Rows, weight: Callable[[Int, Int], Pointer], source: _Rows, add: bool, factors: Pointer | None
     ) -> None:
-        """Rows past the end repeat the last, and the last two vectors overlap. So all are read before any is stored."""
-        f, (offsets, count) = self.f, self._pieces()
+        """Set each row ``i`` of the target to ``Σ_j weight(i, j) source[j]``, or add that to it.
+
+        Rows past the end repeat the last, and the last two vectors overlap. So all are read before any is stored.
+        """
+        f = self.f
+        offsets, count = self._row_vectors()
         # Panels are pairs of vectors. An odd one joins the last pair, so the two that overlap stay together.
         starts = range(0, max(len(offsets) - 1, 1), _WIDE)
         for start, stop in zip(starts, [*starts[1:], len(offsets)], strict=True):
             panel = offsets[start:stop]
             height = self._height(len(panel))
             for first in f.range(target.length, step=height):
-                rows = [(first + i).intrinsic("smin", target.length - 1) for i in range(height)]
+                rows = [(first + i).min(target.length - 1) for i in range(height)]
                 places = [[target.first + (row * target.stride + offset) for offset in panel] for row in rows]
                 sums = [[Variable(p.load(count) if add else f.constant(0)) for p in line] for line in places]
                 for term in f.range(source.length):

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from llvmlite import ir
 
 from equifuse.backends.cpu.codegen import layout, team
 from equifuse.backends.cpu.codegen.emit import Function, Int, Pointer, Variable
@@ -31,7 +33,7 @@ from equifuse.backends.cpu.target import Tile
 
 @dataclass(frozen=True)
 class Driver(Code):
-    """Takes a frame, and returns 0 when the outputs are written.
+    """Runs a call: it takes a frame, and returns 0 when the outputs are written.
 
     Otherwise it returns 1 + the position of an index that is out of range; or, if the team's memory is too small,
     minus the bytes that it needs. Each part has a fixed run of rows and its own sums, so results repeat exactly.
@@ -39,7 +41,7 @@ class Driver(Code):
 
     work_per_thread: int = WORK_PER_THREAD
 
-    def define(self, module: Any, name: str, tile: Tile) -> None:
+    def define(self, module: ir.Module, name: str, tile: Tile) -> None:
         stages = _Stages(module, name, tile, self.work_per_thread)
         f = Function(module, name, "p", tile, returns=True)
         (frame,) = f.args
@@ -51,7 +53,7 @@ class Driver(Code):
         _choose_plan(frame, self.work_per_thread)
         size = layout.lay_out(frame, sorting, self.work_per_thread)
 
-        status = Variable(f.integer(-PAGE) - size)
+        status = Variable(f.integer(-PAGE) - size)  # A page more, since the memory may not start at one.
         with f.when((frame[FrameWord.SCRATCH] + size).compare("<=", threads[Team.MEMORY] + threads[Team.MEMORY_BYTES])):
             stages.prepare(frame)
             status.set(_refusal(frame))
@@ -67,7 +69,7 @@ def _choose_plan(frame: Pointer, work_per_thread: int) -> None:
     in_place, parts = frame[FrameWord.PLAN].pointer(), frame[FrameWord.PARTS]
     packing = in_place + in_place[Header.PACKING] * 8
     work = packing[Header.PREPARE_WORK] - in_place[Header.PREPARE_WORK]
-    wait = work.min(work // parts + team.waking_work(parts, work_per_thread))
+    wait = work.min(work // parts + team.waking_work(parts, work_per_thread))  # On one thread, or on all.
     with frame.f.when((frame[FrameWord.ROWS] * packing[Header.PACKING_GAIN] // parts).compare(">", wait)):
         frame[FrameWord.PLAN] = packing.address()
 
@@ -85,6 +87,7 @@ def _start_states(frame: Pointer) -> None:
 
 
 def _refusal(frame: Pointer) -> Int:
+    """1 + the position of an index that is out of range, or 0 if none is."""
     indices, refusal = listed(frame, Header.INDICES, Index), Variable(frame.f.integer(0))
     for number in frame.f.range(indices.count):
         with frame.f.when(state_of(frame, number).is_wrong.compare("!=", 0)):
@@ -102,7 +105,7 @@ class _Stage(NamedTuple):
 class _Stages:
     """The parallel loops of a call. Only that of the rows has results that depend on its number of parts."""
 
-    def __init__(self, module: Any, name: str, tile: Tile, work_per_thread: int) -> None:
+    def __init__(self, module: ir.Module, name: str, tile: Tile, work_per_thread: int) -> None:
         self.sorter, self.work_per_thread = Sorter(module, name, tile), work_per_thread
         self.bodies: dict[Callable[[Pointer, Pointer], None], Pointer] = {}
         for run_part in (_prepare, _run_rows, _merge, _finish):
@@ -117,6 +120,7 @@ class _Stages:
             self.bodies[run_part] = f.finish()
 
     def prepare(self, frame: Pointer) -> None:
+        """Check the indices, zero the sums and pack the weights."""
         checks = frame[FrameWord.ROWS] * listed(frame, Header.INDICES, Index).count
         work = Variable(frame[FrameWord.PLAN].pointer()[Header.PREPARE_WORK] + checks * CHECK_WORK)
         for summed in _sums(frame):
@@ -133,6 +137,7 @@ class _Stages:
                 state_of(frame, number).is_ordered = number.compare("==", key).select(1, 0, key)
 
     def compute(self, frame: Pointer) -> None:
+        """Run all tiles, add up the parts' own sums, and move the weight gradients to the outputs."""
         plan, parts = frame[FrameWord.PLAN].pointer(), frame[FrameWord.PARTS]
         self._run(_run_rows, frame, parts)
         with frame.f.when(parts.compare(">", 1)):
@@ -154,7 +159,7 @@ class _Stages:
 
 
 def _sums(frame: Pointer) -> Iterator[Summed]:
-    """A run-time loop."""
+    """A run-time loop over the sums of the frame's plan."""
     return (Summed(frame, number) for number in frame.f.range(listed(frame, Header.SUMS, Sum).count))
 
 
@@ -167,6 +172,7 @@ def _prepare(frame: Pointer, part_words: Pointer) -> None:
 
 
 def _run_rows(frame: Pointer, part_words: Pointer) -> None:
+    """Run one part's rows, tile by tile. A command may end a tile early, by lowering ``part.valid``."""
     f, plan, part = frame.f, frame[FrameWord.PLAN].pointer(), read(part_words, Part)
     scratch, cuts = _scratch(frame, part.number), frame[FrameWord.CUTS].pointer()
     begin, end = cuts[part.number], cuts[part.number + 1]
@@ -180,6 +186,7 @@ def _run_rows(frame: Pointer, part_words: Pointer) -> None:
 
 
 def _merge(frame: Pointer, part_words: Pointer) -> None:
+    """Add this thread's share of the other parts' sums to those of the first part, and to the outputs."""
     lines = frame[FrameWord.PLAN].pointer()[Header.TOTAL_BYTES] // CACHE_LINE
     begin, end = (line * CACHE_LINE for line in Part.share(read(part_words, Part), lines))
     for other in frame.f.range(frame[FrameWord.PARTS], start=1):
@@ -201,7 +208,7 @@ def _run_in_turns(frame: Pointer, table: Header, part_words: Pointer) -> None:
 
 
 def _commands(frame: Pointer, table: Header) -> Iterator[Pointer]:
-    """A run-time loop."""
+    """A run-time loop over the commands of one of the plan's tables."""
     plan = frame[FrameWord.PLAN].pointer()
     start = plan + plan[table] * 8
     cursor = Variable(start + 8)

@@ -16,26 +16,35 @@ T = TypeVar("T", bound="Register")
 
 
 class Register:
-    """An SSA value."""
+    """A value that the generated code computes. Operators on it emit instructions into the function ``f``."""
 
-    def __init__(self, f: Function, value: Any) -> None:
+    def __init__(self, f: Function, value: ir.Value) -> None:
         self.f, self.value = f, value
 
-    def operand(self, other: Register | float) -> Any:
+    def operand(self, other: Register | float) -> ir.Value:
+        """Another value as LLVM takes it. A Python number becomes a constant of this value's type."""
         if isinstance(other, Register):
             return other.value
         kind = self.value.type
-        return _Splat(kind, other) if isinstance(kind, ir.VectorType) else kind(+other)  # + makes an enum a number.
+        if isinstance(kind, ir.VectorType):
+            return _Splat(kind, other)
+        return kind(+other)  # + makes an enum a number.
 
     def binary(self: T, operation: str, other: Register | float, *flags: str) -> T:
-        return type(self)(self.f, getattr(self.f.builder, operation)(self.value, self.operand(other), flags=flags))
+        """Emit the builder's instruction of this name."""
+        instruction = getattr(self.f.builder, operation)
+        return type(self)(self.f, instruction(self.value, self.operand(other), flags=flags))
 
     def intrinsic(self: T, name: str, *others: Register | float) -> T:
+        """Call the LLVM intrinsic of this name, whose operands and result all have this value's type."""
         kind = self.value.type
-        return type(self)(self.f, self.f.call(f"llvm.{name}.{_mangle(kind)}", kind, self, *map(self.operand, others)))
+        result = self.f.call(f"llvm.{name}.{_mangle(kind)}", kind, self, *map(self.operand, others))
+        return type(self)(self.f, result)
 
 
 class Flag(Register):
+    """A boolean, or a vector of booleans."""
+
     def __and__(self, other: Flag) -> Flag:
         return self.binary("and_", other)
 
@@ -46,6 +55,7 @@ class Flag(Register):
         return self.binary("xor", 1)
 
     def select(self, yes: T | float, no: T | float, like: T) -> T:
+        """``yes if self else no``. Python numbers get the type of ``like``."""
         return type(like)(self.f, self.f.builder.select(self.value, like.operand(yes), like.operand(no)))
 
 
@@ -118,9 +128,8 @@ class Real(Register):
 
     def where(self, relation: str, bound: float, yes: Real | float, no: Real | float) -> Real:
         """``yes if self <relation> bound else no``. No relation holds for NaN."""
-        return Flag(self.f, self.f.builder.fcmp_ordered(relation, self.value, self.operand(bound))).select(
-            yes, no, self
-        )
+        holds = Flag(self.f, self.f.builder.fcmp_ordered(relation, self.value, self.operand(bound)))
+        return holds.select(yes, no, like=self)
 
     def any_above(self, bound: float) -> Flag:
         """Whether some lane is greater."""
@@ -135,6 +144,7 @@ class Real(Register):
         return raised.where(">", high, high, raised)
 
     def shuffle(self, other: Real, lanes: Sequence[int]) -> Real:
+        """The chosen lanes of this vector followed by the other."""
         mask = ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
         return Real(self.f, self.f.builder.shuffle_vector(self.value, other.value, mask))
 
@@ -142,7 +152,7 @@ class Real(Register):
         return Real(self.f, self.f.builder.extract_element(self.value, I32(number)))
 
     def sum(self) -> Real:
-        """Of the lanes, as one real."""
+        """The sum of the lanes, as one real."""
         x, lanes = self, self.f.tile.lanes
         for step in range(1, lanes.bit_length()):
             x += x.shuffle(x, [lane ^ (lanes >> step) for lane in range(lanes)])
@@ -170,7 +180,7 @@ class Pointer(Register):
     def address(self) -> Int:
         return Int(self.f, self.f.builder.ptrtoint(self.value, I64))
 
-    def read(self, kind: Any) -> Any:
+    def read(self, kind: ir.Type) -> ir.Value:
         return self.f.builder.load(self.value, typ=kind, align=1)
 
     def load(self, lanes: int | None = None) -> Real:
@@ -186,6 +196,7 @@ class Pointer(Register):
         return Real(f, f.call(name, f.vector, self, I32(1), f.mask(lanes), f.constant(0.0)))
 
     def store(self, x: Register, lanes: int | None = None) -> None:
+        """Store a value. If ``lanes`` is given, only that many numbers of a vector are written."""
         f = self.f
         if lanes is None or lanes == f.tile.lanes:
             f.builder.store(x.value, self.value, align=1)
@@ -203,13 +214,15 @@ class Pointer(Register):
         return Real(self.f, self.read(self.f.real))
 
     def splat(self) -> Real:
+        """The real at this address, in every lane."""
         return self.f.spread(self.scalar())
 
     def prefetch(self, level: int = 2) -> None:
-        """Into the cache of this level. Any address is safe."""
+        """Fetch this address into the cache of this level. Any address is safe."""
         self.f.call("llvm.prefetch.p0", VOID, self, I32(0), I32(4 - level), I32(1))
 
     def clear(self, size: Int) -> None:
+        """Zero this many bytes."""
         self.f.call("llvm.memset.p0.i64", VOID, self, ir.IntType(8)(0), size, ir.IntType(1)(0))
 
     def invoke(self, *args: Register) -> None:
@@ -217,10 +230,10 @@ class Pointer(Register):
         self._call(VOID, args)
 
     def result(self, *args: Register) -> Int:
-        """The same for a function that returns an integer."""
+        """Call the function at this address, and give the integer that it returns."""
         return Int(self.f, self._call(I64, args))
 
-    def _call(self, result: Any, args: Sequence[Register]) -> Any:
+    def _call(self, result: ir.Type, args: Sequence[Register]) -> ir.Value:
         values = [arg.value for arg in args]
         kind = ir.PointerType(ir.FunctionType(result, [value.type for value in values]))
         return self.f.builder.call(self.f.builder.inttoptr(self.address().value, kind), values)
@@ -244,9 +257,12 @@ class Variable(Generic[T]):
 
 
 class Function:
-    """``signature`` has a ``p`` for each pointer and an ``i`` for each integer. It may return an integer."""
+    """A function under construction, whose vectors are those of ``tile``.
 
-    def __init__(self, module: Any, name: str, signature: str, tile: Tile, returns: bool = False) -> None:
+    ``signature`` has a ``p`` for each pointer and an ``i`` for each integer. If it ``returns``, it returns an integer.
+    """
+
+    def __init__(self, module: ir.Module, name: str, signature: str, tile: Tile, returns: bool = False) -> None:
         self.tile = tile
         self.real = ir.FloatType() if tile.itemsize == 4 else ir.DoubleType()
         self.vector = ir.VectorType(self.real, tile.lanes)
@@ -261,6 +277,7 @@ class Function:
         self.builder.position_at_end(body)
 
     def finish(self, result: Int | None = None) -> Pointer:
+        """End the function, and give its address."""
         if result is None:
             self.builder.ret_void()
         else:
@@ -283,13 +300,13 @@ class Function:
     def integer(self, number: Int | int) -> Int:
         return number if isinstance(number, Int) else Int(self, I64(+number))
 
-    def mask(self, lanes: int) -> Any:
-        return ir.Constant(
-            ir.VectorType(ir.IntType(1), self.tile.lanes), [int(i < lanes) for i in range(self.tile.lanes)]
-        )
+    def mask(self, lanes: int) -> ir.Value:
+        """A constant that is true in this many first lanes."""
+        kind = ir.VectorType(ir.IntType(1), self.tile.lanes)
+        return ir.Constant(kind, [int(i < lanes) for i in range(self.tile.lanes)])
 
     def lanes_below(self, count: Int) -> Flag:
-        """A mask that is known only at run time."""
+        """The same mask, for a count that is known only at run time."""
         bound = self.spread(Register(self, self.builder.sitofp(count.value, self.real)))
         lanes = ir.Constant(self.vector, list(map(float, range(self.tile.lanes))))
         return Flag(self, self.builder.fcmp_ordered("<", lanes, bound.value))
@@ -299,12 +316,13 @@ class Function:
         first = Real(self, self.builder.insert_element(ir.Constant(self.vector, None), number.value, I32(0)))
         return first.shuffle(first, [0] * self.tile.lanes)
 
-    def call(self, name: str, result: Any, *args: Any) -> Any:
+    def call(self, name: str, result: ir.Type, *args: Register | ir.Value) -> ir.Value:
+        """Call an intrinsic, or a function of the C library. The first call declares it."""
         values = [arg.value if isinstance(arg, Register) else arg for arg in args]
         module = self.builder.module
-        callee = module.globals.get(name) or ir.Function(
-            module, ir.FunctionType(result, [x.type for x in values]), name
-        )
+        callee = module.globals.get(name)
+        if callee is None:
+            callee = ir.Function(module, ir.FunctionType(result, [x.type for x in values]), name)
         return self.builder.call(callee, values)
 
     def range(self, stop: Int | int, start: Int | int = 0, step: Int | int | Callable[[], Int] = 1) -> Iterator[Int]:
@@ -315,12 +333,14 @@ class Function:
         builder.position_at_end(body)
         current = index.get()
         yield current
-        index.set(following := current + (step() if callable(step) else step))
+        following = current + (step() if callable(step) else step)
+        index.set(following)
         builder.cbranch(following.compare("<", stop).value, body, end)
         builder.position_at_end(end)
 
     @contextmanager
     def repeat_while(self, condition: Callable[[], Flag]) -> Iterator[None]:
+        """A run-time ``while`` loop around the body of the ``with`` statement."""
         body, end = self.builder.append_basic_block(), self.builder.append_basic_block()
         self.builder.cbranch(condition().value, body, end)
         self.builder.position_at_end(body)
@@ -330,6 +350,7 @@ class Function:
 
     @contextmanager
     def when(self, condition: Flag) -> Iterator[None]:
+        """A run-time ``if`` around the body of the ``with`` statement."""
         with self.builder.if_then(condition.value):
             yield
 
@@ -337,12 +358,13 @@ class Function:
 class _Splat(ir.Value):
     """A constant vector, spelled once and not lane by lane."""
 
-    def __init__(self, kind: Any, number: float) -> None:
+    def __init__(self, kind: ir.VectorType, number: float) -> None:
         self.type, self.text = kind, f"splat ({kind.element(number)})"
 
     def get_reference(self) -> str:
         return self.text
 
 
-def _mangle(kind: Any) -> str:
+def _mangle(kind: ir.Type) -> str:
+    """A type as the names of intrinsics spell it, such as ``v8f32``."""
     return f"v{kind.count}{kind.element.intrinsic_name}" if isinstance(kind, ir.VectorType) else kind.intrinsic_name

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from enum import IntEnum
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
-from equifuse.backends.cpu.codegen.emit import Pointer
-from equifuse.backends.cpu.codegen.records import read
+from equifuse.backends.cpu.codegen.emit import Int, Pointer
+from equifuse.backends.cpu.codegen.records import Fields, Items, read
 
 NONE = -1  # In place of a number that names something.
 UNLIMITED = 2**62
@@ -15,10 +15,11 @@ CACHE_LINE = 64
 PAGE = 4096
 
 T = TypeVar("T")
+Number = TypeVar("Number", int, Int)  # Known to Python, or only to the generated code.
 
 
 class FrameWord(IntEnum):
-    """The first words of a call. The caller gives three, and the driver writes the others."""
+    """The positions of the first words of a frame. The caller gives three, and the driver writes the others."""
 
     PLAN = 0
     ROWS = 1
@@ -54,7 +55,7 @@ def frame_of(
     return words + [counts.get(index, UNLIMITED) for index in indices]
 
 
-def tensor_word(tensor: Any) -> Any:
+def tensor_word(tensor: Number) -> Number:
     """Where a frame holds a tensor's address. Its row stride follows."""
     return tensor * 2 + int(FrameWord.TENSORS)
 
@@ -105,7 +106,7 @@ class Sum(NamedTuple):
     options: int  # How many parts can keep their own sums in one buffer of that size.
 
 
-def listed(frame: Pointer, which: Header, kind: type) -> Any:
+def listed(frame: Pointer, which: Header, kind: type) -> Items:
     """One of the lists of the frame's plan."""
     plan = frame[FrameWord.PLAN].pointer()
     return read(plan + plan[which] * 8, list[kind])  # type: ignore[valid-type]
@@ -119,6 +120,6 @@ class Part(NamedTuple):
     valid: int  # The rows of this tile. A command may end the tile early.
 
     @staticmethod
-    def share(part: Any, length: Any) -> tuple[Any, Any]:
+    def share(part: Fields, length: Int) -> tuple[Int, Int]:
         """Where a part's equal share of a length begins and ends."""
         return length * part.number // part.parts, length * (part.number + 1) // part.parts

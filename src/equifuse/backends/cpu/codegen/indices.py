@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from equifuse.backends.cpu.codegen.emit import Function, Int, Pointer, Variable
 from equifuse.backends.cpu.codegen.frames import NONE, FrameWord, Header, Index, Part, listed
-from equifuse.backends.cpu.codegen.records import read, size_of
+from equifuse.backends.cpu.codegen.records import Fields, read, size_of
 from equifuse.backends.cpu.codegen.routines import Context, Routine
 
 CHECK_WORK = 4  # Vector operations that take as long as checking one entry.
@@ -23,7 +23,8 @@ class IndexState(NamedTuple):
     is_ordered: int  # 1 if its entries never fall, in the order in which the rows are visited.
 
 
-def state_of(frame: Pointer, index: Int) -> Any:
+def state_of(frame: Pointer, index: Int) -> Fields:
+    """The :class:`IndexState` of the index with this number."""
     return read(frame[FrameWord.INDICES].pointer() + index * size_of(IndexState), IndexState)
 
 
@@ -82,9 +83,11 @@ class Cut(Routine):
 
 
 class Location(NamedTuple):
-    table: int
+    """The record of :class:`Locate`."""
+
+    table: int  # Where the table lies in the scratch memory.
     tensor: int
-    stride: int = NONE  # In place of the frame's.
+    stride: int = NONE  # The bytes from row to row. With NONE, the frame has them.
     follows_rows: int = 0  # 1 if the addresses depend on which rows the tile holds.
     through: int = NONE  # The number of the index to follow.
     sum: int = NONE  # The number of the output's sum.
@@ -99,6 +102,7 @@ class Locate(Routine):
 
     def emit(self, f: Function, c: Context) -> None:
         table, order = c.scratch + c.record.table, c.frame[FrameWord.ORDER]
+        # Each entry starts as the row's position, becomes its number in the tensor, and ends as its address.
         for row in f.range(c.valid):
             table[row] = c.row + row
         with f.when((c.record.follows_rows * order).compare("!=", 0)):
@@ -121,5 +125,6 @@ class Locate(Routine):
 
 
 def _look_up(c: Context, table: Pointer, entries: Pointer) -> None:
+    """Replace each number in the table by the entry at that position."""
     for row in table.f.range(c.valid):
         table[row] = entries[table[row]]

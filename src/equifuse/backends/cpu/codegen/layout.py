@@ -17,7 +17,10 @@ _SLOTS_PER_USED = 4  # A part has room to meet another atom on each edge. Neighb
 
 
 def count_parts(frame: Pointer, work_per_thread: int) -> Int:
-    """As many as there are threads, unless there is too little work, or their own sums would take too much memory."""
+    """How many parts to cut the rows into.
+
+    There is one for each thread, unless there is too little work, or their own sums would take too much memory.
+    """
     plan, rows = frame[FrameWord.PLAN].pointer(), frame[FrameWord.ROWS]
     parts = Variable(frame.f.integer(1))
     threads = team.threads_for(frame[FrameWord.TEAM].pointer(), rows * plan[Header.ROW_WORK], work_per_thread)
@@ -31,6 +34,7 @@ def count_parts(frame: Pointer, work_per_thread: int) -> Int:
 
 
 def _tensor_bytes(frame: Pointer) -> Int:
+    """The size of all arguments and outputs of the call."""
     plan, indices = frame[FrameWord.PLAN].pointer(), listed(frame, Header.INDICES, Index)
     size = Variable(plan[Header.SHARED_BYTES] + frame[FrameWord.ROWS] * plan[Header.ROW_BYTES])
     for number in frame.f.range(indices.count):
@@ -48,7 +52,10 @@ def _own_bytes(frame: Pointer, parts: Int) -> Int:
 
 
 def _buffer_bytes(summed: Summed, parts: Int, thinning: int = 1) -> Int:
-    """Of one buffer of a sum. Only the key is sure to be in order, so a sum through any other index may need slots."""
+    """The size of one buffer of a sum. With ``thinning``, only one slot in that many counts.
+
+    Only the key is sure to be in order, so a sum through any other index may need slots.
+    """
     frame, about = summed.frame, summed.about
     rows, grain = frame[FrameWord.ROWS], frame[FrameWord.PLAN].pointer()[Header.GRAIN]
     size = Variable(about.size)

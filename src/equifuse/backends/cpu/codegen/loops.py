@@ -10,6 +10,8 @@ from equifuse.backends.cpu.codegen.emit import Function, Int, Pointer, Real
 from equifuse.backends.cpu.codegen.routines import Context, Prefetcher, Routine
 from equifuse.backends.cpu.target import Tile
 
+_SHORT = 32  # A body of up to this many operations handles a whole line at once, to share its address arithmetic.
+
 
 @dataclass(frozen=True)
 class Access:
@@ -32,6 +34,8 @@ class Looping(NamedTuple):
 
 @dataclass(frozen=True)
 class Loop(Routine):
+    """Runs straight-line code for each copy."""
+
     takes = Looping
 
     code: tuple[Instruction[Access], ...]
@@ -55,11 +59,8 @@ class Loop(Routine):
         return sum(cost(instruction.op) for instruction in self.code)
 
     def _prefetches(self, tile: Tile) -> int:
-        """For each copy. A longer burst would only queue."""
+        """How many prefetches to issue for each copy. A longer burst would only queue."""
         return min((self._cost + 2 * len(self.code)) * tile.vectors // 8 + 1, 16)
-
-
-_SHORT = 32  # A body of up to this many operations handles a whole line at once, to share its address arithmetic.
 
 
 class _Body(Body[Access]):
@@ -76,8 +77,10 @@ class _Body(Body[Access]):
         word = words[access.word]
         if access.mode == "lines":
             line = self.here + word
+        elif access.mode == "line":
+            line = self.anywhere + word
         else:
-            line = self.anywhere + (word if access.mode == "line" else words[word + self.copy])
+            line = self.anywhere + words[word + self.copy]
         return [line, *(line + v * self.f.tile.target.vector_bytes for v in range(1, self.vectors))]
 
     def load(self, access: Access) -> list[Real]:

@@ -32,7 +32,7 @@ def _horner(x: Real, coefficients: Sequence[float]) -> Real:
 
 
 def _rounder(x: Real) -> float:
-    """Adding this rounds to an integer, and leaves that integer in the low bits."""
+    """The number whose addition rounds to an integer, and leaves that integer in the low bits."""
     return 1.5 * 2.0 ** _info(x).nmant
 
 
@@ -62,7 +62,7 @@ def exp(x: Real) -> Real:
 
 
 def _expm1(x: Real) -> Real:
-    """For arguments that do not overflow."""
+    """``exp(x) - 1``, for arguments that do not overflow."""
     s, r = _reduce_exp(x)
     s = s * 2.0
     return s * (r * _horner(r, _exp_series(_info(x).bits))) + (s - 1.0)
@@ -89,7 +89,7 @@ def log(x: Real) -> Real:
 
 
 def _log1p(x: Real) -> Real:
-    """For ``x ≥ 0``. The second term restores what rounding ``1 + x`` lost."""
+    """``log(1 + x)`` for ``x ≥ 0``. The second term restores what rounding ``1 + x`` lost."""
     u = x + 1.0
     return log(u) + x.where("<", 1.0, (x - (u - 1.0)) / u, 0.0)
 
@@ -106,7 +106,7 @@ def asinh(x: Real) -> Real:
 
 
 def atan(x: Real) -> Real:
-    """From the nearest of the angles 0, π/4 and π/2, which leaves a tangent of at most tan(π/8) for a series."""
+    """Starts from the nearest of 0, π/4 and π/2, and sums a series for the rest, which is at most π/8."""
     a, low, high = abs(x), math.tan(math.pi / 8), math.tan(3 * math.pi / 8)
     t = a.where(">", high, -1.0 / a, a.where(">", low, (a - 1.0) / (a + 1.0), a))
     start = a.where(">", high, math.pi / 2, a.where(">", low, math.pi / 4, 0.0))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Literal, NamedTuple
 
 from equifuse.backends.cpu.codegen.emit import Function, Int, Pointer
@@ -50,12 +49,17 @@ class Transfer(Routine):
         return 0 if self.located else len(record.words) // (self.width + 1) * tile.rows
 
     def _squares(self, f: Function, c: Context, vector: Int, ahead: Prefetcher | None) -> None:
-        """One vector of rows. With nothing ``ahead``, it is cut short, and its spare lanes stand for the last row."""
+        """Move all chunks of one vector of rows.
+
+        With nothing ``ahead``, it is the tile's last vector and is not full. Its spare lanes stand for the last row.
+        """
         lanes, stride = f.tile.lanes, c.row_stride(c.record.tensor)
         first, last = (c.rows_of(c.record.tensor) + row * stride for row in (vector * lanes, c.valid - 1))
         for scratch, chunk in self._chunks(f, c, vector):
             column = chunk[0]
-            rows = list(accumulate([stride] * (lanes - 1), Pointer.__add__, initial=first + column))
+            rows = [first + column]
+            for _ in range(lanes - 1):
+                rows.append(rows[-1] + stride)
             if ahead is None:
                 rows = [row.address().intrinsic("umin", (last + column).address()).pointer() for row in rows]
             else:
@@ -63,6 +67,7 @@ class Transfer(Routine):
             self._square(f, rows, scratch, chunk, backwards=ahead is None)  # The last row overwrites the spare lanes.
 
     def _chunks(self, f: Function, c: Context, vector: Int) -> Iterator[tuple[Pointer, Pointer]]:
+        """A run-time loop. It gives where this vector lies within the lines, and the words of each chunk."""
         scratch = c.scratch + vector * f.tile.target.vector_bytes
         for number in f.range(c.record.words.count, step=self.width + 1):
             yield scratch, c.record.words.address(number)
@@ -70,12 +75,15 @@ class Transfer(Routine):
     def _square(
         self, f: Function, rows: list[Pointer], scratch: Pointer, chunk: Pointer, backwards: bool = False
     ) -> None:
+        """Transpose one chunk of one vector of rows: from the rows to the lines, or back."""
         if not self.store:
-            for k, x in enumerate(transpose(f, [row.load(self.width) for row in rows])[: self.width]):
+            columns = transpose(f, [row.load(self.width) for row in rows])
+            for k, x in enumerate(columns[: self.width]):
                 (scratch + chunk[1 + k]).store(x)
             return
         lines = [(scratch + chunk[1 + k]).load() for k in range(self.width)]
-        stores = list(zip(rows, transpose(f, lines + [f.constant(0)] * (len(rows) - self.width)), strict=True))
+        padding = [f.constant(0)] * (len(rows) - self.width)
+        stores = list(zip(rows, transpose(f, lines + padding), strict=True))
         for row, x in reversed(stores) if backwards else stores:
             row.store(row.load(self.width) + x if self.add else x, self.width)
 
@@ -100,7 +108,8 @@ class Transpose(Routine):
             for down in f.range(c.vectors):
                 source = c.scratch + (c.record.lines + across * (lanes * line) + down * size)
                 target = c.scratch + (c.record.panel + down * (lanes * pitch) + across * size)
-                for row, x in enumerate(transpose(f, [(source + k * line).load() for k in range(lanes)])):
+                square = [(source + k * line).load() for k in range(lanes)]
+                for row, x in enumerate(transpose(f, square)):
                     (target + row * pitch).store(x)
 
 
@@ -126,7 +135,8 @@ class Copy(Routine):
     located: bool = False
 
     def emit(self, f: Function, c: Context) -> None:
-        find, sides = c.address if self.located else c.tensor, (c.record.target, c.record.source)
+        find = c.address if self.located else c.tensor
+        sides = c.record.target, c.record.source
         starts = [(find(side.tensor) + side.offset, side.down, side.across) for side in sides]
         for i in f.range(c.record.height):
             for j in f.range(c.record.width):
@@ -147,6 +157,8 @@ class Bytes(NamedTuple):
 
 @dataclass(frozen=True)
 class Clear(Routine):
+    """Zeroes a run of bytes."""
+
     takes = Bytes
 
     def emit(self, f: Function, c: Context) -> None:

@@ -51,7 +51,8 @@ class PackWeights(Routine):
         return 3 * record.depth * record.panels * self.width // 2
 
     def emit(self, f: Function, c: Context) -> None:
-        find, record = c.address if self.located else c.tensor, c.record
+        record = c.record
+        find = c.address if self.located else c.tensor
         target, source = (find(side.tensor) + side.offset for side in (record.target, record.source))
         depth, advance, pitch = record.depth, record.advance, record.target.down
         down, across, itemsize = record.source.down, record.source.across, f.tile.itemsize
@@ -65,7 +66,8 @@ class PackWeights(Routine):
         for panel in f.range(record.panels):
             for column in range(0, self.width, f.tile.lanes):
                 to = target + (panel * advance + column * itemsize)
-                start, count = source + (panel * self.width + column) * across, min(self.width - column, f.tile.lanes)
+                start = source + (panel * self.width + column) * across
+                count = min(self.width - column, f.tile.lanes)
                 for first in f.range(depth, step=f.tile.lanes):
                     columns = [(start + (across * j + first * itemsize)).load() for j in range(count)]
                     rows = transpose(f, columns + [f.constant(0)] * (f.tile.lanes - count))
@@ -97,11 +99,11 @@ class PackRows(Routine):
     def emit(self, f: Function, c: Context) -> None:
         pitch, advance, panels = c.record.pitch, c.record.advance, c.record.panels
         for number in f.range(c.record.terms.count):
-            term, first = c.record.terms[number], c.scratch + (c.record.target + number * c.valid * pitch)
+            term = c.record.terms[number]
+            first = c.scratch + (c.record.target + number * c.valid * pitch)
             factor = term.c
             for row in f.range(c.valid):
                 target, source = first + row * pitch, c.find(term.x, row)
                 for panel in f.range(panels):
-                    copy_run(
-                        target + panel * advance, source + panel * (self.width * f.tile.itemsize), self.width, factor
-                    )
+                    to, start = target + panel * advance, source + panel * (self.width * f.tile.itemsize)
+                    copy_run(to, start, self.width, factor)

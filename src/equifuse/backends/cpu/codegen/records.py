@@ -9,10 +9,13 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterator
 from functools import cache
-from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
+from typing import Any, NamedTuple, TypeAlias, get_args, get_origin, get_type_hints
 
 from equifuse.backends.cpu.codegen.emit import Int, Pointer
 from equifuse.backends.cpu.target import Tile
+
+#: A named tuple of the type that one routine takes, as a planner fills it in.
+Record: TypeAlias = Any
 
 
 class Matrix(NamedTuple):
@@ -40,7 +43,7 @@ def encode(number: float, tile: Tile) -> int:
     return struct.unpack("q", struct.pack("f4x" if tile.itemsize == 4 else "d", number))[0]
 
 
-def write(record: Any, tile: Tile, words: list[int]) -> None:
+def write(record: Record, tile: Tile, words: list[int]) -> None:
     """Append a record's words."""
     for field in record:
         if isinstance(field, int):
@@ -53,7 +56,7 @@ def write(record: Any, tile: Tile, words: list[int]) -> None:
             write(field, tile, words)
 
 
-def read(start: Pointer, kind: Any) -> Any:
+def read(start: Pointer, kind: type) -> Any:
     """In generated code, the value of this type that lies at ``start``. A ``float`` comes in every lane."""
     if kind is int:
         return start[0]
@@ -61,11 +64,13 @@ def read(start: Pointer, kind: Any) -> Any:
         return start[0].pointer()
     if kind is float:
         return start.splat()
-    return _Items(start, *get_args(kind)) if get_origin(kind) is list else _Fields(start, kind)
+    if get_origin(kind) is list:
+        return Items(start, *get_args(kind))
+    return Fields(start, kind)
 
 
-class _Fields:
-    """Each field is loaded where it is used. Integers and pointers can be assigned."""
+class Fields:
+    """A record as generated code sees it. Each field is loaded where it is used. Integers and pointers can be set."""
 
     def __init__(self, start: Pointer, kind: type) -> None:
         vars(self).update(_start=start, _kind=kind)
@@ -79,7 +84,9 @@ class _Fields:
         return read(self._start + offset, kind)
 
 
-class _Items:
+class Items:
+    """A list in a record, as generated code sees it."""
+
     def __init__(self, start: Pointer, kind: type) -> None:
         self.start, self.kind = start, kind
 
@@ -99,7 +106,8 @@ class _Items:
 
 
 @cache
-def _layout(record: type) -> dict[str, tuple[int, Any]]:
+def _layout(record: type) -> dict[str, tuple[int, type]]:
+    """The offset in bytes, and the type, of each field."""
     layout, offset = {}, 0
     for name, kind in get_type_hints(record).items():
         layout[name] = offset, kind
@@ -107,6 +115,7 @@ def _layout(record: type) -> dict[str, tuple[int, Any]]:
     return layout
 
 
-def size_of(kind: Any) -> int:
-    """In bytes, without the items of a list."""
-    return sum(size_of(each) for _, each in _layout(kind).values()) if hasattr(kind, "_fields") else 8
+def size_of(kind: type) -> int:
+    """The bytes that a value of this type takes in a record, without the items of a list."""
+    is_record = hasattr(kind, "_fields")
+    return sum(size_of(each) for _, each in _layout(kind).values()) if is_record else 8

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
+
+from llvmlite import ir
 
 from equifuse.backends.cpu.codegen import team
 from equifuse.backends.cpu.codegen.emit import Function, Int, Pointer, Variable
 from equifuse.backends.cpu.codegen.frames import SCRATCH, FrameWord, Part, tensor_word
-from equifuse.backends.cpu.codegen.records import read, size_of
+from equifuse.backends.cpu.codegen.records import Fields, Record, read, size_of
 from equifuse.backends.cpu.target import Tile
 
 _SIGNATURE = "pppiip"  # The record, and the fields of a context from its scratch memory to its part.
@@ -40,17 +42,17 @@ class Head(NamedTuple):
 class Context:
     """What a routine is called with.
 
-    ``record``, ``prefetch`` and ``part`` have named fields. Lanes past the ``valid`` rows hold anything.
+    Lanes past the ``valid`` rows hold anything.
     """
 
-    record: Any
-    prefetch: Any
-    scratch: Pointer
+    record: Fields  # Of the type that the routine takes.
+    prefetch: Fields  # A Prefetch.
+    scratch: Pointer  # The scratch memory of this thread's part.
     frame: Pointer
-    row: Int
-    valid: Int
-    part: Any
-    slices: Any = None  # The first and the end of those that a divisible routine is to run.
+    row: Int  # The tile's first row.
+    valid: Int  # The tile's number of rows.
+    part: Fields  # A Part.
+    slices: tuple[Int, ...] = ()  # The first and the end of those that a divisible routine is to run.
 
     @property
     def vectors(self) -> Int:
@@ -59,6 +61,7 @@ class Context:
         return (self.valid + (lanes - 1)) // lanes
 
     def tensor(self, number: Int) -> Pointer:
+        """The address of an argument or output, of the scratch memory, or of the packed weights."""
         address = self.frame[tensor_word(number)]
         return number.compare("==", SCRATCH).select(self.scratch.address(), address, address).pointer()
 
@@ -69,7 +72,7 @@ class Context:
         """An entry of the table of row addresses that lies at this offset of the scratch memory."""
         return (self.scratch + table)[row].pointer()
 
-    def find(self, place: Any, row: Int | int = 0) -> Pointer:
+    def find(self, place: Fields, row: Int | int = 0) -> Pointer:
         """Where a row of a :class:`Place` starts."""
         return self.address(place.table, row) + place.offset
 
@@ -79,9 +82,12 @@ class Context:
 
 
 class Prefetcher:
+    """Emits the prefetches of a command's share of the next tile, a few at a time."""
+
     def __init__(self, c: Context) -> None:
         # After the last tile there may be no memory, and each prefetch would search the page tables in vain.
-        more, zero = (c.row + c.valid).compare("<", c.frame[FrameWord.ROWS]), c.row.f.integer(0)
+        more = (c.row + c.valid).compare("<", c.frame[FrameWord.ROWS])
+        zero = c.row.f.integer(0)
         self.stride = more.select(c.prefetch.stride, 0, zero)
         self.cursor = Variable(c.rows_of(c.prefetch.tensor) + more.select(c.prefetch.offset, 0, zero))
 
@@ -99,7 +105,8 @@ class Code(ABC):
     """Hashable data that says everything about some compiled code but its tile."""
 
     @abstractmethod
-    def define(self, module: Any, name: str, tile: Tile) -> None: ...
+    def define(self, module: ir.Module, name: str, tile: Tile) -> None:
+        """Add a function of this name to the module."""
 
 
 class Routine(Code):
@@ -107,7 +114,7 @@ class Routine(Code):
 
     takes: ClassVar[type]  # The named tuple of its record.
 
-    def define(self, module: Any, name: str, tile: Tile) -> None:
+    def define(self, module: ir.Module, name: str, tile: Tile) -> None:
         f = Function(module, name, _SIGNATURE, tile)
         self.emit(f, self.context(*f.args))
         f.finish()
@@ -119,21 +126,26 @@ class Routine(Code):
         return Context(read(record, self.takes), prefetch, scratch, frame, row, valid, read(part, Part))
 
     @abstractmethod
-    def emit(self, f: Function, c: Context) -> None: ...
+    def emit(self, f: Function, c: Context) -> None:
+        """Write the routine's body into ``f``."""
 
-    def prefetches(self, record: Any, tile: Tile) -> int:
-        """How many it issues on a full tile: about one in four cycles."""
+    def prefetches(self, record: Record, tile: Tile) -> int:
+        """How many prefetches it can issue on a full tile: about one in four cycles."""
         return 0
 
-    def work(self, record: Any) -> int:
+    def work(self, record: Record) -> int:
         """About how many vector operations it takes, if it runs once in a call and not for each tile."""
         return 0
 
 
 class Divisible(Routine):
-    """A routine of independent *slices*. Its results do not depend on which threads run them."""
+    """A routine whose work falls into independent *slices*, which idle threads may take in a call of one tile.
 
-    def define(self, module: Any, name: str, tile: Tile) -> None:
+    Its results do not depend on which threads run them.
+    """
+
+    def define(self, module: ir.Module, name: str, tile: Tile) -> None:
+        # Two functions: one runs a range of slices, and the routine itself hands it its arguments in a closure.
         f = Function(module, f"{name}_slices", "iip", tile)
         begin, end, closure = f.args
         given = [closure[i].pointer() if letter == "p" else closure[i] for i, letter in enumerate(_SIGNATURE)]
@@ -145,7 +157,8 @@ class Divisible(Routine):
         for i, argument in enumerate(f.args):
             closure[i] = argument.address() if isinstance(argument, Pointer) else argument
         count, work = self.slices(c)
-        threads, grain = c.frame[FrameWord.TEAM].pointer(), Variable(count)
+        threads = c.frame[FrameWord.TEAM].pointer()
+        grain = Variable(count)
         with f.when(c.frame[FrameWord.DIVIDES].compare("!=", 0)):
             grain.set(count // team.threads_for(threads, count * work))
         team.parallel(threads, count, grain.get(), run_slices, closure)
@@ -153,4 +166,4 @@ class Divisible(Routine):
 
     @abstractmethod
     def slices(self, c: Context) -> tuple[Int, Int]:
-        """Their number, and about how many vector operations one takes."""
+        """The number of slices, and about how many vector operations one takes."""

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from llvmlite import ir
 
 from equifuse.backends.cpu.codegen import team
 from equifuse.backends.cpu.codegen.emit import Function, Int, Pointer, Variable
 from equifuse.backends.cpu.codegen.frames import CACHE_LINE, NONE, FrameWord, Header, Index, listed
 from equifuse.backends.cpu.codegen.indices import entry_at, state_of
-from equifuse.backends.cpu.codegen.records import read
+from equifuse.backends.cpu.codegen.records import Fields, read
 from equifuse.backends.cpu.target import Tile
 
 SORT_WORK = 6  # Vector operations that take as long as one pass of the sort over one row.
@@ -27,17 +29,17 @@ class Sorting(NamedTuple):
 
 
 def counts_bytes(bound: Int) -> Int:
-    """Of one sorter."""
+    """The bytes of one sorter's counts."""
     return (bound * 8).aligned(CACHE_LINE)
 
 
 class Sorter:
     """Defines the three passes of the sort in a module."""
 
-    def __init__(self, module: Any, name: str, tile: Tile) -> None:
-        self.count, self.gather, self.place = (
-            define(Function(module, name + define.__name__, "iip", tile)) for define in (_count, _gather, _place)
-        )
+    def __init__(self, module: ir.Module, name: str, tile: Tile) -> None:
+        self.count = _count(Function(module, f"{name}_count", "iip", tile))
+        self.gather = _gather(Function(module, f"{name}_gather", "iip", tile))
+        self.place = _place(Function(module, f"{name}_place", "iip", tile))
 
     def sort(self, threads: Pointer, words: Pointer) -> None:
         """Fill the order of the :class:`Sorting` that lies at ``words``."""
@@ -46,16 +48,18 @@ class Sorter:
         team.parallel(threads, sorting.sorters, 1, self.gather, words)
         starts, total = sorting.starts, Variable(f.integer(0))
         for value in f.range(sorting.bound):
-            count, starts[value] = starts[value], total.get()
+            count = starts[value]
+            starts[value] = total.get()
             total.set(total.get() + count)
         team.parallel(threads, sorting.sorters, 1, self.place, words)
 
 
-def _share(sorting: Any, length: Int, sorter: Int) -> Int:
+def _share(sorting: Fields, length: Int, sorter: Int) -> Int:
+    """Where a sorter's equal share of a length begins."""
     return length * sorter // sorting.sorters
 
 
-def _counts(sorting: Any, sorter: Int) -> Pointer:
+def _counts(sorting: Fields, sorter: Int) -> Pointer:
     return sorting.counts + sorter * counts_bytes(sorting.bound)
 
 
@@ -75,7 +79,8 @@ def _gather(f: Function) -> Pointer:
     """Each count becomes that of the sorters before it, and each value's total goes to ``starts``."""
     begin, end, words = f.args
     sorting = read(words, Sorting)
-    totals, first, stop = sorting.starts, _share(sorting, sorting.bound, begin), _share(sorting, sorting.bound, end)
+    totals = sorting.starts
+    first, stop = _share(sorting, sorting.bound, begin), _share(sorting, sorting.bound, end)
     (totals + first * 8).clear((stop - first) * 8)
     for sorter in f.range(sorting.sorters):
         counts = _counts(sorting, sorter)
@@ -85,6 +90,7 @@ def _gather(f: Function) -> Pointer:
 
 
 def _place(f: Function) -> Pointer:
+    """Each sorter writes its rows to their places in the order."""
     begin, end, words = f.args
     sorting = read(words, Sorting)
     for sorter in f.range(end, start=begin):
@@ -125,15 +131,18 @@ def cut_rows(frame: Pointer) -> None:
     grain, extra = frame[FrameWord.PLAN].pointer()[Header.GRAIN], key_cuts_tiles(frame)
     cuts[0], cuts[parts] = 0, rows
     with f.when(parts.compare(">", 1)):
+        # First count the grains, over the runs of rows that have one value of the key.
         begin, total = Variable(f.integer(0)), Variable(f.integer(0))
         with f.repeat_while(lambda: begin.get().compare("<", rows)):
             end = _end_of_run(frame, begin.get(), extra)
             total.set(total.get() + extra + (end - begin.get()).units(grain))
             begin.set(end)
 
+        # Then go over the runs again, and cut wherever the grains so far reach the next part's share.
         begin, done, part = (Variable(f.integer(start)) for start in (0, 0, 1))
         with f.repeat_while(lambda: begin.get().compare("<", rows)):
-            end, first = _end_of_run(frame, begin.get(), extra), done.get() + extra
+            end = _end_of_run(frame, begin.get(), extra)
+            first = done.get() + extra
             done.set(first + (end - begin.get()).units(grain))
             with f.repeat_while(lambda: (total.get() * part.get() // parts).compare("<", done.get())):
                 cuts[part.get()] = begin.get() + (total.get() * part.get() // parts - first).max(0) * grain

@@ -51,7 +51,7 @@ class Summed:
 
     @property
     def rows(self) -> Int:
-        """Of the output. A weight gradient counts as one."""
+        """The rows of the output. A weight gradient counts as one."""
         rows = Variable(self.f.integer(1))
         with self.f.when(self.about.has_rows.compare("!=", 0)):
             rows.set(state_of(self.frame, self.about.through).targets)
@@ -59,6 +59,7 @@ class Summed:
 
     @property
     def has_slots(self) -> Flag:
+        """Whether the sum goes through an index that is not in order."""
         is_ordered = Variable(self.f.integer(1))
         with self.f.when(self.has_index):
             is_ordered.set(state_of(self.frame, self.about.through).is_ordered)
@@ -66,9 +67,11 @@ class Summed:
 
     @property
     def slots_offset(self) -> Int:
+        """Where the slots start in a buffer."""
         return ((self.rows + 1) * 8).aligned(CACHE_LINE)
 
     def buffer(self, part: Int) -> Pointer:
+        """The memory of a part after the first. Several parts may share one buffer: see :meth:`carry`."""
         return self.state.memory + (part - 1) // self.about.options * self.state.buffer_bytes
 
     def carry(self, part: Int, stride: Int) -> Pointer:
@@ -101,8 +104,8 @@ def add_run(target: Pointer, source: Pointer, size: Int) -> None:
 
 class Zeroing(NamedTuple):
     tensor: int
-    size: int  # The bytes of one row,
-    through: int  # for each row that this index points into. With NONE there is one.
+    size: int  # The bytes of one row.
+    through: int  # The index that points into the rows, and so counts them. With NONE there is one row.
 
 
 @dataclass(frozen=True)
@@ -115,7 +118,8 @@ class Zero(Routine):
         size = Variable(c.record.size)
         with f.when(c.record.through.compare("!=", NONE)):
             size.set(size.get() * state_of(c.frame, c.record.through).targets)
-        begin, end = ((line * CACHE_LINE).min(size.get()) for line in Part.share(c.part, size.get().units(CACHE_LINE)))
+        lines = Part.share(c.part, size.get().units(CACHE_LINE))
+        begin, end = ((line * CACHE_LINE).min(size.get()) for line in lines)
         (c.tensor(c.record.tensor) + begin).clear(end - begin)
 
     def work(self, record: Zeroing) -> int:
@@ -129,16 +133,16 @@ class LocateSum(Locate):
     def to_addresses(self, f: Function, c: Context, table: Pointer, stride: Int) -> None:
         summed, part = Summed(c.frame, c.record.sum), c.part.number
         is_first, has_index, has_slots = part.compare("==", 0), summed.has_index, summed.has_slots
-        with f.when(is_first | ~has_index):
+        with f.when(is_first | ~has_index):  # The output itself, or a whole copy of it.
             start = is_first.select(summed.output, summed.buffer(part), table)
             for row in f.range(c.valid):
                 table[row] = (start + table[row] * stride).address()
-        with f.when(~is_first & has_index & ~has_slots):
+        with f.when(~is_first & has_index & ~has_slots):  # The output, except for the carry.
             output, carried, carry = summed.output, summed.carried(part), summed.carry(part, stride)
             for row in f.range(c.valid):
                 entry = table[row]
                 table[row] = entry.compare("==", carried).select(carry, output + entry * stride, carry).address()
-        with f.when(~is_first & has_slots):
+        with f.when(~is_first & has_slots):  # Slots, each zeroed when its row is first met.
             buffer = summed.buffer(part)
             addresses, slots = buffer + 8, buffer + summed.slots_offset
             for row in f.range(c.valid):
@@ -175,7 +179,8 @@ class MergeSlots(Routine):
     def emit(self, f: Function, c: Context) -> None:
         summed = Summed(c.frame, c.record.number)
         with f.when(summed.has_slots):
-            output, size, (begin, end) = summed.output, summed.about.size, Part.share(c.part, summed.rows)
+            output, size = summed.output, summed.about.size
+            begin, end = Part.share(c.part, summed.rows)
             for other in f.range(c.frame[FrameWord.PARTS], start=1):
                 addresses = summed.buffer(other) + 8
                 for row in f.range(end, start=begin):

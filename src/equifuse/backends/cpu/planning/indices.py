@@ -10,7 +10,7 @@ from equifuse.backends.cpu.codegen.sums import LocateSum
 from equifuse.backends.cpu.planning.plan import Command, Plan
 from equifuse.backends.cpu.planning.sums import plan_sums
 from equifuse.program.ops import Mix
-from equifuse.program.program import Program, Total
+from equifuse.program.program import Program
 from equifuse.program.view import Choice
 
 _SORTED_WIDTH = 64  # Rows of fewer numbers cost less to visit in any order than to sort.
@@ -25,8 +25,10 @@ class Locator:
     def __init__(self, plan: Plan, program: Program, summed: Sequence[int]) -> None:
         self.plan, self.program, self.summed = plan, program, summed
         self.tensors = program.arguments + program.results
+        # Where each table lies in the scratch memory, by its tensor and that tensor's choice or pitch.
         self.tables: dict[tuple[int, Choice | int | None], int] = {}
         choosers = _matrix_choosers(program)
+        # If indices choose matrices, the rows must be sorted by the one with the most options.
         key = max(choosers, key=program.options.__getitem__, default=None)
         for number, index in enumerate(program.indices):
             target_bytes = sum(x.size for x in self.tensors if x.index == index) * plan.tile.itemsize
@@ -46,7 +48,10 @@ class Locator:
         return width if width >= _SORTED_WIDTH else 0
 
     def tensor(self, number: int, choice: Choice | None = None, padding: int = NONE) -> int:
-        """The table of an argument or output."""
+        """The table of row addresses of an argument or output. The first request adds the command that fills it.
+
+        ``padding`` is scratch memory that stands in for the rows past the end of a tile.
+        """
         if (number, choice) not in self.tables:
             tensor, indices = self.tensors[number], self.program.indices
             record = Location(self._table((number, choice)), number, stride=0)
@@ -59,7 +64,8 @@ class Locator:
             command = Command(Locate(), record)
             if number in self.summed:
                 command = Command(LocateSum(), record._replace(sum=self.summed.index(number)))
-            (self.plan.each_tile if record.follows_rows else self.plan.before).append(command)
+            commands = self.plan.each_tile if record.follows_rows else self.plan.before
+            commands.append(command)
         return self.tables[number, choice]
 
     def scratch(self, pitch: int) -> int:
@@ -83,5 +89,5 @@ class Locator:
 def _matrix_choosers(program: Program) -> list[int]:
     """The indices that choose matrices. All rows of a tile must agree on them."""
     views = [x.op.matrix for x in program.values if isinstance(x.op, Mix)]
-    views += [term.matrix for output in program.outputs if isinstance(output, Total) for term in output.terms]
+    views += [term.matrix for term in program.outer_terms]
     return sorted({view.choice.argument for view in views if view.choice})

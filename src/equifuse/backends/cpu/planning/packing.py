@@ -13,7 +13,7 @@ from equifuse.backends.cpu.planning.plan import Command
 from equifuse.backends.cpu.target import Tile
 from equifuse.program.view import View
 
-_COLUMNS = 96  # That one command packs. Threads take turns at the commands.
+_COLUMNS = 96  # The most columns that one command packs. Threads take turns at the commands.
 _FAR = 512  # Bytes. Rows this far apart are not prefetched.
 _WAYS, _WAY_BYTES = 8, 4096  # Of the first-level cache. Addresses a way apart compete for that many places.
 _SLOW_LOSS, _LOSS = 0.35, 0.05  # How much longer a product takes with its weights in place, if those lie badly or well.
@@ -39,20 +39,27 @@ def pack(
     target: Matrix, source: Matrix, depth: int, width: int, panels: int, tile: Tile, located: bool = False
 ) -> Iterator[Command]:
     """Copy ``depth`` rows of the source into panels of ``width`` columns, which lie end to end from ``target`` on."""
-    advance, together = depth * target.down, max(_COLUMNS // width, 1)
+    advance = depth * target.down  # From one panel to the next.
+    together = max(_COLUMNS // width, 1)  # The panels of one command.
     transposes = source.across != tile.itemsize
-    by_vectors = depth
-    if transposes:
-        by_vectors = depth - depth % tile.lanes if source.down == tile.itemsize else 0
+    if not transposes:
+        by_vectors = depth  # The rows that are copied by whole vectors. The others go number by number.
+    elif source.down == tile.itemsize:
+        by_vectors = depth - depth % tile.lanes
+    else:
+        by_vectors = 0
 
     def sides(panel: int, row: int) -> tuple[Matrix, Matrix]:
         to = target.offset + panel * advance + row * target.down
         start = source.offset + panel * width * source.across + row * source.down
         return target._replace(offset=to), source._replace(offset=start)
 
-    for first in range(0, panels, together) if by_vectors else ():
-        to, start = sides(first, 0)
-        record = Packing(to, advance, start, by_vectors, min(together, panels - first))
-        yield Command(PackWeights(width, transposes, located), record)
-    for panel in range(panels) if by_vectors < depth else ():
-        yield Command(Copy(False, "numbers", located), Copying(depth - by_vectors, width, *sides(panel, by_vectors)))
+    if by_vectors:
+        for first in range(0, panels, together):
+            to, start = sides(first, 0)
+            record = Packing(to, advance, start, by_vectors, min(together, panels - first))
+            yield Command(PackWeights(width, transposes, located), record)
+    if by_vectors < depth:
+        routine = Copy(add=False, elements="numbers", located=located)
+        for panel in range(panels):
+            yield Command(routine, Copying(depth - by_vectors, width, *sides(panel, by_vectors)))

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from equifuse.backends.cpu.codegen.frames import NONE, Header, Index, Sum
-from equifuse.backends.cpu.codegen.records import Matrix
+from equifuse.backends.cpu.codegen.records import Matrix, Record
 from equifuse.backends.cpu.codegen.routines import Prefetch, Routine
 from equifuse.backends.cpu.planning.scratch import Scratch
 from equifuse.backends.cpu.target import Tile
@@ -18,24 +17,31 @@ from equifuse.program.view import View
 
 @dataclass
 class Command:
+    """One call of a compiled routine."""
+
     routine: Routine
-    record: Any  # Of the type that the routine takes.
+    record: Record  # Of the type that the routine takes.
     prefetch: Prefetch = field(default_factory=Prefetch)
     turn: int = NONE  # In a table that is not about a tile: commands of different turns may run at the same time.
 
 
 def running_factors(coefficients: Sequence[float]) -> list[float]:
     """What to multiply a sum by after each of its terms, so that the inner loops need no coefficient."""
-    return [c / following for c, following in zip(coefficients, [*coefficients[1:], 1.0], strict=True)]
+    following = [*coefficients[1:], 1.0]
+    return [c / d for c, d in zip(coefficients, following, strict=True)]
 
 
 @dataclass
 class Plan:
-    """See :class:`equifuse.backends.cpu.codegen.frames.Header` for when each table runs."""
+    """The commands of a kernel, in five lists called *tables*.
+
+    The rows of a call are cut into one *part* for each thread, and each part into tiles of ``tile_rows`` rows. See
+    :class:`equifuse.backends.cpu.codegen.frames.Header` for when each table runs.
+    """
 
     tile: Tile
     tile_rows: int
-    grain: int
+    grain: int  # Each part's rows are a multiple of this.
     scratch: Scratch = field(default_factory=Scratch)  # Each part's own.
     packed: Scratch = field(default_factory=Scratch)  # The weights that all parts read.
     indices: list[Index] = field(default_factory=list)
@@ -45,7 +51,7 @@ class Plan:
     each_tile: list[Command] = field(default_factory=list)
     merge: list[Command] = field(default_factory=list)
     after: list[Command] = field(default_factory=list)
-    total_bytes: int = 0
+    total_bytes: int = 0  # Of the sums over all rows, which lie first in the scratch memory.
     packing_gain: float = 0  # The vector operations that each row saves, since the weights are packed.
 
     @property
@@ -81,5 +87,6 @@ class Plan:
         return self.scratch.live[strip] + copy * self.tile.line
 
     def matrix(self, view: View) -> Matrix:
+        """A view of two axes, in bytes."""
         down, across = (stride * self.tile.itemsize for stride in view.strides)
         return Matrix(view.argument, view.offset * self.tile.itemsize, down, across)

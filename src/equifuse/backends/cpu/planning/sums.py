@@ -1,4 +1,7 @@
-"""Describes the outputs to which several parts add, and writes the commands that zero and merge them."""
+"""Describes the outputs to which several threads add, and writes the commands that zero and merge their sums.
+
+:mod:`equifuse.backends.cpu.codegen.sums` says how the sums are kept apart.
+"""
 
 from __future__ import annotations
 
@@ -24,18 +27,23 @@ from equifuse.program.view import View
 
 
 def plan_sums(plan: Plan, program: Program, summed: Sequence[int], key: int | None) -> None:
-    """``key`` is the index that chooses matrices and by which the rows are sorted, if there is one."""
+    """Add the sums of the outputs ``summed`` to the plan.
+
+    ``key`` is the index that chooses matrices and by which the rows are sorted, if there is one.
+    """
     itemsize = plan.tile.itemsize
     for number, tensor in enumerate(summed):
         output = program.outputs[tensor - len(program.arguments)]
         size = output.argument.size * itemsize
-        about, lines = Sum(tensor, NONE, 0, size, 1), _pages(size, itemsize)
+        about = Sum(tensor, through=NONE, has_rows=0, size=size, options=1)
+        lines = _pages(size, itemsize)
         if not isinstance(output, Total):
             about = about._replace(through=program.indices.index(output.index), has_rows=1)
             plan.before.append(Command(ClearSlots(), OneSum(number)))
             plan.merge.append(Command(MergeSlots(), OneSum(number)))
         elif key is not None and (chosen := _chosen_lines(output, key, itemsize)):
-            about, lines = about._replace(through=program.indices.index(key), options=program.options[key]), chosen
+            about = about._replace(through=program.indices.index(key), options=program.options[key])
+            lines = chosen
         plan.sums.append(about)
         plan.prepare.append(Command(Zero(), Zeroing(tensor, size, about.through if about.has_rows else NONE)))
         plan.before.append(Command(ClearCarry(), Carry(number, lines)))
@@ -51,7 +59,7 @@ def _pages(size: int, itemsize: int) -> list[Lines]:
 
 
 def _chosen_lines(output: Total, key: int, itemsize: int) -> list[Lines]:
-    """What one value of the key adds to. Nothing, unless the key's values are sure to add to different numbers."""
+    """The part of a gradient that one value of the key adds to. Empty, unless no two values share a number."""
     views = dict.fromkeys(_dense_last(term.matrix) for term in output.terms if term.matrix.size)
     lines = []
     for view in views:
@@ -71,9 +79,11 @@ def _dense_last(view: View) -> View:
 
 def are_disjoint(views: Collection[View], size: int) -> bool:
     """Whether no number of a tensor of this size lies in two of its views, in two choices of one, or twice in one."""
-    is_covered, expected = np.zeros(size, bool), 0
+    is_covered = np.zeros(size, bool)
+    expected = 0
     for view in views:
         options, stride = (view.choice.options, view.choice.stride) if view.choice else (1, 0)
-        np.ndarray((options, *view.shape), bool, is_covered, view.offset, (stride, *view.strides)).fill(True)
+        shape, strides = (options, *view.shape), (stride, *view.strides)
+        np.ndarray(shape, bool, buffer=is_covered, offset=view.offset, strides=strides).fill(True)
         expected += options * view.size
     return np.count_nonzero(is_covered) == expected

@@ -27,7 +27,11 @@ class Fused:
     lowered: Lowered
     loops: list[list[Strip]]
     stored: set[Strip]  # The members of loops that something outside their loop reads.
-    parts: dict[Strip, tuple[Strip, Positions]]  # The members of loops that go straight into a put.
+    parts: dict[Strip, tuple[Strip, Positions]]  # The members that go straight to some copies of a ``Put``.
+
+    def destination(self, member: Strip) -> Strip:
+        """The strip into whose memory a loop stores this member."""
+        return self.parts[member][0] if member in self.parts else member
 
 
 def is_slice(strip: Strip) -> bool:
@@ -36,18 +40,21 @@ def is_slice(strip: Strip) -> bool:
 
 
 def fuse(lowered: Lowered) -> Fused:
+    """Decide which strips each loop computes, and which of those it stores. It rewrites the strips in place."""
     _set_products_apart(lowered.strips)
     lowered, parts = _materialise(lowered)
-    roots = [x for _, x in lowered.writes]
-    roots += [x for each in lowered.accumulations for _, *pair in each.terms for x in pair]
-    strips = in_order(roots)
+    strips = in_order(lowered.roots)
     loops = [loop for group in _groups(strips) for loop in _cut(group)]
-    home = {strip: number for number, loop in enumerate(loops) for strip in loop}
-    outside = (arg for strip in strips for arg in strip.args if home.get(arg) != home.get(strip))
-    return Fused(replace(lowered, strips=tuple(strips)), loops, home.keys() & {*roots, *outside}, parts)
+    loop_of = {strip: number for number, loop in enumerate(loops) for strip in loop}
+    read_from_outside = set(lowered.roots)
+    for strip in strips:
+        read_from_outside.update(arg for arg in strip.args if loop_of.get(arg) != loop_of.get(strip))
+    stored = loop_of.keys() & read_from_outside
+    return Fused(replace(lowered, strips=tuple(strips)), loops, stored, parts)
 
 
 def _set_products_apart(strips: Sequence[Strip]) -> None:
+    """In a very long program, mark the sums of products, whose terms are then read from records and not compiled."""
     polynomials = [(strip, strip.op.terms) for strip in strips if isinstance(strip.op, Polynomial)]
     if sum(len(terms) for _, terms in polynomials) > _LONG_PROGRAM:
         for strip, terms in polynomials:
@@ -56,7 +63,10 @@ def _set_products_apart(strips: Sequence[Strip]) -> None:
 
 
 def _materialise(lowered: Lowered) -> tuple[Lowered, dict[Strip, tuple[Strip, Positions]]]:
-    """Put a copying strip before each use that needs memory of something that has none."""
+    """Insert copies wherever a command needs an operand in memory that has none, such as a constant or a parameter.
+
+    Also returns :attr:`Fused.parts`.
+    """
     copies: dict[Strip, Strip] = {}
     parts: dict[Strip, tuple[Strip, Positions]] = {}
 
@@ -66,12 +76,15 @@ def _materialise(lowered: Lowered) -> tuple[Lowered, dict[Strip, tuple[Strip, Po
     def in_memory(x: Strip) -> Strip:
         if not isinstance(x.op, Shared | Polynomial | Take) or is_computed(x) or is_slice(x):
             return x
-        return copies.get(x) or copies.setdefault(x, copy(x))
+        if x not in copies:
+            copies[x] = copy(x)
+        return copies[x]
 
     for strip in lowered.strips:
         if isinstance(strip.op, Put):
             strip.args = tuple(map(copy, strip.args))
-            parts.update({part: (strip, index) for part, index in zip(strip.args, strip.op.targets, strict=True)})
+            for part, positions in zip(strip.args, strip.op.targets, strict=True):
+                parts[part] = strip, positions
         elif isinstance(strip.op, Take | Products):
             strip.args = tuple(map(in_memory, strip.args))
         elif isinstance(strip.op, Mixes):
@@ -79,21 +92,25 @@ def _materialise(lowered: Lowered) -> tuple[Lowered, dict[Strip, tuple[Strip, Po
             addend = [x if isinstance(x.op, Shared) else in_memory(x) for x in strip.args[count:]]
             strip.args = (*map(in_memory, strip.args[:count]), *addend)
     writes = tuple((column, in_memory(x)) for column, x in lowered.writes)
-    accumulations = tuple(
-        replace(each, terms=tuple((c, in_memory(a), in_memory(b)) for c, a, b in each.terms))
-        for each in lowered.accumulations
-    )
-    return Lowered(lowered.strips, writes, accumulations), parts
+    accumulations = []
+    for each in lowered.accumulations:
+        terms = tuple((c, in_memory(a), in_memory(b)) for c, a, b in each.terms)
+        accumulations.append(replace(each, terms=terms))
+    return Lowered(lowered.strips, writes, tuple(accumulations)), parts
 
 
 def _stages(strips: Sequence[Strip]) -> dict[Strip, int]:
-    """How many commands through memory follow each strip, when it is computed as late as it can be."""
+    """For each strip, how often its numbers still pass through memory on their way to the results.
+
+    Each is computed as late as it can be. Only strips of one stage can share a loop.
+    """
     stage = dict.fromkeys(strips, 0)
 
     def settle() -> None:
         for strip in reversed(strips):
             for arg in strip.args:
-                stage[arg] = max(stage[arg], stage[strip] + (not (is_computed(strip) and is_computed(arg))))
+                passes = 0 if is_computed(strip) and is_computed(arg) else 1
+                stage[arg] = max(stage[arg], stage[strip] + passes)
 
     settle()
     # The components of a dense product share their operands, so they all run when the first is needed.
@@ -102,13 +119,17 @@ def _stages(strips: Sequence[Strip]) -> dict[Strip, int]:
         if is_long(strip.op):
             blocks[strip.origin].append(strip)
     for block in blocks.values():
-        stage.update(dict.fromkeys(block, max(stage[strip] for strip in block)))
+        earliest = max(stage[strip] for strip in block)
+        stage.update(dict.fromkeys(block, earliest))
     settle()
     return stage
 
 
 def _groups(strips: Sequence[Strip]) -> list[list[Strip]]:
-    """Each strip joins its neighbours and siblings of the same stage."""
+    """The sets of strips that can share a loop, found by union-find.
+
+    Within a stage, a strip joins its operands, and its *siblings*: the other components of the same value.
+    """
     stage = _stages(strips)
     leader = {strip: strip for strip in strips if is_computed(strip)}
 
@@ -120,7 +141,8 @@ def _groups(strips: Sequence[Strip]) -> list[list[Strip]]:
 
     siblings: dict[tuple[int, int, int], Strip] = {}
     for strip in list(leader):
-        for other in (siblings.setdefault((strip.origin, stage[strip], strip.copies), strip), *strip.args):
+        first_sibling = siblings.setdefault((strip.origin, stage[strip], strip.copies), strip)
+        for other in (first_sibling, *strip.args):
             if other in leader and stage[other] == stage[strip]:
                 leader[find(other)] = find(strip)
     groups: dict[Strip, list[Strip]] = defaultdict(list)

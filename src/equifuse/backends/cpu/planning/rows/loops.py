@@ -16,12 +16,15 @@ from equifuse.program.ops import Map, Positions, Shared, Take, progression
 
 
 def overwrites(fused: Fused, strips: Sequence[Strip], dying: Container[Hashable]) -> Iterator[tuple[Strip, Strip]]:
-    """Results of a loop, each with an operand whose memory it can take, which saves fetching another buffer."""
+    """Pair results of a loop with operands whose memory they can take, which saves fetching another buffer.
+
+    ``dying`` holds the strips that nothing reads after this loop.
+    """
     inside = set(strips)
     last_reader = {x: strip for strip in strips for x in strip.args if x not in inside}
     taken = {owner(x) for x in last_reader if isinstance(x.op, Take)}  # Other copies still read these.
     free = {x: reader for x, reader in last_reader.items() if x in dying and x not in taken}
-    spent: list[Strip] = []
+    spent: list[Strip] = []  # The free operands that have been read for the last time.
     for strip in strips:
         spent += [x for x in dict.fromkeys(strip.args) if free.get(x) is strip]
         if spent and strip in fused.stored and strip not in fused.parts:
@@ -29,50 +32,73 @@ def overwrites(fused: Fused, strips: Sequence[Strip], dying: Container[Hashable]
 
 
 def plan_loop(plan: Plan, fused: Fused, strips: Sequence[Strip]) -> None:
-    record: list[int] = []
-    tables: dict[int, list[int]] = {}
-    code: list[Instruction[Access]] = []
-    known: dict[Strip, int | Access] = {}
+    """Write the command of the loop that computes these strips."""
+    writer = _LoopWriter(plan, fused)
+    for strip in strips:
+        writer.add(strip)
+    plan.each_tile.append(writer.command(strips[0].copies))
 
-    def access(strip: Strip, index: Positions = (0,)) -> Access:
-        word = len(record)
-        record.append(plan.line(strip, index[0]))
-        match progression(index):
+
+class _LoopWriter:
+    """Collects the code of a loop, and the words of its record. See :class:`Access` for what those mean."""
+
+    def __init__(self, plan: Plan, fused: Fused) -> None:
+        self.plan, self.fused = plan, fused
+        self.code: list[Instruction[Access]] = []
+        self.words: list[int] = []
+        self.tables: dict[int, list[int]] = {}  # Each table of lines, by the word that will point to it.
+        self.known: dict[Strip, int | Access] = {}  # The instruction that computes a strip, or else where it lies.
+
+    def add(self, strip: Strip) -> None:
+        assert isinstance(strip.op, Polynomial | Map)
+        for arg in strip.args:
+            if arg not in self.known:
+                self.known[arg] = self._operand(arg)
+        store, adds = None, False
+        if strip in self.fused.parts:
+            put, positions = self.fused.parts[strip]
+            store, adds = self._access(put, positions), needs_zeros(put)
+        elif strip in self.fused.stored:
+            store = self._access(strip)
+        operands = tuple(self.known[arg] for arg in strip.args)
+        self.known[strip] = self._append(Instruction(strip.op, operands, store, adds))
+
+    def command(self, copies: int) -> Command:
+        for word, lines in self.tables.items():
+            self.words[word] = len(self.words)
+            self.words += lines
+        return Command(Loop(tuple(self.code)), Looping(copies, self.words))
+
+    def _append(self, instruction: Instruction[Access]) -> int:
+        self.code.append(instruction)
+        return len(self.code) - 1
+
+    def _operand(self, x: Strip) -> int | Access:
+        if isinstance(x.op, Shared):
+            word, column = len(self.words), self.plan.matrix(x.op.vector[:, None])
+            self.words += [column.tensor, column.offset, column.down]
+            return Access("numbers", word)
+        if isinstance(x.op, Polynomial) and not x.args:  # A constant.
+            return self._append(Instruction(x.op, (), None, False))
+        if isinstance(x.op, Take):
+            return self._access(x.args[0], x.op.positions)
+        return self._access(x)
+
+    def _access(self, strip: Strip, positions: Positions = (0,)) -> Access:
+        """How the loop finds these copies of a strip. By default they are consecutive, from the first on."""
+        word = len(self.words)
+        self.words.append(self.plan.line(strip, positions[0]))
+        match progression(positions):
             case (_, 1):
                 return Access("lines", word)
             case (_, 0):
                 return Access("line", word)
-        tables[word] = [plan.line(strip, u) for u in index]
+        self.tables[word] = [self.plan.line(strip, u) for u in positions]
         return Access("table", word)
-
-    def operand(x: Strip) -> int | Access:
-        if isinstance(x.op, Shared):
-            record.extend(plan.matrix(x.op.vector[:, None])[:3])
-            return Access("numbers", len(record) - 3)
-        if isinstance(x.op, Polynomial) and not x.args:
-            code.append(Instruction(x.op, (), None, False))
-            return len(code) - 1
-        return access(x.args[0], x.op.positions) if isinstance(x.op, Take) else access(x)
-
-    for strip in strips:
-        assert isinstance(strip.op, Polynomial | Map)
-        for arg in strip.args:
-            if arg not in known:
-                known[arg] = operand(arg)
-        store: Access | None
-        if strip in fused.parts:
-            store, adds = access(*fused.parts[strip]), needs_zeros(fused.parts[strip][0])
-        else:
-            store, adds = access(strip) if strip in fused.stored else None, False
-        code.append(Instruction(strip.op, tuple(known[arg] for arg in strip.args), store, adds))
-        known[strip] = len(code) - 1
-    for word, lines in tables.items():
-        record[word] = len(record)
-        record += lines
-    plan.each_tile.append(Command(Loop(tuple(code)), Looping(strips[0].copies, record)))
 
 
 def plan_terms(plan: Plan, strip: Strip) -> None:
+    """Write the commands of a sum of products whose terms are read from records."""
     assert isinstance(strip.op, Products)
     for start, height, count in blocks(strip.copies, plan.tile.vectors, plan.tile):
         lines = [plan.line(x, start) for x in strip.args]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,7 +22,7 @@ class _Carrier(NamedTuple):
 
 
 def plan_prefetches(plan: Plan, sizes: Sequence[int]) -> None:
-    """``sizes`` has the bytes of one tile of each tensor."""
+    """Give the commands their shares of the next tile. ``sizes`` has the bytes of one tile of each tensor."""
     tensors = sorted({command.record.tensor for command in plan.each_tile if isinstance(command.routine, Transfer)})
     if not tensors:
         return
@@ -33,15 +34,18 @@ def plan_prefetches(plan: Plan, sizes: Sequence[int]) -> None:
         owners, counts = _share(carriers, tensors, sizes)
         if all(counts[tensor] * CACHE_LINE >= sizes[tensor] for tensor in tensors):
             break
-    offsets = list(sizes)
+    offsets = list(sizes)  # The next tile starts where this one ends.
     for (command, count), tensor in zip(carriers, owners, strict=True):
-        stride = min(-(-sizes[tensor] // counts[tensor]), CACHE_LINE)
+        stride = min(math.ceil(sizes[tensor] / counts[tensor]), CACHE_LINE)
         command.prefetch = Prefetch(tensor, offsets[tensor], stride)
         offsets[tensor] += count * stride
 
 
 def _share(carriers: list[_Carrier], tensors: list[int], sizes: Sequence[int]) -> tuple[list[int], Counter[int]]:
-    """A tensor for each command: a transfer's own, else the one served worst so far. Also each tensor's prefetches."""
+    """The tensor that each command should prefetch, and how many prefetches each tensor then gets.
+
+    A transfer takes its own tensor. Any other command takes the one that is served worst so far.
+    """
     owners, counts = [], Counter[int]()
     for command, count in carriers:
         if isinstance(command.routine, Transfer):
@@ -50,6 +54,7 @@ def _share(carriers: list[_Carrier], tensors: list[int], sizes: Sequence[int]) -
         if isinstance(command.routine, Transfer):
             owners.append(command.record.tensor)
         else:
-            owners.append(min(tensors, key=lambda tensor: counts[tensor] / sizes[tensor]))
-            counts[owners[-1]] += count
+            neediest = min(tensors, key=lambda tensor: counts[tensor] / sizes[tensor])
+            owners.append(neediest)
+            counts[neediest] += count
     return owners, counts

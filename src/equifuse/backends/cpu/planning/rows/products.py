@@ -22,7 +22,11 @@ def multiply(
     addend: Matrix | None,
     over_rows: bool,
 ) -> None:
-    """One command for each stride among the terms, whose ``rescale`` is still their own coefficient."""
+    """Write the commands of ``y = addend + Σ terms``, for ``count`` blocks of ``height × vectors`` sums.
+
+    Each term's ``rescale`` is given as its own coefficient. A routine is compiled for one stride of the left factors,
+    so each stride gets a command, which adds to the result of the one before.
+    """
     terms = sorted(terms, key=lambda term: (term.a.down, term.rescale == 1, term.rescale))
     for stride, members in groupby(terms, lambda term: term.a.down):
         group = list(members)

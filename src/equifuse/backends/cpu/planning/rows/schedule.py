@@ -15,24 +15,31 @@ from equifuse.program.program import in_order
 
 @dataclass(frozen=True)
 class Chunk:
-    """Adjacent columns of a tensor, each with the strip and copy that it is, or ``None`` to skip it."""
+    """Loads or stores adjacent columns of a tensor.
+
+    For each column, ``cells`` has the strip and the copy that it holds, or ``None`` to skip it.
+    """
 
     tensor: int
     start: int
     cells: tuple[tuple[Strip, int] | None, ...]
     store: bool
 
+    @property
+    def strips(self) -> list[Strip]:
+        return list(dict.fromkeys(cell[0] for cell in self.cells if cell))
+
 
 @dataclass(frozen=True)
 class Members:
-    """An elementwise loop."""
+    """Computes these strips in one elementwise loop."""
 
     strips: Sequence[Strip]
 
 
 @dataclass(frozen=True)
 class Start:
-    """Zero a put before its parts are added."""
+    """Zeroes the result of a ``Put`` before its parts are added."""
 
     strip: Strip
 
@@ -41,10 +48,12 @@ Work = Chunk | Members | Start | Strip | Accumulation  # A strip here is a sum o
 
 
 @dataclass(eq=False)
-class Task:
+class Item:
+    """One entry of the schedule."""
+
     work: Work
     touches: list[Strip]  # The strips whose memory it reads or writes.
-    args: list[Task] = field(default_factory=list)
+    args: list[Item] = field(default_factory=list)  # What must run before it.
 
 
 def owner(strip: Strip) -> Strip:
@@ -55,48 +64,62 @@ def owner(strip: Strip) -> Strip:
 
 
 def needs_zeros(put: Strip) -> bool:
+    """Whether the parts of a ``Put`` leave gaps or overlap, so that they must be added to zeros."""
     assert isinstance(put.op, Put)
     return not is_partition(put.op.targets, put.copies)
 
 
-def schedule(fused: Fused, widths: Sequence[int], summed: Container[int], tile: Tile) -> list[Task]:
-    """Depth first from the results. A store or weight gradient runs as soon as it can, which frees its operands."""
-    lowered = fused.lowered
-    makers: dict[Strip, list[Task]] = defaultdict(list)
-    reads: dict[Task, list[Strip]] = {}
+def schedule(fused: Fused, widths: Sequence[int], summed: Container[int], tile: Tile) -> list[Item]:
+    """The work on one tile, in order. ``widths`` has each tensor's columns, and ``summed`` the outputs to add to.
 
-    def add(work: Work, operands: Iterable[Strip], results: Sequence[Strip] = ()) -> Task:
-        sources = list(dict.fromkeys(map(owner, operands)))
-        task = Task(work, [*sources, *results])
-        reads[task] = sources
-        for strip in results:
-            makers[strip].append(task)
-        return task
-
+    The order is depth first from the results. A store or weight gradient runs as soon as it can, to free its operands.
+    """
+    lowered, graph = fused.lowered, _Dependencies()
     columns = [(strip.op, strip) for strip in lowered.strips if isinstance(strip.op, Column)]
     for chunk in _chunks(columns, widths, summed, tile, store=False):
-        add(chunk, (), list(dict.fromkeys(cell[0] for cell in chunk.cells if cell)))
-    starts: dict[Strip, Task] = {}
+        graph.add(chunk, (), chunk.strips)
+    starts: dict[Strip, Item] = {}
     for strip in lowered.strips:
         if isinstance(strip.op, Mixes | Products):
-            add(strip, strip.args, [strip])
+            graph.add(strip, strip.args, [strip])
         elif isinstance(strip.op, Put) and needs_zeros(strip):
-            starts[strip] = add(Start(strip), (), [strip])
+            starts[strip] = graph.add(Start(strip), (), [strip])
     for loop in fused.loops:
         inside = set(loop)
-        results = [fused.parts[x][0] if x in fused.parts else x for x in loop if x in fused.stored]
-        task = add(Members(loop), (arg for x in loop for arg in x.args if arg not in inside), results)
-        task.args += [starts[x] for x in results if x in starts]
-    chunks = _chunks(lowered.writes, widths, summed, tile, store=True)
-    ends = [add(chunk, (cell[0] for cell in chunk.cells if cell)) for chunk in chunks]
-    ends += [add(each, (x for _, *pair in each.terms for x in pair)) for each in lowered.accumulations]
+        operands = [arg for x in loop for arg in x.args if arg not in inside]
+        results = [fused.destination(x) for x in loop if x in fused.stored]
+        item = graph.add(Members(loop), operands, results)
+        item.args += [starts[x] for x in results if x in starts]
+    ends = [graph.add(chunk, chunk.strips) for chunk in _chunks(lowered.writes, widths, summed, tile, store=True)]
+    ends += [graph.add(each, each.operands) for each in lowered.accumulations]
+    graph.link()
 
-    for task, sources in reads.items():
-        task.args = [*dict.fromkeys(maker for strip in sources for maker in makers[strip]), *task.args]
-        task.touches = [x for x in task.touches if makers[x]]  # Parameters and constants have no memory.
-    position = {task: float(number) for number, task in enumerate(in_order(ends))}
-    position.update({task: max(position[arg] for arg in task.args) + 0.5 for task in ends})
+    position = {item: float(number) for number, item in enumerate(in_order(ends))}
+    for item in ends:
+        position[item] = max(position[arg] for arg in item.args) + 0.5  # Right after the last one that it needs.
     return sorted(position, key=position.__getitem__)
+
+
+class _Dependencies:
+    """Collects items in any order, and then links each to those that write what it reads."""
+
+    def __init__(self) -> None:
+        self.writers: dict[Strip, list[Item]] = defaultdict(list)
+        self.reads: dict[Item, list[Strip]] = {}
+
+    def add(self, work: Work, operands: Iterable[Strip], results: Sequence[Strip] = ()) -> Item:
+        sources = list(dict.fromkeys(map(owner, operands)))
+        item = Item(work, [*sources, *results])
+        self.reads[item] = sources
+        for strip in results:
+            self.writers[strip].append(item)
+        return item
+
+    def link(self) -> None:
+        for item, sources in self.reads.items():
+            writers = dict.fromkeys(writer for strip in sources for writer in self.writers[strip])
+            item.args = [*writers, *item.args]
+            item.touches = [x for x in item.touches if self.writers[x]]  # Parameters and constants have no memory.
 
 
 def _chunks(
@@ -105,10 +128,12 @@ def _chunks(
     """Cover the columns in use with chunks a vector wide. A chunk that would pass the end of the row moves back."""
     cells: dict[int, dict[int, tuple[Strip, int]]] = defaultdict(dict)
     for column, strip in strips:
-        cells[column.argument].update({column.start + u * column.step: (strip, u) for u in range(strip.copies)})
+        for u in range(strip.copies):
+            cells[column.argument][column.start + u * column.step] = strip, u
     chunks = []
     for tensor, used in cells.items():
-        width, covered = min(tile.lanes, widths[tensor]), 0
+        width = min(tile.lanes, widths[tensor])
+        covered = 0  # The columns before this one are done.
         for first in sorted(used):
             if first >= covered:
                 start = min(first, widths[tensor] - width)
