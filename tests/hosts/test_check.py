@@ -11,7 +11,7 @@ from equifuse import hosts
 from equifuse.backends import cpu
 from tests.hosts.agreement import assert_same, twins
 
-pytestmark = pytest.mark.filterwarnings("ignore:accelerate fused nothing", "ignore:equifuse did not expect")
+pytestmark = pytest.mark.filterwarnings("ignore:accelerate fused nothing")
 IRREPS = "2x0e+2x0e+2x1o"
 
 
@@ -101,10 +101,3 @@ def test_species_are_read_only_from_a_one_hot_matrix():
     for row in ([0.5, 0.5, 0], [1, 1, 0], [0, 0, 0], [1, -1, 0], [2, 0, 0], [1, 0, float("nan")]):
         assert hosts.species_of(torch.cat([one_hot, torch.tensor([row])])) is None
     assert hosts.species_of(one_hot.requires_grad_()) is None
-
-
-def test_an_error_of_our_own_is_never_silent(monkeypatch):
-    monkeypatch.setattr("equifuse.hosts.calls.record", lambda *_: 1 / 0)
-    with pytest.warns(RuntimeWarning, match="did not expect ZeroDivisionError"):
-        report = equifuse.accelerate(o3.Linear("2x1o", "2x1o"))
-    assert "ZeroDivisionError" in report.skipped[0].reason

@@ -228,7 +228,6 @@ class ConfiguredAdapter(hosts.Adapter):
         return hosts.Equation(equation, {"x": equifuse.o3.Layout("2e")})
 
 
-@pytest.mark.filterwarnings("ignore:equifuse did not expect")
 def test_a_users_adapter_sees_changed_settings_and_bakes_no_weight(monkeypatch):
     settings, x = SimpleNamespace(scale=1.0), torch.randn(4, 5)
     model = Configured(lambda _: settings.scale)

@@ -69,7 +69,7 @@ def test_each_structure_runs_on_kernels_and_a_new_batch_is_not_traced_again(monk
 
     monkeypatch.setattr(type(stock.backbone.backend), "node_to_edge_wigner_permute", refuse)
     monkeypatch.setattr(type(stock.backbone.backend), "edge_degree_scatter", refuse)
-    monkeypatch.setattr("equifuse.hosts.calls.record", refuse)
+    monkeypatch.setattr("equifuse.hosts.tapes.record", refuse)
     assert_close(results(ours, batch(order=(2, 1, 0))), expected, 1e-9)
 
 

@@ -10,14 +10,21 @@ from torch.testing import assert_close
 
 import equifuse
 from equifuse import lorentz
-from equifuse.backends.cpu.launch import Launch
+from equifuse.backends.cpu.launch import NativeLaunch
 from tests.lorentz.compare import moved
 
 
 @pytest.fixture
 def launches(monkeypatch):
-    calls, call = [], Launch.__call__
-    monkeypatch.setattr(Launch, "__call__", lambda *arguments: calls.append(call(*arguments)))
+    """One entry for each launch that wrote its results."""
+    calls, call = [], NativeLaunch.__call__
+
+    def counted(*arguments):
+        if is_written := call(*arguments):
+            calls.append(arguments)
+        return is_written
+
+    monkeypatch.setattr(NativeLaunch, "__call__", counted)
     return calls
 
 
@@ -88,3 +95,22 @@ def test_a_weight_that_no_longer_fits_is_named():
     weight.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="no memory"):
         model(*inputs)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        (torch.Tensor.double, TypeError, "one dtype"),
+        (lambda x: x.to("meta"), ValueError, "one device"),
+        (torch.Tensor.to_sparse, (ValueError, RuntimeError), "sparse|storage"),
+    ],
+)
+@torch.no_grad()
+def test_a_weight_of_another_kind_is_never_launched(launches, change, error, message):
+    model, *inputs = network()
+    model(*inputs)
+    linear = model.linear_in.linear_s
+    linear.weight = nn.Parameter(change(linear.weight.data))
+    with pytest.raises(error, match=message):
+        model(*inputs)
+    assert len(launches) == 1

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
+from torch import Tensor
+
+from equifuse.backends.groups import Groups
 from equifuse.program.builtin import Builtin
 from equifuse.program.program import Program
 
@@ -89,3 +92,17 @@ class Script:
         position = self.add(result)
         self.steps.append(ScriptStep(function, arguments, (position,), settings))
         return position
+
+
+class Launch(Protocol):
+    """A script on one back end, in one dtype. ``counts`` has the number of rows of each of ``Script.kinds``."""
+
+    def suits(self, counts: tuple[int, ...]) -> bool:
+        """Whether one launch is the quicker way to run a call of this size."""
+
+    def __call__(self, counts: tuple[int, ...], tensors: Sequence[Tensor], groups: Iterable[Groups]) -> bool:
+        """Run a call that it suits, and return whether the results are written.
+
+        ``Script.outside`` lists the tensors, and then the groups. As for a kernel, the runtime has checked their
+        shapes, dtypes and device. Strides, and the range of the entries of an index, are the back end's concern.
+        """

@@ -8,7 +8,6 @@ from __future__ import annotations
 import copy
 import copyreg
 import pkgutil
-import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
@@ -22,6 +21,7 @@ from equifuse import modes
 from equifuse.hosts.check import can_check, objection, random_inputs
 from equifuse.hosts.classes import HOST, host_type, is_a, names_of, retype
 from equifuse.hosts.compiled import compiled_forward
+from equifuse.hosts.refusals import ChildError, naming_called_children, refusal_in
 from equifuse.program.activations import SHIFTED_SOFTPLUS, Activation
 from equifuse.tracing.activations import identify
 from equifuse.tracing.guard import MEMO, Guard, memo_of
@@ -52,7 +52,7 @@ class Adapter(nn.Module):
         def __getattr__(self, name: str) -> Any: ...
 
     def equation(self) -> Equation:
-        """What ``forward`` computes, and from which inputs. Raises if an option is not understood."""
+        """What ``forward`` computes, and from which inputs. Raises ``ValueError`` for an unknown option."""
         raise NotImplementedError
 
     def assumptions(self) -> Sequence[Callable[[], bool]]:
@@ -116,6 +116,7 @@ def converted(host: Any) -> type[Adapter] | None:
 
 @cache
 def _mixed(adapter: Any, host: Any) -> type[Adapter]:
+    """A subclass of the adapter and of the host's class, named as the latter."""
     kind = type(host.__name__, (adapter, host), {"__module__": host.__module__, HOST: host})
     RULES[kind] = _as_child
     return kind
@@ -134,7 +135,7 @@ def trusted_equation(module: Any) -> Equation:
     for name, child in module.named_modules():
         if name and any(hook_tables(child)):
             raise ChildError(name, child)
-    equation = _watching(module, module.equation())
+    equation = _watching(module, naming_called_children(module, module.equation()))
     if not _COVERED.get() and can_check(module):
         memo = memo_of(module)
         if (reason := memo.recall("objection", module)) is None:
@@ -145,38 +146,23 @@ def trusted_equation(module: Any) -> Equation:
     return equation
 
 
-def as_reason(module: nn.Module, error: Exception) -> str:
-    """Why a module runs its host's code, after this error in reading or tracing it.
-
-    A ``ValueError`` is a refusal, and gives the reason. Any other may be a fault of ours, so it is also a warning.
-    It is not raised, since the host's code still works for a module that is not as its constructor left it.
-    """
-    if isinstance(error, ValueError) and str(error):
-        return str(error)
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    warnings.warn(
-        f"equifuse did not expect {error!r} ({place.filename}, line {place.lineno}), so a {type(module).__name__} "
-        "runs its library's own code, which is slower. Unless the module was edited, please report this.",
-        RuntimeWarning,
-        stacklevel=1,
-    )
-    return f"reading it raised {error!r}"
-
-
 def guard_of(module: nn.Module) -> Guard:
+    """A guard that holds until the module, or anything that its adapter has read, changes."""
     return Guard(module, tree(module), (), assumptions(module))
 
 
 def _as_child(module: Any) -> Equation | None:
-    """The equation that a parent may trace through."""
+    """The equation that a parent may trace through, or ``None`` if it has to call the module."""
     try:
         return trusted_equation(module)
     except Exception as error:
-        as_reason(module, error)
+        refusal_in(error, module)  # This raises a fault. The module's own entry in the report gives the reason.
         return None
 
 
 def _watching(module: Any, equation: Equation) -> Equation:
+    """The same equation, but one that has its caller traced again when the module changes."""
+
     def trace(*inputs: Any) -> Any:
         watch(*tree(module))
         with current().within(None):  # These read values, which a user's own equation may not.
@@ -206,7 +192,9 @@ def assumptions(module: nn.Module) -> list[Callable[[], bool]]:
     hosts: list[Any] = list({host_type(part) for part in tree(module)})
     hooked, code = any(hooks), [host.forward for host in hosts]
     tests.append(lambda: any(hooks) is hooked and code == [host.forward for host in hosts])
-    return tests if can_check(module) else [*tests, lambda: not can_check(module)]
+    if not can_check(module):  # Then it must be checked as soon as it can be.
+        tests.append(lambda: not can_check(module))
+    return tests
 
 
 def plain(parent: Any, name: str, *kinds: str) -> Any:
@@ -242,12 +230,5 @@ def species_of(one_hot: Tensor) -> Tensor | None:
 
 
 def _is_wrapped(module: nn.Module) -> bool:
+    """Whether a call of the module runs more than its class's ``forward``."""
     return "forward" in vars(module) or any(hook_tables(module))
-
-
-class ChildError(ValueError):
-    """A child has to be called, so its parent runs the host's code. That ends when the child is put back as it was."""
-
-    def __init__(self, name: str, child: nn.Module) -> None:
-        state = "is hooked" if any(hook_tables(child)) else f"({type(child).__name__}) is not fused"
-        super().__init__(f"its child {name} {state}")

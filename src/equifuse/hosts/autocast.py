@@ -11,7 +11,7 @@ from torch import Tensor
 from equifuse.hosts.check import apart, twin_of
 from equifuse.hosts.classes import host_type, retype
 from equifuse.tracing.state import as_tuple
-from equifuse.tracing.tape import Tape
+from equifuse.tracing.tape import Expected, Tape
 
 Dtypes = tuple[torch.dtype | None, ...]  # With ``None`` for what is no tensor.
 
@@ -33,6 +33,10 @@ def host_dtypes(module: Any, tape: Tape, given: Dtypes, device: torch.device, na
     has_attention = any(expected and expected.is_opaque for expected in tape.inputs)
     rows = (1, 2) if has_attention else (2,)
 
+    def zeros(expected: Expected, dtype: torch.dtype | None) -> Tensor:
+        shape = (*rows, *expected.shape) if expected.per_row else expected.shape
+        return torch.zeros(shape, dtype=dtype, device=device)
+
     def probe() -> Dtypes:
         twins: dict[int, Any] = {}
         twin = twin_of(module, twins, lambda x: x)
@@ -40,7 +44,7 @@ def host_dtypes(module: Any, tape: Tape, given: Dtypes, device: torch.device, na
             retype(part, host_type(part))
             part.training = False  # A dropout would draw from the user's generator.
         inputs = [
-            expected and torch.zeros((*rows * expected.per_row, *expected.shape), dtype=dtype, device=device)
+            expected and zeros(expected, dtype)
             for expected, dtype in zip(tape.inputs, given, strict=True)
             if not (expected and expected.is_opaque)
         ]

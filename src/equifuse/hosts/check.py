@@ -6,9 +6,9 @@ An adapter reads attributes, while the host may run generated code, a patched me
 from __future__ import annotations
 
 import copy
-import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from equifuse.hosts.classes import host_type, retype
+from equifuse.hosts.refusals import is_our_fault, naming_called_children
 from equifuse.hosts.trial import MismatchError, Trial, compare
 from equifuse.runtime.choice import backend
 from equifuse.tracing.guard import MEMO
@@ -24,16 +25,16 @@ from equifuse.tracing.tracer import result_layouts
 T = TypeVar("T")
 
 _ROWS = 5
-_THREAD = "equifuse-check"
+_IS_APART = ContextVar("is_apart", default=False)  # True in the thread that runs a copy of a module.
 # In float64, against hosts whose constants were rounded to float32, or to the halves that their buffers now have.
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 1e-1}
 _TOLERANCE = 2e-5
 
 
 def can_check(module: nn.Module) -> bool:
-    """Not while its tensors hold no data of their own, and not the copy that is being checked."""
+    """Whether a module can be compared now: its tensors hold data of their own, and it is not itself the copy."""
     plain = all(type(x) in (Tensor, nn.Parameter) and not x.is_meta for x in (*module.parameters(), *module.buffers()))
-    return plain and not threading.current_thread().name.startswith(_THREAD)
+    return plain and not _IS_APART.get()
 
 
 def objection(module: nn.Module) -> str:
@@ -43,8 +44,13 @@ def objection(module: nn.Module) -> str:
 
 def apart(function: Callable[[], T]) -> T:
     """Call a function in a new thread, which is free of the caller's gradients, autocast, transforms and compilers."""
-    with ThreadPoolExecutor(1, _THREAD) as pool:
-        return pool.submit(function).result()
+
+    def marked() -> T:
+        _IS_APART.set(True)
+        return function()
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(marked).result()
 
 
 def likely_layouts(module: Any) -> list[Any]:
@@ -66,21 +72,24 @@ def _objection(module: Any) -> str:
         return torch.randn(shape, generator=generator, dtype=torch.float64).requires_grad_()
 
     twins: dict[int, Any] = {}
-    twin = twin_of(module, twins, lambda x: _shaken(x, random))
+    twin = twin_of(module, twins, lambda x: _perturbed(x, random))
     trial = Trial(twin, twin.example(random), {})
     kinds = {part: (type(part), host_type(part)) for part in twins.values()}
     for part, (_, host) in kinds.items():
         retype(part, host)
     try:
         expected = trial.run()
-    except Exception as error:
+    except Exception as error:  # A host's code may raise anything.
+        if is_our_fault(error):
+            raise
         return f"its own code fails on the inputs that its attributes describe ({type(error).__name__})"
     for part, (kind, _) in kinds.items():
         part.__class__ = kind
     tolerance = max([_TOLERANCE, *(_TOLERANCES.get(x.dtype, 0.0) for x in (*module.parameters(), *module.buffers()))])
     try:
         if not compare(expected, trial.run(), tolerance).difference:
-            result_layouts(twin, twin.equation(), likely_layouts(twin))  # Raises if the host's code stood in.
+            equation = naming_called_children(twin, twin.equation())
+            result_layouts(twin, equation, likely_layouts(twin))  # Raises if the host's code stood in.
     except MismatchError as error:
         return f"it computes something other than its attributes say: on random rows, {error}"
     return ""
@@ -100,7 +109,7 @@ def twin_of(x: Any, twins: dict[int, Any], change: Callable[[Any], Any]) -> Any:
     return change(x)
 
 
-def _shaken(x: Any, random: Any) -> Any:
+def _perturbed(x: Any, random: Callable[..., Tensor]) -> Any:
     """A copy in float64 on the CPU. Weights are moved a little at random, since zeros would hide a path."""
     if isinstance(x, torch.jit.ScriptModule):
         return copy.deepcopy(x).to("cpu", torch.float64)
@@ -111,13 +120,13 @@ def _shaken(x: Any, random: Any) -> Any:
     return torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x
 
 
-def random_inputs(module: Any, random: Any) -> tuple[Tensor | None, ...]:
-    """For a module's equation, with equally many rows of every kind."""
+def random_inputs(module: nn.Module, random: Callable[..., Tensor]) -> tuple[Tensor | None, ...]:
+    """Random inputs for a module's equation, with equally many rows of every kind."""
 
     def rows(layout: Any) -> Tensor:
         expected = layout.expected("")
         if expected.into is None:
-            return random(*[_ROWS] * expected.per_row, *layout.shape)
+            return random(_ROWS, *layout.shape) if expected.per_row else random(*layout.shape)
         count = expected.into if isinstance(expected.into, int) else _ROWS
         return (100 * random(*expected.ends, _ROWS)).long() % count
 

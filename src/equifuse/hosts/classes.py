@@ -13,7 +13,13 @@ HOST = "_equifuse_host"  # The attribute of a converted class that holds its hos
 
 
 def _home(kind: type) -> str:
+    """The name of a class's module, without the prefix that ``torch.package`` adds."""
     return re.sub(r"^<torch_package_\d+>\.", "", kind.__module__)
+
+
+def library_of(kind: type) -> str:
+    """The package that defines a class."""
+    return _home(kind).partition(".")[0]
 
 
 def names_of(kind: type) -> list[str]:
@@ -44,7 +50,7 @@ def is_a(module: Any, *names: str) -> bool:
 def title(module: nn.Module) -> tuple[str, str]:
     """The library and the name of a module's class."""
     kind = host_type(module)
-    return _home(kind).partition(".")[0], kind.__name__
+    return library_of(kind), kind.__name__
 
 
 def retype(module: nn.Module, new: type) -> None:
@@ -62,6 +68,6 @@ def retype(module: nn.Module, new: type) -> None:
 
 def load_adapters(kind: type) -> None:
     """Import the adapters that ship for the libraries of a class and its bases. Each file is named after its host."""
-    for library in {_home(base).partition(".")[0] for base in kind.__mro__}:
+    for library in set(map(library_of, kind.__mro__)):
         if library.isidentifier() and find_spec(name := f"equifuse.hosts.{library}"):
             import_module(name)

@@ -78,7 +78,9 @@ def accelerate(
 
 
 def _tried(whole: Any, trial: Trial, tolerance: float | None) -> Report:
-    restore(model := trial.model)
+    """Convert the trial's model, and compare and time its example before and after. ``whole`` is what was given."""
+    model = trial.model
+    restore(model)
     for kind in set(map(type, model.modules())):  # The stock run asks the adapters about keywords.
         load_adapters(kind)
     with torch.compiler.set_stance("force_eager"):
@@ -92,7 +94,8 @@ def _tried(whole: Any, trial: Trial, tolerance: float | None) -> Report:
             results = trial.run()
         if tolerance is None:  # Under autocast the host rounds more than its results' dtypes show.
             tolerance = max([expected.tolerance, *(TOLERANCES[dtype] for dtype in seen.dtypes)])
-        agreement = compare(expected, results, tolerance, _LEAST_FORCE * isinstance(model, _Calculation))
+        least = _LEAST_FORCE if isinstance(model, _Calculation) else 0.0
+        agreement = compare(expected, results, tolerance, least)
         device = idle_device(model)
         entries = survey(model, idle=() if device else seen.modules - played)
         shares = profile(trial, entries, whole)

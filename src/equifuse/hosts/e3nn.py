@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence, Sized
 from functools import partial
 from typing import Any
 
@@ -32,6 +32,13 @@ from equifuse.tracing.scalars import ScalarLayout, Scalars
 from equifuse.tracing.tracer import parameter, trace
 
 
+def _check_paths(instructions: Sequence[Any], **irreps: Sized) -> None:
+    """Raise if a path names a term that is not there. Each keyword is the field of a path that counts those terms."""
+    for field, terms in irreps.items():
+        if any(getattr(ins, field) >= len(terms) for ins in instructions):
+            raise ValueError("its irreps were changed, and no longer have the terms that its instructions name")
+
+
 @adapts("e3nn.o3.Linear")
 class Linear(Adapter):
     ranks = (1, 1, 1)
@@ -45,6 +52,7 @@ class Linear(Adapter):
             raise ValueError("it has the options f_in and f_out")
         if not self.weight_numel:
             raise ValueError("it has no weights")
+        _check_paths(self.instructions, i_in=self.irreps_in, i_out=self.irreps_out)
         layouts = linear_layouts(self.irreps_in, self.instructions, self.shared_weights, self.internal_weights)
         return Equation(partial(linear, self), layouts)
 
@@ -62,7 +70,7 @@ class _Product(Adapter):
         known = _sign_source(self)()
         signs: list[Any] = [1.0 if degrees is None else known.get(degrees) for degrees in _tables_read(self)]
         if None in signs:
-            raise ValueError("its Clebsch–Gordan tables are not e3nn's, or hold no data")
+            raise ValueError("its Clebsch–Gordan tables are missing, are not e3nn's, or hold no data")
 
         def equation(x: Features, y: Features, weight: Weights = None) -> Features:
             return tensor_product(self, x, y, weight, signs)
@@ -80,6 +88,7 @@ class _Product(Adapter):
 
 def _tables_read(product: Any) -> list[Degrees | None]:
     """For each path, the degrees of the saved table that e3nn computes it from, if it does."""
+    _check_paths(product.instructions, i_in1=product.irreps_in1, i_in2=product.irreps_in2, i_out=product.irreps_out)
     tables = []
     for ins in product.instructions:
         degrees = degrees_of(ins, product.irreps_in1, product.irreps_in2, product.irreps_out)
@@ -89,12 +98,15 @@ def _tables_read(product: Any) -> list[Degrees | None]:
 
 
 def _sign_source(product: Any) -> Callable[[], Signs]:
-    """A function that gives the signs of the saved tables as they then are, or none if those hold no data."""
+    """A function that gives the signs of the saved tables as they then are, or none if those are missing or empty."""
     memo: Any = memo_of(product)
     reader, children = memo.setdefault("signs", SignReader(_tables_read(product))), product._modules
 
     def current() -> Signs:
-        tables = reader.tables(children["_compiled_main_left_right"]._buffers)
+        try:
+            tables = reader.tables(children["_compiled_main_left_right"]._buffers)
+        except KeyError:  # With `compile_left_right=False`, e3nn saves none.
+            return {}
         is_plain = all(type(x) is Tensor and not modes.is_wrapped(x) for x in tables)
         return reader.signs(tables) if is_plain else {}
 

@@ -10,12 +10,14 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from equifuse.block import Block
-from equifuse.hosts.adapter import Adapter, as_reason, converted, give_back
-from equifuse.hosts.calls import plan, runs_kernels
+from equifuse.hosts.adapter import Adapter, converted, give_back
+from equifuse.hosts.calls import runs_kernels
 from equifuse.hosts.check import likely_layouts
 from equifuse.hosts.classes import host_type, load_adapters, retype, title
 from equifuse.hosts.compiled import set_aside
+from equifuse.hosts.refusals import Refusal, refusal_in
 from equifuse.hosts.report import Entry
+from equifuse.hosts.tapes import traced
 
 
 def adapt(model: nn.Module) -> None:
@@ -42,13 +44,14 @@ def idle_device(model: nn.Module) -> str | None:
 
 
 def _entries(module: Any, name: str, seen: set[nn.Module], idle: Collection[nn.Module]) -> Iterator[Entry]:
+    """The report's entries for a module and its descendants. Those that are refused get their own class back."""
     if module in seen:
         return
     seen.add(module)
-    reason, (library, kind) = _reason(module), title(module)
-    # A parent is fused again as soon as its child is put back as it was.
-    if reason and isinstance(module, Adapter) and not reason.startswith("its child"):
+    refusal, (library, kind) = _refusal(module), title(module)
+    if refusal and isinstance(module, Adapter) and not refusal.is_for_child:
         give_back(module)
+    reason = refusal.reason if refusal else None
     if not reason and module in idle and not (module.draws and not module.training):
         reason = "the example calls it in a way that runs its library's own code"
     if not reason and isinstance(module, Block | Adapter):
@@ -62,21 +65,22 @@ def _entries(module: Any, name: str, seen: set[nn.Module], idle: Collection[nn.M
         yield from _entries(child, f"{name}.{key}" if name else key, seen, idle)
 
 
-def _reason(module: Any) -> str | None:
+def _refusal(module: nn.Module) -> Refusal | None:
     """Why a module is not fused, if it is one that users would expect to be."""
     if isinstance(module, torch.jit.ScriptModule):
-        return "it is TorchScript: accelerate the model that it was compiled from"
+        return Refusal("it is TorchScript: accelerate the model that it was compiled from")
     base = next(filter(converted, host_type(module).__mro__), None)
     if base is None:
         return None
     if base is not host_type(module):
-        return f"it is a subclass of {base.__name__}, and may compute anything"
+        return Refusal(f"it is a subclass of {base.__name__}, and may compute anything")
     if "forward" in vars(module):
-        return "its forward method was replaced"
+        return Refusal("its forward method was replaced")
     try:
-        return plan(module, tuple(layout and layout.shape for layout in likely_layouts(module))).obstacle or None
+        shapes = tuple(layout and layout.shape for layout in likely_layouts(module))
+        return traced(module, shapes).refusal
     except Exception as error:
-        return as_reason(module, error)
+        return refusal_in(error, module)
 
 
 def _is_part(parent: nn.Module, name: str, child: nn.Module) -> bool:

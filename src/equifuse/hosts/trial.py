@@ -31,6 +31,8 @@ class Results(NamedTuple):
 
 
 class Trial:
+    """A model with its example."""
+
     def __init__(self, model: nn.Module, inputs: Any, named: Mapping[str, Any]) -> None:
         self.model = model
         self.example = () if inputs is None else inputs if type(inputs) is tuple else (inputs,), dict(named)
@@ -102,6 +104,7 @@ def _gradients(outputs: Sequence[Tensor], leaves: Mapping[str, Tensor]) -> dict[
         gradients = torch.autograd.grad(outputs, list(leaves.values()), cotangents, allow_unused=True)
     except RuntimeError as error:
         # A force field in evaluation mode has used up its graph. Its forces, which are outputs, are the gradients.
+        # PyTorch has no type for that error, and no way to ask beforehand.
         if "a second time" not in str(error):
             raise
         return {}

@@ -28,19 +28,23 @@ def call(module: nn.Module, inputs: Sequence[Any], part: Part = ()) -> Any:
     from equifuse.runtime import dynamo
 
     signature = dynamo.derived(_signature, module, part, guarded=False)  # The tape holds it too.
-    tape = None if signature is None else dynamo.derived(_tape, module, part, _shapes(module, signature, inputs))
-    if tape is None or not checks.all_fit(tape.inputs, inputs):
+    tape = dynamo.derived(_tape, module, part, _shapes(module, signature, inputs)) if signature else None
+    if not tape or not checks.all_fit(tape.inputs, inputs):
         return dynamo.eagerly(call, module, inputs, part)
     return play(module, tape, inputs)
 
 
 def derived(function: Callable[..., Any], module: nn.Module, *arguments: Any) -> Any:
-    """``function(module, *arguments)``, which gives nested tuples. Compiled code gets a constant, or else ``None``."""
+    """``function(module, *arguments)``, which gives nested tuples.
+
+    Compiled code gets it as a constant, or gets ``None`` if the module is built or changed inside that code.
+    """
     if not is_dynamo_compiling():
         return function(module, *arguments)
     from equifuse.runtime import dynamo
 
-    return dynamo.derived(function, module, *arguments)
+    result = dynamo.derived(function, module, *arguments)
+    return dynamo.eagerly(function, module, *arguments) if result is False else result
 
 
 @modes.never_a_frame
@@ -79,6 +83,7 @@ def _shapes(module: nn.Module, signature: Signature, inputs: Sequence[Any]) -> S
 
 
 def _tape(module: nn.Module, part: Part, shapes: Shapes) -> Tape:
+    """The tape for inputs of these trailing shapes: an earlier one that still holds, or else a new one."""
     memo = memo_of(module)
     for guard, tape in memo.get(part, ()):
         if shapes == tuple([expected and expected.shape for expected in tape.inputs]) and guard.holds(module):

@@ -1,20 +1,49 @@
-"""Checks on the tensors of a call, with errors that name the argument, what was expected and what came."""
+"""The rules that a call's tensors must keep. Their errors name the argument, what was expected and what came.
+
+No other file has rules of its own. ``binding.py`` and ``launch.py`` ask these before they give tensors to generated
+code, and ``hosts/calls.py`` asks them whether a call is one for the host's code.
+"""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Collection, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from equifuse import modes
-from equifuse.runtime.binding import FLOATS
 from equifuse.tracing.features import Features, Layout, SharedLayout
 from equifuse.tracing.opaque import OpaqueInput
 from equifuse.tracing.rules import trimmed
 from equifuse.tracing.tape import Expected, Tape
+
+FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+#: All that a kernel needs to be true of a tensor: its layout, shape, dtype and device.
+Form = tuple[torch.layout, tuple[int, ...], torch.dtype, torch.device]
+
+_form_of = operator.attrgetter("layout", "shape", "dtype", "device")
+
+
+def is_dense(x: object) -> bool:
+    """Whether this is a tensor, and neither a sparse nor a nested one."""
+    return isinstance(x, Tensor) and x.layout is torch.strided and not x.is_nested
+
+
+def form(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Form:
+    """The form of a dense tensor."""
+    return torch.strided, shape, dtype, device
+
+
+def have_forms(tensors: Sequence[object], forms: list[Form]) -> bool:
+    """Whether these are tensors of exactly these forms. There may be hundreds, so no loop over them is Python's."""
+    try:
+        return list(map(_form_of, tensors)) == forms
+    except (AttributeError, RuntimeError):  # One is no tensor, or is nested and so has no shape.
+        return False
 
 
 def in_order(owner: str, names: Collection[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -28,6 +57,7 @@ def in_order(owner: str, names: Collection[str], args: Sequence[Any], kwargs: Ma
 
 
 def trailing_shape(owner: str, name: str, rank: int, x: Any) -> tuple[int, ...] | None:
+    """The last ``rank`` lengths of an input, or ``None`` if it is absent. Raises unless it is a dense tensor."""
     if x is None:
         return None
     if isinstance(x, OpaqueInput):
@@ -37,7 +67,7 @@ def trailing_shape(owner: str, name: str, rank: int, x: Any) -> tuple[int, ...] 
     if not isinstance(x, Tensor):
         fix = " Unpack it with *, or chain layers in equifuse.Sequential." if isinstance(x, tuple) else ""
         raise TypeError(f"{owner} expects {name} to be a tensor, but got {type(x).__name__}.{fix}")
-    if x.layout != torch.strided or x.is_nested:
+    if not is_dense(x):
         raise TypeError(f"{owner} expects {name} to be a dense tensor, but got a nested or sparse one.")
     return tuple([operator.index(length) for length in x.shape[max(x.ndim - rank, 0) :]])
 
@@ -80,6 +110,7 @@ def all_fit(expected: Sequence[Expected | None], inputs: Sequence[Any]) -> bool:
 
 
 def misfit(owner: str, expected: Expected, x: Any) -> ValueError:
+    """The error for a value that does not have the expected shape."""
     got = tuple(x.shape) if isinstance(x, Tensor) else None if x is None else type(x).__name__
     meaning = f" for {expected.meaning}" if expected.meaning else ""
     pattern = _pattern(expected.shape, expected.per_row)
@@ -101,7 +132,7 @@ def unify(owner: str, names: Sequence[str], tensors: Sequence[Tensor], indices: 
 
 
 def _in_one_dtype(owner: str, names: Sequence[str], tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Where dtypes differ: under autocast their common one, float32 or better; or an error."""
+    """The tensors in one dtype. If theirs differ, that is float32 or better under autocast, and else an error."""
     first = tensors[0]
     if first.dtype in FLOATS and all(x.dtype is first.dtype for x in tensors):
         return list(tensors)
@@ -123,13 +154,13 @@ def _in_one_dtype(owner: str, names: Sequence[str], tensors: Sequence[Tensor]) -
 
 
 def check_graph(tape: Tape, inputs: list[Any]) -> None:
-    """Inputs on the same rows must be equally many. Where there is no index, they are broadcast in place."""
+    """Raise unless inputs on the same kind of rows have equally many. Without an index, broadcast them in place."""
     entries = [(e, x) for e, x in zip(tape.inputs, inputs, strict=True) if e is not None and e.per_row]
     if all(e.into is None for e, _ in entries):
         for rows in {e.rows: None for e, _ in entries}:
             broadcast_rows(tape.owner, [e if e and e.rows == rows else None for e in tape.inputs], inputs)
         return
-    first: dict[str, tuple[str, int]] = {}
+    first: dict[str, tuple[str, int]] = {}  # For each kind of rows, the first input that has them, and their count.
     for expected, x in entries:
         name, rows, axis = expected.name, expected.rows, len(expected.ends)
         if expected.into is not None and x.dtype not in (torch.int32, torch.int64):
@@ -144,10 +175,10 @@ def check_graph(tape: Tape, inputs: list[Any]) -> None:
 
 def broadcast_rows(owner: str, expected: Sequence[Expected | None], tensors: list[Any]) -> None:
     """Expand in place the per-row inputs to their common leading axes. One with no channels has no say in them."""
-    rows = [(i, e) for i, e in enumerate(expected) if e is not None and e.per_row]
-    leading = [tuple(tensors[i].shape)[: -len(e.shape)] for i, e in rows]
-    if leading[1:] == leading[:-1]:
+    leading = _leading_axes(expected, tensors)
+    if all_equal(leading):
         return
+    rows = [(i, e) for i, e in enumerate(expected) if e is not None and e.per_row]
     filled = [axes for axes, (_, e) in zip(leading, rows, strict=True) if 0 not in e.shape]
     try:
         common = torch.broadcast_shapes(*(filled or leading))
@@ -159,6 +190,43 @@ def broadcast_rows(owner: str, expected: Sequence[Expected | None], tensors: lis
         tensors[i] = tensors[i].reshape(shape) if 0 in e.shape else tensors[i].expand(shape)
 
 
+def rows_agree(tape: Tape, inputs: Sequence[Any], may_broadcast: bool) -> bool:
+    """Whether inputs that :func:`all_fit` also have the same rows, or rows that broadcast if those are allowed."""
+    if tape.is_graph:
+        try:
+            check_graph(tape, list(inputs))
+        except (TypeError, ValueError):
+            return False
+        return True
+    leading = _leading_axes(tape.inputs, inputs)
+    if all_equal(leading):
+        return True
+    # PyTorch's own rule would raise, and compiled code cannot catch that.
+    axes = zip_longest(*(shape[::-1] for shape in leading), fillvalue=1)
+    return may_broadcast and all(length == 1 or length == max(axis) for axis in axes for length in axis)
+
+
+def need_no_conversion(tape: Tape, inputs: Sequence[Any], dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether all tensors among the inputs are on this device and, but for indices, have this dtype."""
+    for expected, x in zip(tape.inputs, inputs, strict=True):
+        if expected is not None and isinstance(x, Tensor):
+            is_index = expected.into is not None
+            if x.device != device or not (is_index or x.dtype is dtype):
+                return False
+    return True
+
+
+def all_equal(shapes: Sequence[tuple[int, ...]]) -> bool:
+    """Whether each shape equals the next. A set would not do, since a compiler's lengths cannot be hashed."""
+    return shapes[1:] == shapes[:-1]
+
+
+def _leading_axes(expected: Sequence[Expected | None], inputs: Sequence[Any]) -> list[tuple[int, ...]]:
+    """For each input that has rows, the axes that count them."""
+    return [tuple(inputs[i].shape)[: -len(e.shape)] for i, e in enumerate(expected) if e is not None and e.per_row]
+
+
 def _pattern(shape: Sequence[int | None], per_row: bool) -> str:
+    """A shape as errors show it."""
     axes = ["channels" if length is None else str(length) for length in shape]
     return f"({', '.join(['...', *axes])})" if per_row else str(tuple(shape))

@@ -24,7 +24,10 @@ torch.compiler.allow_in_graph(execute.run_named)
 
 
 def derived(function: Callable[..., Any], module: nn.Module, *arguments: Any, guarded: bool = True) -> Any:
-    """``function(module, *arguments)`` as nested tuples, or ``None`` if it raises or cannot be known before running."""
+    """``function(module, *arguments)`` as nested tuples.
+
+    It is ``None`` if it cannot be known before running, and ``False`` if the function raises.
+    """
     result = None
     comptime(_evaluate)
     return result
@@ -32,10 +35,12 @@ def derived(function: Callable[..., Any], module: nn.Module, *arguments: Any, gu
 
 @torch.compiler.disable(reason="the inputs do not fit the block, or it was built or changed inside the compiled code")
 def eagerly(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function outside the compiled graph."""
     return function(*arguments)
 
 
 def _evaluate(context: ComptimeContext) -> None:
+    """While :func:`derived` is compiled: set its ``result``, and add the guard that the result stays the same."""
     tx: Any = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     variable = tx.symbolic_locals["module"].realize()
     if variable.source is None:
@@ -51,12 +56,12 @@ def _evaluate(context: ComptimeContext) -> None:
         try:
             with torch.set_grad_enabled(is_grad_enabled):
                 return choice.for_graph(function, module, *arguments)
-        except Exception:  # The eager call raises it again, with its own type and message.
-            return None
+        except Exception:  # The caller has it raised again outside the compiler, with its own type and message.
+            return False
 
     result = evaluate(variable.value)  # The guard keeps this very object, which is the quickest to compare.
     tx.symbolic_locals["result"] = SourcelessBuilder.create(tx, _pinned(result))
-    if result is not None and not tx.symbolic_locals["guarded"].as_python_constant():
+    if result and not tx.symbolic_locals["guarded"].as_python_constant():
         return
 
     def SAME_EQUATION(builder: GuardBuilder, guard: Any) -> None:

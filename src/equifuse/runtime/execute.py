@@ -22,7 +22,7 @@ from equifuse.program.program import Program
 from equifuse.program.registry import Flags, Key
 from equifuse.runtime import choice
 from equifuse.runtime.batching import run_batch
-from equifuse.runtime.binding import Binding, bind, launch, recall
+from equifuse.runtime.binding import Binding, bind, check_and_run, recall
 
 #: The most that one program keeps for its backward pass. A larger call computes those values again.
 KEPT_BYTES = int(os.environ.get("EQUIFUSE_KEEP_MB", "64")) << 20
@@ -179,7 +179,7 @@ def _run_hidden_batch(key: Key, backend: str, tensors: Sequence[Tensor]) -> Sequ
         if not any(map(modes.has_hidden_axis, shown)):
             outputs = run_batch(run, backend, key, shown, batched)
             return list(map(modes.with_hidden_axis, outputs))
-    return launch(key, choice.FALLBACK, tensors)
+    return check_and_run(key, choice.FALLBACK, tensors)
 
 
 def _is_transformed(x: Tensor) -> bool:

@@ -15,7 +15,7 @@ from equifuse.tracing.tape import Expected, Tape
 
 def check_unless_kernels_do(tape: Tape, inputs: Sequence[Any]) -> None:
     """Check before a call whose indices go to PyTorch's operators. On a GPU, a wrong one would end the process."""
-    indices = [x for expected, x in zip(tape.inputs, inputs, strict=False) if expected and expected.into is not None]
+    indices = _indices(tape, inputs)
     if indices and modes.is_plain(indices):
         backend, _ = choice.choose(indices)
         if not choice.load(backend).READS_INDICES:
@@ -38,7 +38,23 @@ def check(tape: Tape, inputs: Sequence[Any]) -> None:
             raise _refusal(tape.owner, expected, count, most) from None
 
 
+def may_be_wrong(tape: Tape, inputs: Sequence[Any]) -> bool:
+    """Whether an index is out of range, or has entries that cannot be read now."""
+    if any(x.numel() and not _is_readable(x) for x in _indices(tape, inputs)):
+        return True
+    try:
+        check(tape, inputs)
+    except IndexError:
+        return True
+    return False
+
+
+def _indices(tape: Tape, inputs: Sequence[Any]) -> list[Tensor]:
+    return [x for expected, x in zip(tape.inputs, inputs, strict=False) if expected and expected.into is not None]
+
+
 def _is_readable(index: Tensor) -> bool:
+    """Whether an index has entries that Python may look at now."""
     if type(index) is not Tensor or index.is_meta or modes.is_wrapped(index) or not index.numel():
         return False
     return not (index.is_cuda and torch.cuda.is_current_stream_capturing())

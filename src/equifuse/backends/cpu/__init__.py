@@ -16,7 +16,7 @@ import torch
 from equifuse.backends import Kernel
 from equifuse.backends.cpu import kernel
 from equifuse.backends.cpu.attention import MOST_KEYS, attend
-from equifuse.backends.cpu.launch import Launch
+from equifuse.backends.cpu.launch import NativeLaunch
 from equifuse.backends.cpu.target import this_processor
 from equifuse.backends.groups import Groups
 from equifuse.backends.script import Script
@@ -40,8 +40,8 @@ def attention_for(groups: Groups, scale: float, dtype: torch.dtype) -> Callable[
     return partial(attend, groups, scale) if dtype in DTYPES and groups.most_keys <= MOST_KEYS else None
 
 
-def launch_for(script: Script, dtype: torch.dtype) -> Launch | None:
-    return Launch(script, dtype) if dtype in DTYPES else None
+def launch_for(script: Script, dtype: torch.dtype) -> NativeLaunch | None:
+    return NativeLaunch(script, dtype) if dtype in DTYPES else None
 
 
 def kernel_count(program: Program, dtype: torch.dtype) -> int:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import ctypes
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from equifuse.backends.cpu import jit
 from equifuse.backends.cpu.assembly import Assembly
@@ -19,6 +20,7 @@ from equifuse.backends.cpu.kernel import Linked
 from equifuse.backends.cpu.planning.costs import Costs
 from equifuse.backends.cpu.tables import Tables
 from equifuse.backends.cpu.target import Tile, this_processor
+from equifuse.backends.groups import Groups
 from equifuse.backends.script import Script
 from equifuse.program.program import Program
 
@@ -43,15 +45,15 @@ class LoadedTable:
         return self.linked[id(word)].address if isinstance(word, Tables) else word
 
 
-class Launch:
-    """It trusts the addresses that it is given to hold dense arrays of these counts."""
+class NativeLaunch:
+    """A script as a ``backends.script.Launch``. It runs on the calling thread."""
 
     def __init__(self, script: Script, dtype: torch.dtype) -> None:
         self.script, self.tile, self.kinds = script, Tile(this_processor(), dtype.itemsize), script.kinds
         self.costs: dict[tuple[Program, str], Costs] = {}
-        for program, arguments, *_ in script.steps:
-            if isinstance(program, Program):
-                kind = str(script.arrays[arguments[program.first_row_argument]].rows)
+        for step in script.steps:
+            if isinstance(program := step.work, Program):
+                kind = str(script.arrays[step.arguments[program.first_row_argument]].rows)
                 self.costs.setdefault((program, kind), Costs(program, self.tile))
         self.tables: dict[tuple[object, ...], LoadedTable] = {}
         self.table_for = lru_cache(_MOST_ROWS)(self._table_for)
@@ -59,8 +61,11 @@ class Launch:
     def suits(self, counts: tuple[int, ...]) -> bool:
         return self.table_for(counts, torch.get_num_threads() == 1) is not None
 
-    def __call__(self, counts: tuple[int, ...], addresses: Sequence[int]) -> bool:
-        """Run the script. Returns whether its results are written, which they are unless an index is out of range."""
+    def __call__(self, counts: tuple[int, ...], tensors: Sequence[Tensor], groups: Iterable[Groups]) -> bool:
+        """Run the script. Its results are written unless a tensor is not contiguous, or an index is out of range."""
+        if (addresses := _addresses(tensors)) is None:
+            return False
+        addresses += [each.bounds.ctypes.data for each in groups]
         table = self.table_for(counts, True)
         assert table is not None
         registers = array("q", [*counts, *addresses])
@@ -69,14 +74,17 @@ class Launch:
             raise MemoryError("There is no memory for the values between the steps of a call.")
         return status == Status.OK
 
-    def _table_for(self, counts: tuple[int, ...], is_alone: bool) -> LoadedTable | None:
-        """Only the plans that these counts choose are built."""
+    def _table_for(self, counts: tuple[int, ...], has_one_thread: bool) -> LoadedTable | None:
+        """The table with the plans that these counts choose, or ``None`` if the call is too large for one launch."""
         if not 0 < min(counts) <= max(counts) <= _MOST_ROWS:
             return None
         rows, chosen = dict(zip(self.kinds, counts, strict=True)), []
         for (_, kind), costs in self.costs.items():
-            chosen.append(lanes := costs.cheaper(rows[kind]))
-            if not is_alone and rows[kind] > self.tile.rows and rows[kind] * costs.per_row[lanes] > 2 * WORK_PER_THREAD:
+            lanes = costs.cheaper(rows[kind])
+            chosen.append(lanes)
+            work = rows[kind] * costs.per_row[lanes]
+            is_worth_threads = rows[kind] > self.tile.rows and work > 2 * WORK_PER_THREAD
+            if is_worth_threads and not has_one_thread:
                 return None
         if (key := tuple(chosen)) not in self.tables:
             ranges = {kind: self._like(kind, count) for kind, count in rows.items()}
@@ -88,3 +96,12 @@ class Launch:
         costs = [each for (_, own), each in self.costs.items() if own == kind]
         alike = [n for n in range(1, _MOST_ROWS + 1) if all(c.cheaper(n) is c.cheaper(count) for c in costs)]
         return range(alike[0], alike[-1] + 1)
+
+
+def _addresses(tensors: Sequence[Tensor]) -> list[int] | None:
+    """Where the tensors lie, or ``None`` unless each holds its numbers one after another."""
+    if not all(map(Tensor.is_contiguous, tensors)) or any(map(Tensor.is_neg, tensors)):
+        return None
+    addresses = list(map(Tensor.data_ptr, tensors))
+    is_freed = 0 in addresses and any(x.numel() for x in tensors if not x.data_ptr())
+    return None if is_freed else addresses

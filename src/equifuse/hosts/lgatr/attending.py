@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from equifuse.hosts.adapter import Adapter
 from equifuse.hosts.calls import attempt, runs_kernels
 from equifuse.hosts.compiled import compiled_forward
+from equifuse.runtime.checks import all_equal
 from equifuse.runtime.scope import ForeignScope, Scope
 from equifuse.tracing.jets import Attends
 from equifuse.tracing.opaque import OpaqueLayout
@@ -64,7 +65,7 @@ class Attending(Adapter, Attends):
             return None
         # The host broadcasts the jets of queries against those of keys.
         jets = [x.shape[: -rank - 1] for x, rank in zip(inputs, self.ranks, strict=False) if isinstance(x, Tensor)]
-        return attempt(self, *inputs, *scopes, are_arguments=True) if jets[1:] == jets[:-1] else None
+        return attempt(self, *inputs, *scopes, are_arguments=True) if all_equal(jets) else None
 
 
 class Conditional(Attending):
