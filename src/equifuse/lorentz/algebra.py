@@ -21,8 +21,13 @@ def multiply(left: int, right: int) -> tuple[int, int]:
     return BLADES.index(tuple(sorted(set(a) ^ set(b)))), sign
 
 
+def _product_entry(i: int, j: int) -> tuple[int, int, int, float]:
+    k, sign = multiply(i, j)
+    return k, i, j, sign
+
+
 #: ``(x y)[k] = Σ c x[i] y[j]`` over the entries ``(k, i, j, c)``.
-PRODUCT = tuple((k, i, j, c) for i in range(16) for j in range(16) for k, c in [multiply(i, j)])
+PRODUCT = tuple(_product_entry(i, j) for i in range(16) for j in range(16))
 #: For each slot, the slot and the sign of its blade times the pseudoscalar ``I``.
 DUAL = tuple(multiply(slot, 15) for slot in range(16))
 #: For each slot, its blade's Minkowski square: the blade times its reverse.

@@ -10,14 +10,15 @@ from torch import nn
 
 from equifuse.block import Block
 from equifuse.lorentz.algebra import GRADES, SQUARES
-from equifuse.lorentz.config import CrossAttentionConfig, PrimitivesConfig, SelfAttentionConfig
+from equifuse.lorentz.config import ConfigLike, CrossAttentionConfig, PrimitivesConfig, SelfAttentionConfig
 from equifuse.lorentz.dropout import GradeDropout
 from equifuse.lorentz.features import Layout, Multivectors
-from equifuse.lorentz.heads import Attending, Heads, attend, cross_layouts, split_heads
+from equifuse.lorentz.heads import Attending, Heads, attend, cross_layouts, normalised_heads
 from equifuse.lorentz.linear import EquiLinear
 from equifuse.lorentz.norm import EquiLayerNorm
 from equifuse.lorentz.pair import Pair, pair_layouts, trace_pair
 from equifuse.program import value as v
+from equifuse.tracing import features as tracing
 from equifuse.tracing.jets import SCOPE
 from equifuse.tracing.opaque import Opaque
 from equifuse.tracing.options import check_flag
@@ -27,7 +28,8 @@ from equifuse.tracing.tracer import parameter, trace
 # The equations hold for any module with the children and the options of the class that they name.
 
 
-def projection_layouts(config: Any) -> dict[str, Any]:
+def projection_layouts(config: SelfAttentionConfig) -> dict[str, tracing.Layout]:
+    """The inputs of a self-attention, without its scope."""
     more_mv, more_s = config.additional_qk_mv_channels, config.additional_qk_s_channels
     return {
         **pair_layouts(config.in_mv_channels, config.in_s_channels),
@@ -83,22 +85,31 @@ def merge(layer: Any, attended: Heads, config: Any, subgroup: bool) -> Pair:
 def _heads(
     linear: nn.Module, norm: nn.Module, x: Multivectors, s: Scalars | None, config: Any, parts: int, heads: int
 ) -> list[list[Pair]]:
+    """Project the features to ``parts`` of queries, keys and values, and normalise each head of each part."""
     sizes = parts * heads * config.hidden_mv_channels, parts * heads * config.hidden_s_channels
     y, t = trace_pair(linear, x, s, *sizes)
-    if (got := (len(y), len(t or ()))) != sizes:
+    got = len(y), len(t or ())
+    if got != sizes:
         raise ValueError(
             f"An attention expects a projection to {sizes} multivector and scalar channels, but got {got}."
         )
-    return [[trace(norm, *head) for head in part] for part in split_heads(y, t, parts, heads)]
+    return normalised_heads(norm, y, t, parts, heads)
 
 
 def _packed(heads: Sequence[Pair], signs: Sequence[int] = (1,) * 16) -> Heads:
-    """With the metric as the queries' signs, a plain dot product of queries and keys is their Minkowski product."""
+    """Lay out each head's multivectors, times ``signs``, and then its scalars.
+
+    The queries get the metric as their signs, so that a plain dot product with the keys is the Minkowski product.
+    """
     table = [(slot, 0, slot, float(sign)) for slot, sign in enumerate(signs)]
-    return Heads([[v.project(table, x.values, 16), *(s.values if s else ())] for x, s in heads])
+    packed = []
+    for x, s in heads:
+        scalars = s.values if s else ()
+        packed.append([v.project(table, x.values, 16), *scalars])
+    return Heads(packed)
 
 
-def _to_heads(config: Any, primitives: Any, channels: tuple[Any, int], heads: int) -> EquiLinear:
+def _to_heads(config: Any, primitives: ConfigLike, channels: tuple[Any, int], heads: int) -> EquiLinear:
     mv, s = heads * config.hidden_mv_channels, heads * config.hidden_s_channels
     return EquiLinear(channels[0], mv, primitives, channels[1], s, bias=False)
 
@@ -106,7 +117,7 @@ def _to_heads(config: Any, primitives: Any, channels: tuple[Any, int], heads: in
 class Projection(Block):
     """The queries, keys and values of a :class:`SelfAttention`, each head normalised, as ``(..., heads, width)``."""
 
-    def __init__(self, config: SelfAttentionConfig, primitives: PrimitivesConfig | Any) -> None:
+    def __init__(self, config: SelfAttentionConfig, primitives: PrimitivesConfig | ConfigLike) -> None:
         super().__init__(**projection_layouts(config))
         self.config = config
         own = config.in_mv_channels or 0, config.in_s_channels
@@ -125,7 +136,7 @@ class Projection(Block):
 
 
 class _Attention(Attending):
-    def _add_output(self, config: Any, primitives: PrimitivesConfig | Any) -> None:
+    def _add_output(self, config: Any, primitives: PrimitivesConfig | ConfigLike) -> None:
         mv, s = config.num_heads * config.hidden_mv_channels, config.num_heads * config.hidden_s_channels
         self.out_linear = EquiLinear(
             mv, config.out_mv_channels, primitives, s, config.out_s_channels, initialization=config.output_init
@@ -147,7 +158,7 @@ class SelfAttention(_Attention):
     multivector channels and the products of the scalars. The additional features are further channels of the input.
     """
 
-    def __init__(self, config: SelfAttentionConfig | Any, primitives: PrimitivesConfig | Any) -> None:
+    def __init__(self, config: SelfAttentionConfig | ConfigLike, primitives: PrimitivesConfig | ConfigLike) -> None:
         config = SelfAttentionConfig.cast(config)
         if config.additional_qk_s_channels and not config.in_s_channels:
             raise ValueError("SelfAttention needs in_s_channels beside additional_qk_s_channels, but got 0.")
@@ -156,15 +167,22 @@ class SelfAttention(_Attention):
         self.qkv_module = Projection(config, primitives)
         self._add_output(config, primitives)
 
-    def trace(self, x: Multivectors, s: Scalars | None, more_x: Any, more_s: Any, scope: Opaque | None) -> Pair:
+    def trace(
+        self,
+        x: Multivectors,
+        s: Scalars | None,
+        more_x: Multivectors | None,
+        more_s: Scalars | None,
+        scope: Opaque | None,
+    ) -> Pair:
         q, k, values = trace(self.qkv_module, x, s, more_x, more_s)
         return merge(self, attend(q, k, values, scope), self.config, x.subgroup)
 
 
 class CrossAttention(_Attention):
-    """As :class:`SelfAttention`, with queries from one set of particles, and keys and values from another."""
+    """Attention from one set of particles, the queries, to another. Otherwise it is :class:`SelfAttention`."""
 
-    def __init__(self, config: CrossAttentionConfig | Any, primitives: PrimitivesConfig | Any) -> None:
+    def __init__(self, config: CrossAttentionConfig | ConfigLike, primitives: PrimitivesConfig | ConfigLike) -> None:
         config = CrossAttentionConfig.cast(config)
         if config.kv_s_channels and not config.q_s_channels:
             raise ValueError("CrossAttention needs q_s_channels beside kv_s_channels, but got 0.")

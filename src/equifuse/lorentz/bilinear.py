@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from equifuse.block import Block
-from equifuse.lorentz.config import PrimitivesConfig
+from equifuse.lorentz.config import ConfigLike, PrimitivesConfig
 from equifuse.lorentz.features import Multivectors
 from equifuse.lorentz.linear import EquiLinear
 from equifuse.lorentz.norm import EquiLayerNorm
@@ -35,7 +35,7 @@ class GeometricBilinear(Block):
         self,
         in_mv_channels: int,
         out_mv_channels: int,
-        primitives: PrimitivesConfig | Any,
+        primitives: PrimitivesConfig | ConfigLike,
         hidden_mv_channels: int | None = None,
         in_s_channels: int = 0,
         out_s_channels: int = 0,

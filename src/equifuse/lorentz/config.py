@@ -4,11 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, is_dataclass
-from typing import Any, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 from equifuse.tracing.options import check_count, check_flag
 
 H = TypeVar("H", bound="_Heads")
+
+
+class Dataclass(Protocol):
+    """An instance of any dataclass, such as one of lgatr's configs."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+
+#: What a layer takes in the place of one of the configs below: lgatr's config of that name, or a mapping of its fields.
+ConfigLike = Dataclass | Mapping[str, object]
 
 
 @dataclass(frozen=True)
@@ -34,8 +44,8 @@ class PrimitivesConfig:
         return 10 if self.subgroup else 5
 
     @classmethod
-    def cast(cls, config: Any) -> PrimitivesConfig:
-        """From this class, lgatr's, or a mapping of their fields. lgatr's ``sparse_*`` fields change no result."""
+    def cast(cls, config: ConfigLike) -> PrimitivesConfig:
+        """Copy this config, lgatr's, or a mapping of their fields. lgatr's ``sparse_*`` fields are ignored."""
         return cls(**_options(cls, config, ignored=("sparse_gp", "sparse_linear")))
 
 
@@ -51,14 +61,18 @@ class MLPConfig:
     num_layers_mlp: int = 2
 
     @classmethod
-    def cast(cls, config: Any) -> MLPConfig:
-        """From this class, lgatr's, or a mapping of their fields."""
+    def cast(cls, config: ConfigLike) -> MLPConfig:
+        """Copy this config, lgatr's, or a mapping of their fields."""
         return cls(**_options(cls, config))
 
 
 @dataclass(kw_only=True)
 class _Heads:
-    """The heads share ``attn_ratio`` times the queries' channels. Each has at least one, and four scalars or none."""
+    """The options that both kinds of attention have.
+
+    The heads share ``attn_ratio`` times the queries' channels. Each head gets at least one multivector, and at least
+    four scalars if there are any.
+    """
 
     out_mv_channels: int | None = None
     out_s_channels: int = 0
@@ -70,14 +84,14 @@ class _Heads:
     head_scale: bool = False
 
     def _share(self, name: str, least: int) -> int:
+        """One head's share of the channels that the field ``name`` counts."""
         channels = check_count(name, getattr(self, name), least=0)
-        return max(
-            check_count("attn_ratio", self.attn_ratio) * channels // check_count("num_heads", self.num_heads), least
-        )
+        total = check_count("attn_ratio", self.attn_ratio) * channels
+        return max(total // check_count("num_heads", self.num_heads), least)
 
     @classmethod
-    def cast(cls: type[H], config: Any) -> H:
-        """From this class, lgatr's, or a mapping of their fields."""
+    def cast(cls: type[H], config: ConfigLike) -> H:
+        """Copy this config, lgatr's, or a mapping of their fields."""
         return cls(**_options(cls, config))
 
 
@@ -92,10 +106,12 @@ class SelfAttentionConfig(_Heads):
 
     @property
     def hidden_mv_channels(self) -> int:
+        """The multivector channels of one head."""
         return self._share("in_mv_channels", 1)
 
     @property
     def hidden_s_channels(self) -> int:
+        """The scalar channels of one head."""
         return self._share("in_s_channels", 4) if self.in_s_channels else 0
 
 
@@ -110,14 +126,17 @@ class CrossAttentionConfig(_Heads):
 
     @property
     def hidden_mv_channels(self) -> int:
+        """The multivector channels of one head."""
         return self._share("q_mv_channels", 1)
 
     @property
     def hidden_s_channels(self) -> int:
+        """The scalar channels of one head."""
         return self._share("q_s_channels", 4) if self.q_s_channels else 0
 
 
-def _options(kind: Any, config: Any, ignored: tuple[str, ...] = ()) -> dict[str, Any]:
+def _options(kind: type[Dataclass], config: object, ignored: tuple[str, ...] = ()) -> dict[str, Any]:
+    """The keywords that build a config of this kind from the one given. An unknown field is refused."""
     names = list(kind.__dataclass_fields__)
     if is_dataclass(config) and not isinstance(config, type):
         config = {field.name: getattr(config, field.name) for field in fields(config)}

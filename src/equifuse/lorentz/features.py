@@ -49,7 +49,7 @@ class Layout(features.Layout):
     def read(self, position: int) -> Multivectors:
         return Multivectors(_by_grade(*self.argument.read(position)), self.subgroup)
 
-    def accept(self, features: Any) -> Multivectors | None:
+    def accept(self, features: object) -> Multivectors | None:
         if not isinstance(features, Multivectors) or self.channels not in (None, len(features)):
             return None
         return replace(features, subgroup=self.subgroup and features.subgroup)
@@ -70,7 +70,9 @@ class Layout(features.Layout):
 
 @dataclass(frozen=True, eq=False)
 class Multivectors(Features):
-    """One row's channels. Below, ``⟨x⟩_k`` is the grade-k part of ``x``, and ``I`` the unit pseudoscalar.
+    """The multivector channels of one particle or jet, as a block's ``trace`` gets them.
+
+    Below, ``⟨x⟩_k`` is the grade-k part of ``x``, and ``I`` the unit pseudoscalar.
 
     ``x * y`` is the geometric product, channel by channel. ``x * s`` and ``x / s`` scale whole channels by a number,
     by scalars or by a one-axis parameter. In products, a single channel or scalar broadcasts.
@@ -94,7 +96,10 @@ class Multivectors(Features):
         return (v.stack(self.grades),)
 
     def returned_to(self, inputs: Sequence[Any]) -> Multivectors:
-        """A child's promise of the full group ends with the child, and the caller's goes on."""
+        """This result of a child, in the group of the inputs that its caller gave it.
+
+        A child's ``subgroup=False`` restricts only the child's own steps, while the caller's still holds afterwards.
+        """
         return replace(self, subgroup=all(x.subgroup for x in inputs if isinstance(x, Multivectors)))
 
     def __len__(self) -> int:
@@ -121,7 +126,7 @@ class Multivectors(Features):
         return self._with(x * float(k in kept) for k, x in enumerate(self.grades))
 
     def reverse(self) -> Multivectors:
-        """Every blade's vectors in the opposite order, which negates grades 2 and 3."""
+        """Reverse the order of the vectors in every blade, which negates grades 2 and 3."""
         return self._with(x * (-1) ** (k * (k - 1) // 2) for k, x in enumerate(self.grades))
 
     def dual(self) -> Multivectors:
@@ -265,7 +270,7 @@ def _grade(grade: int) -> int:
     return grade
 
 
-def _describe(x: Any) -> str:
+def _describe(x: object) -> str:
     refuse_array(x)
     if isinstance(x, tuple):
         return "a tuple (a Lorentz layer returns the pair of multivectors and scalars)"

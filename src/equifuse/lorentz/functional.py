@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import Tensor
 
 from equifuse.block import Block
-from equifuse.lorentz.config import PrimitivesConfig
+from equifuse.lorentz.config import ConfigLike, PrimitivesConfig
 from equifuse.lorentz.features import Layout, Multivectors
 from equifuse.lorentz.interface import checked
 from equifuse.runtime.call import call
@@ -32,7 +30,7 @@ _MAP = LinearMap()
 _PRODUCT = GeometricProduct(x=Layout(1), y=Layout(1))
 
 
-def equi_linear(x: Tensor, coeffs: Tensor, *, config: PrimitivesConfig | Any = None) -> Tensor:
+def equi_linear(x: Tensor, coeffs: Tensor, *, config: PrimitivesConfig | ConfigLike | None = None) -> Tensor:
     """``y_j = Σ_i Σ_k coeffs[j,i,k] ⟨x_i⟩_k + coeffs[j,i,5+k] ⟨x_i⟩_k I``, for ``x`` of shape ``(..., in, 16)``.
 
     ``coeffs`` is ``(out, in, 10)`` for the connected group and ``(out, in, 5)`` for the full one. It must fit the
@@ -48,7 +46,7 @@ def equi_linear(x: Tensor, coeffs: Tensor, *, config: PrimitivesConfig | Any = N
     return call(_MAP, (x, coeffs), shape)
 
 
-def geometric_product(x: Tensor, y: Tensor, *, config: PrimitivesConfig | Any = None) -> Tensor:
+def geometric_product(x: Tensor, y: Tensor, *, config: PrimitivesConfig | ConfigLike | None = None) -> Tensor:
     """``x y`` for multivectors of shape ``(..., 16)``, whose leading axes broadcast. No ``config`` changes it."""
     # Every multivector is a row of its own, so one kernel serves all channel counts.
     x, y = checked("geometric_product", "x", x, 16), checked("geometric_product", "y", y, 16)

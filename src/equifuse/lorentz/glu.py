@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import nn
 
 from equifuse.block import Block, freeze_empty
-from equifuse.lorentz.config import PrimitivesConfig
+from equifuse.lorentz.config import ConfigLike, PrimitivesConfig
 from equifuse.lorentz.features import Multivectors, interleave
 from equifuse.lorentz.linear import EquiLinear
 from equifuse.lorentz.pair import Pair, trace_pair
@@ -36,7 +34,7 @@ class EquivariantGLU(Block):
         self,
         in_mv_channels: int,
         out_mv_channels: int,
-        primitives: PrimitivesConfig | Any,
+        primitives: PrimitivesConfig | ConfigLike,
         in_s_channels: int = 0,
         out_s_channels: int = 0,
         hidden: int = 32,

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from equifuse.block import Block
@@ -22,12 +23,13 @@ from equifuse.tracing.jets import CONDITION, Attends
 from equifuse.tracing.opaque import Opaque
 from equifuse.tracing.state import current
 from equifuse.tracing.tape import Apply
+from equifuse.tracing.tracer import trace
 
 
 def cross_layouts(
     own: Mapping[str, Layout], other: Mapping[str, Layout], own_suffix: str = "", other_suffix: str = "_cond"
 ) -> dict[str, Layout]:
-    """Each input of a layer, followed by its like on the rows of a condition."""
+    """The inputs of a layer with a condition: each of ``own``, followed by the condition's input of the same name."""
     layouts = {}
     for name in own:
         layouts[name + own_suffix] = own[name]
@@ -54,7 +56,7 @@ class HeadLayout(Layout):
         values = iter(self.argument.read(position))
         return Heads([[next(values) for _ in self.blocks] for _ in range(self.heads)])
 
-    def accept(self, features: Any) -> Heads | None:
+    def accept(self, features: object) -> Heads | None:
         return features if isinstance(features, Heads) and features.layout == self else None
 
 
@@ -71,13 +73,22 @@ class Heads(Features):
         return tuple(x for head in self.heads for x in head)
 
 
-def split_heads(x: Any, s: Any, parts: int, heads: int) -> list[list[tuple[Any, Any]]]:
-    """For each part, each head's pair of features. The channels come in the order (part, channel, head)."""
+def normalised_heads(norm: nn.Module, x: Any, s: Any, parts: int, heads: int) -> list[list[tuple[Any, Any]]]:
+    """Split multivectors or vectors ``x`` and scalars ``s`` into ``result[part][head]``, and apply ``norm`` to each.
+
+    The parts are some of queries, keys and values. The channels come in the order (part, channel, head).
+    """
 
     def channels(y: Any, part: int, head: int) -> Any:
-        return None if y is None else y[part * len(y) // parts + head : (part + 1) * len(y) // parts : heads]
+        if y is None:
+            return None
+        start, stop = part * len(y) // parts, (part + 1) * len(y) // parts
+        return y[start + head : stop : heads]
 
-    return [[(channels(x, part, head), channels(s, part, head)) for head in range(heads)] for part in range(parts)]
+    def heads_of(part: int) -> list[tuple[Any, Any]]:
+        return [trace(norm, channels(x, part, head), channels(s, part, head)) for head in range(heads)]
+
+    return [heads_of(part) for part in range(parts)]
 
 
 def attend(q: Heads, k: Heads, values: Heads, scope: Opaque | None) -> Heads:

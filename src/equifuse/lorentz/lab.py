@@ -82,7 +82,8 @@ def vector(
     given = energy, x, y, z
     for component in given:
         refuse_array(component)
-    parts = v.broadcast(*(c if isinstance(c, int | float) else Scalars.of(c).value for c in given))
+    numbers = [c if isinstance(c, int | float) else Scalars.of(c).value for c in given]
+    parts = v.broadcast(*numbers)
     frame = _frame()
     return Vectors(v.project([(i, axis, 0, frame[i][axis]) for i in range(4) for axis in range(4)], parts, 4))
 
@@ -106,7 +107,7 @@ def spurions(
 
 @contextmanager
 def transformed(lorentz: Matrix) -> Iterator[None]:
-    """For tests of the symmetry: meanwhile, this thread's laboratory has been moved by a 4 × 4 Lorentz matrix."""
+    """Move this thread's laboratory by a 4 × 4 Lorentz matrix while the context lasts. Tests of symmetry use it."""
     token = _FRAME.set([[float(entry) for entry in row] for row in lorentz])
     try:
         yield

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from equifuse.block import Block, freeze_empty
-from equifuse.lorentz.config import PrimitivesConfig
+from equifuse.lorentz.config import ConfigLike, PrimitivesConfig
 from equifuse.lorentz.features import Multivectors, interleave
 from equifuse.lorentz.pair import Pair, pair_layouts
 from equifuse.tracing.options import check_choice, check_count, check_flag
@@ -45,7 +45,8 @@ def linear(layer: Any, x: Multivectors, s: Scalars | None, out_mv_channels: int,
         y = y.add_bias(u[0::2]).add_pseudoscalar(u[1::2]) if subgroup else y.add_bias(u)
     if layer.mvs2s is None:
         return y, None
-    t = _dense(layer, "mvs2s", interleave([x.scalar, x.pseudoscalar]) if subgroup else x.scalar, out_s_channels)
+    invariants = interleave([x.scalar, x.pseudoscalar]) if subgroup else x.scalar
+    t = _dense(layer, "mvs2s", invariants, out_s_channels)
     return y, t if layer.s2s is None else t + _dense(layer, "s2s", s, out_s_channels)
 
 
@@ -69,7 +70,7 @@ class EquiLinear(Block):
         self,
         in_mv_channels: int,
         out_mv_channels: int,
-        primitives: PrimitivesConfig | Any,
+        primitives: PrimitivesConfig | ConfigLike,
         in_s_channels: int = 0,
         out_s_channels: int = 0,
         bias: bool = True,
@@ -83,7 +84,8 @@ class EquiLinear(Block):
         self.in_mv_channels, self.out_mv_channels, self.in_s_channels, self.out_s_channels = mv_in, mv_out, s_in, s_out
         self.primitives = PrimitivesConfig.cast(primitives)
         self.initialization = initialization
-        slots, bias = 2 if self.primitives.subgroup else 1, check_flag("bias", bias)
+        slots = 2 if self.primitives.subgroup else 1  # Those that are invariant: the scalar, and the pseudoscalar.
+        bias = check_flag("bias", bias)
         self.weight = nn.Parameter(torch.empty(mv_out, mv_in, 5 * slots))
         self.register_parameter("bias", nn.Parameter(torch.empty(mv_out, 1)) if bias and not s_in else None)
         with warnings.catch_warnings():
@@ -106,10 +108,9 @@ class EquiLinear(Block):
         On unit normal input each of the one or two basis maps into a slot adds ``(gain · additional_factor)²`` to its
         variance, times the scheme's factor. Where multivectors and scalars both feed an output, each gives half.
         """
-        name = check_choice(
-            "initialization", self.initialization if initialization is None else initialization, SCHEMES
-        )
-        scheme, bias = SCHEMES[name], self.bias if self.s2mvs is None else self.s2mvs.bias
+        name = self.initialization if initialization is None else initialization
+        scheme = SCHEMES[check_choice("initialization", name, SCHEMES)]
+        bias = self.bias if self.s2mvs is None else self.s2mvs.bias
         if scheme.mean and bias is None:
             raise ValueError(f"The initialization {name!r} puts its mean in the bias, so it needs bias=True.")
         scale = abs(gain * (1 / math.sqrt(3) if additional_factor is None else additional_factor))
@@ -140,6 +141,6 @@ class EquiLinear(Block):
 
 
 def _draw(weight: Tensor, deviation: float, fan_in: int) -> None:
-    """Uniformly, so that a weighted sum of ``fan_in`` unit normal inputs has this standard deviation."""
+    """Draw uniform weights, so that a weighted sum of ``fan_in`` unit normal inputs has this standard deviation."""
     bound = deviation * math.sqrt(3 / max(fan_in, 1))
     weight.uniform_(-bound, bound)

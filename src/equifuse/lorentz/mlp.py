@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
 
 from torch import nn
 
 from equifuse.block import Block
 from equifuse.lorentz.bilinear import GeometricBilinear
-from equifuse.lorentz.config import MLPConfig, PrimitivesConfig
+from equifuse.lorentz.config import ConfigLike, MLPConfig, PrimitivesConfig
 from equifuse.lorentz.dropout import GradeDropout
 from equifuse.lorentz.features import Multivectors
 from equifuse.lorentz.linear import EquiLinear
@@ -41,29 +40,31 @@ class GeoMLP(Block):
     map stand in for the bilinear one. Unless ``config.dropout_prob`` is ``None``, a dropout follows every map.
     """
 
-    def __init__(self, config: MLPConfig | Any, primitives: PrimitivesConfig | Any) -> None:
+    def __init__(self, config: MLPConfig | ConfigLike, primitives: PrimitivesConfig | ConfigLike) -> None:
         config, primitives = MLPConfig.cast(config), PrimitivesConfig.cast(primitives)
         outer = (
             check_count("mv_channels", config.mv_channels, least=0),
             check_count("s_channels", config.s_channels, least=0),
         )
         ratio, depth = check_count("mlp_ratio", config.mlp_ratio), check_count("num_layers_mlp", config.num_layers_mlp)
-        named_activation(config.nonlinearity)
+        named_activation(config.nonlinearity)  # Refuses an unknown name, even if no gate is built.
         super().__init__(**pair_layouts(*outer))
         self.primitives = primitives
         self.in_mv_channels, self.in_s_channels = self.out_mv_channels, self.out_s_channels = outer
 
-        stages: list[tuple[nn.Module, tuple[int, int]]] = []
-        for before, after in pairwise([outer, *[(ratio * outer[0], ratio * outer[1])] * (depth - 1), outer]):
-            if primitives.geometric_product and not stages:
-                stages.append((GeometricBilinear(before[0], after[0], primitives, None, before[1], after[1]), after))
+        inner = ratio * outer[0], ratio * outer[1]
+        widths = [outer] + [inner] * (depth - 1) + [outer]
+        built: list[tuple[nn.Module, tuple[int, int]]] = []  # Each layer, with the channels that it gives.
+        for before, after in pairwise(widths):
+            if primitives.geometric_product and not built:
+                built.append((GeometricBilinear(before[0], after[0], primitives, None, before[1], after[1]), after))
             else:
-                stages.append((ScalarGatedNonlinearity(config.nonlinearity), before))
-                stages.append((EquiLinear(before[0], after[0], primitives, before[1], after[1]), after))
+                built.append((ScalarGatedNonlinearity(config.nonlinearity), before))
+                built.append((EquiLinear(before[0], after[0], primitives, before[1], after[1]), after))
             if config.dropout_prob is not None:
-                stages.append((GradeDropout(config.dropout_prob), after))
-        self.layers = nn.ModuleList(layer for layer, _ in stages)
-        self._channels = tuple(channels for _, channels in stages)
+                built.append((GradeDropout(config.dropout_prob), after))
+        self.layers = nn.ModuleList(layer for layer, _ in built)
+        self._channels = tuple(channels for _, channels in built)
 
     def trace(self, multivectors: Multivectors, scalars: Scalars | None) -> Pair:
         return chain(self.layers, multivectors, scalars, self._channels)

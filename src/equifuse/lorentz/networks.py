@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 
 from equifuse.lorentz import transformer
 from equifuse.lorentz.attention import CrossAttention, SelfAttention
-from equifuse.lorentz.config import CrossAttentionConfig, MLPConfig, PrimitivesConfig, SelfAttentionConfig
+from equifuse.lorentz.config import ConfigLike, CrossAttentionConfig, MLPConfig, PrimitivesConfig, SelfAttentionConfig
 from equifuse.lorentz.features import Multivectors
 from equifuse.lorentz.heads import Attending, cross_layouts
 from equifuse.lorentz.linear import EquiLinear
@@ -18,50 +18,80 @@ from equifuse.lorentz.mlp import GeoMLP
 from equifuse.lorentz.norm import EquiLayerNorm
 from equifuse.lorentz.pair import Pair, pair_layouts, pair_like
 from equifuse.tracing.jets import SCOPE, SCOPES
+from equifuse.tracing.opaque import Opaque
 from equifuse.tracing.options import check_count
 from equifuse.tracing.scalars import Scalars
 from equifuse.tracing.tracer import trace
 
 Channels = tuple[int, int]  # Of multivectors and of scalars.
+AttentionConfig = TypeVar("AttentionConfig", SelfAttentionConfig, CrossAttentionConfig)
 
 
-def conditional_block(layer: Any, *inputs: Any) -> Pair:
+def conditional_block(
+    layer: Any,
+    x: Multivectors,
+    other_x: Multivectors,
+    s: Scalars | None,
+    other_s: Scalars | None,
+    scope: Opaque | None,
+    cross_scope: Opaque | None,
+) -> Pair:
     """The equation of :class:`ConditionalLGATrBlock`, for any module with its children."""
-    x, other_x, s, other_s, scope, cross_scope = inputs
     condition = trace(layer.norm_cond, other_x, other_s)
     return transformer.conditional_block(layer, layer.attention, (x, s), condition, (None, None, scope), cross_scope)
 
 
-def network(layer: Any, sizes: Sequence[Channels], reinserted: Sequence[Sequence[int] | None], *inputs: Any) -> Pair:
-    """The equation of :class:`LGATr`, from the hidden and the output channels, and those that are reinserted."""
-    x, s, scope = inputs
-    more_x = Multivectors.concat([x[i] for i in reinserted[0]]) if reinserted[0] else None
-    more_s = Scalars.concat([s[i] for i in reinserted[1]]) if reinserted[1] else None
-    return transformer.network(layer, (x, s), None, (more_x, more_s, scope), *(pair_like(x, *n) for n in sizes))
+def network(
+    layer: Any,
+    sizes: Sequence[Channels],
+    reinserted: Sequence[Sequence[int] | None],
+    x: Multivectors,
+    s: Scalars | None,
+    scope: Opaque | None,
+) -> Pair:
+    """The equation of :class:`LGATr`. ``sizes`` holds the hidden channels, and those of the output.
+
+    ``reinserted`` lists the input's multivector channels, and then its scalars, that every attention also reads.
+    """
+    mv_channels, s_channels = reinserted
+    more_x = Multivectors.concat([x[i] for i in mv_channels]) if mv_channels else None
+    more_s = Scalars.concat([s[i] for i in s_channels]) if s_channels and s is not None else None
+    hidden, out = (pair_like(x, *channels) for channels in sizes)
+    return transformer.network(layer, (x, s), None, (more_x, more_s, scope), hidden, out)
 
 
-def conditional_network(layer: Any, sizes: Sequence[Channels], *inputs: Any) -> Pair:
-    """The equation of :class:`ConditionalLGATr`, from the hidden and the output channels."""
-    x, other_x, s, other_s, *scopes = inputs
-    return transformer.network(layer, (x, s), (other_x, other_s), scopes, *(pair_like(x, *n) for n in sizes))
+def conditional_network(
+    layer: Any,
+    sizes: Sequence[Channels],
+    x: Multivectors,
+    other_x: Multivectors,
+    s: Scalars | None,
+    other_s: Scalars | None,
+    *scopes: Opaque | None,
+) -> Pair:
+    """The equation of :class:`ConditionalLGATr`. ``sizes`` holds the hidden channels, and those of the output."""
+    hidden, out = (pair_like(x, *channels) for channels in sizes)
+    return transformer.network(layer, (x, s), (other_x, other_s), scopes, hidden, out)
 
 
 def _norm(channels: Channels, affine: bool) -> EquiLayerNorm:
     return EquiLayerNorm(*channels, elementwise_affine=affine)
 
 
-def _residual_config(config: Any, channels: Channels, dropout_prob: float | None) -> Any:
-    """An attention's result starts small, since it is added to the input."""
+def _residual_config(config: AttentionConfig, channels: Channels, dropout_prob: float | None) -> AttentionConfig:
+    """The config of an attention whose result is added to its input: it has the same channels, and starts small."""
     mv, s = channels
     return replace(config, out_mv_channels=mv, out_s_channels=s, output_init="small", dropout_prob=dropout_prob)
 
 
-def _self_attention(config: Any, primitives: Any, channels: Channels, dropout_prob: float | None) -> SelfAttention:
-    config = replace(SelfAttentionConfig.cast(config), in_mv_channels=channels[0], in_s_channels=channels[1])
-    return SelfAttention(_residual_config(config, channels, dropout_prob), primitives)
+def _self_attention(
+    config: ConfigLike, primitives: ConfigLike, channels: Channels, dropout_prob: float | None
+) -> SelfAttention:
+    sized = replace(SelfAttentionConfig.cast(config), in_mv_channels=channels[0], in_s_channels=channels[1])
+    return SelfAttention(_residual_config(sized, channels, dropout_prob), primitives)
 
 
-def _mlp(config: Any, primitives: Any, channels: Channels, dropout_prob: float | None) -> GeoMLP:
+def _mlp(config: ConfigLike, primitives: ConfigLike, channels: Channels, dropout_prob: float | None) -> GeoMLP:
     mv, s = channels
     return GeoMLP(replace(MLPConfig.cast(config), mv_channels=mv, s_channels=s, dropout_prob=dropout_prob), primitives)
 
@@ -73,9 +103,9 @@ class LGATrBlock(Attending):
         self,
         mv_channels: int,
         s_channels: int,
-        attention: SelfAttentionConfig | Any,
-        mlp: MLPConfig | Any,
-        primitives: PrimitivesConfig | Any,
+        attention: SelfAttentionConfig | ConfigLike,
+        mlp: MLPConfig | ConfigLike,
+        primitives: PrimitivesConfig | ConfigLike,
         dropout_prob: float | None = None,
         norm_elementwise_affine: bool = True,
     ) -> None:
@@ -99,10 +129,10 @@ class ConditionalLGATrBlock(Attending):
         s_channels: int,
         mv_channels_cond: int,
         s_channels_cond: int,
-        attention: SelfAttentionConfig | Any,
-        crossattention: CrossAttentionConfig | Any,
-        mlp: MLPConfig | Any,
-        primitives: PrimitivesConfig | Any,
+        attention: SelfAttentionConfig | ConfigLike,
+        crossattention: CrossAttentionConfig | ConfigLike,
+        mlp: MLPConfig | ConfigLike,
+        primitives: PrimitivesConfig | ConfigLike,
         dropout_prob: float | None = None,
         norm_elementwise_affine: bool = True,
     ) -> None:
@@ -136,7 +166,7 @@ class LGATr(_Network):
     features.
 
     With ``checkpoint_blocks``, training keeps only each block's inputs, and runs the block again in the backward pass.
-    The arguments after it choose how lgatr runs. They are taken so that its configurations work, and change nothing.
+    The arguments after it choose how lgatr runs. They change nothing, and are accepted so that its configs work.
     """
 
     def __init__(
@@ -148,9 +178,9 @@ class LGATr(_Network):
         in_s_channels: int,
         out_s_channels: int,
         hidden_s_channels: int,
-        attention: SelfAttentionConfig | Any,
-        mlp: MLPConfig | Any,
-        primitives: PrimitivesConfig | Any = None,
+        attention: SelfAttentionConfig | ConfigLike,
+        mlp: MLPConfig | ConfigLike,
+        primitives: PrimitivesConfig | ConfigLike | None = None,
         reinsert_mv_channels: Sequence[int] | None = None,
         reinsert_s_channels: Sequence[int] | None = None,
         dropout_prob: float | None = None,
@@ -158,7 +188,7 @@ class LGATr(_Network):
         checkpoint_blocks: bool = False,
         naive_amp: bool = False,
         compile: bool = False,
-        compile_kwargs: Mapping[str, Any] | None = None,
+        compile_kwargs: Mapping[str, object] | None = None,
         activation_memory_budget: float | None = None,
     ) -> None:
         super().__init__(**pair_layouts(in_mv_channels, in_s_channels), **SCOPE)
@@ -195,16 +225,16 @@ class ConditionalLGATr(_Network):
         s_channels_cond: int,
         out_s_channels: int,
         hidden_s_channels: int,
-        attention: SelfAttentionConfig | Any,
-        crossattention: CrossAttentionConfig | Any,
-        mlp: MLPConfig | Any,
-        primitives: PrimitivesConfig | Any = None,
+        attention: SelfAttentionConfig | ConfigLike,
+        crossattention: CrossAttentionConfig | ConfigLike,
+        mlp: MLPConfig | ConfigLike,
+        primitives: PrimitivesConfig | ConfigLike | None = None,
         dropout_prob: float | None = None,
         norm_elementwise_affine: bool = True,
         checkpoint_blocks: bool = False,
         naive_amp: bool = False,
         compile: bool = False,
-        compile_kwargs: Mapping[str, Any] | None = None,
+        compile_kwargs: Mapping[str, object] | None = None,
         activation_memory_budget: float | None = None,
     ) -> None:
         given, condition = (in_mv_channels, in_s_channels), (mv_channels_cond, s_channels_cond)
@@ -222,7 +252,7 @@ class ConditionalLGATr(_Network):
         return conditional_network(self, self._sizes, *inputs)
 
 
-def _with_additional(config: Any, mv: int, s: int) -> SelfAttentionConfig:
+def _with_additional(config: ConfigLike, mv: int, s: int) -> SelfAttentionConfig:
     return replace(SelfAttentionConfig.cast(config), additional_qk_mv_channels=mv, additional_qk_s_channels=s)
 
 

@@ -25,7 +25,8 @@ _SCALAR_EPSILON = 1e-5  # That of torch.nn.functional.layer_norm.
 def layer_norm(layer: Any, x: Multivectors, s: Scalars | None, epsilon: Value | float, gain: Value | float) -> Pair:
     """The equation of :class:`EquiLayerNorm`, for any module with ``weight_mv`` and ``weight_s``."""
     q = reduce(add, (x.square(grade).apply("abs") for grade in range(5))).mean().value
-    y = x * Scalars(rsqrt(where(q - epsilon, q, epsilon)) * gain)
+    floored = where(q - epsilon, q, epsilon)  # max(q, epsilon)
+    y = x * Scalars(rsqrt(floored) * gain)
     t = None if s is None else s.normalized(_SCALAR_EPSILON)
     if layer.weight_mv is not None:
         y = y.scale_grades(parameter(layer, "weight_mv", (len(y), 5)))
@@ -53,10 +54,8 @@ class EquiLayerNorm(Block):
         gain: float = 1.0,
         elementwise_affine: bool = False,
     ) -> None:
-        mv_channels, s_channels = (
-            check_count("mv_channels", mv_channels, least=0),
-            check_count("s_channels", s_channels, least=0),
-        )
+        mv_channels = check_count("mv_channels", mv_channels, least=0)
+        s_channels = check_count("s_channels", s_channels, least=0)
         if mv_channel_dim != -2:
             raise ValueError(
                 f"EquiLayerNorm averages within a row, so mv_channel_dim must be -2, but got {mv_channel_dim}. "
@@ -68,10 +67,8 @@ class EquiLayerNorm(Block):
             multivectors=Layout(mv_channels if mv_channels or elementwise_affine else None),
             scalars=ScalarLayout(s_channels if s_channels or elementwise_affine else None, optional=True),
         )
-        self.mv_channel_dim, self.elementwise_affine = (
-            mv_channel_dim,
-            check_flag("elementwise_affine", elementwise_affine),
-        )
+        self.mv_channel_dim = mv_channel_dim
+        self.elementwise_affine = check_flag("elementwise_affine", elementwise_affine)
         self.epsilon, self.gain = float(epsilon), float(gain)
         self.register_parameter("weight_mv", nn.Parameter(torch.ones(mv_channels, 5)) if elementwise_affine else None)
         self.register_parameter("weight_s", nn.Parameter(torch.ones(s_channels)) if elementwise_affine else None)

@@ -23,10 +23,11 @@ def block(layer: Any, x: Any, s: Any, *others: Any) -> AnyPair:
 def conditional_block(
     layer: Any, attention: nn.Module, own: AnyPair, condition: AnyPair, others: Sequence[Any], cross_scope: Any
 ) -> AnyPair:
-    """The same with a residual cross-attention to the condition between the two, and ``norm3`` before the MLP."""
+    """Self-attention, cross-attention to the condition, and the MLP. Each follows a norm, and is added to its input."""
     x, s = _residual(attention, *own, *trace(layer.norm1, *own), *others)
     y, t = trace(layer.norm2, x, s)
-    x, s = _residual(layer.crossattention, x, s, y, condition[0], t, condition[1], cross_scope)
+    other_x, other_s = condition
+    x, s = _residual(layer.crossattention, x, s, y, other_x, t, other_s, cross_scope)
     return _residual(layer.mlp, x, s, *trace(layer.norm3, x, s))
 
 
@@ -49,7 +50,8 @@ def set_checkpoints(blocks: Sequence[Any], checkpoint_blocks: bool) -> None:
 
 
 def _residual(child: nn.Module, x: Any, s: Any, *inputs: Any) -> AnyPair:
+    """``(x, s) + child(*inputs)``, where scalars that are ``None`` count as zero."""
     y, t = trace_like(child, layouts_of(x, s), *inputs)
-    if s is None or t is None:
-        return x + y, t if s is None else s
-    return x + y, s + t
+    if s is None:
+        return x + y, t
+    return x + y, s if t is None else s + t

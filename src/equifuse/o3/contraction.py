@@ -102,5 +102,5 @@ class SymmetricContraction(Block):
 
 
 def _most_factors(dims: Sequence[int]) -> int:
-    """Past this, the dense table of one path or the number of monomials would take minutes and gigabytes."""
+    """The highest correlation allowed. Past it, one path's table or the monomials would take minutes and gigabytes."""
     return max(n for n in range(7) if max(dims, default=1) ** n <= 7**5 and sum(dims) ** n <= 2**20)

@@ -55,7 +55,10 @@ class Convolution(Block):
         )
         self.irreps_in, self.irreps_out = irreps_in, Irreps([(irreps_in[i].mul, ir) for ir, i, _ in paths])
         instructions = [(i, j, k, "uvu", True) for k, (_, i, j) in enumerate(paths)]
-        self.hidden = nn.Sequential(*(x for a, b in pairwise(widths) for x in (dense(a, b, bias=False), nn.SiLU())))
+        self.hidden = nn.Sequential()
+        for before, after in pairwise(widths):
+            self.hidden.append(dense(before, after, bias=False))
+            self.hidden.append(nn.SiLU())
         self.weights = dense(widths[-1], self.irreps_out.num_irreps, bias=False)
         self.product = TensorProduct(irreps_in, irreps_edge, self.irreps_out, instructions, shared_weights=False)
         self.reset_parameters()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from torch import nn
 
@@ -35,7 +35,7 @@ class Layout(tracing.Layout):
     With ``ir_mul``, each term is ``(2l + 1, mul)`` instead. Users ask for that through :class:`IrMul`.
     """
 
-    irreps: IrrepsLike
+    irreps: Irreps  # The constructor also takes anything that is `IrrepsLike`.
     ir_mul: bool = field(default=False, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
@@ -58,7 +58,7 @@ class Layout(tracing.Layout):
             blocks = tuple(v.stack([next(parts) for _ in range(ir.dim)]) for _, ir in self.irreps)
         return Features(self.irreps, blocks, self.ir_mul)
 
-    def accept(self, features: Any) -> Features | None:
+    def accept(self, features: object) -> Features | None:
         """Features that list the same copies in the same order, however they are grouped. Scalars count as ``0e``."""
         if isinstance(features, Scalars):
             features = Features.of(features)
@@ -83,12 +83,16 @@ class Layout(tracing.Layout):
         return Features(self.irreps, tuple(blocks), self.ir_mul)
 
     def __str__(self) -> str:
-        return (str(self.irreps) or "no irreps") + " in the order ir_mul" * self.ir_mul
+        terms = str(self.irreps) or "no irreps"
+        return f"{terms} in the order ir_mul" if self.ir_mul else terms
 
 
 @dataclass(frozen=True, eq=False)
 class Features(tracing.Features):
-    """One row of irreps features: a block of shape ``(mul, 2l + 1)`` for each term."""
+    """The irreps features of one atom or edge, as a block's ``trace`` gets them.
+
+    Each term holds ``mul`` copies of one irrep. Every method keeps the symmetry, or raises ``SymmetryError``.
+    """
 
     irreps: Irreps
     blocks: tuple[Value, ...]
@@ -107,7 +111,7 @@ class Features(tracing.Features):
 
     @classmethod
     def from_terms(cls, terms: Sequence[tuple[Irrep, Value]]) -> Features:
-        """From raw blocks. The caller vouches that each transforms as its irrep."""
+        """Build features from a value for each term. The caller vouches that each transforms as its irrep."""
         return cls(Irreps([(x.copies, ir) for ir, x in terms]), tuple(x for _, x in terms))
 
     @property
@@ -116,10 +120,13 @@ class Features(tracing.Features):
 
     @property
     def values(self) -> tuple[Value, ...]:
-        return tuple(v.components(x, [k]) for x in self.blocks for k in range(x.dim)) if self.ir_mul else self.blocks
+        if not self.ir_mul:
+            return self.blocks
+        return tuple(v.components(x, [k]) for x in self.blocks for k in range(x.dim))
 
     @property
     def terms(self) -> list[tuple[Irrep, Value]]:
+        """Each term's irrep, with its value of shape ``(mul, 2l + 1)``."""
         return [(ir, x) for (_, ir), x in zip(self.irreps, self.blocks, strict=True)]
 
     @property
@@ -135,12 +142,15 @@ class Features(tracing.Features):
 
     def layout_after(self, module: nn.Module) -> Layout:
         members = list(module) if isinstance(module, nn.Sequential) else []
-        stated = [irreps for m in (*members, module) if (irreps := getattr(m, "irreps_out", None)) is not None]
-        return Layout(stated[-1]) if stated else self.layout
+        for member in reversed([*members, module]):
+            if (irreps := getattr(member, "irreps_out", None)) is not None:
+                return Layout(irreps)
+        return self.layout
 
     def check_reader(self, module: nn.Module, position: int) -> None:
         super().check_reader(module, position)
-        stated = getattr(module, f"irreps_in{position + 1}", None if position else getattr(module, "irreps_in", None))
+        only_input = getattr(module, "irreps_in", None) if position == 0 else None
+        stated = getattr(module, f"irreps_in{position + 1}", only_input)
         if isinstance(stated, Irreps) and stated.simplify() != self.irreps.simplify():
             raise SymmetryError(f"{type(module).__name__} reads its input as {stated}, but got {self.layout}.")
 
@@ -156,7 +166,7 @@ class Features(tracing.Features):
         return regrouped
 
     def split(self, *layouts: IrrepsLike) -> list[Features]:
-        """The parts that were concatenated from these layouts."""
+        """Split the features into consecutive parts with these layouts. It undoes :meth:`concat`."""
         parts = [as_irreps(irreps) for irreps in layouts]
         blocks = iter(self.regroup([term for part in parts for term in part]).blocks)
         return [self._part([(ir, next(blocks)) for _, ir in part]) for part in parts]
@@ -167,7 +177,7 @@ class Features(tracing.Features):
         return self._part([(ir, x) for ir, x in self.terms if chosen(ir)])
 
     def on(self, selection: Selection, function: Callable[[Features], Features]) -> Features:
-        """With the selected terms replaced by a function of them, which must keep their multiplicities."""
+        """Replace the selected terms by a function of them, which must keep their multiplicities."""
         before = self.select(selection)
         after = Features.of(function(before))
         if [mul for mul, _ in after.irreps] != [mul for mul, _ in before.irreps]:
@@ -176,7 +186,7 @@ class Features(tracing.Features):
         return Features.from_terms([next(new) if chosen(ir) else (ir, x) for ir, x in self.terms])
 
     def heads(self, count: int) -> list[Features]:
-        """Equal shares of every term's copies, in order."""
+        """Split the features into ``count`` heads. Each gets an equal share of every term's copies, in order."""
         if check_count("heads", count) > 1 and any(x.copies % count for x in self.blocks):
             raise ValueError(f"Each head takes an equal share of every term, but {self.layout} has no {count} shares.")
         shares = [(ir, v.split(x, [x.copies // count] * count)) for ir, x in self.terms]
@@ -186,7 +196,8 @@ class Features(tracing.Features):
     def from_heads(cls, heads: Sequence[Features | Scalars]) -> Features:
         """The inverse of :meth:`heads`."""
         first = cls.of(heads[0])
-        blocks = zip(*(first._matched(cls.of(x), "Heads have one layout").blocks for x in heads), strict=True)
+        matched = [first._matched(cls.of(x), "Heads have one layout") for x in heads]
+        blocks = zip(*(head.blocks for head in matched), strict=True)
         return cls.from_terms([(ir, v.concat(parts)) for (_, ir), parts in zip(first.irreps, blocks, strict=True)])
 
     def __getitem__(self, key: object) -> NoReturn:
@@ -195,14 +206,15 @@ class Features(tracing.Features):
     # Invariants
 
     def as_scalars(self) -> Scalars | None:
-        return self.scalars() if all(ir == EVEN for mul, ir in self.irreps if mul) else None
+        is_invariant = all(ir == EVEN for mul, ir in self.irreps if mul)
+        return self.scalars() if is_invariant else None
 
     def scalars(self) -> Scalars:
         """The ``0e`` copies."""
         return _joined(self.select([EVEN]).blocks)
 
     def dot(self, other: Features, heads: int | None = None) -> Scalars:
-        """The inner product of each copy with its counterpart, or of each of so many heads."""
+        """The inner product of each copy with its counterpart in ``other``. With ``heads``, their sum in each head."""
         other = self._matched(other, "Inner products pair copies of the same irrep")
         if heads is not None:
             return Scalars.concat([a.dot(b).sum() for a, b in zip(self.heads(heads), other.heads(heads), strict=True)])
@@ -219,7 +231,11 @@ class Features(tracing.Features):
         return _joined([f.norm(x) if ir == EVEN else plain_norms(x, self.row.blocks) for ir, x in self.terms])
 
     def invariants(self, kind: str = "norm") -> Scalars:
-        """One per copy: a ``0e`` as it is, a ``0o`` squared, else ``|v|`` or, if ``"smooth"``, ``√(1 + |v|²) − 1``."""
+        """One invariant number for each copy.
+
+        A ``0e`` stays as it is, and a ``0o`` is squared. Any other copy ``v`` gives ``|v|``, or ``√(1 + |v|²) − 1`` if
+        ``kind`` is ``"smooth"``.
+        """
         if check_choice("invariants", kind, SIZES) == "norm":
             refuse_kink([x for ir, x in self.terms if ir.l], _PLAIN_NORM, 'Pass invariants="smooth".')
 
@@ -233,7 +249,7 @@ class Features(tracing.Features):
     # Equivariant steps
 
     def scale_copies(self, factors: Scalars | View | float) -> Features:
-        """Each whole copy times its own invariant number, or all times a single one."""
+        """Multiply each whole copy by its own invariant number, or all copies by a single one."""
         if isinstance(factors, int | float):
             return Features(self.irreps, tuple(x * factors for x in self.blocks))
         rule = "A scale is one invariant number per copy, never per component"
@@ -241,15 +257,16 @@ class Features(tracing.Features):
         return Features(self.irreps, tuple(x * s for x, s in zip(self.blocks, parts, strict=True)))
 
     def scale_heads(self, factors: Scalars | View) -> Features:
-        """Each of as many heads as there are factors, times its own."""
+        """Multiply each head by its own factor. The features are split into as many heads as there are factors."""
         numbers = _invariant(factors)
         return Features.from_heads([x * numbers[head] for head, x in enumerate(self.heads(len(numbers)))])
 
     def add_bias(self, bias: Scalars | View | float) -> Features:
-        """Plus one invariant number for each ``0e`` copy. The other copies stay as they are."""
+        """Add one invariant number to each ``0e`` copy. The other copies stay as they are."""
         even = selected(self.irreps, [EVEN])
         rule = f"Constants are added to 0e only, so {self.layout} takes a bias of {even.num_irreps} or 1"
-        parts = iter(_per_term(Scalars(v.fill(bias)) if isinstance(bias, int | float) else bias, even, rule))
+        numbers = Scalars(v.fill(bias)) if isinstance(bias, int | float) else bias
+        parts = iter(_per_term(numbers, even, rule))
         return Features(self.irreps, tuple(x + next(parts) if ir == EVEN else x for ir, x in self.terms))
 
     def apply(self, function: str | Activation) -> Features:
@@ -267,10 +284,11 @@ class Features(tracing.Features):
         Such terms must have the output's multiplicity, or a single copy, which broadcasts. Independent inputs of
         unit variance give outputs of unit variance.
         """
-        pairs = [(*p, *q) for p in self.terms for q in Features.of(other).terms if p[1].copies and q[1].copies]
+        left = [(ir, x) for ir, x in self.terms if x.copies]
+        right = [(ir, x) for ir, x in Features.of(other).terms if x.copies]
         terms = []
         for mul, ir in as_irreps(irreps_out):
-            paths = [((ir1.l, ir2.l, ir.l), a, b) for ir1, a, ir2, b in pairs if ir in ir1 * ir2]
+            paths = [((ir1.l, ir2.l, ir.l), a, b) for ir1, a in left for ir2, b in right if ir in ir1 * ir2]
             if not paths:
                 raise SymmetryError(f"{COUPLING_RULE}, so {self.layout} and {other.layout} cannot give {ir}.")
             for _, a, b in paths:
@@ -280,7 +298,8 @@ class Features(tracing.Features):
                         f"{a.copies} and {b.copies}. Bring them to one width with o3.Linear."
                     )
             weight = math.sqrt(ir.dim / len(paths))
-            terms.append((ir, v.add(*(couple(table, a, b) * factor(table, weight) for table, a, b in paths))))
+            products = [couple(degrees, a, b) * factor(degrees, weight) for degrees, a, b in paths]
+            terms.append((ir, v.add(*products)))
         return Features.from_terms(terms)
 
     def __add__(self, other: Features | Scalars | View | float) -> Features:

@@ -49,7 +49,11 @@ _INVARIANTS, _EXPAND = CopyInvariants(), ExpandPerCopy()
 
 
 def _numbers(irreps: IrrepsLike) -> tuple[int, ...]:
-    """The compiler cannot read an ``Irrep`` from outside, and hands a constant function one from inside as empty."""
+    """A layout as plain integers, also under ``torch.compile``.
+
+    That needs two routes. The compiler cannot read an ``Irrep`` that was made outside the compiled code, and it passes
+    one that was made inside to a constant function as empty.
+    """
     return _constant_numbers(irreps) or _flattened(() if irreps is None else irreps)
 
 
@@ -63,7 +67,7 @@ def _parsed(irreps: str) -> tuple[int, ...]:
     return _flattened(Irreps(irreps))
 
 
-def _flattened(irreps: IrrepsLike) -> tuple[int, ...]:
+def _flattened(irreps: Irreps) -> tuple[int, ...]:
     """``mul, l, p`` of each term, end to end."""
     return tuple([n for mul, ir in irreps for n in (mul, ir.l, ir.p)])
 

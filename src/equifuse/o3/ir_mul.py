@@ -1,4 +1,4 @@
-"""Any O(3) layer on tensors that lie component by component."""
+"""Runs any O(3) layer on features in cuEquivariance's order, ``ir_mul``."""
 
 from __future__ import annotations
 

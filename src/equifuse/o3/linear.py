@@ -32,10 +32,10 @@ class Instruction(NamedTuple):
 def linear(layer: Any, x: Features, weight: Weights, bias: Weights) -> Features:
     """The equation of :class:`Linear`, for any module with its attributes and parameters."""
     sums = [[v.zeros(mul, ir.dim)] for mul, ir in layer.irreps_out]
-    for name, given, paths in zip(
-        ("weight", "bias"), (weight, bias), _paths_and_biases(layer.instructions), strict=True
-    ):
-        for ins, w in zip(paths, split_weights(layer, name, given, [ins.path_shape for ins in paths]), strict=True):
+    matrices, biases = _paths_and_biases(layer.instructions)
+    for name, given, paths in (("weight", weight, matrices), ("bias", bias, biases)):
+        shapes = [ins.path_shape for ins in paths]
+        for ins, w in zip(paths, split_weights(layer, name, given, shapes), strict=True):
             if w.view.size:
                 y = w.vector() if ins.i_in == BIAS else w.mix(w.view, x.blocks[ins.i_in])
                 sums[ins.i_out].append(y * ins.path_weight)
@@ -85,7 +85,8 @@ class Linear(Weighted):
         super().__init__(**linear_layouts(irreps_in, paths + shifts, shared, internal))
         self.irreps_in, self.irreps_out, self.instructions = irreps_in, irreps_out, paths + shifts
         self.internal_weights, self.shared_weights = internal, shared
-        self.weight_numel, self.bias_numel = (sum(math.prod(i.path_shape) for i in part) for part in (paths, shifts))
+        self.weight_numel = sum(math.prod(ins.path_shape) for ins in paths)
+        self.bias_numel = sum(math.prod(ins.path_shape) for ins in shifts)
         self._hold("weight", self.weight_numel)
         self._hold("bias", self.bias_numel)
         self.register_buffer("output_mask", torch.empty(irreps_out.dim))
@@ -106,7 +107,9 @@ class Linear(Weighted):
 
 
 def _paths_and_biases(instructions: Sequence[Instruction]) -> tuple[list[Instruction], list[Instruction]]:
-    return [ins for ins in instructions if ins.i_in != BIAS], [ins for ins in instructions if ins.i_in == BIAS]
+    paths = [ins for ins in instructions if ins.i_in != BIAS]
+    biases = [ins for ins in instructions if ins.i_in == BIAS]
+    return paths, biases
 
 
 def _paths(

@@ -92,12 +92,18 @@ def _chains(irreps: Sequence[Irrep], degree: int, later: int = 0) -> Iterator[tu
 @cache
 def _monomials(factors: Factors, dims: tuple[int, ...]) -> dict[Monomial, int]:
     """The distinct products of one component of each factor, numbered."""
-    choices = product(*([(term, i) for i in range(dims[term])] for term in factors))
-    return {monomial: n for n, monomial in enumerate(m for m in choices if list(m) == sorted(m))}
+    ordered = [choice for choice in _choices(factors, dims) if list(choice) == sorted(choice)]
+    return {monomial: n for n, monomial in enumerate(ordered)}
+
+
+def _choices(terms: Sequence[int], dims: tuple[int, ...]) -> Iterator[Monomial]:
+    """Every way to choose one component ``(term, i)`` from each of these terms."""
+    components = [[(term, i) for i in range(dims[term])] for term in terms]
+    return product(*components)
 
 
 def _monomial_values(factors: Factors, blocks: Sequence[Value]) -> Value:
-    """Equal values are one object, so all polynomials share these products."""
+    """The monomials of these factors, as one value. Equal values are one object, so all polynomials share it."""
     if len(factors) < 2:
         return blocks[factors[0]] if factors else v.fill(1.0)
     dims = tuple(x.dim for x in blocks)
@@ -109,7 +115,7 @@ def _monomial_values(factors: Factors, blocks: Sequence[Value]) -> Value:
 def _symmetrised(block: np.ndarray, terms: Sequence[int], dims: tuple[int, ...]) -> np.ndarray:
     """``[path, k, monomial]`` from ``[path, k, i_1, ..., i_ν]``, whose factors come from these terms in any order."""
     numbers = _monomials(tuple(sorted(terms)), dims)
-    choices = product(*([(term, i) for i in range(dims[term])] for term in terms))
+    choices = _choices(terms, dims)
     paths = np.zeros((len(numbers), *block.shape[:2]))
     if block.any():
         entries = np.moveaxis(block.reshape(*block.shape[:2], -1), -1, 0)

@@ -144,6 +144,7 @@ class GaussianBasis(_Basis):
 
     @property
     def spacing(self) -> float:
+        """The distance between neighbouring centres at the start, which is also each Gaussian's ``σ``."""
         return self.cutoff / (self.out_features - 1)
 
     def _initial(self) -> list[float]:

@@ -46,6 +46,7 @@ class RMSNorm(Block):
 
     @property
     def per_term(self) -> bool:
+        """Whether each term is divided by its own size. It can be set, and loading a state dict sets it."""
         return self._per_term
 
     @per_term.setter

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor, nn
@@ -43,7 +43,7 @@ class RowWeightLayout(Layout):
     def read(self, position: int) -> RowWeights:
         return RowWeights(self.argument.read(position))
 
-    def accept(self, features: Any) -> RowWeights | None:
+    def accept(self, features: object) -> RowWeights | None:
         if isinstance(features, Scalars | RowWeights) and features.layout.shape == self.shape:
             whole = v.concat([v.zeros(0, 1), *features.values])
             return RowWeights(tuple(part_of(whole, span) for span in spans([(size,) for size in self.sizes])))
@@ -70,7 +70,7 @@ class RowWeights(Features):
 
 
 def part_of(x: Value, span: slice) -> Value:
-    """Some copies. Of a dense layer's result only these are computed, so that all weights never exist at once."""
+    """Take a span of a value's copies. Of a dense layer only those are computed, so its whole result never exists."""
     match x.op:
         case Mix(matrix):
             return v.mix(matrix[:, span], x.args[0])
@@ -109,7 +109,8 @@ class PathWeights:
         if self.row is None:
             return v.mix(matrix, x)
         pairs = itertools.product(*map(range, matrix.shape))
-        order = sorted((matrix.offset + i * matrix.strides[0] + j * matrix.strides[1], i, j) for i, j in pairs)
+        down, across = matrix.strides
+        order = sorted((matrix.offset + i * down + j * across, i, j) for i, j in pairs)
         positions, sources, targets = zip(*order, strict=True)
         return v.put([(targets, v.take(self.row, positions) * v.take(x, sources))], matrix.shape[1])
 
@@ -119,7 +120,9 @@ def split_weights(layer: nn.Module, name: str, given: Weights, shapes: Sequence[
     if isinstance(given, RowWeights):
         return [PathWeights(View.whole(0, shape), row) for shape, row in zip(shapes, given.blocks, strict=True)]
     size = sum(map(math.prod, shapes))
-    flat = given or (parameter(layer, name, (size,)) if size else View.whole(0, (0,)))
+    flat = given
+    if flat is None:
+        flat = parameter(layer, name, (size,)) if size else View.whole(0, (0,))
     return [PathWeights(flat[span].reshape(*shape)) for shape, span in zip(shapes, spans(shapes), strict=True)]
 
 
@@ -135,7 +138,8 @@ def weight_modes(internal: bool | None, shared: bool | None) -> tuple[bool, bool
         raise ValueError(
             "A layer's own weights are shared by all rows. For per-row weights set internal_weights=False."
         )
-    return shared if internal is None else check_flag("internal_weights", internal), shared
+    internal = shared if internal is None else check_flag("internal_weights", internal)
+    return internal, shared
 
 
 class Weighted(Block):
@@ -154,7 +158,7 @@ class Weighted(Block):
         raise NotImplementedError
 
     def _hold(self, name: str, size: int) -> None:
-        """A parameter, or the empty buffer that e3nn saves in its place."""
+        """Register a parameter, or the empty buffer that e3nn saves in its place."""
         if self.internal_weights and size:
             self.register_parameter(name, nn.Parameter(torch.empty(size)))
         else:
@@ -167,6 +171,12 @@ class Weighted(Block):
         mask = [i in reached for i, term in enumerate(self.irreps_out) for _ in range(term.dim)]
         self.output_mask.copy_(torch.tensor(mask, device=self.output_mask.device))
 
+    @overload
+    def weight_views(
+        self, weight: Tensor | None = None, yield_instruction: Literal[False] = False
+    ) -> Iterator[Tensor]: ...
+    @overload
+    def weight_views(self, weight: Tensor | None = None, yield_instruction: bool = ...) -> Iterator[Any]: ...
     def weight_views(self, weight: Tensor | None = None, yield_instruction: bool = False) -> Iterator[Any]:
         """A view of each weighted path's part of ``weight``, or triples ``(index, instruction, view)``."""
         if weight is None and self.weight_numel and not self.internal_weights:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from equifuse.lorentz.algebra import METRIC
-from equifuse.lorentz.heads import Attending, Heads, attend, cross_layouts, split_heads
+from equifuse.lorentz.heads import Attending, Heads, attend, cross_layouts, normalised_heads
 from equifuse.lorentz.pair import trace_like
 from equifuse.lorentz.slim.features import Channels, Metric, Pair, Vectors, pair_layouts, pair_like
 from equifuse.lorentz.slim.layers import SlimDropout, SlimLinear, SlimRMSNorm, checked_channels, trace_exactly
@@ -20,15 +20,22 @@ from equifuse.tracing.scalars import Scalars
 from equifuse.tracing.tracer import trace
 
 
-def self_attention(layer: Any, *inputs: Any, metric: Metric = METRIC) -> Pair:
+def self_attention(layer: Any, x: Vectors, s: Scalars, scope: Opaque | None, *, metric: Metric = METRIC) -> Pair:
     """The equation of :class:`SlimSelfAttention`."""
-    x, s, scope = inputs
     return _attended(layer, _heads(layer, layer.linear_in, x, s, 3), scope, (len(x), len(s)), metric)
 
 
-def cross_attention(layer: Any, *inputs: Any, metric: Metric = METRIC) -> Pair:
+def cross_attention(
+    layer: Any,
+    x: Vectors,
+    other_x: Vectors,
+    s: Scalars,
+    other_s: Scalars,
+    scope: Opaque | None,
+    *,
+    metric: Metric = METRIC,
+) -> Pair:
     """The equation of :class:`SlimCrossAttention`."""
-    x, other_x, s, other_s, scope = inputs
     parts = _heads(layer, layer.linear_in_q, x, s, 1) + _heads(layer, layer.linear_in_kv, other_x, other_s, 2)
     return _attended(layer, parts, scope, (len(x), len(s)), metric)
 
@@ -36,12 +43,13 @@ def cross_attention(layer: Any, *inputs: Any, metric: Metric = METRIC) -> Pair:
 def _heads(layer: Any, linear: nn.Module, x: Vectors, s: Scalars, parts: int) -> list[list[Pair]]:
     count = parts * layer.num_heads
     y, t = trace_exactly(linear, x, s, (count * layer.hidden_v_channels, count * layer.hidden_s_channels))
-    return [[trace(layer.norm, *head) for head in part] for part in split_heads(y, t, parts, layer.num_heads)]
+    return normalised_heads(layer.norm, y, t, parts, layer.num_heads)
 
 
 def _attended(layer: Any, parts: list[list[Pair]], scope: Opaque | None, channels: Channels, metric: Metric) -> Pair:
     q, k, values = parts
-    attended = attend(_packed([(x.lowered(metric), s) for x, s in q]), _packed(k), _packed(values), scope)
+    lowered = [(x.lowered(metric), s) for x, s in q]  # So that a plain dot product is the Minkowski product.
+    attended = attend(_packed(lowered), _packed(k), _packed(values), scope)
     *components, s = (v.concat(blocks) for blocks in zip(*attended.heads, strict=True))
     x = Vectors(v.stack(components), channels_last=True)
     y, t = trace_like(layer.linear_out, pair_like(channels), x, Scalars(s))
@@ -90,7 +98,7 @@ class SlimSelfAttention(_Attention):
 
 
 class SlimCrossAttention(_Attention):
-    """As :class:`SlimSelfAttention`, with queries from one set of particles, and keys and values from another."""
+    """Attention from one set of particles, the queries, to another. Otherwise it is :class:`SlimSelfAttention`."""
 
     def __init__(
         self,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from equifuse.lorentz.algebra import METRIC
 from equifuse.lorentz.features import Multivectors
@@ -49,15 +48,18 @@ class VectorLayout(Layout):
     def read(self, position: int) -> Vectors:
         return Vectors(v.stack(self.argument.read(position)), self.channels_last)
 
-    def accept(self, features: Any) -> Vectors | None:
+    def accept(self, features: object) -> Vectors | None:
         """Multivectors count too if they hold nothing but grade 1, as those of ``x.grade(1)`` do."""
         if isinstance(features, Multivectors) and all(x.is_zero for k, x in enumerate(features.grades) if k != 1):
             features = Vectors(features.grades[1])
-        fits = isinstance(features, Vectors) and self.channels in (None, len(features))
-        return Vectors(features.value, self.channels_last) if fits else None
+        if not isinstance(features, Vectors) or self.channels not in (None, len(features)):
+            return None
+        return Vectors(features.value, self.channels_last)
 
     def closed(self, shape: tuple[int, ...]) -> VectorLayout:
-        return replace(self, channels=shape[self.channels_last]) if self.channels is None else self
+        if self.channels is not None:
+            return self
+        return replace(self, channels=shape[1] if self.channels_last else shape[0])
 
     def __str__(self) -> str:
         return "vector channels" if self.channels is None else f"{self.channels} vector channels"
@@ -65,7 +67,10 @@ class VectorLayout(Layout):
 
 @dataclass(frozen=True, eq=False)
 class Vectors(Features):
-    """One row's four-vectors. ``x * s`` and ``x / s`` scale whole channels by a number, scalars or a parameter."""
+    """The four-vectors of one particle or jet, as a block's ``trace`` gets them.
+
+    ``x * s`` and ``x / s`` scale whole channels by a number, by scalars or by a parameter.
+    """
 
     value: Value  # Of shape (channels, 4).
     channels_last: bool = False  # In a tensor that holds them.
@@ -148,8 +153,10 @@ class Vectors(Features):
         refuse_array(x)
         if isinstance(x, int | float):
             return x
-        if isinstance(x, Scalars | View) and (len(factor := Scalars.of(x)) in (1, len(self)) or len(self) == 1):
-            return factor.value
+        if isinstance(x, Scalars | View):
+            factor = Scalars.of(x)
+            if len(factor) in (1, len(self)) or len(self) == 1:
+                return factor.value
         if isinstance(x, Vectors):
             raise SymmetryError("Four-vectors are scaled by invariants only. Their Minkowski product is p.dot(q).")
         got = x.layout if isinstance(x, Features) else x
@@ -160,7 +167,9 @@ Pair = tuple[Vectors, Scalars]
 Channels = tuple[int, int]  # Of vectors and of scalars.
 
 
-def pair_layouts(vectors: int | None = None, scalars: int | None = None, channels_last: bool = True) -> dict[str, Any]:
+def pair_layouts(
+    vectors: int | None = None, scalars: int | None = None, channels_last: bool = True
+) -> dict[str, Layout]:
     """A layer's inputs. ``None`` takes any number of channels."""
     return {"vectors": VectorLayout(vectors, channels_last=channels_last), "scalars": ScalarLayout(scalars)}
 

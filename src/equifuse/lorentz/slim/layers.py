@@ -32,7 +32,7 @@ def checked_channels(prefix: str, vectors: int, scalars: int) -> Channels:
 
 
 def trace_exactly(child: nn.Module, x: Vectors, s: Scalars, channels: Channels) -> Pair:
-    """Apply a child whose channels are then split up, so that it must give these."""
+    """Apply a child, and check that it gives exactly these channels. The caller splits them up by position."""
     y, t = trace_like(child, pair_like(channels), x, s)
     if (len(y), len(t)) != channels:
         raise ValueError(
@@ -76,7 +76,8 @@ class SlimLinear(Block):
     def reset_parameters(self, initialization: str | None = None, additional_factor: float = 1.0) -> None:
         factor = _FACTORS[check_choice("initialization", initialization or self.initialization, _FACTORS)]
         for weight in self.parameters():
-            bound = factor * abs(additional_factor) / math.sqrt(max(weight.shape[1], 1)) if weight.ndim == 2 else 0.0
+            is_bias = weight.ndim != 2
+            bound = 0.0 if is_bias else factor * abs(additional_factor) / math.sqrt(max(weight.shape[1], 1))
             nn.init.uniform_(weight, -bound, bound)
 
     def extra_repr(self) -> str:
@@ -208,7 +209,8 @@ class SlimMLP(Block):
         inner = ratio * outer[0], ratio * outer[1]
         super().__init__(**pair_layouts(*outer))
         self.layers = nn.ModuleList()
-        for before, after in pairwise([outer, *[inner] * (check_count("num_layers", num_layers, least=2) - 1)]):
+        glus = check_count("num_layers", num_layers, least=2) - 1
+        for before, after in pairwise([outer] + [inner] * glus):
             self.layers.append(SlimGLU(before[0], after[0], before[1], after[1], nonlinearity, nonlinearity_v))
             if dropout_prob is not None:
                 self.layers.append(SlimDropout(dropout_prob))

@@ -13,12 +13,21 @@ from equifuse.lorentz.slim.attention import SlimCrossAttention, SlimSelfAttentio
 from equifuse.lorentz.slim.features import Channels, Pair, Vectors, pair_layouts, pair_like
 from equifuse.lorentz.slim.layers import SlimLinear, SlimMLP, SlimRMSNorm
 from equifuse.tracing.jets import SCOPE, SCOPES
+from equifuse.tracing.opaque import Opaque
 from equifuse.tracing.options import check_count
+from equifuse.tracing.scalars import Scalars
 
 
-def conditional_block(layer: Any, *inputs: Any) -> Pair:
+def conditional_block(
+    layer: Any,
+    x: Vectors,
+    other_x: Vectors,
+    s: Scalars,
+    other_s: Scalars,
+    scope: Opaque | None,
+    cross_scope: Opaque | None,
+) -> Pair:
     """The equation of :class:`ConditionalSlimBlock`, for any module with its children."""
-    x, other_x, s, other_s, scope, cross_scope = inputs
     return transformer.conditional_block(layer, layer.selfattention, (x, s), (other_x, other_s), [scope], cross_scope)
 
 
@@ -27,16 +36,22 @@ def _inside(x: Vectors) -> Vectors:
     return Vectors(x.value, channels_last=True)
 
 
-def network(layer: Any, sizes: Sequence[Channels], *inputs: Any) -> Pair:
-    """The equation of :class:`LGATrSlim`, from the hidden and the output channels."""
-    x, s, scope = inputs
+def network(layer: Any, sizes: Sequence[Channels], x: Vectors, s: Scalars, scope: Opaque | None) -> Pair:
+    """The equation of :class:`LGATrSlim`. ``sizes`` holds the hidden channels, and those of the output."""
     y, t = transformer.network(layer, (_inside(x), s), None, [scope], *map(pair_like, sizes))
     return Vectors(y.value), t
 
 
-def conditional_network(layer: Any, sizes: Sequence[Channels], *inputs: Any) -> Pair:
-    """The equation of :class:`ConditionalLGATrSlim`, from the hidden and the output channels."""
-    x, other_x, s, other_s, *scopes = inputs
+def conditional_network(
+    layer: Any,
+    sizes: Sequence[Channels],
+    x: Vectors,
+    other_x: Vectors,
+    s: Scalars,
+    other_s: Scalars,
+    *scopes: Opaque | None,
+) -> Pair:
+    """The equation of :class:`ConditionalLGATrSlim`. ``sizes`` holds the hidden channels, and those of the output."""
     own, condition = (_inside(x), s), (_inside(other_x), other_s)
     y, t = transformer.network(layer, own, condition, scopes, *map(pair_like, sizes))
     return Vectors(y.value), t
@@ -136,7 +151,7 @@ class LGATrSlim(_Network):
         checkpoint_blocks: bool = False,
         naive_amp: bool = False,
         compile: bool = False,
-        compile_kwargs: Mapping[str, Any] | None = None,
+        compile_kwargs: Mapping[str, object] | None = None,
         activation_memory_budget: float | None = None,
     ) -> None:
         options = num_heads, nonlinearity, nonlinearity_v, mlp_ratio, attn_ratio, num_layers_mlp, dropout_prob
@@ -181,7 +196,7 @@ class ConditionalLGATrSlim(_Network):
         checkpoint_blocks: bool = False,
         naive_amp: bool = False,
         compile: bool = False,
-        compile_kwargs: Mapping[str, Any] | None = None,
+        compile_kwargs: Mapping[str, object] | None = None,
         activation_memory_budget: float | None = None,
     ) -> None:
         options = num_heads, nonlinearity, nonlinearity_v, mlp_ratio, attn_ratio, num_layers_mlp, dropout_prob

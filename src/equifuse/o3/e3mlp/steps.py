@@ -79,7 +79,8 @@ class GateByScalars(_OneInput):
 
     def trace(self, x: Features) -> Features:
         gates = trace(self.mlp, x.scalars(), like=ScalarLayout(self.gates)).apply(self.g)
-        return x.on(lambda ir: ir != EVEN, lambda rest: rest * gates).on("0e", lambda even: even.apply(self.f))
+        gated = x.on(lambda ir: ir != EVEN, lambda rest: rest * gates)
+        return gated.on("0e", lambda even: even.apply(self.f))
 
 
 class FiLM(_OneInput):

@@ -40,7 +40,8 @@ class Coupling(NamedTuple):
     @property
     def is_antihermitian(self) -> bool:
         """Whether it vanishes in an atom's own block."""
-        return self.row == self.column and self.orbital % 2 != self.acts_on_spin
+        is_odd = self.orbital % 2 == 1
+        return self.row == self.column and is_odd != self.acts_on_spin
 
 
 def degrees_of(shells: str | Sequence[int]) -> tuple[int, ...]:
@@ -60,12 +61,14 @@ def degrees_of(shells: str | Sequence[int]) -> tuple[int, ...]:
 
 
 class Orbitals:
-    """The shells of each species, as counts such as ``"2s2p1d"`` or as degrees such as ``[0, 1, 0, 1, 2]``.
+    """A basis of atomic orbitals, with the maps between a matrix, its blocks between atoms, and their irreps.
 
-    All blocks have one size, ``(size, size)``. They hold ``shells``: of each degree as many as any species has, sorted.
-    What a species lacks is zero. Within a shell, the orbitals are e3nn's harmonics, so a p shell is (x, y, z).
+    All blocks have one size, ``(size, size)``. For each degree, they hold as many shells as any species has, and
+    ``self.shells`` lists those, sorted. What a species lacks is zero. Within a shell, the orbitals are e3nn's
+    harmonics, so a p shell is (x, y, z).
 
     Args:
+        shells: those of each species, as counts such as ``"2s2p1d"`` or as degrees such as ``[0, 1, 0, 1, 2]``.
         spin: whether the blocks are complex, with all ``dim`` orbitals for spin up along z and then again for spin
             down. Every method also takes such blocks as layers give them, with a last axis for the two parts.
     """
@@ -97,7 +100,8 @@ class Orbitals:
     @property
     def couplings(self) -> list[Coupling]:
         """The copies that make up a block, in the order of ``irreps``."""
-        shells, found = list(enumerate(Irrep(degree, (-1) ** degree) for degree in self.shells)), []
+        shells = [(i, Irrep(degree, (-1) ** degree)) for i, degree in enumerate(self.shells)]
+        found = []
         for (row, a), (column, b) in product(shells, shells):
             for orbital in a * b:
                 found.append(Coupling(orbital, False, row, column, orbital.l))
@@ -136,14 +140,15 @@ class Orbitals:
             table = np.einsum("ijm,mak,ast->sitjk", table, spin_table, 1j * _PAULI)
         else:
             table = np.einsum("ijk,st->sitjk", table, np.eye(2))
-        parts, entries = np.stack([table.real, table.imag]) / 2**0.5, []
+        parts = np.stack([table.real, table.imag]) / 2**0.5
+        entries = []
         for part, s, i, t, j, k in np.argwhere(abs(parts) > 1e-14).tolist():
             position = (s * self.dim + top + i) * self.size + t * self.dim + left + j
             entries.append((2 * position + part, k, parts[part, s, i, t, j, k]))
         return entries
 
     def to_blocks(self, x: Tensor) -> Tensor:
-        """``(..., irreps.dim)`` to ``(..., size, size)``."""
+        """Couple features of shape ``(..., irreps.dim)`` into blocks of shape ``(..., size, size)``."""
         _expect("x", x, (self.size**2,))
         flat = x @ torch.from_numpy(_basis(self)).to(x)
         if self.spin:
@@ -157,7 +162,7 @@ class Orbitals:
         return flat @ torch.from_numpy(_basis(self)).to(flat).T
 
     def as_blocks(self, blocks: Tensor, name: str = "blocks") -> Tensor:
-        """The same blocks, after a check of their shape. With spin, a layer's real pairs are seen as complex."""
+        """Check the blocks' shape. With spin, also view a last axis of real and imaginary parts as complex numbers."""
         if self.spin and not blocks.is_complex():
             _expect(f"{name}, unless complex,", blocks, (self.size, self.size, 2))
             return torch.view_as_complex(blocks.contiguous())
@@ -167,12 +172,14 @@ class Orbitals:
         return blocks
 
     def convert(self, blocks: Tensor, source: str = "e3nn", target: str = "e3nn") -> Tensor:
-        """Blocks in one code's convention for the orbitals of a shell, in another's. The axes stay (x, y, z)."""
+        """Convert blocks from one code's order and signs of orbitals to another's. The axes stay (x, y, z)."""
         blocks = self.as_blocks(blocks)
         shells = [torch.from_numpy(from_e3nn(target, degree) @ from_e3nn(source, degree).T) for degree in self.shells]
         if source == target:
             return blocks
-        change = torch.block_diag(*shells * (self.size // self.dim)).to(blocks)
+        if self.spin:
+            shells += shells
+        change = torch.block_diag(*shells).to(blocks)
         return change @ blocks @ change.T
 
     def assemble(
@@ -191,7 +198,7 @@ class Orbitals:
             if blocks.shape[:-2] != pairs.shape[1:]:
                 raise ValueError(f"Orbitals expects {pairs.shape[1]} blocks, but got the shape {tuple(blocks.shape)}.")
             blocks = self.convert(blocks, target=convention)
-            for in_blocks, in_matrix in self._pieces(species, starts, pairs):
+            for in_blocks, in_matrix in self._entries_by_pair(species, starts, pairs):
                 matrix.index_put_(in_matrix, blocks[in_blocks], accumulate=True)
         return matrix
 
@@ -211,7 +218,7 @@ class Orbitals:
 
         def blocks_of(pairs: Tensor) -> Tensor:
             blocks = matrix.new_zeros(*matrix.shape[:-2], pairs.shape[1], self.size, self.size)
-            for (chosen, rows, columns), (down, across) in self._pieces(species, starts, pairs):
+            for (chosen, rows, columns), (down, across) in self._entries_by_pair(species, starts, pairs):
                 blocks[..., chosen, rows, columns] = matrix[..., down, across]
             return self.convert(blocks, source=convention)
 
@@ -224,7 +231,7 @@ class Orbitals:
         counts = species.new_tensor([len(self.rows(kind)) for kind in range(len(self.species))])[species]
         return counts.cumsum(0) - counts, int(counts.sum())
 
-    def _pieces(
+    def _entries_by_pair(
         self, species: Tensor, starts: Tensor, pairs: Tensor
     ) -> Iterator[tuple[tuple[Tensor, ...], tuple[Tensor, ...]]]:
         """For each pair of species, where its entries lie in the blocks of these pairs, and in a whole matrix."""

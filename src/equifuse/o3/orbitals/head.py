@@ -89,7 +89,9 @@ class OrbitalHead(Block):
         if not self.two_centre:
             return couplings
         natural = [x for x in couplings if not x.acts_on_spin and x.ir.p == (-1) ** x.ir.l]
-        return [x for x in natural if x.ir == EVEN] if self.onsite else natural
+        if self.onsite:
+            return [x for x in natural if x.ir == EVEN]
+        return natural
 
     @property
     def _irreps(self) -> Irreps:
@@ -112,7 +114,10 @@ class OrbitalHead(Block):
         places = map(orbitals.places, range(len(orbitals.species)))
         has = self.scale.new_tensor([[i in own for i in range(len(orbitals.shells))] for own in places])
         first, second = has[:, [x.row for x in couplings]], has[:, [x.column for x in couplings]]
-        return first * second if self.onsite else (first[:, None] * second).flatten(0, 1).repeat_interleave(2, 0)
+        if self.onsite:
+            return first * second
+        by_pair = (first[:, None] * second).flatten(0, 1)
+        return by_pair.repeat_interleave(2, 0)
 
     @torch.no_grad()
     def fit(self, blocks: Tensor, species: Tensor, edges: Tensor | None = None, reverse: Tensor | None = None) -> None:
@@ -145,7 +150,8 @@ class OrbitalHead(Block):
                     copies[i] = copies[i] - mean
             sizes = torch.stack([x.square().mean().sqrt() for x in copies]).to(mask)
             self.scale[case] = mask[case] * sizes.clamp(min=_LEAST_SCALE * float(sizes.max()))
-        if missed > (_MOST_MISSED * (norm := float(torch.linalg.vector_norm(blocks)))) ** 2 > 0:
+        norm = float(torch.linalg.vector_norm(blocks))
+        if missed > (_MOST_MISSED * norm) ** 2 > 0:
             cause = "depend on other atoms, or are in another convention" if self.two_centre else "break time reversal"
             warnings.warn(f"This head cannot make {missed**0.5 / norm:.0%} of the blocks: they {cause}.", stacklevel=3)
 
@@ -191,7 +197,7 @@ class OrbitalHead(Block):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _upgrade(self, tensors: dict[str, Any], prefix: str) -> None:
-        """Release 0.2 stored a ``mask`` of ones and zeros. That is a scale, with no shift."""
+        """Turn the ``mask`` of ones and zeros that release 0.2 stored into a scale, with no shift."""
         if (mask := tensors.pop(f"{prefix}mask", None)) is not None:
             scale = tensors[f"{prefix}scale"] = mask if self.onsite else mask.repeat_interleave(2, 0)
             tensors[f"{prefix}shift"] = scale.new_zeros(len(scale), self._irreps.count(EVEN))

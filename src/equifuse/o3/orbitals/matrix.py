@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import product
-from typing import Any
 
 from equifuse.o3.irreps import Irreps
 from equifuse.program import value as v
@@ -37,7 +36,7 @@ class MatrixLayout(Layout):
     def read(self, position: int) -> Matrix:
         return Matrix(self.irreps, self.argument.read(position)[0], self.spin)
 
-    def accept(self, features: Any) -> Matrix | None:
+    def accept(self, features: object) -> Matrix | None:
         return features if isinstance(features, Matrix) and features.layout == self else None
 
     def __str__(self) -> str:

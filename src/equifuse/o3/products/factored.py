@@ -33,7 +33,8 @@ class FactoredTensorProduct(Block):
         found = {
             (i, j, k): (irreps[0][i].mul, irreps[1][j].mul, irreps[2][k].mul) for i, j, k in allowed_paths(*irreps)
         }
-        self.paths = tuple(sorted((path for path in found if all(found[path])), key=lambda path: path[2]))
+        filled = [path for path, multiplicities in found.items() if 0 not in multiplicities]
+        self.paths = tuple(sorted(filled, key=lambda path: path[2]))  # By the output term.
         self.shapes = tuple(found[path] for path in self.paths)
         self.sizes = {
             "weight1": sum(u * w for u, _, w in self.shapes),

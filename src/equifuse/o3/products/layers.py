@@ -21,6 +21,8 @@ from equifuse.tracing.features import SymmetryError
 from equifuse.tracing.options import check_choice, check_index
 
 Variances = Sequence[float] | Tensor | None
+#: ``(i_in1, i_in2, i_out, mode, has_weight)``, and optionally ``path_weight``.
+InstructionLike = tuple[int, int, int, str, bool] | tuple[int, int, int, str, bool, float]
 
 
 class TensorProduct(Weighted):
@@ -45,7 +47,7 @@ class TensorProduct(Weighted):
         irreps_in1: IrrepsLike,
         irreps_in2: IrrepsLike,
         irreps_out: IrrepsLike,
-        instructions: Iterable[Sequence[Any]],
+        instructions: Iterable[InstructionLike],
         in1_var: Variances = None,
         in2_var: Variances = None,
         out_var: Variances = None,
@@ -66,7 +68,8 @@ class TensorProduct(Weighted):
             check_choice("path_normalization", path_normalization or "element", ("element", "path", "none")),
         )
         internal, shared = weight_modes(internal_weights, shared_weights)
-        internal = internal and (internal_weights is not None or any(ins.has_weight for ins in paths))
+        if internal_weights is None and not any(ins.has_weight for ins in paths):
+            internal = False
         super().__init__(**product_layouts(irreps[0], irreps[1], paths, shared, internal))
         self.irreps_in1, self.irreps_in2, self.irreps_out = irreps
         self.instructions, self.internal_weights, self.shared_weights = paths, internal, shared
@@ -90,8 +93,11 @@ class TensorProduct(Weighted):
 
     def right(self, y: Tensor, weight: Tensor | list[Tensor] | None = None) -> Tensor:
         """The matrices ``M`` of shape ``(..., irreps_in1.dim, irreps_out.dim)`` with ``layer(x, y) = x M``."""
-        basis, weight = torch.eye(self.irreps_in1.dim, dtype=y.dtype, device=y.device), self._flat(weight)
-        return self(basis, y.unsqueeze(-2), weight if weight is None or self.shared_weights else weight.unsqueeze(-2))
+        basis = torch.eye(self.irreps_in1.dim, dtype=y.dtype, device=y.device)
+        weight = self._flat(weight)
+        if weight is not None and not self.shared_weights:
+            weight = weight.unsqueeze(-2)
+        return self(basis, y.unsqueeze(-2), weight)
 
     def _flat(self, weight: Tensor | list[Tensor] | None) -> Tensor | None:
         """One vector from a list with a tensor of shape ``(..., *path_shape)`` for each weighted path."""
@@ -140,7 +146,8 @@ class FullyConnectedTensorProduct(TensorProduct):
 
 def scaling_product(irreps_in1: Irreps, irreps_in2: Irreps) -> TensorProduct:
     """``z[u] = x[u] y[u]``, where one of each pair of copies is a scalar. Terms end wherever either input's do."""
-    first, second = ([ir for mul, ir in irreps for _ in range(mul)] for irreps in (irreps_in1, irreps_in2))
+    first = [ir for mul, ir in irreps_in1 for _ in range(mul)]
+    second = [ir for mul, ir in irreps_in2 for _ in range(mul)]
     runs = [(len(list(run)), a, b) for (a, b), run in groupby(zip(first, second, strict=True))]
     return TensorProduct(
         [(mul, a) for mul, a, _ in runs],
@@ -166,7 +173,8 @@ def _instruction(given: Sequence[Any], irreps: Sequence[Irreps]) -> Instruction:
         raise ValueError(f"An instruction is (i_in1, i_in2, i_out, mode, has_weight[, path_weight]), but got {given}.")
     i, j, k = map(check_index, ("irreps_in1", "irreps_in2", "irreps_out"), given, irreps)
     (u, a), (v, b), (w, c) = irreps[0][i], irreps[1][j], irreps[2][k]
-    name, has_weight, path_weight = given[3], bool(given[4]), float(given[5]) if len(given) == 6 else 1.0
+    name, has_weight = given[3], bool(given[4])
+    path_weight = float(given[5]) if len(given) == 6 else 1.0
     mode = MODES[check_choice("connection mode", name, MODES)]
     got = f"instruction {tuple(given)} couples {u}x{a} and {v}x{b} to {w}x{c}"
     if c not in a * b:

@@ -81,7 +81,10 @@ def _weight_shapes(instructions: Sequence[Instruction]) -> list[Shape]:
 def _coupled_together(
     instructions: Sequence[Instruction], degrees: Sequence[Degrees], operands: Sequence[tuple[Value, Value]]
 ) -> dict[int, Value]:
-    """In a very long program, the unweighted results of the ``uuu`` paths, from one product for each table."""
+    """Compute all ``uuu`` paths of the same degrees in one product, and give their unweighted results by position.
+
+    That shortens the code but copies data, so only a very long program does it. For any other, the result is empty.
+    """
     groups: dict[Degrees, list[int]] = defaultdict(list)
     for i, ins in enumerate(instructions):
         if ins.connection_mode == "uuu":
@@ -102,7 +105,7 @@ def _message(degrees: Degrees, x: Value, y: Value, w: Value, scale: Value | floa
 
 
 def _uuu(degrees: Degrees, x: Value, y: Value, w: PathWeights | None) -> Value:
-    """Channel-wise. The weight goes where there are fewest components, but not on a copy that broadcasts."""
+    """The channel-wise path. The weight multiplies whatever has fewest components, but no copy that broadcasts."""
     if w is None:
         return couple(degrees, x, y)
     weight = w.vector()
@@ -130,7 +133,7 @@ def _uvv(degrees: Degrees, x: Value, y: Value, w: PathWeights | None) -> Value:
 
 
 def _uvw(degrees: Degrees, x: Value, y: Value, w: PathWeights | None) -> Value:
-    """The weights meet ``x``, ``y`` or their product, whichever takes the least work."""
+    """The fully connected path. The weights are applied to ``x``, ``y`` or their product, whichever is least work."""
     assert w is not None
     (u, v, n), table, dim = w.view.shape, entries(degrees), 2 * degrees[2] + 1
     coupling = _ELEMENTWISE * (table + dim)

@@ -44,12 +44,18 @@ class SavedTables(nn.Module):
         self._refill({})
 
     def path_signs(self) -> list[Value | float]:
-        """While a product is traced. They follow the buffers, however those are set: by DDP's broadcast, say."""
+        """The sign of each path's table, for a product that is being traced.
+
+        The signs follow the buffers however those are set, by DDP's broadcast for example.
+        """
         watch(self)
         reader, buffers = SignReader(self.tables), self._buffers
 
         def known() -> Signs:
-            """Only for eager calls on the CPU. A GPU would have to wait, and a graph may be given other buffers."""
+            """The signs as numbers, in an eager call on the CPU. Otherwise none, and the program reads them itself.
+
+            Reading them here would wait for a GPU, and a recorded graph may later be given other buffers.
+            """
             tables = reader.tables(buffers)
             is_readable = tables and tables[0].is_cpu and modes.is_plain(tables) and not choice.is_for_graph()
             return reader.signs(tables) if is_readable else {}
@@ -57,7 +63,13 @@ class SavedTables(nn.Module):
         signs = known()
         if reader.names:
             assume(lambda: known() == signs)
-        return [1.0 if d is None else signs.get(d) or self._read_by_program(d) for d in self.tables]
+
+        def sign(degrees: Degrees | None) -> Value | float:
+            if degrees is None:  # e3nn has a formula for this path, and no table.
+                return 1.0
+            return signs.get(degrees) or self._read_by_program(degrees)
+
+        return [sign(degrees) for degrees in self.tables]
 
     def _read_by_program(self, degrees: Degrees) -> Value:
         exact = wigner_3j(*degrees)

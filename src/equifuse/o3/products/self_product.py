@@ -23,9 +23,8 @@ class SelfProduct(Block):
         width = check_count("bilinear_width", width)
         factors, targets = (Irreps([(width, ir) for ir in distinct(irreps)]) for irreps in (irreps_in, wanted))
         self.irreps_in = irreps_in
-        self.irreps_out = Irreps(
-            [targets[k] for k in sorted({k for *_, k in allowed_paths(factors, factors, targets)})]
-        )
+        reached = {k for _, _, k in allowed_paths(factors, factors, targets)}
+        self.irreps_out = Irreps([targets[k] for k in sorted(reached)])
         self.irreps_factors = factors
         self.left, self.right = Linear(irreps_in, factors), Linear(irreps_in, factors)
         paths = [(i, j, k, "uuu", True) for i, j, k in allowed_paths(factors, factors, self.irreps_out) if i <= j]

@@ -32,7 +32,7 @@ def reads_table(ins: Instruction, degrees: Degrees) -> bool:
 
 
 def right_reads_table(ins: Instruction, degrees: Degrees) -> bool:
-    """The same for e3nn's ``right`` method, whose tables are saved apart."""
+    """Whether e3nn's ``right`` method computes this path from a saved table. It has tables of its own."""
     has_formula = ins.connection_mode in ("uvw", "uuu") or (ins.connection_mode in ("uvu", "uvv") and ins.has_weight)
     return 0 not in ins.path_shape and not (has_formula and 0 in degrees)
 

@@ -19,7 +19,8 @@ from equifuse.tracing.tracer import parameter
 def matrix_shapes(source: Irreps, target: Irreps, mmax: int | None, reflections: bool) -> dict[Order, tuple[int, int]]:
     """The copies in and out of each order that both layouts have."""
     before, after = orders_of(source, reflections), orders_of(target, reflections)
-    return {m: (before[m], after[m]) for m in before if m in after and (mmax is None or m.m <= mmax)}
+    shared = [order for order in before if order in after]
+    return {order: (before[order], after[order]) for order in shared if mmax is None or order.m <= mmax}
 
 
 class InFrame(Block):

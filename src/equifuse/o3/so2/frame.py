@@ -35,7 +35,7 @@ class Order(NamedTuple):
         return 2 if self.m else 1
 
     def __str__(self) -> str:
-        return f"m{self.m}{'o' * self.odd}"
+        return f"m{self.m}o" if self.odd else f"m{self.m}"
 
 
 INVARIANT = Order(0)
@@ -77,9 +77,10 @@ def _components(ir: Irrep, reflections: bool) -> dict[Order, list[tuple[int, int
 
 
 class Frame:
-    """The frame whose polar axis is a vector, given as ``1x1o``. A vector of zero length lets only ``l = 0`` through.
+    """Rotates features so that a vector, given as ``1x1o``, lies along the polar axis, and rotates them back.
 
-    With ``reflections=False`` the equation promises rotations only. Then no copy is odd, and pairs may be turned.
+    A vector of zero length lets only ``l = 0`` through. With ``reflections=False`` the result need only be equivariant
+    under rotations. Then no copy is odd, and :meth:`FrameFeatures.turned` is allowed.
     """
 
     def __init__(self, vectors: Features, reflections: bool = True) -> None:
@@ -87,17 +88,19 @@ class Frame:
         self._matrices: list[Value] = []
 
     def enter(self, x: Features | Scalars) -> FrameFeatures:
-        """The features in this frame. Each order lists its copies as ``x`` does."""
+        """Rotate features into this frame. Each order lists its copies as ``x`` does."""
         parts = defaultdict(list)
         for ir, block in Features.of(x).terms:
             turned = self._rotated(block, back=False)
-            for order, components in _components(ir, self.reflections).items() if block.copies else ():
+            if not block.copies:
+                continue
+            for order, components in _components(ir, self.reflections).items():
                 entries = [(k, 0, i, sign) for k, (i, sign) in enumerate(components)]
                 parts[order].append(v.project(entries, [turned], order.dim))
         return FrameFeatures(self, {order: v.concat(parts[order]) for order in sorted(parts)})
 
     def leave(self, x: FrameFeatures, irreps: IrrepsLike) -> Features:
-        """Back in the global frame. Each order has the copies that ``irreps`` needs, or is absent and counts as 0."""
+        """Rotate features back. Each order must have the copies that ``irreps`` needs, or be absent and count as 0."""
         irreps, wanted = as_irreps(irreps), orders_of(irreps, self.reflections)
         self.check(x)
         if not x.orders.items() <= wanted.items():
@@ -116,6 +119,7 @@ class Frame:
         return Features(irreps, tuple(blocks))
 
     def check(self, x: object) -> None:
+        """Raise ``SymmetryError`` unless ``x`` holds features in this frame."""
         if not isinstance(x, FrameFeatures):
             raise SymmetryError(f"Expected features in an edge's frame, but got {type(x).__name__}. Use frame.enter.")
         if x.frame.vector is not self.vector or x.frame.reflections != self.reflections:
@@ -123,7 +127,8 @@ class Frame:
 
     def _rotated(self, x: Value, back: bool) -> Value:
         dim = x.dim
-        entries = [(k, i * dim + k if back else k * dim + i, i, 1.0) for k in range(dim) for i in range(dim)]
+        down, across = (1, dim) if back else (dim, 1)  # The way back reads the matrix transposed.
+        entries = [(k, k * down + i * across, i, 1.0) for k in range(dim) for i in range(dim)]
         return v.product(entries, self._matrix(dim // 2, back), x, dim)
 
     def _matrix(self, degree: int, back: bool) -> Value:
@@ -149,7 +154,10 @@ class GivenFrame(Frame):
 
 @dataclass(frozen=True, eq=False)
 class FrameFeatures(tracing.Features):
-    """One block for each order. They depend on how the frame is turned about its axis, so no block returns them."""
+    """Features in an edge's frame, as one value for each order.
+
+    They depend on how the frame is turned about its axis, so a block cannot return them.
+    """
 
     frame: Frame
     blocks: Mapping[Order, Value]
@@ -160,7 +168,10 @@ class FrameFeatures(tracing.Features):
         for part in parts:
             parts[0].frame.check(part)
         orders = sorted({order for part in parts for order in part.blocks})
-        return cls(parts[0].frame, {m: v.concat([x.blocks[m] for x in parts if m in x.blocks]) for m in orders})
+        blocks = {}
+        for order in orders:
+            blocks[order] = v.concat([part.blocks[order] for part in parts if order in part.blocks])
+        return cls(parts[0].frame, blocks)
 
     @property
     def orders(self) -> dict[Order, int]:
@@ -186,7 +197,7 @@ class FrameFeatures(tracing.Features):
         return Scalars.concat([Scalars(v.dot(a, b)) for a, b in self._paired(other)])
 
     def mix(self, matrices: Mapping[Order, View | ComplexMatrix]) -> FrameFeatures:
-        """Each order through its own ``(copies in, copies out)`` matrix. Orders without one are dropped."""
+        """Mix each order's copies by its own ``(copies in, copies out)`` matrix. Orders without one are dropped."""
         if absent := matrices.keys() - self.blocks.keys():
             raise SymmetryError(f"A copy is only mixed within its order, but {self} has no {min(absent)}.")
         blocks = {}
@@ -200,14 +211,14 @@ class FrameFeatures(tracing.Features):
         return FrameFeatures(self.frame, blocks)
 
     def turned(self) -> FrameFeatures:
-        """Every pair a quarter of its period further, as the imaginary unit would turn it. Order 0 is dropped."""
+        """Multiply every pair, read as a complex number, by the imaginary unit. Order 0 is dropped."""
         if self.frame.reflections:
             raise SymmetryError("A reflection reverses a quarter turn. Give up reflections: Frame(vectors, False).")
         turn = [(0, 0, 1, -1.0), (1, 0, 0, 1.0)]
         return FrameFeatures(self.frame, {m: v.project(turn, [x], 2) for m, x in self.blocks.items() if m.m})
 
     def add_bias(self, bias: Scalars | View) -> FrameFeatures:
-        """Plus one invariant number on each invariant copy."""
+        """Add one invariant number to each invariant copy."""
         shifted = Features.of(self.scalars()).add_bias(bias).blocks[0]
         return FrameFeatures(self.frame, {m: shifted if m == INVARIANT else x for m, x in self.blocks.items()})
 

@@ -101,10 +101,13 @@ class SO2GatedConvolution(InFrame):
         super().__init__(irreps_in, irreps_out, radial, mmax, reflections)
         self.irreps_hidden = as_irreps(irreps_hidden)
         self.maps = gated_shapes(self.irreps_in, self.irreps_hidden, self.irreps_out, self.mmax, reflections)
-        self.weight = nn.Parameter(torch.empty(sum(u * w for _, (u, w) in self._matrices())))
+        matrices = self._matrices()
+        self.weight = nn.Parameter(torch.empty(sum(u * w for _, (u, w) in matrices)))
         if not reflections:
-            self.imaginary_weight = nn.Parameter(torch.empty(sum(u * w for m, (u, w) in self._matrices() if m.m)))
-        self.bias = nn.Parameter(torch.empty(sum(w for m, (_, w) in self._matrices() if m == INVARIANT)))
+            imaginary = sum(u * w for order, (u, w) in matrices if self._is_complex(order))
+            self.imaginary_weight = nn.Parameter(torch.empty(imaginary))
+        invariants = sum(w for order, (_, w) in matrices if order == INVARIANT)
+        self.bias = nn.Parameter(torch.empty(invariants))
         if radial:
             self.radial_weight = nn.Parameter(torch.empty(radial, sum(u for u, _ in self.maps[0].values())))
         self.reset_parameters()

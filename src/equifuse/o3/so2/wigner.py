@@ -39,7 +39,7 @@ def _axes(vector: Value) -> list[Value]:
 
 
 def _row(degree: int, k: int, lower: list[Value], axes: list[Value]) -> Value:
-    """A row is a feature of its degree, so it is a product of a row one degree lower with an axis."""
+    """Row ``k`` of a degree's matrix. It is itself a feature of that degree: a row one degree lower, times an axis."""
     degrees = degree - 1, 1, degree
     table = wigner_3j(*degrees)[:, :, k]
     # The direction keeps the order, so it alone gives every row but the two outermost.
