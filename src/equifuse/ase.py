@@ -51,13 +51,13 @@ class Calculator(calculator.Calculator):
 
     def __init__(
         self,
-        model: Any,
+        model: object,
         dtype: torch.dtype | str = "float32",
         *,
         head: str | None = None,
         tolerance: float | None = None,
         skin: float = 0.5,
-        **options: Any,
+        **options: object,
     ) -> None:
         self._sources: list[Source] = []
         self._runners: list[Runner] = []
@@ -70,7 +70,8 @@ class Calculator(calculator.Calculator):
         if isinstance(changes.get("dtype"), torch.dtype):
             changes["dtype"] = str(changes["dtype"]).removeprefix("torch.")
         parameters = calculator.Parameters(self.parameters | changes)
-        changed = {name: x for name, x in changes.items() if self.parameters.get(name, ...) != x}
+        before = self.parameters
+        changed = {name: x for name, x in changes.items() if name not in before or before[name] != x}
         if changed or sources is not self._sources:
             self._build(sources, parameters)
             self.reset()
@@ -109,7 +110,10 @@ class Calculator(calculator.Calculator):
         self.results = members[0] if len(members) == 1 else _of_committee(members)
 
     def check_state(self, atoms: Atoms, tol: float = 0.0) -> list[str]:
-        """The changes that the model would notice. ASE's own comparison takes as long as a step of a few atoms."""
+        """List the changes since the last call that the model would notice.
+
+        It replaces ASE's own comparison, which takes as long as a step of a few atoms.
+        """
         if self.atoms is None:
             return list(calculator.all_changes)
         names = ("positions", "numbers", "cell", "pbc")
@@ -137,7 +141,7 @@ class Calculator(calculator.Calculator):
         """Write the compiled step as ``<path>.o`` and its header ``<path>.h``. See the page on deployment.
 
         Args:
-            atoms: a structure, or a list of elements. The object serves those elements; by default, all the model's.
+            atoms: a structure, or a list of elements. The object works for those; by default, for all the model's.
             info: default values for the model's inputs, such as ``{"charge": 1}``, beside those of ``atoms.info``.
             target: the processors to compile for, as in :func:`equifuse.export`.
         """
@@ -152,7 +156,7 @@ class Calculator(calculator.Calculator):
         return CompiledStep(frozen).export(path, atoms, info=info, target=target)
 
 
-def _sources_of(model: Any) -> list[Source]:
+def _sources_of(model: object) -> list[Source]:
     models = list(model) if isinstance(model, list | tuple) else [model]
     if not models:
         raise ValueError("A committee needs at least one model, but the list is empty.")
@@ -162,7 +166,8 @@ def _sources_of(model: Any) -> list[Source]:
 def _checked(atoms: Atoms | None) -> Atoms:
     if atoms is None:
         raise ValueError("This calculator has seen no atoms yet: pass them.")
-    if not (near := np.abs(atoms.positions) < _FARTHEST).all():
+    near = np.abs(atoms.positions) < _FARTHEST
+    if not near.all():
         atom = near.all(axis=1).argmin()
         position = atoms.positions[atom]
         raise ValueError(f"The position of atom {atom} is not finite, or past {_FARTHEST:g} Å: {position}.")
@@ -178,7 +183,7 @@ def _atom_number(index: int, count: int) -> int:
 
 
 def _named(results: Results, volume: float) -> dict[str, Any]:
-    """ASE's names. A cell without a volume has no stress."""
+    """A step's results under ASE's names. A cell without a volume has no stress."""
     named = {
         "energy": results.energy,
         "free_energy": results.energy,

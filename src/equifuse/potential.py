@@ -61,12 +61,13 @@ class Info:
 
     @property
     def layout(self) -> Layout:
+        """The layout in which ``trace`` gets this input."""
         return ScalarLayout(1) if self.choices is None else Species(len(self.choices))
 
-    def encode(self, value: Any) -> float:
+    def encode(self, value: object) -> float:
         """The number that the network reads: the value itself, or its position among the choices."""
         name = self.key or "The value"
-        if hasattr(value, "item") and math.prod(value.shape) == 1:
+        if hasattr(value, "item") and hasattr(value, "shape") and math.prod(value.shape) == 1:
             value = value.item()
         if self.choices is None:
             if not isinstance(value, Real) or not math.isfinite(value):
@@ -156,17 +157,21 @@ class Potential(Block):
 
     @property
     def elements(self) -> list[str]:
+        """The symbols of the elements, in the order of the species."""
         return symbols_of(self.numbers)
 
     def prepare(self, counts: Tensor, info: Mapping[str, InfoValue]) -> None:
         """Override this to compute weights only once they are needed, by writing to buffers in place.
 
-        It gets a structure's number of atoms of each species, and its info. It is called at least whenever those
-        bring a new element or new info, and with ``needs_composition``, for every new composition.
+        ``counts`` holds a structure's number of atoms of each species, and ``info`` its inputs. It is called at least
+        whenever a structure has a new element or new info, and with ``needs_composition``, for every new composition.
         """
 
     def lone_energy(self, number: int, info: Mapping[str, InfoValue]) -> float | None:
-        """Override this to give the calculator the energy of one atom in no periodic cell, if that is looked up."""
+        """The energy of a single atom outside a periodic cell, or ``None`` to let the network compute it.
+
+        Override this in a model that looks such energies up. Only the calculator calls it.
+        """
         return None
 
     def graph(self, structures: Atoms | Iterable[Atoms], *, info: Names = (), arrays: Names = ()) -> Graph:
@@ -216,18 +221,19 @@ class Potential(Block):
                 tensors.append(graph.info[_encoded(name)][graph.batch].long())
         return tensors
 
-    def forward(self, /, *inputs: Any, **named: Any) -> Any:
-        """A :class:`Prediction` for a graph. Given the tensors of ``trace`` instead, that equation's own result."""
+    def forward(self, /, *inputs: Graph | Tensor, **named: Tensor) -> Prediction | Tensor:
+        """Give a :class:`Prediction` for a graph. Called with the tensors of ``trace`` instead, give its result."""
         if len(inputs) == 1 and not named:
             return self._predict(inputs[0])
         return super().forward(*inputs, **named)
 
-    def _predict(self, graph: Graph) -> Prediction:
+    def _predict(self, graph: Graph | Tensor) -> Prediction:
         if not isinstance(graph, Graph):
             raise TypeError(f"A potential takes potential.graph(structures), but got {type(graph).__name__}.")
         is_training = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.enable_grad():
-            species, vectors, *others = (x.clone() if x.is_inference() else x for x in self.inputs(graph))
+            tensors = [x.clone() if x.is_inference() else x for x in self.inputs(graph)]  # Autograd cannot save those.
+            species, vectors, *others = tensors
             self._prepare_for(graph)
             if not vectors.requires_grad:
                 vectors = vectors.detach().requires_grad_()
@@ -242,7 +248,8 @@ class Potential(Block):
         virial = by_pair.new_zeros(len(graph), 3, 3).index_add(0, graph.batch[targets], by_pair)
         volume = graph.cells.det().abs()
         per_volume = torch.where(volume > 0, 1 / volume, 0)[:, None, None]
-        return Prediction(energy, energies, forces, ((virial + virial.mT) / 2 * per_volume).to(forces.dtype))
+        stress = (virial + virial.mT) / 2 * per_volume
+        return Prediction(energy, energies, forces, stress.to(forces.dtype))
 
     def _prepare_for(self, graph: Graph) -> None:
         if type(self).prepare is Potential.prepare:

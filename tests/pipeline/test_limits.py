@@ -127,8 +127,8 @@ def test_real_sizes_are_within_the_limits(write):
     unmerged = "+".join(["4x0e+4x0o+4x1e+4x1o+4x2e+4x2o+4x3e+4x3o+4x4e+4x4o"] * 11)
     assert len(load(write(chain(256, "rms_norm", deep))).transforms) == 256
     for layout, variant in ((deep, "bilinear"), (unmerged, "film")):
-        plan = BUILT_IN["e3mlp"].plan({"variant": variant, "layers": 4}, [FeatureSpec("node", irreps=layout)])
-        (plan.size * 10).check()
+        blueprint = BUILT_IN["e3mlp"].blueprint({"variant": variant, "layers": 4}, [FeatureSpec("node", irreps=layout)])
+        (blueprint.size * 10).check()
 
 
 ON_GRAPHS = {entry["transform"] for entry in every_graph_stage()["stages"]}
@@ -137,8 +137,9 @@ ON_GRAPHS = {entry["transform"] for entry in every_graph_stage()["stages"]}
 def test_counted_parameters_of_graph_stages_are_those_built():
     pipeline = load(document := every_graph_stage())
     for entry in document["stages"]:
-        plan = BUILT_IN[entry["transform"]].plan(entry["options"], [pipeline.specs[slot] for slot in entry["inputs"]])
-        assert plan.size.parameters == sum(x.numel() for x in pipeline.transforms[entry["id"]].parameters()), entry
+        inputs = [pipeline.specs[slot] for slot in entry["inputs"]]
+        blueprint = BUILT_IN[entry["transform"]].blueprint(entry["options"], inputs)
+        assert blueprint.size.parameters == sum(x.numel() for x in pipeline.transforms[entry["id"]].parameters()), entry
 
 
 def test_every_limit_is_in_the_manual():
@@ -174,5 +175,5 @@ def test_counted_parameters_are_those_built(name):
         spec = FeatureSpec("node", irreps=layout()) if factory.takes_irreps else multivectors
         if name == "grid_activation":
             spec, options["resolution"] = FeatureSpec("node", irreps="3x0e+3x1o"), rng.randint(3, 5)
-        plan = factory.plan(options, [spec])
-        assert plan.size.parameters == sum(x.numel() for x in plan.build().parameters()), (spec, options)
+        blueprint = factory.blueprint(options, [spec])
+        assert blueprint.size.parameters == sum(x.numel() for x in blueprint.build().parameters()), (spec, options)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -131,9 +131,11 @@ def _measure(pipeline: Pipeline, position: int, tolerance: float) -> tuple[float
     moving = [slot for slot in reads if not is_index(specs[slot])]
     if not moving:  # No rotation changes an index.
         return None, None
-    inputs, outputs = (
-        [kind for slot in slots for kind in _kinds(specs[slot]) or ()] for slots in (moving, stage.outputs)
-    )
+
+    def kinds(slots: Sequence[str]) -> list[Any]:
+        return [kind for slot in slots for kind in _kinds(specs[slot]) or ()]
+
+    inputs, outputs = kinds(moving), kinds(stage.outputs)
     subgroup = any(getattr(specs[slot], "subgroup", False) for slot in (*reads, *stage.outputs))
     alone = _Alone(stage, reads, pipeline)
     try:

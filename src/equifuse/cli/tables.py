@@ -99,7 +99,12 @@ def _located(level: str, entry: Report) -> str:
 
 def _plain(lines: str | Sequence[str], style: str = "") -> Text:
     lines = [lines] if isinstance(lines, str) else lines
-    return Text("\n".join("".join(c if c.isprintable() else repr(c)[1:-1] for c in line) for line in lines), style)
+    return Text("\n".join(map(_escaped, lines)), style)
+
+
+def _escaped(line: str) -> str:
+    """The line with an escape such as ``\\t`` in the place of each character that cannot be printed."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)
 
 
 def _line(text: str, style: str = "") -> None:
@@ -109,7 +114,7 @@ def _line(text: str, style: str = "") -> None:
 def _table(
     headers: Sequence[str], rows: Iterable[Sequence[str | Sequence[str]]], numbers: int = 0, ruled: bool = False
 ) -> None:
-    """The last ``numbers`` columns are aligned to the right."""
+    """Print a table. The last ``numbers`` columns are aligned to the right."""
     table = Table(box=box.HORIZONTALS, show_lines=ruled, pad_edge=False, collapse_padding=True)
     for position, header in enumerate(headers):
         is_number = position >= len(headers) - numbers

@@ -1,4 +1,4 @@
-"""Runs a command or a script of a host's, with each force field in it accelerated at that model's first call."""
+"""Runs another library's command or script, and accelerates each force field in it at that model's first call."""
 
 from __future__ import annotations
 

@@ -28,10 +28,12 @@ class Waste(NamedTuple):
 
 
 def find_waste(pipeline: Pipeline) -> list[Waste]:
-    """A stage that is not traced is taken to read all of its inputs, and to give no zeros."""
-    wiring, traced = pipeline.wiring, {name for program in pipeline.programs for name in program}
+    """List what a pipeline computes in vain. A stage that is not traced counts as reading all, and giving no zeros."""
+    wiring = pipeline.wiring
+    traced = {name for program in pipeline.programs for name in program}
     opaque = [stage for stage in wiring.stages if stage.id not in traced]
-    given = [slot for slot in (*wiring.inputs, *(s for x in opaque for s in x.outputs)) if slot in wiring.layouts]
+    from_opaque = [slot for stage in opaque for slot in stage.outputs]
+    given = [slot for slot in (*wiring.inputs, *from_opaque) if slot in wiring.layouts]
     needed = [*wiring.outputs.values(), *(slot for stage in opaque for slot in stage.inputs)]
     slots: Slots = {}
 
@@ -82,7 +84,8 @@ def _how_to_fill(stage: Stage, module: Any, slots: Slots, output: Any) -> str:
     terms = [(ir, x) for features in inputs for ir, x in features.terms if x.copies]
     alive = {ir for ir, x in terms if not x.is_zero}
     wanted = sorted({ir for ir, x in output.terms if x.copies and x.is_zero})
-    inherited = [ir for ir in wanted if any(ir == other and x.is_zero for other, x in terms)]
+    zero = {ir for ir, x in terms if x.is_zero}
+    inherited = [ir for ir in wanted if ir in zero]
     absent = [ir for ir in wanted if ir not in alive and ir not in inherited]
     hidden = distinct(Irreps(getattr(module, "irreps_hidden", output.irreps)))
     advice = []

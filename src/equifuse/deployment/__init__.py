@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from equifuse.backends.cpu import objects
 from equifuse.backends.cpu.levels import levels_for
@@ -26,7 +25,7 @@ class ExportError(ValueError):
 def export(
     model: nn.Module,
     path: str | os.PathLike[str],
-    example_inputs: Any = None,
+    example_inputs: Tensor | tuple[Tensor | None, ...] | None = None,
     *,
     target: str | None = None,
     outputs: Sequence[str] | None = None,
@@ -38,13 +37,13 @@ def export(
     Args:
         model: a block, an ``equifuse.Sequential`` of blocks, a recipe's pipeline, or a module that ``accelerate``
             can fuse whole, such as a network of lgatr's.
-        path: without a suffix. Its last part is the ``name``, so it must be fit for C.
+        path: without a suffix. Its last part is the ``name``, so it must be a valid name in C.
         example_inputs: a tuple of the model's inputs, or its only input. Needed only if the model takes any number
             of channels, or to say which optional inputs are given. Its numbers of rows do not matter.
         target: ``"sse2"``, ``"avx2"``, ``"avx512"``, ``"neon"`` or ``"native"``, or several between commas, of
             which the object runs the best that the processor has. On x86-64 the default is ``"avx2,avx512"``.
         outputs: a name for each result that has channels. By default a name says what the result holds.
-        gradients: names of inputs. The function also gives the gradient of an output's sum in each of them.
+        gradients: names of inputs. The function also gives the gradient of an output's sum with respect to each.
         gradient_of: the name of that output. By default it is the first.
     """
     if not isinstance(model, nn.Module):

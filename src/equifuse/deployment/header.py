@@ -64,8 +64,11 @@ def header(interface: Interface, name: str, model: str, level: str) -> str:
 
 
 def _shape(array: Array, counts: dict[str, str]) -> str:
-    rows = [] if array.rows is None else [counts[array.rows] + " + 1" * array.extra_rows]
-    return "".join(f"[{length}]" for length in (*rows, *array.shape))
+    lengths = [str(length) for length in array.shape]
+    if array.rows is not None:
+        count = counts[array.rows]
+        lengths.insert(0, f"{count} + {array.extra_rows}" if array.extra_rows else count)
+    return "".join(f"[{length}]" for length in lengths)
 
 
 def _identifiers(names: Iterable[str]) -> list[str]:
@@ -80,5 +83,5 @@ def _identifiers(names: Iterable[str]) -> list[str]:
 
 
 def _text(name: str) -> str:
-    """With nothing that could end a comment, join lines or form a trigraph."""
+    """A name made safe for a comment in C: with nothing that could end a comment, join lines or form a trigraph."""
     return re.sub(r"[^A-Za-z0-9 _.,:;+'()-]", "_", name[:_LONGEST])

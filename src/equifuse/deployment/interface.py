@@ -33,7 +33,8 @@ class Interface:
     def __init__(self, traced: Traced, gradients: Sequence[str], gradient_of: str | None = None) -> None:
         scripted = Scripted(traced.tape)
         self.script, self.traced = scripted.script, traced
-        floats = [x.dtype for x in (*traced.root.parameters(), *traced.root.buffers()) if x.is_floating_point()]
+        weights = [*traced.root.parameters(), *traced.root.buffers()]
+        floats = [x.dtype for x in weights if x.is_floating_point()]
         self.dtype = torch.float64 if floats[:1] == [torch.float64] else torch.float32
         given = scripted.given.items()
         inputs = sorted((source, array) for source, array in given if isinstance(source, Input))
@@ -49,9 +50,8 @@ class Interface:
             for (name, layout), array in zip(traced.results, scripted.results, strict=True)
             if array is not None
         ]
-        arguments += outputs + self._gradients(
-            list(dict.fromkeys(gradients)), arguments, self._chosen(outputs, gradient_of)
-        )
+        wanted = list(dict.fromkeys(gradients))
+        arguments += outputs + self._gradients(wanted, arguments, self._chosen(outputs, gradient_of))
         self.arguments = [x for x in arguments if self.script.arrays[x.array].row_bytes(1)]
 
         tensors = {array: self._weight(source) for source, array in given if isinstance(source, Parameter | Numbers)}
@@ -69,7 +69,7 @@ class Interface:
         return Argument("in", f"{expected.name} {end}", array, f"each edge's {end} node")
 
     def _offsets(self, scopes: list[tuple[Jets, int]]) -> list[Argument]:
-        """Each attention's groups follow from one array of offsets for each kind of rows."""
+        """Add an argument of offsets for each kind of rows, and the steps that make the attentions' groups of it."""
         script, offsets = self.script, {}
         for (slot, *kinds), groups in scopes:
             script.arrays[groups] = script.arrays[groups]._replace(rows=None if slot is None else JETS)

@@ -38,7 +38,10 @@ def traced(model: nn.Module, example: Any, outputs: Sequence[str] | None = None)
             raise NoScriptError(f"its part {name} is hooked" if name else "it is hooked")
         if isinstance(part, Traceable) and part.is_checkpointed and part.training and name:
             raise NoScriptError(f"its part {name} is checkpointed in training mode. Call .eval() first")
-    root, equation, names = _of_recipe(model) if isinstance(model, Pipeline) else (model, _equation(model), [])
+    if isinstance(model, Pipeline):
+        root, equation, names = _of_recipe(model)
+    else:
+        root, equation, names = model, _equation(model), []
     layouts = _layouts(type(model).__name__, dict(equation.layouts or {}), example)
     _, tape = record(root, equation, layouts)
     found = result_layouts(root, equation, layouts.values())
@@ -100,7 +103,8 @@ def _of_recipe(pipeline: Pipeline) -> tuple[nn.Module, Equation, list[str]]:
     layouts: dict[str, Layout] = {}
     for slot in wiring.required:
         layouts.update(zip(named(slot, slot), layouts_of(wiring.specs[slot], on_graph=True) or (), strict=True))
-    return stages, Equation(through, layouts), [name for output in wiring.outputs.items() for name in named(*output)]
+    names = [name for output, slot in wiring.outputs.items() for name in named(output, slot)]
+    return stages, Equation(through, layouts), names
 
 
 def _layouts(owner: str, declared: dict[str, Layout], example: Any) -> dict[str, Layout | None]:
@@ -120,7 +124,7 @@ def _layouts(owner: str, declared: dict[str, Layout], example: Any) -> dict[str,
 
 
 def _usual(owner: str, name: str, layout: Layout) -> Layout | None:
-    """Without an example, an optional input is taken if it has known channels and rows of its own."""
+    """An input's layout when there is no example. An optional one is left out if it is empty or holds weights."""
     if None in layout.shape:
         raise ValueError(f"{owner} takes any number of channels in {name}, so export needs example_inputs.")
     return None if layout.optional and (0 in layout.shape or isinstance(layout, SharedLayout)) else layout

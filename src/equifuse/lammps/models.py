@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 def compile_model(
-    model: Any,
+    model: object,
     path: str | os.PathLike[str],
     elements: Iterable[Element] | None = None,
     structure: Atoms | None = None,
@@ -38,14 +38,14 @@ def compile_model(
     lone_atoms_at_zero: bool = False,
     **options: Any,
 ) -> None:
-    """Write a model as a shared library for ``pair_style equifuse``. It serves any build of LAMMPS.
+    """Write a model as a shared library for ``pair_style equifuse``. It works with any build of LAMMPS.
 
     Args:
         model: whatever the calculator takes, or a ``.pkl`` file that equifuse 0.2 wrote for LAMMPS.
         path: the file to write, which ends in ``.so``.
         elements: those that the run may hold. By default, the structure's.
         structure: gives the elements and the info, and the composition to a model whose weights depend on it.
-        info: values of the model's inputs for a whole structure, by name. They come before the structure's.
+        info: values of the model's inputs for a whole structure, by name. They override the structure's.
         dtype, head, tolerance, options: as for the calculator.
         target: the processors to compile for, as in :func:`equifuse.export`.
         lone_atoms_at_zero: subtract from each atom's energy that of a lone atom of its element.
@@ -69,7 +69,7 @@ def compile_model(
 
 
 def checked_path(path: str | os.PathLike[str]) -> Path:
-    """The suffix also keeps a slip on the command line from overwriting a model."""
+    """Check the name of a compiled model. Requiring ``.so`` keeps a slip from overwriting the model's own file."""
     if Path(path).suffix != ".so":
         raise ValueError(f"A compiled model is a shared library, so its name must end in .so, but got {path}.")
     if Path(path).name in (PLUGIN, PAIR_LIBRARY):

@@ -24,7 +24,7 @@ def quoted(path: Path) -> str:
 
 
 def plugin_line(plugin: Path) -> str:
-    """A name without a folder would be looked for among the system's libraries."""
+    """The command that loads the plugin. It names a folder, or LAMMPS would search the system's libraries."""
     return f"plugin load ./{plugin}" if plugin.parent == Path() else f"plugin load {quoted(plugin)}"
 
 

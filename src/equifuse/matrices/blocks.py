@@ -51,7 +51,8 @@ class BlockMatrix:
         check_species(self.orbitals, self.elements)
         count, size = len(self.blocks), self.orbitals.size
         shapes = [tuple(x.shape) for x in (self.edges, self.shifts, self.blocks)]
-        if shapes != (expected := [(2, count), (count, 3), (count, size, size)]):
+        expected = [(2, count), (count, 3), (count, size, size)]
+        if shapes != expected:
             raise ValueError(f"The edges, shifts and blocks need the shapes {expected}, but got {shapes}.")
         if count and not 0 <= self.edges.min() <= self.edges.max() < len(self.atoms):
             raise ValueError(f"A block names an atom that is not among the structure's {len(self.atoms)}.")
@@ -133,7 +134,8 @@ class BlockMatrix:
         if k.shape != (3,) or not np.isfinite(k).all():
             raise ValueError(f"k is three fractions of the reciprocal cell, but got {k.tolist()}.")
         phases = np.exp(2j * np.pi * (self.shifts.numpy() @ k))
-        return self._pattern.fill(self.blocks, phases.real if (2 * k % 1 == 0).all() else phases, convention)
+        is_real = (2 * k % 1 == 0).all()
+        return self._pattern.fill(self.blocks, phases.real if is_real else phases, convention)
 
     def block(self, first: int, second: int, shift: Sequence[int] = (0, 0, 0), convention: str = "e3nn") -> np.ndarray:
         """The block between two atoms, with the rows and columns that it has in the whole matrix."""
@@ -141,9 +143,8 @@ class BlockMatrix:
         if not all(-count <= atom < count for atom in (first, second)):
             raise IndexError(f"There are {count} atoms, counted from 0, but got {first} and {second}.")
         first, second = first % count, second % count
-        (block,) = self.orbitals.convert(
-            self.on(torch.tensor([[first], [second]]), torch.tensor([shift])), "e3nn", convention
-        )
+        padded = self.on(torch.tensor([[first], [second]]), torch.tensor([shift]))
+        (block,) = self.orbitals.convert(padded, "e3nn", convention)
         rows, columns = (self.orbitals.rows(int(self.species[atom])) for atom in (first, second))
         return block[rows][:, columns].numpy()
 

@@ -134,7 +134,7 @@ def _read_blocks(file: h5py.File) -> _Stored:
 
 
 def _read_older_blocks(file: h5py.File) -> _Stored:
-    """Each block is a dataset named after its pair, in which atoms count from 1."""
+    """Read DeepH's older layout. Each block is a dataset named after its pair, in which atoms count from 1."""
     pairs = np.array([json.loads(name) for name in file], np.int64).reshape(len(file), 5) - [0, 0, 0, 1, 1]
     blocks = [dataset[()] for dataset in file.values()]
     shapes = np.array([block.shape for block in blocks]).reshape(len(blocks), 2)

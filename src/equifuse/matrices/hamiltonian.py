@@ -53,6 +53,7 @@ class Hamiltonian:
 
     @property
     def atoms(self) -> Atoms:
+        """The structure. Do not change it in place: the blocks would not follow."""
         return self.H.atoms
 
     @property
@@ -86,11 +87,14 @@ class Hamiltonian:
         return np.reshape(levels, (*kpoints.shape[:-1], self.size))
 
     def levels(self, energy: float, count: int = 8, k: ArrayLike = (0, 0, 0)) -> np.ndarray:
-        """The ``count`` levels nearest an energy in eV, rising. It serves cells too large for :meth:`bands`."""
+        """The ``count`` levels nearest an energy in eV, rising. Use it for cells too large for :meth:`bands`."""
         return self.states(energy, count, k)[0]
 
     def states(self, energy: float, count: int = 8, k: ArrayLike = (0, 0, 0)) -> tuple[np.ndarray, np.ndarray]:
-        """Those levels, and their states as columns, with ``c† S c = 1`` and the rows of :meth:`at`."""
+        """The ``count`` levels nearest an energy, and their states.
+
+        The states are columns, with ``c† S c = 1``. Their rows are those of :meth:`at`.
+        """
         if check_count("count", count) > self.size:
             raise ValueError(f"There are {self.size} levels, but {count} were asked for.")
         if energy is None or not np.isfinite(energy):

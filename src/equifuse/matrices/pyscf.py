@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from itertools import product
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -15,12 +15,18 @@ from equifuse.matrices.blocks import BlockMatrix, orbitals_of
 from equifuse.matrices.hamiltonian import Hamiltonian
 from equifuse.structures.search import full_cell
 
+if TYPE_CHECKING:
+    from pyscf.pbc.gto import Cell
+    from pyscf.scf.hf import SCF
+
 _STEP = 0.05  # Å, of the search for the distance at which orbitals no longer overlap.
 _TIE = 1e-6  # Å. Periodic images that differ by less in distance are equally near.
 
 
-def from_pyscf(calculation: Any, *, tolerance: float = 1e-5) -> Hamiltonian:
-    """The converged Fock matrix and the overlap. Unrestricted and generalised calculations give blocks with spin.
+def from_pyscf(calculation: SCF, *, tolerance: float = 1e-5) -> Hamiltonian:
+    """Read the Fock matrix and the overlap from a converged PySCF calculation.
+
+    Unrestricted and generalised calculations give blocks with spin.
 
     A crystal's blocks are Fourier transforms over a mesh of k-points. A mesh that is too coarse would add distant
     blocks to near ones, so the Fock matrix of the converged density is then computed again, on a finer mesh.
@@ -58,11 +64,12 @@ def from_pyscf(calculation: Any, *, tolerance: float = 1e-5) -> Hamiltonian:
     for shell in range(system.nbas):
         shells[system.bas_atom(shell)] += [int(system.bas_angular(shell))] * system.bas_nctr(shell)
     fock = _atom_by_atom(np.asarray(fock), system, mesh.prod()) * units.Hartree
-    matrices = (_in_real_space(x, mesh, atoms, shells) for x in (fock, np.asarray(overlap)))
-    return Hamiltonian(next(matrices), next(matrices), _fermi_energy(calculation))
+    hamiltonian = _in_real_space(fock, mesh, atoms, shells)
+    overlap = _in_real_space(np.asarray(overlap), mesh, atoms, shells)
+    return Hamiltonian(hamiltonian, overlap, _fermi_energy(calculation))
 
 
-def _reach(cell: Any, tolerance: float) -> float:
+def _reach(cell: Cell, tolerance: float) -> float:
     """The distance in Å beyond which no two orbitals overlap by more than the tolerance."""
     from pyscf import gto
 
@@ -77,7 +84,7 @@ def _reach(cell: Any, tolerance: float) -> float:
     return distance
 
 
-def _on_a_fine_mesh(calculation: Any, atoms: Atoms, reach: float) -> tuple[np.ndarray, np.ndarray]:
+def _on_a_fine_mesh(calculation: SCF, atoms: Atoms, reach: float) -> tuple[np.ndarray, np.ndarray]:
     """A mesh whose supercell holds all the neighbours within reach of an atom, and the Fock matrices on it."""
     cell, own = calculation.cell, np.reshape(calculation.kpts, (-1, 3))
     own_mesh = np.array([len(np.unique(axis.round(6) % 1)) for axis in cell.get_scaled_kpts(own).T])
@@ -105,8 +112,8 @@ def _on_a_fine_mesh(calculation: Any, atoms: Atoms, reach: float) -> tuple[np.nd
     return mesh, np.asarray(calculation.get_hcore(cell, kpoints)) + np.asarray(potential)
 
 
-def _kpoints(cell: Any, mesh: np.ndarray) -> np.ndarray:
-    """In the order of a Fourier transform."""
+def _kpoints(cell: Cell, mesh: np.ndarray) -> np.ndarray:
+    """The k-points of a mesh, in the order of a Fourier transform."""
     return cell.get_abs_kpts(np.array(list(np.ndindex(*mesh))) / mesh)
 
 
@@ -124,9 +131,13 @@ def _atom_by_atom(fock: np.ndarray, system: Any, kpoints: int) -> np.ndarray:
 
 
 def _in_real_space(matrices: np.ndarray, mesh: np.ndarray, atoms: Atoms, shells: list[list[int]]) -> BlockMatrix:
-    """Each block of the supercell goes to its two atoms' nearest images, in equal shares if there are several."""
+    """Fourier transform the matrices at a mesh of k-points into blocks between atoms.
+
+    Each block of the supercell goes to its two atoms' nearest images, in equal shares if there are several.
+    """
     size = matrices.shape[-1]
-    elements, orbitals = orbitals_of(atoms, shells, spin=size > sum(2 * degree + 1 for own in shells for degree in own))
+    size_without_spin = sum(2 * degree + 1 for own in shells for degree in own)
+    elements, orbitals = orbitals_of(atoms, shells, spin=size > size_without_spin)
     folded = np.fft.fftn(matrices.reshape(*mesh, size, size), axes=(0, 1, 2)).reshape(-1, size, size) / mesh.prod()
     if not orbitals.spin and abs(folded.imag).max() > 1e-4 * abs(folded).max():
         raise ValueError("The Fock matrix breaks time reversal, but has no spin.")
@@ -138,7 +149,8 @@ def _in_real_space(matrices: np.ndarray, mesh: np.ndarray, atoms: Atoms, shells:
     vectors = cells[:, None] @ cell + atoms.positions[pairs[1]] - atoms.positions[pairs[0]]
     supercell = minkowski_reduce(cell * mesh[:, None], atoms.pbc)[0]
     wraps = -(vectors @ np.linalg.inv(supercell)).round() * atoms.pbc
-    nearby = np.array(list(product(*[range(-2, 3) if is_periodic else [0] for is_periodic in atoms.pbc])))
+    offsets = [range(-2, 3) if is_periodic else range(1) for is_periodic in atoms.pbc]
+    nearby = np.array(list(product(*offsets)))
     moves = (wraps[:, :, None] + nearby) @ supercell
     distances = np.linalg.norm(vectors[:, :, None] + moves, axis=-1)
     is_nearest = distances < distances.min(-1, keepdims=True) + _TIE
@@ -150,7 +162,7 @@ def _in_real_space(matrices: np.ndarray, mesh: np.ndarray, atoms: Atoms, shells:
     )
 
 
-def _fermi_energy(calculation: Any) -> float:
+def _fermi_energy(calculation: SCF) -> float:
     """Midway between the highest level that is at least half full and the lowest that is not."""
     levels, fillings = (_flat(x) for x in (calculation.mo_energy, calculation.mo_occ))
     is_full = fillings >= fillings.max() / 2

@@ -75,7 +75,10 @@ def _degrees(atom: Any) -> list[int]:
 
 
 def _matrix_of(parts: dict[tuple[int, int], Any], geometry: Any, atoms: Atoms, shells: list[list[int]]) -> BlockMatrix:
-    """From sisl's matrix for each pair of spins, whose columns run through one cell's orbitals after another's."""
+    """Convert sisl's matrices, one for each pair of spins, to blocks.
+
+    Their columns run through one cell's orbitals after another's.
+    """
     elements, orbitals = orbitals_of(atoms, shells, spin=len(parts) > 1)
     own = {number: orbitals.rows(kind) for kind, number in enumerate(elements)}
     atom_of = np.arange(len(atoms)).repeat(geometry.orbitals)

@@ -76,7 +76,7 @@ class Targets:
         return cls(graph, parts[0].orbitals, on_atoms, on_edges, max(part.left_out for part in parts))
 
     def to(self, *args: Any, **kwargs: Any) -> Targets:
-        """Takes the arguments of ``Tensor.to``, and moves the graph too. Complex blocks stay complex."""
+        """Move the blocks and the graph as ``Tensor.to`` would. Complex blocks stay complex."""
         graph = self.graph.to(*args, **kwargs)
         return replace(
             self, graph=graph, on_atoms=_in_dtype(self.on_atoms, graph), on_edges=_in_dtype(self.on_edges, graph)
@@ -90,12 +90,12 @@ class Targets:
 
     @property
     def edge_mask(self) -> Tensor:
-        """The same for ``on_edges``."""
+        """True for the entries of ``on_edges`` that lie between two orbitals, and false for the padding."""
         sources, targets = self._has_row()[self.graph.edges]
         return sources[:, :, None] & targets[:, None, :]
 
     def errors(self, on_atoms: Tensor | None, on_edges: Tensor | None) -> Tensor:
-        """A prediction less the target, for each entry that is no padding. ``.abs().mean()`` makes it a loss.
+        """The prediction minus the target, for each entry but the padding. ``.abs().mean()`` makes it a loss.
 
         Either may be ``None``, as ``on_atoms`` is for a graph with on-site edges.
         """
@@ -110,7 +110,8 @@ class Targets:
 
     def fit_heads(self, *modules: nn.Module) -> None:
         """Fit the shift and the scale of every :class:`~equifuse.o3.OrbitalHead` in the modules to these blocks."""
-        graph, heads = self.graph, [x for x in nn.ModuleList(modules).modules() if isinstance(x, OrbitalHead)]
+        graph = self.graph
+        heads = [x for x in nn.ModuleList(modules).modules() if isinstance(x, OrbitalHead)]
         if len({head.onsite for head in heads}) < len(heads):
             raise ValueError("These modules have heads for several matrices. Pass only the heads that give this one.")
         if not heads:
@@ -159,7 +160,7 @@ def _check_fit(matrix: BlockMatrix, graph: Graph, structure: int, orbitals: Orbi
 
 
 def _padded_as(orbitals: Orbitals, blocks: Tensor, own: Orbitals) -> Tensor:
-    """Blocks that are padded for a structure's own elements, padded for all of a model's."""
+    """Pad blocks for all of a model's elements. They come padded for those of one structure, as ``own`` says."""
     if own.shells == orbitals.shells:
         return blocks
     shared = tuple(
@@ -178,6 +179,6 @@ def _shells_of(orbitals: Orbitals) -> tuple[list[list[int]], bool]:
 
 def _in_dtype(blocks: Tensor, graph: Graph) -> Tensor:
     dtype = graph.vectors.dtype
-    return blocks.to(
-        graph.vectors.device, torch.promote_types(dtype, torch.complex64) if blocks.is_complex() else dtype
-    )
+    if blocks.is_complex():
+        dtype = torch.promote_types(dtype, torch.complex64)
+    return blocks.to(graph.vectors.device, dtype)

@@ -44,7 +44,10 @@ class Node:
     bare: str | None = None  # The text of a scalar that was written without quotes.
 
     def data(self) -> Any:
-        """As plain data. A bare ``no`` is false here, as in YAML 1.1: as text it would switch an option on."""
+        """The node as dicts, lists and scalars.
+
+        A bare ``no`` becomes false, as in YAML 1.1, since as text it would switch an option on.
+        """
         if isinstance(self.value, dict):
             return {key: node.data() for key, node in self.value.items()}
         if isinstance(self.value, list):
@@ -74,7 +77,8 @@ def parse(text: bytes) -> Node:
     reader = _Reader(stream)
     try:
         starts = (event for event in stream if isinstance(event, events.DocumentStartEvent))
-        documents = [node for _ in starts if (node := reader.node(next(stream), 0)).value is not None]
+        roots = [reader.node(next(stream), 0) for _ in starts]
+        documents = [root for root in roots if root.value is not None]
     except MarkedYAMLError as error:
         raise reader.error(_syntax(error, text), (error.problem_mark or error.context_mark).line + 1) from None
     except ReaderError as error:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Collection
 from difflib import get_close_matches
-from typing import Any
 
 _MOST_CHOICES = 20
 _BRIEF = reprlib.Repr()
@@ -14,7 +13,7 @@ _BRIEF.maxlevel = 2
 
 
 class RecipeError(ValueError):
-    """A recipe is refused. ``file``, ``line`` (from 1) and ``stage`` are ``None`` where they do not apply."""
+    """A mistake in a recipe. ``file``, ``line`` (from 1) and ``stage`` are ``None`` where they do not apply."""
 
     def __init__(self, cause: str, file: str | None = None, line: int | None = None, stage: str | None = None) -> None:
         super().__init__(cause, file, line, stage)
@@ -36,11 +35,19 @@ class OptionError(ValueError):
 
 def unknown(kind: str, name: str, choices: Collection[str]) -> str:
     """The message for a name that is not among the choices, with the nearest one that is."""
-    nearest = get_close_matches(name[:100].lower(), (by_lower := {c.lower(): c for c in choices}), n=1)
+    by_lower = {choice.lower(): choice for choice in choices}
+    nearest = get_close_matches(name[:100].lower(), by_lower, n=1)
     guess = f" Did you mean {by_lower[nearest[0]]!r}?" if nearest else ""
-    listed = ", ".join(list(choices)[:_MOST_CHOICES]) + ", ..." * (len(choices) > _MOST_CHOICES)
+    listed = ", ".join(list(choices)[:_MOST_CHOICES])
+    if len(choices) > _MOST_CHOICES:
+        listed += ", ..."
     return f"Unknown {kind} {brief(name)}.{guess} " + (f"The choices are {listed}." if choices else "There are none.")
 
 
-def brief(value: Any) -> str:
+def counted(count: int, noun: str) -> str:
+    """Such as ``1 input`` or ``2 inputs``."""
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def brief(value: object) -> str:
     return _BRIEF.repr(value)

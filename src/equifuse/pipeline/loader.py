@@ -13,7 +13,7 @@ from torch import nn
 
 from equifuse.pipeline import document
 from equifuse.pipeline.document import Node
-from equifuse.pipeline.errors import OptionError, RecipeError, unknown
+from equifuse.pipeline.errors import OptionError, RecipeError, counted, unknown
 from equifuse.pipeline.module import Pipeline, can_trace, is_free_id
 from equifuse.pipeline.options import validated
 from equifuse.pipeline.potential import RecipePotential, as_potential
@@ -28,21 +28,24 @@ from equifuse.pipeline.transforms.sizes import Size
 from equifuse.pipeline.wiring import Stage, Wiring
 from equifuse.tracing.tracer import result_layouts
 
+#: The path of a YAML file, or what it would hold: a mapping, or a list of stages.
+RecipeSource = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Mapping[str, Any]]
+
 
 def load(
-    source: str | os.PathLike[str] | Mapping[str, Any] | Sequence[Any],
+    source: RecipeSource,
     inputs: Mapping[str, Spec] | None = None,
     *,
-    options: Mapping[str, Mapping[str, Any]] | None = None,
-    mapper: Any = None,
-) -> Any:
-    """The :class:`Pipeline` that a recipe describes, or with the key ``potential``, the ``equifuse.Potential``.
+    options: Mapping[str, Mapping[str, object]] | None = None,
+    mapper: object = None,
+) -> Pipeline | RecipePotential:
+    """Build the :class:`Pipeline` that a recipe describes, or with the key ``potential``, the ``equifuse.Potential``.
 
     A mistake in the recipe raises :class:`RecipeError`.
 
     Args:
         source: the path of a YAML file, or the parsed mapping or list of stages.
-        inputs: specs by slot, which add to the recipe's or replace them.
+        inputs: a :class:`FeatureSpec` or :class:`MultivectorSpec` by slot. They add to the recipe's or replace them.
         options: for some stage ids, options that add to the recipe's or replace them.
         mapper: passed to every factory.
     """
@@ -59,8 +62,13 @@ class Loaded(NamedTuple):
     unread: list[RecipeError]  # The options that have no effect.
 
 
-def load_with_lines(source: Any, inputs: Any = None, options: Any = None, mapper: Any = None) -> Loaded:
-    """As :func:`load`, with what a report on the recipe needs."""
+def load_with_lines(
+    source: RecipeSource,
+    inputs: Mapping[str, Spec] | None = None,
+    options: Mapping[str, Mapping[str, object]] | None = None,
+    mapper: object = None,
+) -> Loaded:
+    """Load a recipe as :func:`load` does, and also return its stages' lines and unread options, for a report."""
     file = os.fspath(source) if isinstance(source, str | os.PathLike) else None
     try:
         overrides = entries_of(document.wrap(options or {}), "options")
@@ -75,7 +83,7 @@ def load_with_lines(source: Any, inputs: Any = None, options: Any = None, mapper
 
 
 class _Loader:
-    def __init__(self, recipe: Recipe, inputs: dict[str, Spec], overridden: Collection[str], mapper: Any) -> None:
+    def __init__(self, recipe: Recipe, inputs: dict[str, Spec], overridden: Collection[str], mapper: object) -> None:
         self.recipe, self.overridden, self.mapper = recipe, overridden, mapper
         self.inputs = recipe.inputs | inputs
         self.specs = dict(self.inputs)
@@ -86,11 +94,11 @@ class _Loader:
     def pipeline(self) -> Pipeline:
         self.check_names()
         outputs = self.outputs()
-        stages = [(x if x.enabled else x._replace(inputs=x.inputs[:1]), node) for x, node in self.recipe.stages]
+        stages = [(_as_run(stage), node) for stage, node in self.recipe.stages]
         builders, modules = {}, {}
         for stage, node in stages:
             with located(node, stage.id):
-                builders[stage.id] = self.plan(stage, node)
+                builders[stage.id] = self.prepare(stage, node)
         for stage, node in stages:
             with located(node, stage.id):
                 modules[stage.id] = builders[stage.id]()
@@ -103,7 +111,7 @@ class _Loader:
         return pipeline
 
     def check_names(self) -> None:
-        """Ids, transforms and slots, before any factory runs."""
+        """Check the ids, and the names of transforms and slots, before any factory runs."""
         ids: dict[str, Node] = {}
         blocks = self.recipe.blocks
         writers = dict.fromkeys(self.inputs, "it is an input")
@@ -149,7 +157,7 @@ class _Loader:
         read = {slot for stage, _ in self.recipe.stages for slot in stage.inputs}
         return {slot: slot for stage, _ in self.recipe.stages for slot in stage.outputs if slot not in read}
 
-    def plan(self, stage: Stage, node: Node) -> Callable[[], nn.Module]:
+    def prepare(self, stage: Stage, node: Node) -> Callable[[], nn.Module]:
         """Record the specs and size of a stage, and return what gives its module."""
         factory, inputs = self.factories.get(stage.transform), [self.specs[slot] for slot in stage.inputs]
         options = options_of(node)
@@ -161,7 +169,7 @@ class _Loader:
                     validated(factory.options, options)
                 build, outputs, size = partial(_bypass, inputs[0]), inputs, Size()
             elif isinstance(factory, BuiltIn):
-                build, output, size, unread = factory.plan(options, inputs)
+                build, output, size, unread = factory.blueprint(options, inputs)
                 outputs = [output]
                 self.unread += [(cause, node.at(("options", name)).line, stage.id) for name, cause in unread.items()]
             else:
@@ -171,7 +179,7 @@ class _Loader:
         except OptionError as error:
             raise OptionError(str(error), ("options", *error.path)) from None
         if len(outputs) != len(stage.outputs):
-            cause = f"{stage.transform} gives {len(outputs)} output{'s' * (len(outputs) != 1)}"
+            cause = f"{stage.transform} gives {counted(len(outputs), 'output')}"
             raise OptionError(f"{cause}, but the stage names {len(stage.outputs)}.", ("outputs",))
         self.size += size
         self.size.check()
@@ -179,6 +187,11 @@ class _Loader:
             check_spec(spec)
             self.specs[slot] = spec
         return build
+
+
+def _as_run(stage: Stage) -> Stage:
+    """The stage with the inputs that it reads. One that is switched off reads only its first."""
+    return stage if stage.enabled else stage._replace(inputs=stage.inputs[:1])
 
 
 def _bypass(spec: Spec) -> nn.Module:

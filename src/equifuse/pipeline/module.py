@@ -74,13 +74,15 @@ class Pipeline(nn.Module):
 
     @property
     def specs(self) -> Mapping[str, Spec]:
-        """The contract of every slot."""
+        """The spec of every slot, by name."""
         return MappingProxyType(self.wiring.specs)
 
     @property
     def programs(self) -> list[tuple[str, ...]]:
         """The ids of the stages in each fused program."""
-        return [tuple(self.wiring.stages[i].id for i in group.part) for group in _groups(self) if group.fused]
+        ids = [stage.id for stage in self.wiring.stages]
+        fused = [group.part for group in _groups(self) if group.fused]
+        return [tuple(ids[i] for i in part) for part in fused]
 
     def stages_with_role(self, role: str) -> dict[str, nn.Module]:
         """The modules of the stages that state this ``role``, by id."""
@@ -157,6 +159,7 @@ def _is_read_as(given: Layout, declared: Layout) -> bool:
 
 
 def gather(slots: Slots, names: Sequence[str]) -> tuple[Any, ...]:
+    """The tensors of these slots, one after another."""
     flat: tuple[Any, ...] = ()
     for name in names:
         flat += slots[name]
@@ -164,6 +167,7 @@ def gather(slots: Slots, names: Sequence[str]) -> tuple[Any, ...]:
 
 
 def store(wiring: Wiring, slots: Slots, names: Sequence[str], flat: Sequence[Any]) -> None:
+    """Deal a flat sequence of tensors out to these slots. It undoes :func:`gather`."""
     if len(names) == 1:
         slots[names[0]] = tuple(flat)
         return
@@ -182,7 +186,8 @@ def _groups(pipeline: Pipeline) -> tuple[StageGroup, ...]:
     memo = memo_of(pipeline)
     if groups := memo.recall("groups", pipeline):
         return groups
-    wiring, modules = pipeline.wiring, [pipeline.transforms[stage.id] for stage in pipeline.wiring.stages]
+    wiring = pipeline.wiring
+    modules = [pipeline.transforms[stage.id] for stage in wiring.stages]
     is_own = isinstance(pipeline.transforms, PipelineStages)
     traced = [is_own and can_trace(wiring, *entry) for entry in zip(wiring.stages, modules, strict=True)]
     found: list[StageGroup] = []
@@ -191,9 +196,8 @@ def _groups(pipeline: Pipeline) -> tuple[StageGroup, ...]:
         parts = wiring.connected(run) if fused else [(i,) for i in run]
         for part in parts:
             reads = wiring.reads(part)
-            found.append(
-                StageGroup(part, fused, reads, wiring.writes(part), len(reads) == 1 or wiring.has_index(reads))
-            )
+            linked = len(reads) == 1 or wiring.has_index(reads)
+            found.append(StageGroup(part, fused, reads, wiring.writes(part), linked))
     # The attributes of other modules, which may change at every call, decide nothing here.
     blocks = [module for module in modules if isinstance(module, Traceable)]
     others = [module for module in modules if not isinstance(module, Traceable)]
@@ -205,7 +209,8 @@ def _bind(wiring: Wiring, inputs: Sequence[Any], named: Mapping[str, Any]) -> Sl
     if len(inputs) > len(wiring.inputs):
         raise TypeError(f"Pipeline takes the inputs {', '.join(wiring.inputs)}, but got {len(inputs)} by position.")
     slots: Slots = {}
-    for name, x in [*zip(wiring.inputs, inputs, strict=False), *named.items()] if inputs else named.items():
+    by_position = zip(wiring.inputs, inputs, strict=False)
+    for name, x in (*by_position, *named.items()):
         if name not in wiring.inputs:
             raise TypeError(unknown("input", name, wiring.inputs))
         if name in slots:
@@ -231,7 +236,7 @@ def _have_equal_rows(wiring: Wiring, slots: Slots, names: Sequence[str]) -> bool
         for expected, x in zip(wiring.expected[name], slots[name], strict=True)
         if isinstance(x, Tensor)
     ]
-    return leading[1:] == leading[:-1]
+    return all(shape == leading[0] for shape in leading[1:])
 
 
 def _check(wiring: Wiring, slots: Slots, slot: str, writer: Stage | None) -> None:
@@ -240,9 +245,8 @@ def _check(wiring: Wiring, slots: Slots, slot: str, writer: Stage | None) -> Non
         if isinstance(x, Tensor) and tuple(x.shape)[-len(expected.shape) :] == expected.shape:
             continue
         if not (x is None and wiring.layouts[slot][position].optional):
-            raise checks.misfit(
-                "Pipeline" if writer is None else f"From the stage {writer.id!r}, Pipeline", expected, x
-            )
+            owner = "Pipeline" if writer is None else f"From the stage {writer.id!r}, Pipeline"
+            raise checks.misfit(owner, expected, x)
 
 
 def _counted(stage: Stage, results: Sequence[Any], count: int) -> Sequence[Any]:

@@ -41,9 +41,10 @@ class Header(NamedTuple):
             "reverse": FeatureSpec("edge", "reverse"),
         }
         for name, entry in self.info.items():
-            is_number = entry.choices is None
-            width = None if entry.choices is None else len(entry.choices)
-            specs[name] = FeatureSpec("node", irreps="0e") if is_number else FeatureSpec("node", "species", width=width)
+            if entry.choices is None:
+                specs[name] = FeatureSpec("node", irreps="0e")
+            else:
+                specs[name] = FeatureSpec("node", "species", width=len(entry.choices))
         return specs
 
 

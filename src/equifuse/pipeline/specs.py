@@ -10,6 +10,7 @@ from typing import Any
 
 from equifuse import lorentz, o3
 from equifuse.o3 import Irreps
+from equifuse.o3.irreps import IrrepsLike
 from equifuse.o3.orbitals import MatrixLayout
 from equifuse.pipeline import limits
 from equifuse.pipeline.errors import brief
@@ -18,7 +19,7 @@ from equifuse.tracing.indices import Batch, EdgeIndex, Index, Species
 from equifuse.tracing.options import check_count, check_flag
 from equifuse.tracing.scalars import ScalarLayout
 
-# A FeatureSpec, a MultivectorSpec, or a host's own dataclass with the fields of a FeatureSpec.
+#: A ``FeatureSpec``, a ``MultivectorSpec``, or another framework's dataclass with the fields of a ``FeatureSpec``.
 Spec = Any
 
 _TERM = re.compile(r"(?:[0-9]{1,18}\s*x\s*)?[0-9]{1,18}[eoy]")
@@ -36,8 +37,9 @@ _INDICES: dict[str, tuple[str, Callable[[Spec], Layout]]] = {
 
 @dataclass(frozen=True)
 class FeatureSpec:
-    """A tensor ``(..., irreps.dim)`` with a row for each member of ``domain``, or of its subset ``support``.
+    """Describes a slot that holds a tensor ``(..., irreps.dim)``.
 
+    It has a row for each member of ``domain``, such as ``"node"``, or of the subset that ``support`` names.
     ``irreps`` is kept in e3nn's spelling, so equal layouts give equal specs. ``width`` is ``None`` or the dimension.
     """
 
@@ -64,7 +66,9 @@ class FeatureSpec:
 
 @dataclass(frozen=True)
 class MultivectorSpec:
-    """A pair: multivectors ``(..., mv_channels, 16)``, and scalars ``(..., s_channels)`` or, with none, ``None``.
+    """Describes a slot that holds a pair: multivectors ``(..., mv_channels, 16)``, and scalars ``(..., s_channels)``.
+
+    Without scalar channels, the second is ``None``.
 
     ``subgroup=True`` is the connected group SO⁺(1,3), and ``False`` the full Lorentz group.
     """
@@ -94,7 +98,7 @@ def has_global_irreps(spec: Spec) -> bool:
     return getattr(spec, "irreps", None) is not None and spec.frame == "global" and spec.representation in _FLAT
 
 
-def parse_irreps(layout: Any) -> Irreps:
+def parse_irreps(layout: IrrepsLike) -> Irreps:
     """e3nn's parser, with an error that names the term at fault."""
     return _parsed(layout) if isinstance(layout, str) else Irreps(layout)
 
@@ -110,13 +114,13 @@ def _parsed(layout: str) -> Irreps:
     return Irreps(layout)
 
 
-def is_spec(x: Any) -> bool:
+def is_spec(x: object) -> bool:
     fields = getattr(x, "__dataclass_fields__", {})
     return isinstance(x, MultivectorSpec) or (not isinstance(x, type) and fields.keys() >= _FIELDS)
 
 
 def rows_of(spec: Spec) -> tuple[str, str | None]:
-    """Only slots that agree in this have the same rows."""
+    """What a slot's rows stand for. Two slots have the same rows only if they agree in this."""
     return spec.domain, spec.support
 
 
@@ -130,7 +134,8 @@ def layouts_of(spec: Spec, on_graph: bool = False) -> tuple[Layout, ...] | None:
         scalars = ScalarLayout(spec.s_channels, optional=not spec.s_channels)
         layouts = lorentz.Layout(spec.mv_channels, subgroup=spec.subgroup), scalars
     elif is_index(spec):
-        return (_INDICES[spec.representation][1](spec),)
+        _, layout_of = _INDICES[spec.representation]
+        return (layout_of(spec),)
     elif spec.representation in _BLOCKS and spec.irreps is not None:
         layouts = (MatrixLayout(parse_irreps(spec.irreps), spin=spec.representation == "spinor_blocks"),)
     elif has_global_irreps(spec):

@@ -22,7 +22,10 @@ class Stage(NamedTuple):
 
 
 class Wiring:
-    """A slot is one tensor, or for multivectors two. Stages take and return the tensors of their slots, flat."""
+    """The stages of a recipe, and the slots that connect them.
+
+    A slot is one tensor, or for multivectors two. A stage takes and returns the tensors of its slots as a flat tuple.
+    """
 
     def __init__(
         self, inputs: Iterable[str], stages: Iterable[Stage], outputs: Mapping[str, str], specs: Mapping[str, Spec]
@@ -31,7 +34,8 @@ class Wiring:
         self.whole: Part = tuple(range(len(self.stages)))
         self.counts = {slot: 2 if isinstance(spec, MultivectorSpec) else 1 for slot, spec in specs.items()}
         on_graph = any(map(is_index, specs.values()))
-        self.layouts = {slot: layouts for slot, spec in specs.items() if (layouts := layouts_of(spec, on_graph))}
+        found = {slot: layouts_of(spec, on_graph) for slot, spec in specs.items()}
+        self.layouts = {slot: layouts for slot, layouts in found.items() if layouts}
         self.expected = {
             slot: tuple(Expected(name, x.argument.shape, True, str(x)) for name, x in self.named([slot]).items())
             for slot in self.layouts
@@ -52,11 +56,13 @@ class Wiring:
     def reads(self, part: Part) -> tuple[str, ...]:
         """The slots that these stages take from outside."""
         inner = {slot for i in part for slot in self.stages[i].outputs}
-        return tuple(dict.fromkeys(slot for i in part for slot in self.stages[i].inputs if slot not in inner))
+        read = dict.fromkeys(slot for i in part for slot in self.stages[i].inputs)
+        return tuple(slot for slot in read if slot not in inner)
 
     def writes(self, part: Part) -> tuple[str, ...]:
         """The slots of these stages that another stage or the caller needs."""
-        needed = {*self.outputs.values(), *self.reads(tuple(set(self.whole).difference(part)))}
+        others = tuple(set(self.whole).difference(part))
+        needed = {*self.outputs.values(), *self.reads(others)}
         return tuple(slot for i in part for slot in self.stages[i].outputs if slot in needed)
 
     def places(self, slots: Sequence[str]) -> dict[str, int | slice]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 Element = str | int
+#: One distance, or a radius for each element, or a distance for each pair of elements.
 Cutoff = float | Mapping[Any, float]
 
 

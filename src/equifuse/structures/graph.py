@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from equifuse.structures.elements import Cutoff, Element, atomic_numbers_of, cutoff_table, species_of, symbols_of
@@ -17,7 +18,8 @@ from equifuse.structures.search import find_pairs
 if TYPE_CHECKING:
     from ase import Atoms
 
-Names = Iterable[str] | Mapping[str, Any]
+#: The names of values to keep in a graph, or a default for each name. A default of ``None`` means that there is none.
+Names = Iterable[str] | Mapping[str, ArrayLike | None]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -155,12 +157,12 @@ class Graph:
         return len(self.cells)
 
     def to(self, *args: Any, **kwargs: Any) -> Graph:
-        """Takes the arguments of ``Tensor.to``. Every tensor moves to the device; only ``vectors`` take the dtype."""
+        """Move the graph as ``Tensor.to`` would. Every tensor goes to the device; only ``vectors`` take the dtype."""
         vectors = self.vectors.to(*args, **kwargs)
         return replace(self._map(lambda x: x.to(vectors.device)), vectors=vectors)
 
     def pin_memory(self) -> Graph:
-        """What a ``DataLoader`` with ``pin_memory=True`` calls."""
+        """Copy every tensor to pinned memory. A ``DataLoader`` with ``pin_memory=True`` calls this."""
         return self._map(Tensor.pin_memory)
 
     def vectors_at(self, positions: Tensor, strain: Tensor | None = None) -> Tensor:

@@ -40,7 +40,10 @@ def find_pairs(
 def search(
     positions: np.ndarray, cell: np.ndarray, periodic: np.ndarray, reach: float, quantities: str, *, both_ways: bool
 ) -> list[np.ndarray]:
-    """These of vesin's ``quantities`` for the same pairs. They are not copied, which one thread would have to do."""
+    """Find the pairs within ``reach``, and give vesin's ``quantities`` for them.
+
+    The arrays are views of vesin's own memory, since copying them would run on one thread.
+    """
     import vesin
 
     if not (np.isfinite(positions).all() and np.isfinite(cell).all()):

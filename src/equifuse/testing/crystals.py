@@ -17,7 +17,7 @@ from equifuse.o3.harmonics import SphericalHarmonics
 from equifuse.o3.irreps import Irrep, Irreps
 from equifuse.runtime.choice import backend
 from equifuse.testing.groups import normal
-from equifuse.testing.kinds import declared_inputs
+from equifuse.testing.kinds import Descriptions, declared_inputs
 from equifuse.tracing.features import Layout
 from equifuse.tracing.indices import EdgeIndex, Index, Species
 from equifuse.tracing.scalars import ScalarLayout
@@ -43,7 +43,7 @@ class Noise(NamedTuple):
     crystal: str
 
 
-def crystal_error(function: Callable[..., Any], inputs: Any = None, *, seed: int = 0) -> float:
+def crystal_error(function: Callable[..., Any], inputs: Descriptions = None, *, seed: int = 0) -> float:
     """How far rounding the positions of a perfect crystal moves a model's results, or the forces that they give.
 
     The crystals are diamond and rock salt, turned and put 100 Å from the origin. Their positions are rounded to
@@ -59,7 +59,7 @@ def crystal_error(function: Callable[..., Any], inputs: Any = None, *, seed: int
     return max((noise.error for noise in noises(function, inputs, seed)), default=0.0)
 
 
-def noises(function: Callable[..., Any], inputs: Any = None, seed: int = 0) -> Iterator[Noise]:
+def noises(function: Callable[..., Any], inputs: Descriptions = None, seed: int = 0) -> Iterator[Noise]:
     """The parts of :func:`crystal_error`, output by output. Each output's forces are taken only when asked for."""
     stated = declared_inputs(function) if inputs is None else inputs
     if not isinstance(stated, Mapping):
@@ -72,7 +72,8 @@ def noises(function: Callable[..., Any], inputs: Any = None, seed: int = 0) -> I
     for name in _CRYSTALS:
         crystal = _Crystal(name, seed)
         exact, generator = crystal.positions, torch.Generator().manual_seed(seed)
-        placings = [exact + _RATTLE * normal(generator, *exact.shape), exact, *(round_(exact) for round_ in _ROUNDINGS)]
+        placings = [exact + _RATTLE * normal(generator, *exact.shape), exact]
+        placings += [rounding(exact) for rounding in _ROUNDINGS]
         rattled, perfect, *rounded = (_Run(function, layouts, crystal, r, like) for r in placings)
         for key, usual in rattled.results.items():
             moves = [run.results[key] - perfect.results[key] for run in rounded]
@@ -197,13 +198,14 @@ class _Run:
         with torch.enable_grad():
             vectors = crystal.vectors(self.positions)
             given = {key: layout and argument(layout) for key, layout in layouts.items()}
-            result = function(**given) if any(isinstance(key, str) for key in given) else function(*given.values())
+            is_by_name = any(isinstance(key, str) for key in given)
+            result = function(**given) if is_by_name else function(*given.values())
         if not isinstance(result, Mapping):
             result = dict(enumerate(result if isinstance(result, tuple | list) else [result]))
         self.results = {key: y for key, y in result.items() if isinstance(y, Tensor) and y.is_floating_point()}
 
     def forces(self, key: int | str) -> Tensor:
-        """From the sum of an output's squares. That is invariant, so it gives a perfect crystal no forces."""
+        """The forces from the sum of an output's squares. That is invariant, so a perfect crystal has none."""
         y = self.results[key]
         if not y.requires_grad:
             return torch.zeros_like(self.positions)

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from equifuse.lorentz import lab
-from equifuse.testing.groups import Element, elements, normal
-from equifuse.testing.kinds import Kind, declared_inputs, declared_outputs, declares_subgroup, kinds_of
+from equifuse.testing.groups import GroupElement, elements, normal
+from equifuse.testing.kinds import Descriptions, Kind, declared_inputs, declared_outputs, declares_subgroup, kinds_of
 
 Tensors = dict[int | str, Any]  # By position or by name.
 
@@ -25,15 +25,17 @@ _STEP = 0.3  # How far parameters move, relative to their root mean square.
 
 def equivariance_error(
     function: Callable[..., Any],
-    inputs: Any = None,
-    outputs: Any = None,
+    inputs: Descriptions = None,
+    outputs: Descriptions = None,
     *,
     subgroup: bool | None = None,
     perturb: bool = False,
     rows: int = 8,
     seed: int = 0,
 ) -> float:
-    """``max |f(g x) − g f(x)| / max |g f(x)|``, the worst over the outputs and over random elements ``g``.
+    """Measure how far a module or function is from equivariant.
+
+    The result is ``max |f(g x) − g f(x)| / max |g f(x)|``, the worst over the outputs and over random elements ``g``.
 
     The inputs are unit normal and float64, or random indices, and a module is copied and converted. So are the
     modules that a plain function names, if it needs that. For irreps, ``g`` includes reflections; for multivectors and
@@ -56,8 +58,8 @@ def equivariance_error(
 
 def assert_equivariant(
     function: Callable[..., Any],
-    inputs: Any = None,
-    outputs: Any = None,
+    inputs: Descriptions = None,
+    outputs: Descriptions = None,
     *,
     tolerance: float = 1e-9,
     subgroup: bool | None = None,
@@ -132,7 +134,7 @@ def _with_modules_in_float64(function: Any) -> FunctionType | None:
 
 @contextmanager
 def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Every evaluation draws the same dropout masks."""
+    """Seed PyTorch's generators while the context lasts, so that every evaluation draws the same dropout masks."""
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
@@ -159,7 +161,7 @@ def _check_results(results: Tensors, kinds: Mapping[int | str, Kind | None]) -> 
             raise ValueError(f"Expected output {key!r} to end in the shape {expected}, but got {shape}.")
 
 
-def _transformed(tensors: Tensors, kinds: Mapping[int | str, Kind | None], element: Element) -> Tensors:
+def _transformed(tensors: Tensors, kinds: Mapping[int | str, Kind | None], element: GroupElement) -> Tensors:
     return {key: kind and kind.transformed(tensors[key], element) for key, kind in kinds.items()}
 
 
@@ -171,7 +173,10 @@ def _error(got: Tensor, expected: Tensor) -> float:
     return float((got - expected).abs().max() / expected.abs().max())
 
 
-def _describe(element: Element, kinds: list[Kind]) -> str:
-    actions = ["a rotation" + " with reflection" * element.reflects] * any(kind.irreps is not None for kind in kinds)
-    actions += ["a boost and rotation" + element.inversion] * any(kind.is_lorentz for kind in kinds)
+def _describe(element: GroupElement, kinds: list[Kind]) -> str:
+    actions = []
+    if any(kind.irreps is not None for kind in kinds):
+        actions.append("a rotation with reflection" if element.reflects else "a rotation")
+    if any(kind.is_lorentz for kind in kinds):
+        actions.append("a boost and rotation" + element.inversion)
     return " and ".join(actions)

@@ -24,7 +24,7 @@ def normal(generator: torch.Generator, *shape: int) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Element:
+class GroupElement:
     """One element of O(3) and one of the Lorentz group, so that a model may hold features of both."""
 
     rotation: Tensor
@@ -51,7 +51,7 @@ class Element:
         return torch.view_as_real(matrix @ torch.view_as_complex(x.contiguous()) @ matrix.mH)
 
     def on_multivectors(self, x: Tensor) -> Tensor:
-        """A blade is a wedge of vectors, so each grade transforms by the minors of the vectors' matrix."""
+        """Transform multivectors. A blade is a wedge of vectors, so each grade takes minors of the vectors' matrix."""
         blocks = []
         for grade in range(5):
             blades = [list(blade) for blade in combinations(range(4), grade)]
@@ -68,7 +68,7 @@ class Element:
         return torch.linalg.lstsq(before, after, driver="gels").solution.T  # The default does not repeat exactly.
 
 
-def elements(generator: torch.Generator, subgroup: bool) -> list[Element]:
+def elements(generator: torch.Generator, subgroup: bool) -> list[GroupElement]:
     """Four elements, which cover both components of O(3) and, unless ``subgroup``, all four of the Lorentz group."""
     drawn = []
     for i, inversion in enumerate([""] * 4 if subgroup else _INVERSIONS):
@@ -76,5 +76,5 @@ def elements(generator: torch.Generator, subgroup: bool) -> list[Element]:
         spacetime[0] *= _RAPIDITY
         metric, flips = (spin.new_tensor(signs).diag() for signs in (_METRIC, _INVERSIONS[inversion]))
         lorentz = flips @ torch.matrix_exp((spacetime - spacetime.T) @ metric)
-        drawn.append(Element(torch.matrix_exp(spin - spin.T), i % 2 == 1, lorentz, inversion))
+        drawn.append(GroupElement(torch.matrix_exp(spin - spin.T), i % 2 == 1, lorentz, inversion))
     return drawn

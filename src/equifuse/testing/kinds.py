@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from equifuse.lorentz.slim.features import VectorLayout
-from equifuse.testing.groups import Element, normal
+from equifuse.testing.groups import GroupElement, normal
 from equifuse.tracing.features import Layout, SharedLayout
 from equifuse.tracing.opaque import OpaqueLayout
 from equifuse.tracing.rules import Equation, Traceable, equation_of
 from equifuse.tracing.tape import Expected
 from equifuse.tracing.tracer import result_layouts
+
+if TYPE_CHECKING:
+    from equifuse.o3.irreps import Irreps
+
+#: How one tensor transforms: irreps, ``(channels, 16)``, ``(channels, 4)``, a number of invariants, or a layout.
+Description: TypeAlias = "Irreps | str | tuple[int, int] | int | Layout | None"
+#: One description, a list of them for several arguments or results, or a dict for named ones.
+Descriptions: TypeAlias = "Description | Sequence[Description] | Mapping[str, Description]"
 
 _OPEN_CHANNELS = 3  # For a layer that takes any number.
 
@@ -30,7 +38,7 @@ class Kind:
     """A trailing shape that holds ``irreps``, four-vectors, multivectors if it has two axes, or else invariants."""
 
     shape: tuple[int, ...]
-    irreps: Any = None
+    irreps: Irreps | None = None
     per_row: bool = True
     vector_axis: int | None = None  # The axis of a four-vector's components.
     ir_mul: bool = False
@@ -41,7 +49,8 @@ class Kind:
             p = normal(generator, rows, *self.shape)
             return torch.cat([p.norm(dim=-1, keepdim=True), p[..., 1:]], -1)
         if self.index is None:
-            return normal(generator, *[rows] * self.per_row, *self.shape)
+            shape = (rows, *self.shape) if self.per_row else self.shape
+            return normal(generator, *shape)
         if self.index.ends or self.index.into == self.index.rows == "edges":
             edges, reverse = paired_edges(generator, rows, rows)
             return edges if self.index.ends else reverse
@@ -52,7 +61,7 @@ class Kind:
     def is_lorentz(self) -> bool:
         return self.per_row and len(self.shape) == 2 and self.irreps is None
 
-    def transformed(self, x: Tensor, element: Element) -> Tensor:
+    def transformed(self, x: Tensor, element: GroupElement) -> Tensor:
         if self.index is not None:
             return x
         x = x.double()
@@ -103,7 +112,7 @@ def kind_of(stated: Any) -> Kind | None:
 
 
 def kinds_of(stated: Any) -> dict[int | str, Kind | None]:
-    """By position for one description or a list of them, and by name for a mapping."""
+    """The kind of each tensor described: by position for one description or a list, and by name for a mapping."""
     if isinstance(stated, Mapping):
         return {name: kind_of(x) for name, x in stated.items()}
     return dict(enumerate(map(kind_of, stated if isinstance(stated, list) else [stated])))
@@ -115,7 +124,7 @@ def declared_inputs(function: Any) -> list[Any]:
     if (equation := _equation(function)) and equation.layouts:
         layouts = list(equation.layouts.values())
         # Weights that are passed in would take the place of the module's own, which are the ones to test.
-        while layouts[1:] and layouts[-1].optional:
+        while len(layouts) > 1 and layouts[-1].optional:
             if not (isinstance(layouts[-1], SharedLayout | OpaqueLayout) or 0 in layouts[-1].shape):
                 break
             layouts.pop()
@@ -149,11 +158,16 @@ def declared_outputs(function: Any, inputs: list[Kind], results: Mapping[int | s
 
 
 def declares_subgroup(function: Any, inputs: Any) -> bool:
-    """False if a part asks for the full Lorentz group and no layer's ``primitives`` asks for less."""
-    modules: list[Any] = list(function.modules()) if isinstance(function, nn.Module) else []
-    flags = [module.primitives.subgroup for module in modules if hasattr(getattr(module, "primitives", 0), "subgroup")]
-    stated = inputs.values() if isinstance(inputs, Mapping) else inputs if isinstance(inputs, list) else [inputs]
-    return any(flags or [all(getattr(layout, "subgroup", True) for layout in stated)])
+    """Whether to test only the connected group. The layers' ``primitives`` decide, or without any, the layouts."""
+    modules = function.modules() if isinstance(function, nn.Module) else ()
+    configs: list[Any] = [getattr(module, "primitives", None) for module in modules]
+    flags = [config.subgroup for config in configs if hasattr(config, "subgroup")]
+    if flags:
+        return any(flags)
+    if isinstance(inputs, Mapping):
+        inputs = list(inputs.values())
+    stated = inputs if isinstance(inputs, list) else [inputs]
+    return all(getattr(layout, "subgroup", True) for layout in stated)
 
 
 def _by_rank(y: Any, vector_axis: int | None) -> Any:

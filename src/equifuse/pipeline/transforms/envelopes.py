@@ -59,7 +59,7 @@ def scale(options: Options, inputs: Sequence[Spec]) -> Blueprint:
     scaled, factors = inputs[0], inputs[1].dim
     copies = global_irreps(scaled).num_irreps if has_global_irreps(scaled) else 1
     if factors not in (1, copies):
-        wanted = "1 factor" + f", or {copies} for its copies" * (copies > 1)
+        wanted = f"1 factor, or {copies} for its copies" if copies > 1 else "1 factor"
         raise ValueError(f"{describe(scaled)} takes {wanted}, but got {factors}.")
     (layout,) = layouts_of(scaled) or ()
     size = sizes.Size(layers=1, paths=len(layout.argument.blocks or ()), components=width_of(scaled))

@@ -27,36 +27,43 @@ class Blueprint(NamedTuple):
     unread: Mapping[str, str] = {}
 
 
-Planner = Callable[[Options, Sequence[Spec]], Blueprint]
+MakeBlueprint = Callable[[Options, Sequence[Spec]], Blueprint]
 
 
 class BuiltIn:
-    """A factory ``(options, inputs, mapper) -> (module, output specs)`` that can also plan without building."""
+    """A factory ``(options, inputs, mapper) -> (module, output specs)`` that can also describe its stage unbuilt."""
 
-    def __init__(self, planner: Planner, options: type[BaseModel], takes_irreps: bool) -> None:
-        self.planner, self.options, self.takes_irreps = planner, options, takes_irreps
-        self.__name__, self.__doc__ = planner.__name__, planner.__doc__
+    def __init__(self, make_blueprint: MakeBlueprint, options: type[BaseModel], takes_irreps: bool) -> None:
+        self.make_blueprint, self.options, self.takes_irreps = make_blueprint, options, takes_irreps
+        self.__name__, self.__doc__ = make_blueprint.__name__, make_blueprint.__doc__
 
-    def plan(self, options: Mapping[str, Any], inputs: Sequence[Spec]) -> Blueprint:
-        plan = self.planner(validated(self.options, options), inputs)
-        return plan._replace(unread={name: plan.unread[name] for name in options if name in plan.unread})
+    def blueprint(self, options: Mapping[str, Any], inputs: Sequence[Spec]) -> Blueprint:
+        """Check the options and the inputs, and describe the stage. Only options that were given count as unread."""
+        blueprint = self.make_blueprint(validated(self.options, options), inputs)
+        unread = {name: blueprint.unread[name] for name in options if name in blueprint.unread}
+        return blueprint._replace(unread=unread)
 
-    def __call__(self, options: Mapping[str, Any], inputs: Sequence[Spec], mapper: Any) -> tuple[nn.Module, list[Spec]]:
-        plan = self.plan(options, inputs)
-        for cause in plan.unread.values():
+    def __call__(
+        self, options: Mapping[str, Any], inputs: Sequence[Spec], mapper: object
+    ) -> tuple[nn.Module, list[Spec]]:
+        blueprint = self.blueprint(options, inputs)
+        for cause in blueprint.unread.values():
             warnings.warn(cause, stacklevel=2)
-        return plan.build(), [plan.output]
+        return blueprint.build(), [blueprint.output]
 
 
 BUILT_IN: dict[str, BuiltIn] = {}
 
 
-def built_in(options: type[BaseModel], takes_irreps: bool = True) -> Callable[[Planner], Planner]:
-    """Register a planner under its name. ``takes_irreps`` says that it reads nothing but irreps on one set of rows."""
+def built_in(options: type[BaseModel], takes_irreps: bool = True) -> Callable[[MakeBlueprint], MakeBlueprint]:
+    """Register a function that makes a blueprint as the transform of the same name.
 
-    def register(planner: Planner) -> Planner:
-        BUILT_IN[planner.__name__] = BuiltIn(planner, options, takes_irreps)
-        return planner
+    ``takes_irreps`` says that the transform reads nothing but irreps on one set of rows.
+    """
+
+    def register(make_blueprint: MakeBlueprint) -> MakeBlueprint:
+        BUILT_IN[make_blueprint.__name__] = BuiltIn(make_blueprint, options, takes_irreps)
+        return make_blueprint
 
     return register
 
@@ -68,7 +75,8 @@ def only(inputs: Sequence[Spec]) -> Spec:
 
 
 def irreps_input(inputs: Sequence[Spec]) -> tuple[Spec, Irreps]:
-    return (spec := only(inputs)), global_irreps(spec)
+    spec = only(inputs)
+    return spec, global_irreps(spec)
 
 
 def layout_option(options: Options, name: str, default: Irreps) -> Irreps:
@@ -76,7 +84,7 @@ def layout_option(options: Options, name: str, default: Irreps) -> Irreps:
 
 
 def holding(spec: Spec, irreps: Irreps) -> Spec:
-    """The spec with other irreps. Each other field stays, a host's own too, unless the irreps contradict it."""
+    """The spec with other irreps. Its other fields stay, a plugin's own too, unless the irreps contradict them."""
     if irreps == global_irreps(spec):
         return spec
     if spec.representation == "scalar" and set(distinct(irreps)) <= {EVEN}:
@@ -85,8 +93,15 @@ def holding(spec: Spec, irreps: Irreps) -> Spec:
 
 
 def same_basis(inputs: Sequence[Spec]) -> Spec:
-    """The first spec with a degree above 0, or else the first. A host's specs may state their order of axes."""
-    turning = [x for x in inputs if has_global_irreps(x) and any(ir.l for ir in distinct(global_irreps(x)))]
+    """Check that the inputs agree in their order of axes, which MANDALA's specs state as ``angular_basis``.
+
+    It returns the first spec with a degree above 0, or else the first of all.
+    """
+
+    def turns(spec: Spec) -> bool:
+        return has_global_irreps(spec) and any(ir.l > 0 for ir in distinct(global_irreps(spec)))
+
+    turning = [spec for spec in inputs if turns(spec)]
     bases = dict.fromkeys(getattr(spec, "angular_basis", None) or "xyz" for spec in turning)
     if len(bases) > 1:
         raise ValueError(f"Joined slots need one angular basis, but got {' and '.join(bases)}. Convert one of them.")

@@ -110,12 +110,15 @@ class RadialScale(Block):
     def __init__(self, irreps: Irreps, widths: Sequence[int]) -> None:
         super().__init__(x=Layout(irreps), radial=ScalarLayout(widths[0]))
         dense = [nn.Linear(*ends, bias=False) for ends in pairwise([*widths, irreps.num_irreps])]
-        self.mlp = nn.Sequential(*[step for layer in dense for step in (nn.SiLU(), layer)][1:])
+        self.mlp = nn.Sequential(dense[0])
+        for layer in dense[1:]:
+            self.mlp.append(nn.SiLU())
+            self.mlp.append(layer)
         self.reset_parameters()
         freeze_empty(self)
 
     def reset_parameters(self) -> None:
-        """PyTorch's own choice would shrink the signal some fourfold in each layer."""
+        """Draw weights that keep the signal's size. PyTorch's default would shrink it some fourfold in each layer."""
         for weight in self.mlp.parameters():
             nn.init.normal_(weight, std=(2 / max(weight.shape[1], 1)) ** 0.5)
 

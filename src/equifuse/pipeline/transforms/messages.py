@@ -32,7 +32,10 @@ def convolution(options: Options, inputs: Sequence[Spec]) -> Blueprint:
     limits.LAYERS.check(options["hidden_layers"])
     source, harmonics = map(global_irreps, inputs[:2])
     keep = distinct(layout_option(options, "keep", harmonics))
-    made = [(mul, ir) for mul, first in source for _, second in harmonics for ir in first * second if ir in keep]
+    made = []
+    for mul, first in source:
+        for _, second in harmonics:
+            made += [(mul, ir) for ir in first * second if ir in keep]
     limits.TERMS.check(len(made))
     target = Irreps(sorted(made, key=lambda term: term[1]))
     widths = [inputs[2].dim] + [options["hidden"]] * options["hidden_layers"]

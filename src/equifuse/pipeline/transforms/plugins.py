@@ -11,7 +11,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from equifuse.pipeline import limits
-from equifuse.pipeline.errors import OptionError, RecipeError, brief
+from equifuse.pipeline.errors import OptionError, RecipeError, brief, counted
 from equifuse.pipeline.specs import Spec, check_irreps, is_spec, parse_irreps
 from equifuse.pipeline.transforms.registry import Factory
 from equifuse.pipeline.transforms.sizes import Size
@@ -20,7 +20,7 @@ _CONSTRUCTORS = {torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, t
 
 
 def run_factory(
-    factory: Factory, options: dict[str, Any], inputs: list[Spec], mapper: Any, parameters: int
+    factory: Factory, options: dict[str, Any], inputs: list[Spec], mapper: object, parameters: int
 ) -> tuple[nn.Module, Sequence[Spec], Size]:
     """A plugin's module, outputs and size, when the other stages have this many parameters.
 
@@ -33,7 +33,7 @@ def run_factory(
     except (RecipeError, OptionError):
         raise
     except Exception as error:
-        cause = f"Its factory failed on {len(inputs)} input{'s' * (len(inputs) != 1)}. {type(error).__name__}: {error}"
+        cause = f"Its factory failed on {counted(len(inputs), 'input')}. {type(error).__name__}: {error}"
         raise RecipeError(cause) from error
     match result:
         case [nn.Module() as module, [*outputs]] if all(map(is_spec, outputs)):
@@ -43,7 +43,7 @@ def run_factory(
 
 
 def _check_layouts(options: dict[str, Any]) -> None:
-    """Options that are named and written like layouts have their limits. The plugin judges all others."""
+    """Apply the limits on layouts to options that are named and written like one. The plugin judges all others."""
     for name, x in options.items():
         try:
             irreps = parse_irreps(x if name.startswith("irreps") and isinstance(x, str) else "")

@@ -12,6 +12,7 @@ from equifuse.o3.irreps import EVEN, Irreps, distinct
 from equifuse.pipeline.specs import Spec, describe, global_irreps, layouts_of, rows_of
 from equifuse.pipeline.transforms import graph_blocks as blocks
 from equifuse.pipeline.transforms.factory import built_in
+from equifuse.tracing.features import Layout
 
 graph_stage = partial(built_in, takes_irreps=False)
 
@@ -58,5 +59,8 @@ def by_index(build: Callable[[], nn.Module], inputs: Sequence[Spec]) -> Callable
     """A layer that takes an index of its rows. If the edges follow that input, it is applied to those."""
     if inputs[-1].representation != "edge_index":
         return build
-    *features, index = (layout for spec in inputs[:-1] for layout in layouts_of(spec, on_graph=True) or ())
+    layouts: list[Layout] = []
+    for spec in inputs[:-1]:
+        layouts += layouts_of(spec, on_graph=True) or ()
+    *features, index = layouts
     return lambda: blocks.OnEdges(build(), **dict(zip("x", features, strict=False)), index=index)

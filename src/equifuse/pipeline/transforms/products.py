@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -75,18 +74,21 @@ def _product(
 
 
 def _product_size(first: Irreps, second: Irreps, target: Irreps) -> Size:
-    """Each pair of copies counts as components, since a program may form all their products."""
-    terms = [Counter(ir for _, ir in irreps) for irreps in (first, second, target)]
-    u, v, w = ({ir: irreps.count(ir) for ir in own} for irreps, own in zip((first, second, target), terms, strict=True))
+    """The size of a fully connected product. Each pair of copies counts, since a program may form all of them."""
+    (u, terms1), (v, terms2), (w, terms3) = map(sizes.counts, (first, second, target))
     size = sizes.termwise(target)
     for a, b in product(u, v):
         for c in filter(w.__contains__, a * b):
-            size += Size(u[a] * v[b] * w[c], 0, terms[0][a] * terms[1][b] * terms[2][c], u[a] * v[b] * c.dim)
+            paths = terms1[a] * terms2[b] * terms3[c]
+            size += Size(parameters=u[a] * v[b] * w[c], paths=paths, components=u[a] * v[b] * c.dim)
     return size
 
 
 def _square_size(source: Irreps, target: Irreps) -> Size:
-    """Of the full product's weights, it keeps half of those between two copies, and some of a copy with itself."""
+    """The size of a tensor square.
+
+    Of the full product's weights, it keeps half of those between two copies, and some of a copy with itself.
+    """
     size = _product_size(source, source, target)
     own = [(c, mul * target.count(c)) for mul, ir in source for c in ir * ir]
     between = size.parameters - sum(weights for _, weights in own)

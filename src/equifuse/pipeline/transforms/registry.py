@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from equifuse.pipeline.specs import Spec
 from equifuse.pipeline.transforms import (  # noqa: F401  (they fill BUILT_IN)
     built_in,
     envelopes,
@@ -20,7 +21,8 @@ from equifuse.pipeline.transforms.factory import BUILT_IN
 
 ENTRY_POINT_GROUP = "equifuse.transforms"
 
-Factory = Callable[[dict[str, Any], list[Any], Any], tuple[nn.Module, Sequence[Any]]]
+#: From a stage's options, the specs of its inputs and the ``mapper``, to its module and the specs of its outputs.
+Factory = Callable[[dict[str, Any], list[Spec], Any], tuple[nn.Module, Sequence[Spec]]]
 F = TypeVar("F", bound=Factory)
 
 _REGISTERED: dict[str, Factory] = {}
@@ -51,8 +53,15 @@ def register_transform(name: str, *, category: str = "custom") -> Callable[[F], 
     return register
 
 
-def register_o3_transforms(decorator: Callable[[str], Callable[[Any], Any]], prefix: str = "equifuse_") -> list[str]:
-    """Register the built-in O(3) factories with a host's own decorator, and return their prefixed names."""
+def register_o3_transforms(
+    decorator: Callable[[str], Callable[[Factory], object]], prefix: str = "equifuse_"
+) -> list[str]:
+    """Register the built-in O(3) transforms in another framework, such as MANDALA, and return their names there.
+
+    Args:
+        decorator: that framework's own ``register_transform``.
+        prefix: put before each transform's name.
+    """
     factories = {prefix + name: factory for name, factory in BUILT_IN.items() if factory.takes_irreps}
     for name, factory in factories.items():
         decorator(name)(factory)
@@ -65,7 +74,7 @@ def transforms() -> dict[str, Factory]:
 
 
 def category_of(name: str) -> str | None:
-    """That of a registration. A built-in transform has none."""
+    """The category under which a transform was registered. A built-in transform has none."""
     return _CATEGORIES[name] if name in _REGISTERED else None
 
 
@@ -75,7 +84,7 @@ def origin(factory: Factory) -> str:
 
 @cache
 def _load_entry_points() -> None:
-    """All of them, whatever a recipe names: what is installed decides which code is imported, and no file does."""
+    """Load every installed plugin, whatever a recipe names, so that a recipe never decides which code is imported."""
     for entry in entry_points(group=ENTRY_POINT_GROUP):
         try:
             target = entry.load()

@@ -48,7 +48,7 @@ def rms_norm(irreps: Irreps) -> Size:
 
 
 def linear(source: Irreps, target: Irreps, biases: bool | list[bool] = False) -> Size:
-    copies, terms = _counts(source)
+    copies, terms = counts(source)
     flags = biases if isinstance(biases, list) else [biases] * len(target)
     shifts = sum(mul for (mul, ir), flag in zip(target, flags, strict=False) if flag and ir == EVEN)
     paths = sum(max(terms[ir], 1) for _, ir in target)
@@ -65,24 +65,32 @@ def glu(source: Irreps, target: Irreps, options: Options) -> Size:
 
 def e3mlp(source: Irreps, hidden: Irreps, target: Irreps, options: Options) -> Size:
     def block(a: Irreps, b: Irreps) -> Size:
-        norm = termwise(a, a.num_irreps) if options["pre_norm"] == "copy" else rms_norm(a) * options["pre_norm"]
-        return norm + _block(options["variant"], a, b, options)
+        size = _block(options["variant"], a, b, options)
+        if options["pre_norm"] == "copy":
+            return size + termwise(a, a.num_irreps)
+        return size + rms_norm(a) if options["pre_norm"] else size
 
     blocks = options["layers"] - 1
     last = hidden if blocks else source
-    size = linear(last, target, options["biases"]) + termwise(last, last.num_irreps) * (options["pre_norm"] == "copy")
-    for a, b, times in ((source, hidden, min(blocks, 1)), (hidden, hidden, blocks - 1)):
-        size += block(a, b) * times if times > 0 else Size()
-    return size + block(target, target) if options["activate_last"] else size
+    size = linear(last, target, options["biases"])
+    if options["pre_norm"] == "copy":
+        size += termwise(last, last.num_irreps)
+    if blocks > 0:
+        size += block(source, hidden)
+    if blocks > 1:
+        size += block(hidden, hidden) * (blocks - 1)
+    if options["activate_last"]:
+        size += block(target, target)
+    return size
 
 
 def componentwise(irreps: Irreps) -> Size:
-    """For a layer that has an expression of its own for every component."""
+    """The size of a layer that has an expression of its own for every component."""
     return Size(0, 1, irreps.dim, irreps.dim)
 
 
 def factored_product(first: Irreps, second: Irreps, target: Irreps) -> Size:
-    sides = [_counts(irreps.remove_zero_multiplicities()) for irreps in (first, second, target)]
+    sides = [counts(irreps.remove_zero_multiplicities()) for irreps in (first, second, target)]
     (u, terms1), (v, terms2), (w, terms3) = sides
     size = termwise(target)
     for a, b in product(u, v):
@@ -93,21 +101,23 @@ def factored_product(first: Irreps, second: Irreps, target: Irreps) -> Size:
 
 
 def so2_convolution(source: Irreps, target: Irreps, radial: int, mmax: int | None) -> Size:
-    """Each entry of a term's rotation counts as a path."""
+    """The size of an SO(2) convolution. Each entry of a term's rotation counts as a path."""
     weights = sum((u + radial) * w for u, w in matrix_shapes(source, target, mmax, True).values())
     return Size(weights, 1, sum(ir.dim**2 for _, ir in source + target), source.dim + target.dim)
 
 
 def so2_gated_convolution(source: Irreps, hidden: Irreps, target: Irreps, radial: int, mmax: int | None) -> Size:
     first, second = gated_shapes(source, hidden, target, mmax, True)
-    weights = sum((u + (order == INVARIANT)) * w for order, (u, w) in (*first.items(), *second.items()))
+    matrices = [*first.items(), *second.items()]
+    weights = sum(u * w for _, (u, w) in matrices)
+    biases = sum(w for order, (_, w) in matrices if order == INVARIANT)
     scales = radial * sum(u for u, _ in first.values())
     paths = sum(ir.dim**2 for _, ir in source + hidden + target)
-    return Size(weights + scales, 2, paths, source.dim + hidden.dim + target.dim)
+    return Size(weights + biases + scales, 2, paths, source.dim + hidden.dim + target.dim)
 
 
 def grid(irreps: Irreps, hidden: Sequence[int], resolution: tuple[int, int]) -> Size:
-    """Each harmonic at each point counts as a path, and so does each layer there."""
+    """The size of a layer on a grid. Each harmonic at each point counts as a path, and so does each layer there."""
     points, channels = resolution[0] * resolution[1], irreps[0].mul
     weights = sum(u * w for u, w in pairwise([channels, *hidden, channels])) if hidden else 0
     paths = points * (2 * len(irreps) ** 2 + len(hidden))
@@ -125,16 +135,19 @@ def species_linear(source: Irreps, target: Irreps, kinds: int) -> Size:
 
 
 def orbital_head(source: Irreps, target: Irreps, species: int, onsite: bool) -> Size:
-    """Its scale has a number for each copy and kind, which count as components."""
+    """The size of an orbital head. Its scale has a number for each copy and kind, which count as components."""
     kinds = species if onsite else species**2
-    assembly = Size(onsite * kinds * target.count(EVEN), 1, target.dim, kinds * target.num_irreps)
+    biases = kinds * target.count(EVEN) if onsite else 0
+    assembly = Size(biases, 1, target.dim, kinds * target.num_irreps)
     return species_linear(source, target, kinds) + assembly
 
 
 def equi_linear(source: Channels, target: Channels, subgroup: bool, bias: bool = True) -> Size:
-    (mv_in, s_in), (mv_out, s_out), slots = source, target, 2 if subgroup else 1
+    (mv_in, s_in), (mv_out, s_out) = source, target
+    slots = 2 if subgroup else 1
     weights = slots * (5 * mv_in * mv_out + s_in * mv_out + mv_in * s_out) + s_in * s_out
-    return channelwise(target, weights + bias * ((slots if s_in else 1) * mv_out + s_out))
+    mv_biases = slots * mv_out if s_in else mv_out
+    return channelwise(target, weights + mv_biases + s_out if bias else weights)
 
 
 def channelwise(channels: Channels, parameters: int = 0) -> Size:
@@ -170,14 +183,14 @@ def _self_product(source: Irreps, wanted: Irreps, width: int) -> tuple[Irreps, S
 
 def _full_product(source: Irreps) -> tuple[Irreps, Size]:
     products = products_of(source)
-    copies, terms = _counts(source)
+    copies, terms = counts(source)
     pairs = [(a, b, sum(ir in products for ir in a * b)) for a in terms for b in terms]
     weights = sum(copies[a] * copies[b] * results for a, b, results in pairs)
     paths = sum(terms[a] * terms[b] * results for a, b, results in pairs)
     return products, linear(source, source) * 2 + Size(weights, 1, paths, source.num_irreps * source.dim)
 
 
-def _counts(irreps: Irreps) -> tuple[Counter[Irrep], Counter[Irrep]]:
+def counts(irreps: Irreps) -> tuple[Counter[Irrep], Counter[Irrep]]:
     """The copies of each irrep, and its terms."""
     copies: Counter[Irrep] = Counter()
     for mul, ir in irreps:
@@ -190,9 +203,11 @@ def _block(variant: str, source: Irreps, target: Irreps, options: Options) -> Si
     if variant == "glu":
         return glu(source, target, {"hidden": options["gate_hidden"]})
     if variant == "bilinear" or variant.startswith("res"):
-        size = termwise(target, copies) + linear(source, target) * (source != target)
+        size = termwise(target, copies)
+        if source != target:
+            size += linear(source, target)
         if variant != "bilinear":
-            return size + _block(variant[3:], target, target, options)
+            return size + _block(variant.removeprefix("res"), target, target, options)
         is_full = options["product"] == "full"
         products, coupling = (
             _full_product(target) if is_full else _self_product(target, target, options["bilinear_width"])
