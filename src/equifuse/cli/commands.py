@@ -7,13 +7,16 @@ from enum import Enum
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from equifuse import __version__
 from equifuse.cli.lammps import lammps
 from equifuse.cli.mistakes import mistakes
+
+if TYPE_CHECKING:
+    import torch
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 
@@ -110,7 +113,8 @@ def bench(
         from equifuse.pipeline.loader import load_with_lines
 
         _import_plugins(plugin)
-        pipeline, place = load_with_lines(recipe, _input_specs(inputs)).pipeline, _device(device)
+        pipeline = load_with_lines(recipe, _input_specs(inputs)).pipeline
+        place = _device(device)
         torch.set_num_threads(threads or torch.get_num_threads())
         kind = getattr(torch, dtype.value)
         report = {
@@ -195,7 +199,9 @@ def cache(
             kernels.clear()
         sizes = [path.lstat().st_size for path in kernels.entries()]
     report = {"ok": True, "folder": str(kernels.folder()), "kernels": len(sizes), "bytes": sum(sizes)}
-    _show(report | ({"removed": before} if clear else {}), tables.cache, as_json)
+    if clear:
+        report["removed"] = before
+    _show(report, tables.cache, as_json)
 
 
 @app.command(context_settings={"allow_extra_args": True, "allow_interspersed_args": False})
@@ -234,7 +240,7 @@ def _import_plugins(plugins: list[str] | None) -> None:
             raise ImportError(f"--plugin {name}: {type(error).__name__}: {error}") from error
 
 
-def _input_specs(text: str | None) -> Any:
+def _input_specs(text: str | None) -> dict[str, Any] | None:
     from equifuse.pipeline import RecipeError, document
     from equifuse.pipeline.recipe import read_inputs
 
@@ -244,7 +250,7 @@ def _input_specs(text: str | None) -> Any:
         raise ValueError(f"--inputs: {error.cause}") from None
 
 
-def _load_weights(pipeline: Any, path: Path) -> None:
+def _load_weights(pipeline: "torch.nn.Module", path: Path) -> None:
     import pickle
 
     import torch
@@ -271,7 +277,7 @@ def _load_weights(pipeline: Any, path: Path) -> None:
         raise ValueError(f"{path} does not fit the recipe: it {problem}. {remedy}")
 
 
-def _device(name: str) -> Any:
+def _device(name: str) -> "torch.device":
     import torch
 
     try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,7 @@ Report = dict[str, Any]
 _ROWS = 8  # Of every input, so a graph has as many edges as nodes.
 
 
-def check(path: Path, inputs: Any, tolerance: float) -> Report:
+def check(path: Path, inputs: Mapping[str, Spec] | None, tolerance: float) -> Report:
     """Each stage's layouts, size, cost and equivariance error, with what is wrong or wasted."""
     with _exact():
         pipeline, potential, lines, unread = load_with_lines(path, inputs)
@@ -43,9 +43,9 @@ def check(path: Path, inputs: Any, tolerance: float) -> Report:
             cost = None if program is None else _multiply_adds(pipeline.eval(), position)
             error, problem = _measure(pipeline, position, tolerance)
             if problem:
-                (warnings if problem[0] == "not-measured" else errors).append(
-                    {"kind": problem[0], "stage": stage.id, "message": problem[1]}
-                )
+                kind, message = problem
+                found = warnings if kind == "not-measured" else errors
+                found.append({"kind": kind, "stage": stage.id, "message": message})
             stages.append(
                 {
                     "id": stage.id,
@@ -97,7 +97,10 @@ def _on_crystals(pipeline: Pipeline, errors: list[Report], warnings: list[Report
 
 @contextmanager
 def _exact() -> Iterator[None]:
-    """Plugins build their constants in float64, every run draws the same weights, and no kernel need be compiled."""
+    """Work in float64, from a fixed seed, on the ``torch`` back end.
+
+    So plugins build their constants exactly, every run draws the same weights, and no kernel need be compiled.
+    """
     default = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:
@@ -120,7 +123,10 @@ def _multiply_adds(pipeline: Pipeline, position: int) -> int:
 
 
 def _measure(pipeline: Pipeline, position: int, tolerance: float) -> tuple[float | None, tuple[str, str] | None]:
-    """A stage's error, and the kind and message of its problem. Alone on fresh inputs, no stage hides another's."""
+    """Measure a stage's equivariance error, and give the kind and message of its problem if it has one.
+
+    The stage runs alone on fresh inputs, so that no other stage can hide its error.
+    """
     stage = pipeline.wiring.stages[position]
     reads, specs = pipeline.wiring.reads((position,)), pipeline.specs
     for slot in (*reads, *stage.outputs):

@@ -19,7 +19,9 @@ from equifuse.pipeline.specs import describe
 _EDGES_PER_NODE = 32
 
 
-def bench(pipeline: Pipeline, rows: int, dtype: torch.dtype, device: torch.device, mode: str, seconds: float) -> Any:
+def bench(
+    pipeline: Pipeline, rows: int, dtype: torch.dtype, device: torch.device, mode: str, seconds: float
+) -> dict[str, object]:
     """The median time of one step on random inputs, which all have this many rows. In a graph those are the edges.
 
     ``forward`` takes no gradients, and ``training`` those of the inputs and parameters. ``forces`` takes those of the
@@ -48,11 +50,12 @@ def bench(pipeline: Pipeline, rows: int, dtype: torch.dtype, device: torch.devic
         if not seeds:
             seeds.update(enumerate(map(torch.randn_like, results)))
         wanted = leaves if mode == "forces" else leaves + weights
-        grads = torch.autograd.grad(
-            results, wanted, [*seeds.values()], create_graph=mode == "forces", allow_unused=True
-        )
-        if mode == "forces" and (squares := [g.square().sum() for g in grads if g is not None and g.requires_grad]):
-            torch.autograd.grad(squares, weights or leaves, allow_unused=True)
+        is_forces = mode == "forces"
+        grads = torch.autograd.grad(results, wanted, [*seeds.values()], create_graph=is_forces, allow_unused=True)
+        if is_forces:
+            squares = [g.square().sum() for g in grads if g is not None and g.requires_grad]
+            if squares:
+                torch.autograd.grad(squares, weights or leaves, allow_unused=True)
 
     start = time.perf_counter()
     step()

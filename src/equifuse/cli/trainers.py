@@ -34,16 +34,15 @@ def find_script(command: str) -> str:
     if script is None:
         raise ValueError(f"{command} is neither a Python script nor a command installed beside equifuse, in {folder}.")
     with open(script, "rb") as file:
-        is_python = (
-            script.endswith(".py") or zipfile.is_zipfile(script) or b"python" in file.read(512).partition(b"\0")[0]
-        )
+        text_at_start = file.read(512).partition(b"\0")[0]
+    is_python = script.endswith(".py") or zipfile.is_zipfile(script) or b"python" in text_at_start
     if not is_python:
         raise ValueError(f"{command} is not written in Python. For a script, write equifuse run script.py.")
     return script
 
 
 def run_script(script: str, arguments: Sequence[str]) -> None:
-    """Run a script as Python would. The classes of models are changed as they are defined, so no host is imported."""
+    """Run a script as Python would. Model classes are changed as they are defined, so we import none of them."""
     from torch import nn
 
     from equifuse.hosts.classes import names_of

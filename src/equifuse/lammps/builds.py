@@ -25,7 +25,8 @@ class Build(NamedTuple):
     has_our_style: bool
 
     def __str__(self) -> str:
-        return f"{self.program} (LAMMPS {spelled(self.release)}{f', update {self.update}' if self.update else ''})"
+        update = f", update {self.update}" if self.update else ""
+        return f"{self.program} (LAMMPS {spelled(self.release)}{update})"
 
 
 def inspect(program: str | Path) -> Build:

@@ -46,7 +46,7 @@ def _check_release(build: Build, folder: Path) -> None:
 
 
 def _release_of(folder: Path) -> date | None:
-    """The source states it in version.h. An installation leaves that out, and states it for pkg-config."""
+    """The release of these headers. LAMMPS's source states it in version.h, and an installation in liblammps.pc."""
     if (folder / "version.h").exists():
         return release_in((folder / "version.h").read_text(errors="replace"))
     for pattern in ("pkgconfig", "lib*/pkgconfig", "lib/*/pkgconfig"):

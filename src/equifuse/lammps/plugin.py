@@ -28,7 +28,7 @@ def build_plugin(
     headers: str | os.PathLike[str] | None = None,
     download_headers: bool = False,
 ) -> Path | None:
-    """Build the pair style for one LAMMPS, and return the file for ``plugin load``. It serves every model.
+    """Build the pair style for one LAMMPS, and return the file for ``plugin load``. It runs every model.
 
     Args:
         folder: where the plugin's two files go. They must stay together.
@@ -49,7 +49,8 @@ def build_plugin(
             root = header_files.download(build, Path(scratch))
         command = compiler_command(build, header_files.find(build, root))
         install(_pair_library(command), Path(folder, PAIR_LIBRARY))
-        install(loader(build, command), plugin := Path(folder, PLUGIN))
+        plugin = Path(folder, PLUGIN)
+        install(loader(build, command), plugin)
     _try(build, plugin)
     return plugin
 
@@ -66,7 +67,9 @@ def compiler_command(build: Build, headers: Path) -> list[str]:
             f"{build} has no MPI. Its stand-in for MPI is only in LAMMPS's source: name that with --headers."
         )
     macros = [f"LAMMPS_{build.integers}", "OMPI_SKIP_MPICXX", "MPICH_SKIP_MPICXX"]
-    return [*command, "-std=c++17", "-O2", *(f"-D{macro}" for macro in macros), *(f"-I{x}" for x in folders)]
+    definitions = [f"-D{macro}" for macro in macros]
+    includes = [f"-I{folder}" for folder in folders]
+    return [*command, "-std=c++17", "-O2", *definitions, *includes]
 
 
 def _pair_library(command: list[str]) -> bytes:

@@ -21,7 +21,9 @@ def get_spurions(
     device: torch.device | str = "cpu",
     dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    """``(spurions, 16)``, to append as particles or as channels: the beam, then the time axis ``e0``.
+    """Make the constant multivectors that tell a network about the beam and the laboratory's time.
+
+    The result is ``(spurions, 16)``: the beam, then the time axis ``e0``. Append it as particles or channels.
 
     The beam is the bivector ``e12`` for ``"xyplane"``. Otherwise it is the vector ``(E, 0, 0, 1)``, followed with
     ``beam_mirror`` by ``(E, 0, 0, −1)``, where ``E`` is 1 for ``"lightlike"``, 0 for ``"spacelike"`` and √2 for

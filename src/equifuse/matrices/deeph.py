@@ -105,7 +105,7 @@ def _read_table(path: Path) -> np.ndarray:
 
 
 def _check_ending(path: Path) -> None:
-    """A text that is cut within its last number still parses, and gives another position or element."""
+    """Refuse a text that may be cut within its last number. It would parse, and give another position or element."""
     ending = path.read_bytes()[-1:]
     if not ending:
         raise ValueError("It is empty.")
@@ -123,7 +123,8 @@ def read_matrix(path: Path, description: Description) -> BlockMatrix:
 
 def _read_blocks(file: h5py.File) -> _Stored:
     names = "atom_pairs", "chunk_shapes", "chunk_boundaries"
-    (pairs, shapes, boundaries), entries = (file[name][()].astype(np.int64) for name in names), file["entries"][()]
+    pairs, shapes, boundaries = (file[name][()].astype(np.int64) for name in names)
+    entries = file["entries"][()]
     if pairs.shape[1:] != (5,) or shapes.shape != (len(pairs), 2):
         raise ValueError(f"atom_pairs has the shape {pairs.shape}, and chunk_shapes {shapes.shape}.")
     if not np.array_equal(boundaries, _boundaries(shapes)):
@@ -142,14 +143,17 @@ def _read_older_blocks(file: h5py.File) -> _Stored:
 
 
 def _matrix_of(stored: _Stored, description: Description) -> BlockMatrix:
-    (pairs, shapes, entries), (atoms, elements, orbitals, *_) = stored, description
+    pairs, shapes, entries = stored
+    atoms, elements, orbitals = description.atoms, description.elements, description.orbitals
     if not len(pairs) or pairs[:, 3:].min() < 0 or pairs[:, 3:].max() >= len(atoms):
         raise ValueError(f"Its blocks are not between the structure's {len(atoms)} atoms.")
     kinds = species_of(atoms.numbers, elements)[pairs[:, 3:]]
     spinless = Orbitals(orbitals.species)
     if np.array_equal(shapes, _shapes(spinless, kinds)):
         orbitals = spinless
-    if len(wrong := np.flatnonzero((shapes != (expected := _shapes(orbitals, kinds))).any(1))):
+    expected = _shapes(orbitals, kinds)
+    wrong = np.flatnonzero((shapes != expected).any(1))
+    if len(wrong):
         raise ValueError(f"A block has the shape {shapes[wrong[0]]}, where the basis gives {expected[wrong[0]]}.")
     if not orbitals.spin and entries.imag.any():
         raise ValueError("Its entries are complex, but it has no spin.")
@@ -166,7 +170,7 @@ def _matrix_of(stored: _Stored, description: Description) -> BlockMatrix:
 
 
 def _without_spin(overlap: BlockMatrix) -> BlockMatrix:
-    """The older layout stores the overlap once for each spin."""
+    """Keep one spin's part of an overlap, which the older layout stores once for each spin."""
     dim = overlap.orbitals.dim
     up = overlap.blocks[:, :dim, :dim].real.contiguous()
     if not torch.allclose(torch.kron(torch.eye(2)[None], up).to(overlap.blocks), overlap.blocks, atol=1e-6):
@@ -187,9 +191,11 @@ def write(
     """
     if not isinstance(hamiltonian, Hamiltonian):
         raise TypeError(f"write takes a folder and then a Hamiltonian(H, S), but got a {type(hamiltonian).__name__}.")
-    folder, matrix, overlap = Path(folder), hamiltonian.H, hamiltonian.S or _identity(hamiltonian.H)
+    folder, matrix = Path(folder), hamiltonian.H
+    overlap = hamiltonian.S or _identity(matrix)
     matrix.check_unmoved()
-    paths = poscar, info, *tables = [folder / x for x in ("POSCAR", "info.json", "hamiltonian.h5", "overlap.h5")]
+    paths = [folder / name for name in ("POSCAR", "info.json", "hamiltonian.h5", "overlap.h5")]
+    poscar, info, *tables = paths
     if not overwrite and (present := [path for path in paths if path.exists()]):
         raise FileExistsError(f"{present[0]} exists. Choose another folder, or pass overwrite=True.")
     folder.mkdir(parents=True, exist_ok=True)

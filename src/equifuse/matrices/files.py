@@ -11,7 +11,7 @@ from equifuse.matrices.hamiltonian import Hamiltonian
 
 
 def read(path: str | os.PathLike[str]) -> Hamiltonian:
-    """The Hamiltonian in a DeepH folder of either layout, or in a SIESTA file (``.HSX``, ``.nc`` or ``.fdf``)."""
+    """Read the Hamiltonian in a DeepH folder of either layout, or in a SIESTA file (``.HSX``, ``.nc`` or ``.fdf``)."""
     path = Path(path)
     if not path.exists():
         raise FileNotFoundError(f"{path} is missing.")
@@ -25,7 +25,7 @@ def read(path: str | os.PathLike[str]) -> Hamiltonian:
 
 
 def read_matrix(path: str | os.PathLike[str]) -> BlockMatrix:
-    """One ``.h5`` file of a DeepH folder, such as the ``overlap.h5`` of a cell whose Hamiltonian is to be predicted."""
+    """Read one ``.h5`` file of a DeepH folder, such as the ``overlap.h5`` of a cell that has no Hamiltonian yet."""
     path = Path(path)
     if path.is_dir() or path.suffix.lower() in siesta.SUFFIXES:
         raise ValueError(f"read_matrix takes one .h5 file of a DeepH folder. For {path}, use read(...).H or .S.")

@@ -47,7 +47,7 @@ class Pattern:
         bounds = np.flatnonzero(np.diff(chunk_of_atom[:-1], prepend=-1, append=-1))
         for first, stop in pairwise(bounds.tolist()):
             rows = self._rows(first, stop, blocks, phases, convention)
-            place = slice(*self.first_entry[self.starts[[first, stop]]])
+            place = slice(self.first_entry[self.starts[first]], self.first_entry[self.starts[stop]])
             data[place], columns[place] = rows.data, rows.indices
         return csr_array((data, columns, self.first_entry.copy()), shape=(size, size))
 
@@ -66,4 +66,5 @@ class Pattern:
         rows = bsr_array(layout, shape=((stop - first) * size, (len(self.starts) - 1) * size)).tocsr()
         if not self.is_padded:
             return rows
-        return rows[self.padded[self.starts[first] : self.starts[stop]] - first * size][:, self.padded]
+        own_rows = self.padded[self.starts[first] : self.starts[stop]] - first * size
+        return rows[own_rows][:, self.padded]

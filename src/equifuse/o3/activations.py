@@ -23,7 +23,7 @@ Activations = Sequence[ActivationLike | None]
 
 
 def activate_terms(x: Features, irreps: Irreps, activations: Sequence[Activation | None]) -> Features:
-    """Each term of ``irreps`` through its own activation, or as it is for ``None``."""
+    """Apply each term's own activation to it. ``None`` leaves a term as it is."""
     terms = x.split(*([term] for term in irreps))
     return Features.concat([y if act is None else y.apply(act) for y, act in zip(terms, activations, strict=True)])
 
@@ -92,8 +92,14 @@ def _measure(module: nn.Module) -> tuple[float, int]:
     if not 0 < mean_square < torch.inf:
         raise ValueError(f"An activation must have a finite, positive mean square, but {module} has {mean_square}.")
     factor = mean_square.pow(-0.5).item()
-    parity = next((p for p in (1, -1) if factor * (right - p * left).abs().max() < 1e-5), 0)
-    return 1.0 if abs(factor - 1) < 1e-4 else factor, parity
+    parity = 0
+    if factor * (right - left).abs().max() < 1e-5:
+        parity = 1
+    elif factor * (right + left).abs().max() < 1e-5:
+        parity = -1
+    if abs(factor - 1) < 1e-4:
+        factor = 1.0
+    return factor, parity
 
 
 @cache

@@ -49,7 +49,8 @@ class SymmetricContraction(Block):
     ``paths`` counts those of each output term. Every term of the input and the output has the same multiplicity.
 
     Args:
-        species: their number. Without it the layer is called as ``layer(x)``.
+        correlation: the highest degree of the polynomials.
+        species: the number of species. Without it the layer is called as ``layer(x)``.
         fractional: whether ``species`` is a matrix ``(rows, species)`` of fractions, in the place of an index.
     """
 
@@ -65,7 +66,10 @@ class SymmetricContraction(Block):
         irreps_in, irreps_out = as_irreps(irreps_in), as_irreps(irreps_out)
         count = 1 if species is None else check_count("species", species)
         kinds = ScalarLayout(count) if check_flag("fractional", fractional) else Species(count)
-        super().__init__(x=Layout(irreps_in), **({} if species is None else {"species": kinds}))
+        if species is None:
+            super().__init__(x=Layout(irreps_in))
+        else:
+            super().__init__(x=Layout(irreps_in), species=kinds)
         if len({mul for mul, _ in irreps_in + irreps_out}) > 1:
             raise ValueError(
                 f"A contraction works channel by channel, so all terms need one multiplicity, but got {irreps_in} and "
@@ -73,7 +77,8 @@ class SymmetricContraction(Block):
             )
         self.irreps_in, self.irreps_out = irreps_in, irreps_out
         self.correlation = check_count("correlation", correlation)
-        if correlation > (most := _most_factors([ir.dim for _, ir in irreps_in])):
+        most = _most_factors([ir.dim for _, ir in irreps_in])
+        if correlation > most:
             raise ValueError(
                 f"A contraction of {irreps_in} takes a correlation of at most {most}, but got {correlation}."
             )

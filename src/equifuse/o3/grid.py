@@ -34,9 +34,9 @@ def on_grid(x: Features, resolution: Resolution, function: Callable[[Value], Val
     The function gets one copy for each channel and one component for each point.
     """
     harmonics, areas = _grid(len(x.blocks) - 1, *resolution)
-    sampling = [
-        (point, degree, m, c) for degree, table in enumerate(harmonics) for point, m, c in _nonzero_entries(table)
-    ]
+    sampling = []
+    for degree, table in enumerate(harmonics):
+        sampling += [(point, degree, m, c) for point, m, c in _nonzero_entries(table)]
     values = function(v.project(sampling, x.blocks, len(areas)))
     terms = []
     for (ir, _), table in zip(x.terms, harmonics, strict=True):

@@ -26,7 +26,7 @@ _SHORTEST = 1e-10
 
 
 def spherical_harmonics(x: Features, irreps_out: IrrepsLike, normalize: bool, normalization: str) -> Features:
-    """The equation of :class:`SphericalHarmonics`. Each degree is the highest in the last one's product with ``x``."""
+    """The equation of :class:`SphericalHarmonics`. Degree ``l + 1`` is the top part of degree ``l`` times ``x``."""
     irreps_out = _checked(x.irreps, as_irreps(irreps_out))
     vector = v.concat([block for block in x.blocks if block.copies])
     if normalize:
@@ -57,7 +57,7 @@ class SphericalHarmonics(Block):
         irreps_out: int | Iterable[int] | IrrepsLike,
         normalize: bool,
         normalization: str = "integral",
-        irreps_in: IrrepsLike = None,
+        irreps_in: IrrepsLike | None = None,
     ) -> None:
         if not isinstance(irreps_out, str | Irreps):
             parity = 1 if irreps_in is not None and as_irreps(irreps_in) == Irreps("1e") else -1
@@ -66,7 +66,8 @@ class SphericalHarmonics(Block):
             irreps_out = [(1, (n, parity**n)) for n in degrees]
         irreps_out = as_irreps(irreps_out).simplify()
         if irreps_in is None:
-            irreps_in = "1e" if any(ir.l % 2 and ir.p == 1 for _, ir in irreps_out) else "1o"
+            is_pseudovector = any(ir.l % 2 == 1 and ir.p == 1 for _, ir in irreps_out)
+            irreps_in = "1e" if is_pseudovector else "1o"
         super().__init__(x=Layout(irreps_in))
         self.irreps_in = as_irreps(irreps_in)
         self.irreps_out = _checked(self.irreps_in, irreps_out)

@@ -39,15 +39,20 @@ class _Block(NamedTuple):
 
 
 class Expansion:
-    """``options`` holds, for some stage ids, options that add to the recipe's or replace them."""
+    """Replaces the stages that use a block, or repeat, by plain ones.
+
+    ``options`` holds, for some stage ids, options that add to the recipe's or replace them.
+    """
 
     def __init__(self, blocks: Node, options: Mapping[str, Node]) -> None:
         self.options = options
         self.blocks: dict[str, _Block] = {}
         self.expanded: list[str] = []
         self.tally = Tally()
-        for name, node in ({} if blocks.value is None else entries_of(blocks, "blocks")).items():
-            self.blocks[name_of(Node(name, node.line), "A block")] = _block(node, name, frozenset(self.blocks))
+        defined = {} if blocks.value is None else entries_of(blocks, "blocks")
+        for name, node in defined.items():
+            block = _block(node, name, frozenset(self.blocks))
+            self.blocks[name_of(Node(name, node.line), "A block")] = block
 
     def stages(self, listed: Node) -> list[Node]:
         """The recipe's stages, none of which uses a block or repeats."""
@@ -109,7 +114,9 @@ class Expansion:
             known += slots["outputs"]
             renamed = {key: [outside.get(slot, f"{name}_{slot}") for slot in own] for key, own in slots.items()}
             stage = _with(stage, id=inner, **renamed)
-            yield _with(stage, role=user.value["role"].value) if "role" in user.value.keys() - stage.value else stage
+            if "role" in user.value and "role" not in stage.value:
+                stage = _with(stage, role=user.value["role"].value)
+            yield stage
         if missing := [slot for slot in block.outputs if slot not in known]:
             raise ValueError(f"No stage of {transform} writes its output {missing[0]!r}.")
 
@@ -148,7 +155,7 @@ def _stage_list(node: Node, owner: str) -> list[Node]:
 
 
 def _id_of(stage: Node) -> str:
-    """The id of a stage, once it is known to have the right keys."""
+    """Check that a stage has the right keys, and return its id."""
     has_id = isinstance(stage.value, dict) and "id" in stage.value
     name = name_of(stage.value["id"], "An id") if has_id else None
     with located(stage, name):

@@ -37,7 +37,10 @@ _SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
 
 @dataclass(frozen=True)
 class Node:
-    """``value`` is a leaf, a list of nodes or a dict of nodes. An entry of a mapping has the line of its key."""
+    """A value of a recipe, with its line. It is a leaf, a list of nodes or a dict of nodes.
+
+    An entry of a mapping has the line of its key.
+    """
 
     value: Any
     line: int | None = None
@@ -141,9 +144,8 @@ class _Reader:
 
     def error(self, cause: str, line: int | None) -> RecipeError:
         ids = [entries["id"].value for entries in self.open if "id" in entries]
-        return RecipeError(
-            cause, line=line, stage=ids[0][: limits.NAME.most] if ids and isinstance(ids[0], str) else None
-        )
+        stage = ids[0][: limits.NAME.most] if ids and isinstance(ids[0], str) else None
+        return RecipeError(cause, line=line, stage=stage)
 
     def node(self, event: Any, depth: int) -> Node:
         self.line = line = event.start_mark.line + 1
@@ -159,7 +161,8 @@ class _Reader:
         if event.tag not in _TAGS:
             tag = brief(event.tag.replace(_STANDARD, "!!"))
             raise self.error(f"The tag {tag} is not allowed: a recipe holds plain data and never runs code.", line)
-        values, characters, outer, tally.deepest = tally.values, tally.characters, tally.deepest, 0
+        values, characters, outer = tally.values, tally.characters, tally.deepest
+        tally.deepest = 0  # From here it measures this node alone, in case it has an anchor.
         tally.add(1, len(getattr(event, "value", "")), depth, line)
         if isinstance(event, events.ScalarEvent):
             node = _scalar(event, line)
@@ -203,7 +206,10 @@ def _scalar(event: Any, line: int) -> Node:
     text = event.value
     if event.tag in ("!", _STANDARD + "str") or (event.style and event.tag is None):
         return Node(text, line)
-    return Node(next((convert(text) for matches, convert in _SCALARS if matches(text)), text), line, text)
+    for matches, convert in _SCALARS:
+        if matches(text):
+            return Node(convert(text), line, text)
+    return Node(text, line, text)
 
 
 def _syntax(error: MarkedYAMLError, text: bytes) -> str:

@@ -41,7 +41,7 @@ class Recipe:
 
 
 def read_recipe(root: Node, options: Mapping[str, Node]) -> Recipe:
-    """``options`` holds, for some stage ids, options that add to the recipe's or replace them."""
+    """Read a recipe from its tree. ``options`` holds, by stage id, options that add to the recipe's or replace them."""
     if isinstance(root.value, dict) and "pipeline" in root.value:
         root = entries_of(root, "The file", ["pipeline"])["pipeline"]
     if isinstance(root.value, list):
@@ -52,7 +52,8 @@ def read_recipe(root: Node, options: Mapping[str, Node]) -> Recipe:
     entries = entries_of(root, "A recipe", _RECIPE_KEYS, required=["stages"])
     expansion = Expansion(entries.get("blocks", Node(None)), options)
     stages = [(_stage(node), node) for node in expansion.stages(entries["stages"])]
-    inputs, potential = read_inputs(entries.get("inputs", Node(None))), None
+    inputs = read_inputs(entries.get("inputs", Node(None)))
+    potential = None
     if "potential" in entries:
         potential = read_header(entries["potential"])
         if inputs:
@@ -65,7 +66,8 @@ def read_recipe(root: Node, options: Mapping[str, Node]) -> Recipe:
 
 def read_inputs(node: Node) -> dict[str, Spec]:
     specs = {}
-    for name, entry in ({} if node.value is None else entries_of(node, "inputs")).items():
+    declared = {} if node.value is None else entries_of(node, "inputs")
+    for name, entry in declared.items():
         with located(entry):
             if name_of(Node(name), "An input") == "self":
                 raise ValueError("An input cannot be named 'self', since inputs are keywords of a module call.")

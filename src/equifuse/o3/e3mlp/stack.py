@@ -75,11 +75,14 @@ _READ_BY = {
 
 def unread_options(variant: str, nonlinearity: str, product: str) -> dict[str, str]:
     """Each option that has no effect on this variant, with a sentence that says so."""
-    read, title = set(_READ_BY.get(variant, ())), f"The variant {variant!r}"
+    read = set(_READ_BY.get(variant, ()))
+    title = f"The variant {variant!r}"
     if variant == "basic":
-        read, title = {"nonlinearity", *_READ_BY[nonlinearity.replace("_", "")]}, f"{title} with {nonlinearity!r}"
+        read = {"nonlinearity", *_READ_BY[nonlinearity.replace("_", "")]}
+        title += f" with {nonlinearity!r}"
     if variant == "bilinear" and product == "full":
-        read, title = read - {"bilinear_width"}, f"{title} with the full product"
+        read.remove("bilinear_width")
+        title += " with the full product"
     listed = ", ".join(name for name in DEFAULTS if name in read)
     return {name: f"{title} never reads {name}: its own options are {listed}." for name in DEFAULTS if name not in read}
 
@@ -231,7 +234,10 @@ class _Builder:
         if variant == "glu":
             return {"glu": EquivariantGLU(source, target, self.gate_hidden, invariants=self.invariants)}
         if variant == "bilinear" or variant.startswith("res"):
-            branch = self.bilinear(target) if variant == "bilinear" else self.steps(variant[3:], target, target)
+            if variant == "bilinear":
+                branch = self.bilinear(target)
+            else:
+                branch = self.steps(variant.removeprefix("res"), target, target)
             return {"residual": Residual(source, target, _chain(**branch), self.residual_scale)}
         activation = self.activation(self.nonlinearity if variant == "basic" else variant, target)
         return {"linear": self.linear(source, activation.irreps_in), "activation": activation}

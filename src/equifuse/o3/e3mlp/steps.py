@@ -99,7 +99,8 @@ class FiLM(_OneInput):
     def trace(self, x: Features) -> Features:
         modulation = trace(self.mlp, x.invariants(self.invariants), like=ScalarLayout(sum(self.sizes)))
         a, b_even, b_odd = modulation.split(self.sizes)
-        y = x.scale_copies(2 * a.apply("sigmoid")).add_bias(b_even).on("0o", lambda odd: odd + x.select("0o") * b_odd)
+        y = x.scale_copies(2 * a.apply("sigmoid")).add_bias(b_even)
+        y = y.on("0o", lambda odd: odd + x.select("0o") * b_odd)
         return _activate_scalars(y, self.f)
 
 
@@ -108,7 +109,8 @@ class GateInto(_OneInput):
 
     def __init__(self, irreps: Irreps, f: str, g: str) -> None:
         scalars, gated = selected(irreps, _is_scalar), selected(irreps, _is_tensor)
-        gate = Gate(scalars, [f if ir == EVEN else "tanh" for _, ir in scalars], [(gated.num_irreps, EVEN)], [g], gated)
+        activations = [f if ir == EVEN else "tanh" for _, ir in scalars]
+        gate = Gate(scalars, activations, [(gated.num_irreps, EVEN)], [g], gated)
         super().__init__(gate.irreps_in, irreps)
         self.gate = gate
 
