@@ -33,12 +33,15 @@ _requires_grad = attrgetter("requires_grad")
 def execute(binding: Binding, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """The outputs of a program, on the tensors that were bound."""
     if binding.is_direct:
-        if not (torch.is_grad_enabled() and True in (wanted := tuple(map(_requires_grad, tensors)))):
+        if not torch.is_grad_enabled():
+            return binding.kernel(tensors)
+        wanted = tuple(map(_requires_grad, tensors))
+        if True not in wanted:
             return binding.kernel(tensors)
         if wanted not in binding.keepers:
             binding.keepers[wanted] = _keeper(binding, tensors, wanted)
         if keeper := binding.keepers[wanted]:
-            return _apply_keeping(keeper, *tensors)[:-1]
+            return _apply_keeping(keeper, *tensors)[:-1]  # Its last output is only for the backward pass.
         return _apply_directly(binding, *tensors)
     if not choice.generates_code(binding.backend):
         return _as_operators(binding, tensors)
@@ -58,6 +61,7 @@ def run_named(name: str, backend: str, tensors: Sequence[Tensor]) -> list[Tensor
 
 
 def _bound(key: Key, backend: str, tensors: Sequence[Tensor]) -> Binding:
+    """The binding of tensors that have no names, on this back end if it can run them."""
     return recall(key, tensors, backend) or bind(key, tensors, backend)
 
 
@@ -89,7 +93,7 @@ def _as_operators(binding: Binding, tensors: Sequence[Tensor]) -> Sequence[Tenso
 
 
 class _Fused(torch.autograd.Function):
-    """Takes a binding, and then its tensors."""
+    """Runs a program, and differentiates it by derived programs. It takes a binding, and then its tensors."""
 
     @staticmethod
     def forward(ctx: Any, binding: Binding, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -148,6 +152,7 @@ _apply_keeping = super(torch.autograd.Function, _Keeping).apply
 
 
 def _save(ctx: Any, binding: Binding, tensors: Sequence[Any], *kept: Tensor) -> None:
+    """Save for the backward pass those tensors that it reads."""
     ctx.binding = binding
     is_saved = registry.saved(binding.key, ctx.needs_input_grad[1:])
     if False in is_saved:
@@ -172,7 +177,10 @@ def _differentiate(
 
 
 def _run_hidden_batch(key: Key, backend: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """The hidden axis can be shown to a kernel if it is the only one, and if showing it drops no tangent."""
+    """Run a program on tensors that have the hidden axis of ``is_grads_batched=True``.
+
+    A kernel can be shown that axis if it is the only one, and if showing it drops no tangent.
+    """
     if choice.generates_code(backend) and not modes.obstacle(tensors) and not any(map(_is_transformed, tensors)):
         batched = list(map(modes.has_hidden_axis, tensors))
         shown = [modes.without_hidden_axis(x) if flag else x for x, flag in zip(tensors, batched, strict=True)]
@@ -187,7 +195,7 @@ def _is_transformed(x: Tensor) -> bool:
 
 
 def _in_memory(seed: Tensor) -> Tensor:
-    """A cotangent may be sparse, or a kind of zero tensor that holds no memory."""
+    """A cotangent as a dense tensor. It may come sparse, or as a kind of zero tensor that holds no memory."""
     if modes.is_symbolic_zero(seed):
         return seed.new_zeros(seed.shape)
     return seed if seed.layout is torch.strided else seed.to_dense()
@@ -214,10 +222,14 @@ def _awaited(program: Program, edges: Sequence[tuple[Any, int]]) -> tuple[bool, 
 
 
 def _operator(name: str, backend: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """``equifuse::run`` below autograd."""
     return list(_bound(registry.find(name), backend, tensors).kernel(tensors))
 
 
-def _differentiable_operator(keys: Any, name: str, backend: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+def _differentiable_operator(
+    keys: torch.DispatchKeySet, name: str, backend: str, tensors: Sequence[Tensor]
+) -> list[Tensor]:
+    """``equifuse::run`` as autograd sees it."""
     binding = _bound(registry.find(name), backend, tensors)
     if binding.is_direct:  # A compiled graph ends here. Going on through the dispatcher would cost 10 µs.
         return list(execute(binding, tensors))
@@ -231,6 +243,7 @@ def _differentiable_operator(keys: Any, name: str, backend: str, tensors: Sequen
 
 
 def _fake_operator(name: str, backend: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """``equifuse::run`` for tensors that have shapes but no values."""
     shapes = registry.find(name).program.shapes([x.shape for x in tensors])
     return [tensors[0].new_empty(shape) for shape in shapes[len(tensors) :]]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,27 +20,31 @@ class Operands:
     """The tensors of one call. ``slots`` holds its inputs, and then the results of the steps so far."""
 
     def __init__(self, module: nn.Module, tape: Tape, slots: list[Any]) -> None:
-        self.module, self.tape, self.slots = module, tape, slots
-        self.computed: dict[Any, Any] = {}  # What this call has evaluated: properties, and copies of tensors.
+        self.module = module
+        self.tape = tape
+        self.slots = slots
+        self.is_widened = False  # Whether a float16 call runs in float32.
+        self.computed: dict[Hashable, Tensor] = {}  # What this call has evaluated: properties, and copies of tensors.
 
     def fetch(self, sources: Sequence[Any]) -> list[Any]:
         """What lies at each source now, unchecked."""
-        tensors = []
+        tensors, path = [], None
         for source in sources:
-            if type(source) is int:
+            if type(source) is int:  # Several times quicker than `isinstance` where it is false.
                 tensors.append(self.slots[source])
-            elif self.computed and (source.path, source.name) in self.computed:
-                tensors.append(self.computed[source.path, source.name])
-            else:
+                continue
+            if source.path != path:  # Often it is the same, since a bias follows its weight.
+                path = source.path
                 owner: Any = self.module
-                for child in source.path:
+                for child in path:
                     owner = owner._modules[child]
-                tensor = owner._parameters.get(source.name)
-                tensors.append(self._attribute(owner, source) if tensor is None else tensor)
+                parameters = {} if self.is_widened else owner._parameters
+            tensor = parameters.get(source.name)
+            tensors.append(self._attribute(owner, source) if tensor is None else tensor)
         return tensors
 
     def checked(self, sources: Sequence[Source]) -> list[Any]:
-        """The same, but raises if a parameter has been replaced by one of another shape."""
+        """What lies at each source. Raises if a parameter has been replaced by one of another shape."""
         tensors = self.fetch(sources)
         for source, x in zip(sources, tensors, strict=True):
             if not isinstance(source, int) and not (isinstance(x, Tensor) and x.shape == source.shape):
@@ -71,12 +75,13 @@ class Operands:
         tape = self.tape
         sources = [source for step in tape.steps if not isinstance(step, CallChild) for source in step.sources]
         weights = [source for source in sources if isinstance(source, Parameter)]
-        floats = [slot for slot, expected in enumerate(tape.inputs) if expected and expected.into is None]
-        floats = [slot for slot in floats if isinstance(self.slots[slot], Tensor)]
-        tensors = self.conformed([*floats, *weights])
+        not_indices = [slot for slot, expected in enumerate(tape.inputs) if expected and expected.into is None]
+        floats = [slot for slot in not_indices if isinstance(self.slots[slot], Tensor)]
+        tensors = self.conformed([*floats, *weights])  # A mix of dtypes must be refused before it is hidden.
         for source, x in zip(weights, tensors[len(floats) :], strict=True):
             self.computed[source.path, source.name] = x.float()
         self.slots[:] = halves.widened(self.slots)
+        self.is_widened = True
 
     def with_saved_inputs_copied(self, key: Key, sources: Sequence[Source], tensors: list[Tensor]) -> list[Tensor]:
         """A program's tensors, with a copy of each input that its backward pass reads and the caller may write to."""
@@ -97,7 +102,11 @@ class Operands:
         return tensors
 
     def _attribute(self, owner: nn.Module, source: Parameter) -> Any:
+        """A weight that is no plain parameter: a widened copy, a buffer, or a property, which is evaluated once."""
+        place = source.path, source.name
+        if place in self.computed:
+            return self.computed[place]
         if (buffer := owner._buffers.get(source.name)) is not None:
             return buffer
-        self.computed[source.path, source.name] = value = getattr(owner, source.name)
+        self.computed[place] = value = getattr(owner, source.name)
         return value

@@ -22,46 +22,73 @@ from equifuse.tracing.tape import CallChild, Expected, Run, Tape
 #: Each is told of every program that runs eagerly: its module's name, its binding and its tensors.
 LISTENERS: list[Callable[[str, Binding, Sequence[Tensor]], None]] = []
 
+#: A tape with fewer steps never goes to ``launch.py``, whose own work would take as long as they do.
+FEWEST_STEPS_TO_LAUNCH = 3
+
 
 @modes.never_a_frame
 def play(module: nn.Module, tape: Tape, inputs: Sequence[Any], copies: bool = False) -> Any:
     """The result of a tape on inputs that fit it. With ``copies``, they may be written to before the backward pass."""
-    slots = list(inputs)
+    slots, steps = list(inputs), tape.steps
     operands = Operands(module, tape, slots)
     if tape.is_graph:
-        checks.check_graph(tape, slots)
-        halves.widen_under_autocast(slots)
-        ranges.check_unless_kernels_do(tape, slots)
-    elif len(tape.steps) > 1:  # A lone program's inputs are broadcast only if they are new to it.
+        return _play_graph(operands, copies)
+    if len(steps) == 1 and isinstance(step := steps[0], Run):  # Most layers. Rows are broadcast only if they are new.
+        slots += _record(step, operands) if is_dynamo_compiling() else _run(step, operands, copies)
+        return _picked(slots, tape.result)
+    if len(steps) > 1:
         checks.broadcast_rows(tape.owner, tape.inputs, slots)
-    if is_half := tape.is_graph and halves.would_overflow(module, tape, slots):
+    return _play_steps(operands, copies)
+
+
+def _play_graph(operands: Operands, copies: bool) -> Any:
+    """Play a tape that has indices, or several kinds of rows."""
+    tape, slots = operands.tape, operands.slots
+    checks.check_graph(tape, slots)
+    halves.widen_under_autocast(slots)
+    ranges.check_unless_kernels_do(tape, slots)
+    if halves.would_overflow(operands.module, tape, slots):
         operands.widen_halves()
-    is_launchable = len(tape.steps) > 2 and not is_dynamo_compiling() and not LISTENERS and not is_half
-    if is_launchable and (results := launched(module, tape, slots)) is not None:
-        return tuple(results) if isinstance(tape.result, tuple) else results[0]
     try:
-        for step, spent in zip(tape.steps, tape.spent):  # noqa: B905  (a keyword would slow every call)
-            if isinstance(step, Run):
-                slots += _record(step, operands) if is_dynamo_compiling() else _run(step, operands, copies)
-            elif isinstance(step, CallChild):
-                slots += _call_child(step, operands, is_half)
-            else:
-                slots.append(STEPS[step.function](*operands.checked(step.sources), *step.settings))
-            for slot in spent:
-                slots[slot] = None
+        return _play_steps(operands, copies)
     except (IndexError, RuntimeError):
-        if tape.is_graph and not is_dynamo_compiling():
-            ranges.check(tape, inputs)
+        if not is_dynamo_compiling():
+            ranges.check(tape, slots)  # If an index is at fault, this error names it.
         raise
-    if type(tape.result) is int:
-        return slots[tape.result].half() if is_half else slots[tape.result]
-    if tape.result is None:
-        return None
-    results = [None if slot is None else slots[slot] for slot in tape.result]
-    return tuple(halves.narrowed(results) if is_half else results)
+
+
+def _play_steps(operands: Operands, copies: bool) -> Any:
+    """Take all steps: in one native launch if that is possible, and else one by one."""
+    tape, slots, is_widened = operands.tape, operands.slots, operands.is_widened
+    may_launch = not is_dynamo_compiling() and not LISTENERS and not is_widened
+    if may_launch and len(tape.steps) >= FEWEST_STEPS_TO_LAUNCH:
+        results = launched(operands.module, tape, slots)
+        if results is not None:
+            return tuple(results) if isinstance(tape.result, tuple) else results[0]
+    for step, spent in zip(tape.steps, tape.spent):  # noqa: B905  (a keyword would slow every call)
+        if isinstance(step, Run):
+            slots += _record(step, operands) if is_dynamo_compiling() else _run(step, operands, copies)
+        elif isinstance(step, CallChild):
+            slots += _call_child(step, operands)
+        else:
+            slots.append(STEPS[step.function](*operands.checked(step.sources), *step.settings))
+        for slot in spent:
+            slots[slot] = None
+    result = _picked(slots, tape.result)
+    if not is_widened:
+        return result
+    return tuple(halves.narrowed(result)) if isinstance(result, tuple) else halves.narrowed([result])[0]
+
+
+def _picked(slots: list[Any], result: int | tuple[int | None, ...] | None) -> Any:
+    """What a call returns, from its tape's ``result``."""
+    if isinstance(result, int):
+        return slots[result]
+    return None if result is None else tuple([None if slot is None else slots[slot] for slot in result])
 
 
 def _run(step: Run, operands: Operands, copies: bool) -> Sequence[Tensor]:
+    """Run a program now, and return its outputs."""
     key = step.program
     if type(key) is str:  # A tape that compiled code holds, played after a graph break.
         key = registry.find(key)
@@ -86,13 +113,13 @@ def _record(step: Run, operands: Operands) -> Sequence[Tensor]:
     return run_named(step.program, backend, tensors)
 
 
-def _call_child(step: CallChild, operands: Operands, is_half: bool) -> list[Tensor | None]:
+def _call_child(step: CallChild, operands: Operands) -> list[Tensor | None]:
     """Call a child as PyTorch would, and check the shapes of its results."""
     child: Any = operands.module
     for name in step.path:
         child = child._modules[name]
     arguments = [operands.for_child(source) for source in step.sources]
-    result = child(*(halves.narrowed(arguments) if is_half else arguments))
+    result = child(*(halves.narrowed(arguments) if operands.is_widened else arguments))
     results, owner = list(result) if isinstance(result, tuple | list) else [result], operands.tape.owner
     if len(results) != len(step.results):
         name = ".".join(step.path)
@@ -104,9 +131,10 @@ def _call_child(step: CallChild, operands: Operands, is_half: bool) -> list[Tens
         shape = (*operands.slots[slot].shape[:-rank], *expected.shape)
         if not (isinstance(y, Tensor) and y.shape == shape):
             raise checks.misfit(owner, Expected(expected.name, shape, False, expected.meaning), y)
-    return halves.widened(results) if is_half else results
+    return halves.widened(results) if operands.is_widened else results
 
 
 @modes.constant_when_compiled
 def _indices(name: str) -> tuple[int, ...]:
+    """The positions of a program's indices among its arguments."""
     return registry.find(name).program.indices
