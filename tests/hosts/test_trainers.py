@@ -115,17 +115,25 @@ def test_a_trainer_writes_the_stock_files(command, tmp_path):
 
 SCRIPT = """
 import sys, torch
-from beside import HOST
+from beside import HOST, FILE
 from tests.dynamics import hosts
 from references.structures import alloy
 
-torch.save(torch.tensor(hosts.results(hosts.stock(HOST), alloy(1))["forces"]), sys.argv[1])
+if HOST == "mace":  # Building a fresh one would run it, and so accelerate a second model.
+    import mace
+
+    calculator = hosts.stock_calculator(HOST, torch.load(FILE, weights_only=False), "float64")
+else:
+    calculator = hosts.stock(HOST)
+torch.save(torch.tensor(hosts.results(calculator, alloy(1))["forces"]), sys.argv[1])
 """
 
 
 @pytest.mark.parametrize("name", cases("mace", "sevenn", "nequip"))
 def test_any_script_runs_with_its_model_accelerated(name, tmp_path):
-    (tmp_path / "beside.py").write_text(f"HOST = {name!r}")
+    (tmp_path / "beside.py").write_text(f"HOST, FILE = {name!r}, {str(tmp_path / 'saved.model')!r}")
+    if name == "mace":
+        torch.save(hosts.model(name), tmp_path / "saved.model")
     # Another package may have taken the name `tests`.
     root = Path(__file__).parents[2]
     start = f"import sys, types; sys.path.append({str(root)!r}); sys.modules['tests'] = types.ModuleType('tests')\n"
