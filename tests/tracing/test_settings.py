@@ -315,3 +315,36 @@ def test_code_that_an_autoreload_swaps_is_seen():
     assert layer(one).item() == 4
     Scale.trace.__code__ = (lambda self, x: x * -helper()).__code__
     assert layer(one).item() == -4
+
+
+def imported(folder, source, monkeypatch):
+    """A module with this source, from a file in a folder on the path."""
+    folder.mkdir(exist_ok=True)
+    (folder / "gains.py").write_text(source)
+    monkeypatch.syspath_prepend(folder)
+    module = ModuleType("gains")
+    exec(compile(source, folder / "gains.py", "exec"), vars(module))
+    return module
+
+
+def scaled_by(gain):
+    class Scale(equifuse.Block):
+        def trace(self, x):
+            return x * gain()
+
+    return Scale(x=ScalarLayout(1))
+
+
+def test_a_users_helper_is_watched_whatever_its_folder_is_called(tmp_path, monkeypatch):
+    gains = imported(tmp_path / "site-packages", "GAIN = 2\ndef gain(): return GAIN", monkeypatch)
+    layer, one = scaled_by(gains.gain), torch.ones(1, 1)
+    assert layer(one).item() == 2
+    gains.GAIN = 3
+    assert layer(one).item() == 3
+
+
+def test_an_installed_librarys_globals_are_not_searched_whatever_its_folder_is_called(tmp_path, monkeypatch):
+    gains = imported(tmp_path / "vendor", "TABLE = list(range(50_000))\ndef gain(): return TABLE[2]", monkeypatch)
+    (tmp_path / "vendor/gains-1.0.dist-info").mkdir()
+    (tmp_path / "vendor/gains-1.0.dist-info/RECORD").write_text("gains.py,,\n")
+    assert scaled_by(gains.gain)(torch.ones(1, 1)).item() == 2

@@ -1,4 +1,4 @@
-"""The kernel cache on disk: one file for each plan or piece of generated code. It can be deleted at any time.
+"""The kernel cache on disk: one file for each plan or compiled routine. It can be deleted at any time.
 
 There are no locks. Writes are atomic, and a file is used only if this user alone could have written it and its
 checksum, which covers its name, is right.
@@ -62,7 +62,7 @@ def fetch(name: str, build: Callable[[], bytes]) -> bytes:
 
 @contextmanager
 def _no_collections() -> Iterator[None]:
-    """A build makes millions of objects that all stay alive. Searching them for garbage would double its time."""
+    """Pause the garbage collector. A build makes millions of live objects, and searching them doubles its time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

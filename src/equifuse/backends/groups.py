@@ -9,7 +9,7 @@ import numpy as np
 
 
 class Groups:
-    """Each row of ``bounds`` holds where a group's queries start and stop, then its keys.
+    """The groups of one attention. Each row of ``bounds`` holds where its queries start and stop, then its keys.
 
     All axes of rows count as one. Every query lies in one group, and no key in two. A query without keys gets zero.
     """
@@ -36,9 +36,12 @@ def from_offsets(repeats: int, queries: np.ndarray, keys: np.ndarray) -> Groups:
 
 
 def from_mask(mask: np.ndarray, leading: tuple[int, ...], queries: int, keys: int) -> Groups | None:
-    """From booleans that broadcast to ``(*leading, queries, keys)``, none of them 0. ``None`` unless groups."""
+    """The groups that a boolean mask describes, or ``None`` if it describes something else.
+
+    The mask broadcasts to ``(*leading, queries, keys)``, and none of those sizes is 0.
+    """
     mask = np.broadcast_to(mask, (*mask.shape[:-1], keys))
-    start = mask.argmax(-1)
+    start = mask.argmax(-1)  # Each query's first key.
     seen = np.take_along_axis(mask, start[..., None], -1)[..., 0]
     stop = np.where(seen, keys - mask[..., ::-1].argmax(-1), 0)
     if np.count_nonzero(mask) != (stop - start).sum():  # Some query's keys have a gap.
@@ -46,10 +49,11 @@ def from_mask(mask: np.ndarray, leading: tuple[int, ...], queries: int, keys: in
     start, stop = (np.broadcast_to(x, (*leading, queries)).reshape(-1, queries) for x in (start, stop))
     shifts = np.arange(len(start))[:, None] * keys
     runs = np.stack([(start + shifts).ravel(), (stop + shifts).ravel()], 1)
-    cuts = np.concatenate([[0], np.flatnonzero((runs[1:] != runs[:-1]).any(1)) + 1, [len(runs)]])
+    differs = (runs[1:] != runs[:-1]).any(1)  # A new group starts where a query has other keys than the one before.
+    cuts = np.concatenate([[0], np.flatnonzero(differs) + 1, [len(runs)]])
     runs = runs[cuts[:-1]]
     filled = runs[runs[:, 0] < runs[:, 1]]
-    if (filled[1:, 0] < filled[:-1, 1]).any():
+    if (filled[1:, 0] < filled[:-1, 1]).any():  # Two groups share keys, or are out of order.
         return None
     return Groups(np.column_stack([cuts[:-1], cuts[1:], runs]), start.size, len(start) * keys)
 

@@ -123,12 +123,16 @@ def _positions(view: View, choice: Choice, device: torch.device) -> Tensor:
 
 
 def _summed(terms: Tensor, index: Tensor, count: int) -> Tensor:
+    """``y[index[row]] += terms[row]``, in at least float32."""
     wide = terms.to(torch.promote_types(terms.dtype, torch.float32))
     return wide.new_zeros((count, *terms.shape[1:])).index_add(0, index, wide).to(terms.dtype)
 
 
 def _in_range(index: Tensor, count: int) -> Tensor:
-    """Raises where the entries can be read. Elsewhere PyTorch's operators do, once negative ones cannot wrap around."""
+    """The index, checked to lie in ``[0, count)``.
+
+    Where its entries cannot be read now, negative ones are moved past the end, so that PyTorch's operators refuse them.
+    """
     unreadable = index.is_meta or (index.is_cuda and torch.cuda.is_current_stream_capturing())
     if unreadable or not modes.is_plain([index]):
         return torch.where(index < 0, count, index)

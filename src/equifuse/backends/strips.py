@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 
@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from equifuse.program import ops
 from equifuse.program.ops import Map, Put, Shared, Take
-from equifuse.program.program import Program, Rows, in_order
+from equifuse.program.program import Program, Rows, Total, in_order
 from equifuse.program.value import Value
 from equifuse.program.view import View
 
@@ -58,6 +58,8 @@ StripOp = Column | Shared | Polynomial | Products | Mixes | Map | Take | Put
 
 @dataclass(eq=False)
 class Strip:
+    """One component of a value: ``copies`` numbers in each row."""
+
     op: StripOp
     args: tuple[Strip, ...]
     copies: int
@@ -84,7 +86,11 @@ class Accumulation:
 
 @dataclass(frozen=True)
 class Lowered:
-    """Outputs are numbered after the arguments. ``writes`` fill the per-row ones; shared ones start from zero."""
+    """A program as strips, each after its operands.
+
+    Outputs are numbered after the arguments. ``writes`` fill the per-row ones, and ``accumulations`` add to the shared
+    ones, which start from zero.
+    """
 
     strips: tuple[Strip, ...]
     writes: tuple[tuple[Column, Strip], ...]
@@ -111,28 +117,18 @@ def elements(view: View) -> NDArray[np.int64]:
 
 
 def lower(program: Program) -> Lowered:
+    """The strips of a program. Each call makes new ones, which a planner may rewrite."""
     lowering = _Lowering()
-    for lowering.origin, value in enumerate(program.values):
+    for origin, value in enumerate(program.values):
+        lowering.origin = origin
         lowering.add(value)
     writes: list[tuple[Column, Strip]] = []
     accumulations: list[Accumulation] = []
     for position, output in enumerate(program.outputs, start=len(program.arguments)):
         if isinstance(output, Rows):
-            start = 0
-            for value in output.values:
-                for k, term in enumerate(lowering.components[value] if value.copies else ()):
-                    writes.append((Column(position, start + k, value.dim, k), lowering.plain(term, value.copies)))
-                start += value.copies * value.dim
-            continue
-        for outer in output.terms:
-            pairs = zip(lowering.components[outer.a], lowering.components[outer.b], strict=True)
-            terms = tuple(
-                (a[0] * b[0], lowering.bare(a, outer.a.copies), lowering.bare(b, outer.b.copies))
-                for a, b in pairs
-                if a[0] and b[0]
-            )
-            if terms:
-                accumulations.append(Accumulation(replace(outer.matrix, argument=position), terms))
+            writes += lowering.writes(output, position)
+        else:
+            accumulations += lowering.accumulations(output, position)
     roots = _roots(writes, accumulations)
     _join_mixes(roots)
     return Lowered(tuple(in_order(roots)), tuple(writes), tuple(accumulations))
@@ -146,7 +142,25 @@ class _Lowering:
         self.known: dict[tuple[StripOp, tuple[Strip, ...], int], Strip] = {}
         self.origin = 0
 
+    def writes(self, output: Rows, position: int) -> Iterator[tuple[Column, Strip]]:
+        start = 0
+        for value in output.values:
+            if value.copies:
+                for k, term in enumerate(self.components[value]):
+                    yield Column(position, start + k, value.dim, k), self.plain(term, value.copies)
+            start += value.copies * value.dim
+
+    def accumulations(self, output: Total, position: int) -> Iterator[Accumulation]:
+        for outer in output.terms:
+            terms = []
+            for a, b in zip(self.components[outer.a], self.components[outer.b], strict=True):
+                if a[0] and b[0]:  # Their coefficients.
+                    terms.append((a[0] * b[0], self.bare(a, outer.a.copies), self.bare(b, outer.b.copies)))
+            if terms:
+                yield Accumulation(replace(outer.matrix, argument=position), tuple(terms))
+
     def add(self, value: Value) -> None:
+        """Find the components of a value whose operands have been added."""
         operands = [self.components[arg] for arg in value.args]
         sums: list[list[Term]] = [[] for _ in range(value.dim)]
         match value.op:
@@ -156,7 +170,8 @@ class _Lowering:
                         sums[k].append((c * d, factors))
             case ops.Project(table):
                 for k, p, i, c in table:
-                    sums[k].append((c * operands[p][i][0], operands[p][i][1]))
+                    d, factors = operands[p][i]
+                    sums[k].append((c * d, factors))
             case ops.Product(table):
                 for k, i, j, c in table:
                     (ca, a), (cb, b) = operands[0][i], operands[1][j]
@@ -166,6 +181,7 @@ class _Lowering:
         self.components[value] = [self.polynomial(terms, value.copies) for terms in sums]
 
     def component(self, value: Value, k: int, operands: list[Term]) -> Term:
+        """Component ``k`` of a value that depends only on that component of its operands."""
         op, copies = value.op, value.copies
         match op:
             case ops.Fill(number):
@@ -186,27 +202,34 @@ class _Lowering:
                 if factors and value.args[0].copies == 1 and abs(c) != 1:  # Scale the one copy, not all its repeats.
                     scaled = self.plain((abs(c), factors), 1)
                     return math.copysign(1, c), (self.strip(op, (scaled,), copies),)
-                return operands[0][0], tuple(self.strip(op, (x,), copies) for x in operands[0][1])
+                return c, tuple(self.strip(op, (x,), copies) for x in factors)
             case Put(indices):
                 parts = {index: self.plain(x, len(index)) for index, x in zip(indices, operands, strict=True) if x[0]}
                 return (1.0, (self.strip(Put(tuple(parts)), parts.values(), copies),)) if parts else _ZERO
         raise AssertionError(op)
 
     def strip(self, op: StripOp, args: Iterable[Strip], copies: int) -> Strip:
+        """The one strip for this operation and these operands."""
         key = (op, tuple(args), copies)
         if key not in self.known:
             self.known[key] = Strip(*key, self.origin)
         return self.known[key]
 
     def polynomial(self, terms: Sequence[Term], copies: int) -> Term:
+        """A sum of terms, as a constant or as a coefficient times one strip."""
         merged: dict[tuple[Strip, ...], float] = defaultdict(float)
         for c, factors in terms:
-            merged[factors[::-1] if factors[::-1] in merged else factors] += c
+            swapped = factors[::-1]
+            merged[swapped if swapped in merged else factors] += c
         kept = [(c, factors) for factors, c in merged.items() if c]
+        if not kept:
+            return _ZERO
         if len(kept) > 1:
             return 1.0, (self.strip(*as_polynomial(kept), copies),)
-        c, factors = kept[0] if kept else _ZERO
-        return c, factors if len(factors) < 2 else (self.strip(*as_polynomial([(1.0, factors)]), copies),)
+        c, factors = kept[0]
+        if len(factors) < 2:
+            return c, factors
+        return c, (self.strip(*as_polynomial([(1.0, factors)]), copies),)
 
     def plain(self, term: Term, copies: int) -> Strip:
         """The term as a strip, coefficient included."""
@@ -214,7 +237,8 @@ class _Lowering:
         if c == 1 and factors:
             return factors[0]
         strip = self.strip(*as_polynomial([term] if c else []), copies)
-        strip.origin = min(strip.origin, factors[0].origin) if factors else strip.origin
+        if factors:
+            strip.origin = min(strip.origin, factors[0].origin)
         return strip
 
     def bare(self, term: Term, copies: int) -> Strip:
@@ -223,9 +247,11 @@ class _Lowering:
 
 
 def as_polynomial(terms: Sequence[Term]) -> tuple[Polynomial, tuple[Strip, ...]]:
-    position: dict[Strip, int] = {}
-    numbered = tuple((c, tuple(position.setdefault(x, len(position)) for x in factors)) for c, factors in terms)
-    return Polynomial(numbered), tuple(position)
+    """A sum of terms as an operation, and its operands."""
+    operands = dict.fromkeys(x for _, factors in terms for x in factors)
+    position = {x: i for i, x in enumerate(operands)}
+    numbered = tuple((c, tuple(position[x] for x in factors)) for c, factors in terms)
+    return Polynomial(numbered), tuple(operands)
 
 
 def _join_mixes(roots: Sequence[Strip]) -> None:
@@ -246,10 +272,15 @@ def _join_mixes(roots: Sequence[Strip]) -> None:
             else:
                 rest.append((c, tuple(strip.args[i] for i in factors)))
         if mixes:
-            addend: tuple[Strip, ...]
-            if len(rest) == 1 and rest[0][0] == 1 and len(rest[0][1]) == 1:
-                addend = rest[0][1]
-            else:
-                addend = (Strip(*as_polynomial(rest), strip.copies, strip.origin),) if rest else ()
             strip.op = Mixes(tuple((c, matrix) for c, matrix, _ in mixes))
-            strip.args = tuple(x for _, _, x in mixes) + addend
+            strip.args = tuple(x for _, _, x in mixes) + _addend(rest, strip)
+
+
+def _addend(terms: Sequence[Term], like: Strip) -> tuple[Strip, ...]:
+    """The sum of these terms as one strip, or as none if there are no terms."""
+    match terms:
+        case []:
+            return ()
+        case [(1, (x,))]:
+            return (x,)
+    return (Strip(*as_polynomial(terms), like.copies, like.origin),)

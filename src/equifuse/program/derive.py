@@ -17,7 +17,7 @@ def backward(program: Program, wanted: Sequence[int], given: Sequence[int]) -> P
 
     It recomputes what it needs from the arguments, and computes no other gradient.
     """
-    active: set[Value] = set()
+    active: set[Value] = set()  # The values that depend on a wanted argument.
     for x in program.values:
         if source(x) in wanted or not active.isdisjoint(x.args):
             active.add(x)
@@ -30,7 +30,10 @@ def backward(program: Program, wanted: Sequence[int], given: Sequence[int]) -> P
     totals: dict[int, list[Outer]] = defaultdict(list)
     reads: dict[Op, list[Value]] = defaultdict(list)  # By operation: threads that race can build one value twice.
     for x in reversed(program.values):
-        if x not in active or x not in cotangents or (g := add(*cotangents[x])).is_zero:
+        if x not in active or x not in cotangents:
+            continue
+        g = add(*cotangents[x])
+        if g.is_zero:
             continue
         if isinstance(x.op, Mix):
             totals[x.op.matrix.argument].append(Outer(x.op.matrix, x.args[0], g))
@@ -59,7 +62,8 @@ def forward(program: Program, given: Sequence[int]) -> Program:
     A backward program is linear in its cotangents, and this is its transpose. So it reads none of them.
     """
     first, count = len(program.arguments), len(program.outputs)
-    return backward(backward(program, given, range(count)), range(first, first + count), range(len(given)))
+    gradients = backward(program, wanted=given, given=range(count))
+    return backward(gradients, wanted=range(first, first + count), given=range(len(given)))
 
 
 def reached(program: Program, given: Sequence[int]) -> set[int | None]:

@@ -14,7 +14,10 @@ YES, NO = "yes", "no"  # Two choices that are already made.
 
 
 class Choices:
-    """Any hashable object names a choice. Costs are whole numbers, so that ties fall alike on every machine."""
+    """Collects costs and requirements on choices, and then finds the cheapest set of choices to take.
+
+    Any hashable object names a choice. Costs are whole numbers, so that ties fall alike on every machine.
+    """
 
     def __init__(self) -> None:
         self._room: dict[Hashable, dict[Hashable, float]] = defaultdict(dict)  # What can still flow along each edge.
@@ -36,7 +39,7 @@ class Choices:
         return set(distances)
 
     def _distances(self) -> dict[Hashable, int]:
-        """From ``YES``, along the edges that have room."""
+        """The distance from ``YES`` of each node that can be reached along edges that have room."""
         distances: dict[Hashable, int] = {YES: 0}
         queue: list[Hashable] = [YES]
         for node in queue:

@@ -53,10 +53,12 @@ def phases(outputs: Sequence[Sequence[Value]], indexed: Collection[Value]) -> li
         return [Phase(list(range(len(outputs))), [])]
 
     # Each value is computed as late as it can be. Phases alternate, and are counted from the last.
-    depths = min((_depths(users, by_copies, last) for last in (True, False)), key=lambda each: max(each.values()))
+    both_ways = [_depths(users, by_copies, last_is_by_copies) for last_is_by_copies in (True, False)]
+    depths = min(both_ways, key=lambda each: max(each.values()))
     found: dict[int, Phase] = defaultdict(lambda: Phase([], []))
     for number, output in enumerate(outputs):
-        found[min(depths.get(x, 0) for x in output) if output else 0].outputs.append(number)
+        depth = min((depths.get(x, 0) for x in output), default=0)
+        found[depth].outputs.append(number)
     in_memory = selections(values)
     for x in _crossings(users, by_copies):
         if x not in in_memory:
@@ -90,7 +92,7 @@ def _crossings(users: Users, by_copies: set[Value]) -> list[Value]:
 
 
 def _charge_crossing(choices: Choices, x: Value, users: Sequence[Value]) -> None:
-    """A value is stored once, however many of its users lie in phases of the other kind."""
+    """Add the cost of passing a value between phases. It is paid once, however many users lie in other phases."""
     every: Hashable = ("every user of", x)
     some: Hashable = ("some user of", x)
     choices.charge(_crossing(x), yes=x, no=every)
@@ -105,10 +107,11 @@ def _crossing(x: Value) -> int:
 
 
 def _depths(users: Users, by_copies: set[Value], last_is_by_copies: bool) -> dict[Value, int]:
+    """For each value, how many phases run after its own."""
     depths: dict[Value, int] = {}
     for x in reversed(users):
         own = x in by_copies
-        before_users = [depths[user] + ((user in by_copies) != own) for user in users[x]]
+        before_users = [depths[user] if (user in by_copies) == own else depths[user] + 1 for user in users[x]]
         depths[x] = max(before_users, default=int(own != last_is_by_copies))
     return depths
 

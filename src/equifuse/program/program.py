@@ -17,7 +17,10 @@ from equifuse.program.view import View
 
 @dataclass(frozen=True)
 class Argument:
-    """A tensor of shape ``(..., *shape)`` whose rows hold ``blocks`` end to end, or with none, a shared tensor.
+    """Describes a tensor that a program reads or writes.
+
+    With ``blocks``, it has the shape ``(..., *shape)``, and each row holds blocks of those ``(copies, dim)`` end to
+    end. Without, it has exactly ``shape``, and all rows share it, as they do a weight.
 
     With an ``index``, the position of an :data:`INDEX` argument, it has one leading axis of its own, and the program's
     row ``r`` reads its row ``index[r]``.
@@ -29,11 +32,9 @@ class Argument:
     is_index: bool = False
 
     def __post_init__(self) -> None:
-        if (
-            self.blocks is not None
-            and not self.is_index
-            and sum(copies * dim for copies, dim in self.blocks) != self.size
-        ):
+        if self.blocks is None or self.is_index:
+            return
+        if sum(copies * dim for copies, dim in self.blocks) != self.size:
             raise ValueError(f"Blocks of shapes {self.blocks} do not fill a row of shape {self.shape}.")
 
     @property
@@ -99,7 +100,7 @@ class Total:
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """Programs with equal ``digest`` compute the same function.
+    """The outputs of one row, as expressions in the arguments. Those with equal ``digest`` compute the same function.
 
     The first argument is no index, and at least one is per row and read without an index. An indexed output has as
     many rows as the arguments that are read through the same index; there is one, if only of shape ``(rows, 0)``.
@@ -123,7 +124,8 @@ class Program:
     def used(self) -> frozenset[int]:
         """The positions of the arguments whose values an output depends on, indices included."""
         read = {position for x in self.values if (position := source(x)) is not None}
-        through = {x.index for x in (*(self.arguments[i] for i in read), *self.results) if x.index is not None}
+        tensors = [*(self.arguments[position] for position in read), *self.results]
+        through = {x.index for x in tensors if x.index is not None}
         return frozenset(read | through | self.options.keys())
 
     @cached_property
@@ -143,7 +145,8 @@ class Program:
     @cached_property
     def counters(self) -> dict[int, int]:
         """For each index that points to rows, the position of the argument whose first axis counts them."""
-        return {x.index: i for i, x in reversed(list(enumerate(self.arguments))) if x.index is not None}
+        last_first = reversed(list(enumerate(self.arguments)))  # So that the first one counts.
+        return {x.index: position for position, x in last_first if x.index is not None}
 
     def shapes(self, given: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:
         """The shapes that the arguments, then the outputs, must have, going by the rows of the given ones."""
@@ -181,12 +184,13 @@ class Program:
 
     def with_values(self, new: Mapping[Value, Value]) -> Program:
         """The same arguments and outputs, with other values in the place of the outputs' own."""
-        outputs = [
-            replace(y, values=tuple(new[x] for x in y.values))
-            if isinstance(y, Rows)
-            else Total(y.shape, tuple(Outer(term.matrix, new[term.a], new[term.b]) for term in y.terms))
-            for y in self.outputs
-        ]
+        outputs: list[Rows | Total] = []
+        for y in self.outputs:
+            if isinstance(y, Rows):
+                outputs.append(replace(y, values=tuple(new[x] for x in y.values)))
+            else:
+                terms = tuple(Outer(term.matrix, new[term.a], new[term.b]) for term in y.terms)
+                outputs.append(Total(y.shape, terms))
         return Program(self.arguments, tuple(outputs))
 
     @cached_property
@@ -205,6 +209,7 @@ class Program:
 
     @cached_property
     def digest(self) -> str:
+        """A hash of the whole program, which is the same in every process."""
         number = {x: i for i, x in enumerate(self.values)}
         body = [(x.op, [number[arg] for arg in x.args], x.shape) for x in self.values]
         ends = [(output.argument, [number[x] for x in output.values]) for output in self.outputs]
@@ -213,7 +218,7 @@ class Program:
 
     @cached_property
     def multiply_adds(self) -> int:
-        """Per row, in mixes, products and weight gradients. Sums and elementwise functions are not counted."""
+        """The multiply-adds of one row, in mixes, products and weight gradients. Nothing else is counted."""
         mixes = sum(x.op.matrix.size * x.dim for x in self.values if isinstance(x.op, Mix))
         products = sum(len(x.op.table) * x.copies for x in self.values if isinstance(x.op, Product))
         gradients = sum(term.matrix.size * term.a.dim for term in self.outer_terms)

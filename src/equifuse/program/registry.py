@@ -24,6 +24,7 @@ class Key(str):
     """A program's name. The program, its derivatives and its kernels live for as long as this object does."""
 
     program: Program
+    # What the functions below have returned for this program.
     derivatives: dict[tuple[Flags | None, Flags], Derivative | None]
     saved: dict[Flags, Flags]
     keepers: dict[Flags, Key | None]
@@ -34,6 +35,8 @@ class Key(str):
 
 
 class Derivative(NamedTuple):
+    """A derived program, and how to call it. Its *seeds* are the cotangents, or tangents, that it starts from."""
+
     key: Key
     taken: tuple[int, ...]  # Its arguments, as positions in: the program's own, a keeper's last output, the seeds.
     results: tuple[int, ...]  # The positions of the arguments, or of the outputs, whose derivatives it gives.
@@ -45,18 +48,21 @@ _PINNED: dict[str, Key] = {}
 
 
 def register(program: Program) -> Key:
+    """The key of a program. Equal programs get the same one."""
     key = _key(program.digest, program)
     _RECENT.append(key)
     return key
 
 
 def pin(key: Key) -> str:
-    """The bare name, for a recorded graph. Nothing tells when that graph is gone, so the program stays."""
-    _PINNED[name := str(key)] = key
+    """Keep a program for ever, and return its bare name. A recorded graph holds that, and may live for any time."""
+    name = str(key)
+    _PINNED[name] = key
     return name
 
 
 def find(name: str) -> Key:
+    """The key of this name. A derivative that does not exist yet is derived as its name says."""
     if (key := _PINNED.get(name) or _KEYS.get(name)) is not None:
         return key
     parent, _, step = name.rpartition("/")
@@ -139,7 +145,7 @@ def _trimmed(name: str, program: Program, seeds: int, results: tuple[int, ...]) 
     """A derived program without the arguments that it neither reads nor needs to count rows."""
     arguments = program.arguments
     kept = {*program.used, *range(len(arguments) - seeds, len(arguments))}
-    counted = {arguments[i].index for i in kept}
+    counted = {arguments[i].index for i in kept}  # The indices that a kept argument is read through.
     kept |= {counter for index, counter in program.counters.items() if index in kept - counted}
     kept |= {index for index in counted if index is not None}
     if not any(arguments[i].per_row and arguments[i].index is None for i in kept):
@@ -153,4 +159,4 @@ def _positions(flags: Sequence[bool]) -> tuple[int, ...]:
 
 
 def _spelled(flags: Flags) -> str:
-    return "".join("01"[flag] for flag in flags)
+    return "".join("1" if flag else "0" for flag in flags)

@@ -73,7 +73,7 @@ def worth_storing(programs: Sequence[Sequence[Value]], written: Mapping[Value, i
     values = in_order(x for outputs in programs for x in outputs)
     users, stored = _users(programs, values, written)
     changing, in_memory = varying(values), selections(values)
-    repeats = {x: users[x].bit_count() - 1 for x in values if x in changing}
+    repeats = {x: users[x].bit_count() - 1 for x in values if x in changing}  # The later programs that need each.
     shared = [x for x, count in repeats.items() if count]
 
     # For each shared value there are two choices: whether later programs need it, and whether they compute it again.
@@ -87,6 +87,7 @@ def worth_storing(programs: Sequence[Sequence[Value]], written: Mapping[Value, i
             choices.charge(storing, yes=("needed", x), no=("again", x))
         for arg in x.args:
             choices.require(yes=("again", x), then=("needed", arg))
+    # Where a value is used by another program than its first, it is needed. A program is a bit here.
     uses = [(_first(users[x]), arg) for x in values for arg in x.args]
     uses += [(1 << number, x) for number, outputs in enumerate(programs) for x in outputs]
     for program, x in uses:
@@ -102,7 +103,10 @@ def by_component(x: Value) -> tuple[Value, ...]:
 
 
 def rebuilt(roots: Sequence[Value], replacement: Callable[[Value], Value | None]) -> dict[Value, Value]:
-    """Each value that the roots still need, in order, once the topmost values that have a replacement are replaced."""
+    """Rebuild the roots with some of their parts replaced. Returns the new form of each value that they still need.
+
+    ``replacement`` gives a value's substitute, or ``None``. Nothing below a substitute is looked at.
+    """
     new: dict[Value, Value] = {}
     pending = [(x, False) for x in reversed(roots)]
     while pending:
@@ -159,4 +163,5 @@ def _users(
 
 
 def _first(bits: int) -> int:
+    """The lowest bit, which stands for the earliest program."""
     return bits & -bits

@@ -69,7 +69,7 @@ def node(op: Op, args: Sequence[Value], copies: int, dim: int) -> Value:
 
 
 def fill(number: float, copies: int = 1, dim: int = 1) -> Value:
-    return node(Fill(float(number) + 0.0), (), copies, dim)
+    return node(Fill(float(number) + 0.0), (), copies, dim)  # Adding zero turns -0.0 into 0.0.
 
 
 def zeros(copies: int, dim: int) -> Value:
@@ -142,8 +142,10 @@ def project(entries: Entries, parts: Sequence[Value], dim: int) -> Value:
     table, args = _table(flat), tuple(sources)
     if not table:
         return zeros(copies, dim)
-    if len(args) == 1 and args[0].dim == dim and table == tuple((k, 0, k, table[0][3]) for k in range(dim)):
-        return args[0] * table[0][3]
+    factor = table[0][3]
+    is_scaling = table == tuple((k, 0, k, factor) for k in range(dim))
+    if is_scaling and len(args) == 1 and args[0].dim == dim:
+        return args[0] * factor
     return node(Project(table), args, copies, dim)
 
 
@@ -177,9 +179,11 @@ def take(x: Value, positions: Iterable[int]) -> Value:
         parts = [(i, p) for i, p in zip(x.op.targets, x.args, strict=True) if not wanted.isdisjoint(i)]
         if not parts:
             return zeros(len(positions), x.dim)
-        origin = {target: u for u, target in enumerate(parts[0][0])}
-        if len(parts) == 1 and len(origin) == parts[0][1].copies and wanted <= origin.keys():
-            return take(parts[0][1], [origin[u] for u in positions])
+        targets, part = parts[0]
+        origin = {target: u for u, target in enumerate(targets)}
+        has_no_sums = len(parts) == 1 and len(origin) == part.copies
+        if has_no_sums and wanted <= origin.keys():
+            return take(part, [origin[u] for u in positions])
     return node(Take(positions), (x,), len(positions), x.dim)
 
 
@@ -192,10 +196,12 @@ def put(parts: Sequence[tuple[Iterable[int], Value]], copies: int) -> Value:
         if x.shape != (len(positions), dim):
             raise ValueError(f"Cannot place a block of shape {x.shape} in {len(positions)} copies of {dim} components.")
         groups[positions].append(x)
-    kept = {positions: total for positions in sorted(groups) if not (total := add(*groups[positions])).is_zero}
+    totals = {positions: add(*groups[positions]) for positions in sorted(groups)}
+    kept = {positions: total for positions, total in totals.items() if not total.is_zero}
     if not kept:
         return zeros(copies, dim)
-    if [u for positions in kept for u in positions] == list(range(copies)):
+    is_concatenation = [u for positions in kept for u in positions] == list(range(copies))
+    if is_concatenation:
         first, *others = kept.values()
         if not others:
             return first
@@ -264,7 +270,9 @@ def _stretch(x: Value, copies: int) -> Value:
 
 def unscaled(x: Value) -> tuple[float, Value]:
     """A constant factor of a value, and the rest."""
-    return (x.op.coefficients[0], x.args[0]) if isinstance(x.op, Sum) and len(x.args) == 1 else (1.0, x)
+    if isinstance(x.op, Sum) and len(x.args) == 1:
+        return x.op.coefficients[0], x.args[0]
+    return 1.0, x
 
 
 def _origin(x: Value, component: int) -> list[tuple[Value, int, float]]:
@@ -284,6 +292,7 @@ def _positions(positions: Iterable[int], copies: int) -> Positions:
 
 
 def _table(entries: Entries) -> Coefficients:
+    """The entries in order, with those at one position added up, and without zeros."""
     merged: dict[tuple[int, int, int], float] = defaultdict(float)
     for k, i, j, c in entries:
         merged[int(k), int(i), int(j)] += float(c)

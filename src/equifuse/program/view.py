@@ -57,7 +57,7 @@ class View:
         return replace(self, shape=tuple(n for n, _ in kept), strides=tuple(s for _, s in kept), offset=offset)
 
     def chosen(self, axis: int, index: int) -> View:
-        """Without this axis, along which each row picks by the argument at ``index``: weights by species."""
+        """The view without this axis. Each row picks its place along it by the argument ``index``: its species."""
         if self.choice is not None:
             raise ValueError("Weights are chosen by one index. For a pair of species, number the pairs.")
         shape, strides = list(self.shape), list(self.strides)

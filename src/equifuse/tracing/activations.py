@@ -56,7 +56,12 @@ class Elementwise(nn.Module):
         return getattr(self.function, "__name__", repr(self.function))
 
 
-RULES[Elementwise] = lambda module: Equation(lambda x: x.apply(known)) if (known := identify(module)) else None
+def _equation(module: Elementwise) -> Equation | None:
+    known = identify(module)
+    return Equation(lambda x: x.apply(known)) if known else None
+
+
+RULES[Elementwise] = _equation
 
 
 def as_module(given: ActivationLike) -> nn.Module:
@@ -64,11 +69,17 @@ def as_module(given: ActivationLike) -> nn.Module:
     if isinstance(given, nn.Module):
         return given
     if isinstance(given, str):
-        return Elementwise(torch.abs) if check_choice("activation", given, [*NAMED, "abs"]) == "abs" else NAMED[given]()
+        check_choice("activation", given, [*NAMED, "abs"])
+        return Elementwise(torch.abs) if given == "abs" else NAMED[given]()
     if not callable(given) or isinstance(given, type):
         raise TypeError(f"An activation is a name, a function or a module instance, but got {given!r}.")
-    function, keywords = (given.func, given.keywords) if isinstance(given, partial) and not given.args else (given, {})
-    return next((module(**keywords) for known, module in _MODULES if known is function), None) or Elementwise(given)
+    function, keywords = given, {}
+    if isinstance(given, partial) and not given.args:
+        function, keywords = given.func, given.keywords
+    for known, module in _MODULES:
+        if known is function:
+            return module(**keywords)
+    return Elementwise(given)
 
 
 def identify(given: Any) -> Activation | None:

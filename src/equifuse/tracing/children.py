@@ -21,7 +21,8 @@ from equifuse.tracing.tape import CallChild, StridedPart
 
 def apply_child(tracer: Tracer, module: nn.Module, inputs: tuple[Any, ...], like: Like | None) -> Any:
     """A child's symbolic result."""
-    equation, inputs = equation_of(module), with_scopes(tracer, module, inputs)
+    equation = equation_of(module)
+    inputs = with_scopes(tracer, module, inputs)
     if equation is not None and is_fusable(module):
         tracer.traced.append(module)
         return _through(tracer, module, equation, inputs)
@@ -31,7 +32,8 @@ def apply_child(tracer: Tracer, module: nn.Module, inputs: tuple[Any, ...], like
         _check_symmetry(tracer, module, inputs)
     like = _placed(tracer, like, inputs) or _result_layouts(tracer, module, equation, inputs)
     if equation is not None and equation.layouts:
-        inputs = tuple(map(_in_layout, inputs, chain(equation.layouts.values(), repeat(None))))
+        layouts = chain(equation.layouts.values(), repeat(None))  # Surplus inputs have none.
+        inputs = tuple(map(_in_layout, inputs, layouts))
     return _call(tracer, module, inputs, like)
 
 
@@ -42,18 +44,21 @@ def _in_layout(x: Any, layout: Layout | None) -> Any:
 
 
 def _call(tracer: Tracer, module: nn.Module, inputs: tuple[Any, ...], like: Like) -> Any:
+    """Add the step that calls a child, and return its symbolic results, whose layouts are ``like``."""
     path, layouts = tracer.path(module), as_tuple(like)
     declared = _declared_rows(tracer, module)
     sources = tuple(_operand(tracer, x, declared.get(position)) for position, x in enumerate(inputs))
     expected = tuple(layout and layout.expected(f"the result of {'.'.join(path)}") for layout in layouts)
     counters = tuple(layout and tracer.counter(layout.rows) for layout in layouts)
-    needs = [x for x in sources if isinstance(x, int)] + [x[0] for x in counters if x]
+    needs = [x for x in sources if isinstance(x, int)]
+    needs += [counter[0] for counter in counters if counter]
     results = tracer.effect(CallChild(path, sources, expected, counters), needs, layouts)
     tracer.note_rows(results)
     return results if isinstance(like, tuple) else results[0]
 
 
 def _operand(tracer: Tracer, x: Any, rows: str | None) -> int | StridedPart | None:
+    """The tensor that a called child gets for a symbolic input. ``rows`` places a constant."""
     if isinstance(x, View):
         if x.choice is not None:
             raise TypeError(
@@ -69,13 +74,16 @@ def _operand(tracer: Tracer, x: Any, rows: str | None) -> int | StridedPart | No
 def _placed(tracer: Tracer, like: Like | None, inputs: tuple[Any, ...]) -> Like | None:
     """The layouts of a called child's results, on the rows of its inputs unless it may move them."""
     kinds = {tracer.rows_of(x) for x in inputs} - {None} or {tracer.latest_rows}
-    if not like or len(kinds) > 1 or any(isinstance(x, Indices) and not isinstance(x, Opaque) for x in inputs):
+    has_index = any(isinstance(x, Indices) and not isinstance(x, Opaque) for x in inputs)
+    if not like or len(kinds) > 1 or has_index:
         return like
-    layouts = tuple(layout and replace(layout, rows=next(iter(kinds))) for layout in as_tuple(like))
+    rows = next(iter(kinds))
+    layouts = tuple(layout and replace(layout, rows=rows) for layout in as_tuple(like))
     return layouts if isinstance(like, tuple) else layouts[0]
 
 
 def _through(tracer: Tracer, module: nn.Module, equation: Equation, inputs: tuple[Any, ...]) -> Any:
+    """Run a child's equation as a part of its caller's."""
     tracer.note_rows(inputs)
     result = tracer.run(module, equation, _accepted(tracer, module, equation, inputs))
     results = tuple(y.returned_to(inputs) if isinstance(y, Features) else y for y in as_tuple(result))
@@ -87,6 +95,7 @@ def _through(tracer: Tracer, module: nn.Module, equation: Equation, inputs: tupl
 
 
 def _result_layouts(tracer: Tracer, module: nn.Module, equation: Equation | None, inputs: tuple[Any, ...]) -> Like:
+    """The layouts to expect from a called child, when its caller states none."""
     if equation is None and (inner := _wrapped(module)) is not None:
         with suppress(ValueError, TypeError):  # Then the child reads something else, and is not merely wrapped.
             return _result_layouts(tracer, inner, equation_of(inner), inputs)
@@ -104,10 +113,14 @@ def _result_layouts(tracer: Tracer, module: nn.Module, equation: Equation | None
 
 
 def _check_symmetry(tracer: Tracer, module: nn.Module, inputs: tuple[Any, ...]) -> None:
-    """Refuse what can be told of a child with no equation: in a sequence, up to its first such member."""
+    """Refuse a child with no equation, if it is known to break the symmetry of its inputs.
+
+    In an ``nn.Sequential``, the members are followed up to the first that has no equation, and that one is checked.
+    """
     is_plain = type(module) is nn.Sequential and "forward" not in vars(module)
     with tracer.unrecorded():
-        for member in module._modules.values() if is_plain else [module]:
+        members = module._modules.values() if is_plain else [module]
+        for member in members:
             assert member is not None
             if (equation := equation_of(member)) is None:
                 for position, x in enumerate(inputs):
@@ -121,7 +134,8 @@ def _accepted(tracer: Tracer, module: nn.Module, equation: Equation, inputs: tup
     """A child's inputs, in the layouts that it declares."""
     if equation.layouts is None:
         return inputs
-    owner = f"{type(module).__name__} ({'.'.join((type(tracer.root).__name__, *tracer.paths.get(module, ())))})"
+    path = ".".join((type(tracer.root).__name__, *tracer.paths.get(module, ())))
+    owner = f"{type(module).__name__} ({path})"
     inputs = tuple(trimmed(inputs, len(equation.layouts)))
     missing = len(equation.layouts) - len(inputs)
     if missing < 0:

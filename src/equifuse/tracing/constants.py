@@ -19,7 +19,11 @@ _PROGRAMS = 256  # For each module.
 
 
 class History(dict[Hashable, tuple[Constants, set[tuple[int, int]]]]):
-    """For programs that differ only in their constants: the latest ones, and the places where any has changed."""
+    """Remembers which constants of a module's programs have changed from one trace to another.
+
+    For each *form*, a program without its constants, it has the latest constants, and the places of those that changed.
+    A place is the number of a value, and that of the constant within the value.
+    """
 
     def generalised(self, position: int, program: Program) -> tuple[Program, tuple[float, ...]]:
         """The program at this position in a call, and the numbers that it takes as one more argument, if any."""
@@ -27,22 +31,26 @@ class History(dict[Hashable, tuple[Constants, set[tuple[int, int]]]]):
         form = tuple((_form(x.op), x.shape, *(place[arg] for arg in x.args)) for x in program.values)
         constants = [_constants(x.op) for x in program.values]
         before, changing = self.pop((position, form), (constants, set()))
-        for i, pair in enumerate(zip(before, constants, strict=True)):
-            changing.update((i, j) for j, (old, new) in enumerate(zip(*pair, strict=True)) if old != new)
+        for i, (olds, news) in enumerate(zip(before, constants, strict=True)):
+            for j, (old, new) in enumerate(zip(olds, news, strict=True)):
+                if old != new:
+                    changing.add((i, j))
         self[position, form] = constants, changing
         if len(self) > _PROGRAMS:
-            del self[next(iter(self))]
+            del self[next(iter(self))]  # The one that was used longest ago.
         return _lifted(program, changing) if changing else (program, ())
 
 
 def _lifted(program: Program, changing: set[tuple[int, int]]) -> tuple[Program, tuple[float, ...]]:
+    """The program with these constants read from one more argument, and the numbers to pass as that argument."""
     numbers: list[float] = []
 
     def read(number: float) -> Value:
         # The argument has the dtype of the call, so a power of two that half precision lacks stays in the program.
         scale = 2.0 ** (16 * round(math.frexp(number)[1] / 16))
         numbers.append(number / scale)
-        return v.shared(View(len(program.arguments), (1,), (1,), len(numbers) - 1)) * scale
+        entry = View(len(program.arguments), shape=(1,), strides=(1,), offset=len(numbers) - 1)
+        return v.shared(entry) * scale
 
     new: dict[Value, Value] = {}
     for i, x in enumerate(program.values):
@@ -61,11 +69,18 @@ def _with_reads(x: Value, args: list[Value], varies: list[bool], read: Callable[
         terms = zip(x.op.coefficients, args, varies, strict=True)
         return v.add(*(arg * (read(c) if is_read else c) for c, arg, is_read in terms))
     assert isinstance(x.op, Project | Product)
-    tables = defaultdict(list)  # Entries of one size share a number.
+    # Entries of one magnitude share a number. Those that do not vary are under None.
+    tables: dict[float | None, list[tuple[int, int, int, float]]] = defaultdict(list)
     for (k, i, j, c), is_read in zip(x.op.table, varies, strict=True):
-        tables[abs(c) if is_read else None].append((k, i, j, math.copysign(1, c) if is_read else c))
-    parts = {size: v.node(type(x.op)(tuple(table)), args, *x.shape) for size, table in tables.items()}
-    return v.add(*(part if size is None else part * read(size) for size, part in parts.items()))
+        if is_read:
+            tables[abs(c)].append((k, i, j, math.copysign(1, c)))
+        else:
+            tables[None].append((k, i, j, c))
+    parts = []
+    for magnitude, table in tables.items():
+        part = v.node(type(x.op)(tuple(table)), args, *x.shape)
+        parts.append(part if magnitude is None else part * read(magnitude))
+    return v.add(*parts)
 
 
 def _constants(op: Op) -> tuple[float, ...]:

@@ -8,7 +8,7 @@ from torch import nn
 
 
 def dense(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
-    """With PyTorch's default initialisation."""
+    """An ``nn.Linear`` with PyTorch's default initialisation, which does not warn if it is empty."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Initializing zero-element tensors")  # Empty layouts are valid.
         return nn.Linear(inputs, outputs, bias)

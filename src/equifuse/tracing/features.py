@@ -28,6 +28,9 @@ if TYPE_CHECKING:
 
 F = TypeVar("F", bound="Features")
 
+#: The kind of rows that a ``Batch`` points into. Unless an input has these rows, the batch's entries count them.
+GRAPHS = "graphs"
+
 
 class SymmetryError(ValueError):
     """A step of an equation would break the symmetry. The message gives the rule."""
@@ -106,12 +109,13 @@ class Features(ABC):
         """The blocks, in the order and shapes of ``layout.argument.blocks``."""
 
     def __post_init__(self) -> None:
+        """Detach features that an equation makes under ``torch.no_grad()``."""
         if autograd_modes.is_detaching():
             with torch.enable_grad():
                 vars(self).update(vars(self.detach()))
 
     def map_blocks(self: F, function: Callable[[Value], Value]) -> F:
-        """With a function of each block in its place. The caller vouches that the function keeps the symmetry."""
+        """These features, with a function applied to each block. The function must keep the symmetry."""
         mapped = copy.copy(self)
         for name, x in vars(self).items():
             if isinstance(x, Value):
@@ -142,7 +146,7 @@ class Features(ABC):
             self.invariants_for(module)
 
     def invariants_for(self, reader: nn.Module | str) -> Scalars:
-        """The input of something that treats all components alike, such as one of PyTorch's own modules."""
+        """These features as scalars, for a reader that knows no symmetry. Raises unless they are all invariant."""
         if (scalars := self.as_scalars()) is None:
             name = reader if isinstance(reader, str) else f"nn.{type(reader).__name__}"
             raise SymmetryError(f"{name} may only read invariants, but got {self.layout}.")
@@ -206,6 +210,7 @@ class SharedLayout(Layout):
 
 
 def refuse_array(operand: object) -> None:
+    """Raise if an equation uses a tensor or a NumPy array where it needs a parameter or a Python number."""
     if isinstance(operand, Tensor):
         raise TypeError('Inside trace, a weight is read as equifuse.parameter(self, "name"), but got a tensor.')
     if isinstance(operand, np.generic | np.ndarray) and not isinstance(operand, float):

@@ -1,4 +1,4 @@
-"""Remembering what was derived from a module tree, for exactly as long as the tree is unchanged."""
+"""Remembers what was derived from a module tree, for exactly as long as the tree is unchanged."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _ENTRIES = 8
 
 
 class _AnyTensor:
-    """Stands in for what every call fetches anew, and for the memo."""
+    """Equals any tensor, and any memo. A snapshot holds it in their place, since replacing those changes no tape."""
 
     __hash__ = object.__hash__
 
@@ -69,7 +69,8 @@ class Guard:
     ) -> None:
         children = [module for module in dict.fromkeys(traced) if module is not root]
         self.modules = [*children, *called]
-        self.kind, self.kinds = type(root), list(map(type, self.modules))
+        self.kind = type(root)
+        self.kinds = list(map(type, self.modules))
 
         hooks = {id(table): table for module in self.modules for table in hook_tables(module)}
         tables: list[dict[Any, Any]] = [*hooks.values(), *(module._modules for module in (root, *self.modules))]
@@ -78,11 +79,13 @@ class Guard:
         self.copies = list(map(_snapshot, self.live))
         self.own = _snapshot(vars(root))  # Apart, since a shallow copy of the root shares its memo.
 
-        self.tensors = [table.values() for m in (root, *children) for table in (m._parameters, m._buffers) if table]
+        holders = [table for module in (root, *children) for table in (module._parameters, module._buffers)]
+        self.tensors = [table.values() for table in holders if table]
         self.absent = [x is None for table in self.tensors for x in table]
         self.assumed = list(assumed)
 
     def holds(self, root: nn.Module) -> bool:
+        """Whether everything is still as it was when the guard was made."""
         try:
             return (
                 self.own == root.__dict__

@@ -12,7 +12,7 @@ from equifuse.program.builtin import Builtin
 from equifuse.program.program import INDEX, Argument
 from equifuse.program.value import Value
 from equifuse.program.view import View
-from equifuse.tracing.features import Features, Indices, Layout, refuse_array
+from equifuse.tracing.features import GRAPHS, Features, Indices, Layout, refuse_array
 from equifuse.tracing.options import check_count
 from equifuse.tracing.scalars import Scalars
 from equifuse.tracing.state import current
@@ -33,10 +33,11 @@ class _Integers(Layout):
         return INDEX
 
     def accept(self, features: Any) -> Any | None:
-        """On any rows: each use of an index checks those."""
+        """An index of this layout, whatever rows it is on. Each use of it checks those."""
         return features if isinstance(features, Indices) and features.layout == self else None
 
     def _column(self, position: int, end: int | None = None) -> int:
+        """The symbol of an input's integers, or of one ``end`` of an edge index, as programs take them."""
         return current().symbols.integers(Builtin.COLUMN, (position,), self.rows, end)
 
 
@@ -60,7 +61,7 @@ class Index(_Integers):
 
 def Batch(*, optional: bool = False) -> Index:
     """PyTorch Geometric's ``batch``: each node's graph."""
-    return Index(rows="nodes", into="graphs", optional=optional)
+    return Index(rows="nodes", into=GRAPHS, optional=optional)
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,7 @@ class Pointer(Indices):
         """``y[i] = Σ x[row]`` over the rows whose index is ``i``."""
         symbols = current().symbols
         self._expect("sum", x, self.layout.rows)
-        self.counter()
+        self.counter()  # Raises if nothing says how many sums there are.
         return _mapped(x, lambda block: symbols.store(block, self.layout.rows, self.position), self.layout.into)
 
     def mean(self, x: F) -> F:
@@ -178,6 +179,8 @@ class Pointer(Indices):
 
 @dataclass(frozen=True, eq=False)
 class Edges(Indices):
+    """An edge index inside an equation: each edge's source node, and its target."""
+
     source: Pointer
     target: Pointer
 
@@ -212,9 +215,8 @@ class RowSpecies(Indices):
         rows = self.layout.rows
         if other.layout.rows != rows:
             raise ValueError(f"A pair takes species on the same rows, but got {rows} and {other.layout.rows}.")
-        position = current().symbols.integers(
-            Builtin.PAIR, (self.position, other.position), rows, self.count, other.count
-        )
+        sources = self.position, other.position
+        position = current().symbols.integers(Builtin.PAIR, sources, rows, self.count, other.count)
         return RowSpecies(position, Species(self.count * other.count, rows=rows))
 
 
@@ -231,7 +233,9 @@ def stored(x: F) -> F:
 
 
 def _mapped(x: F, function: Callable[[Value], Value], rows: str) -> F:
-    tracer, y = current(), x.map_blocks(function)
+    """The features with a function applied to each block, noted as lying on these rows."""
+    tracer = current()
+    y = x.map_blocks(function)
     tracer.latest_rows = rows
     tracer.place(y, rows)
     return y

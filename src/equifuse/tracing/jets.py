@@ -13,10 +13,10 @@ from typing import Any
 from torch import nn
 
 from equifuse.program.builtin import Builtin
-from equifuse.tracing.features import Layout
+from equifuse.tracing.features import GRAPHS, Layout
 from equifuse.tracing.indices import Edges, Pointer
 from equifuse.tracing.opaque import Opaque, OpaqueLayout
-from equifuse.tracing.state import Tracer
+from equifuse.tracing.state import Tracer, as_tuple
 from equifuse.tracing.tape import Apply
 
 #: The last inputs of a layer that attends among its particles, and of one that also attends to a condition.
@@ -46,7 +46,7 @@ def attention_in(module: nn.Module) -> nn.Module | None:
 
 @contextmanager
 def scopes_of(tracer: Tracer, scopes: Mapping[str, Any]) -> Iterator[None]:
-    """Meanwhile, these scopes or indices serve the attentions that are given none."""
+    """Within this context, these scopes or indices serve the attentions that are given none."""
     outer = tracer.scopes
     tracer.scopes = {**outer, **{name: scope for name, scope in scopes.items() if scope is not None}}
     try:
@@ -68,7 +68,7 @@ def with_scopes(tracer: Tracer, module: nn.Module, inputs: tuple[Any, ...]) -> t
         is_cross = CONDITION in kinds and i == slots[-1][0]
         keys = _rows(tracer, given[kinds.index(CONDITION)], given) if is_cross else own
         scope = tracer.scopes.get(name) if given[i] is None else given[i]
-        if scope is None or _has_index(scope if isinstance(scope, tuple) else (scope,)):
+        if scope is None or _has_index(as_tuple(scope)):
             scope = _scope(tracer, own, keys, scope)
         given[i] = scope
     return tuple(given)
@@ -91,11 +91,12 @@ def _has_index(inputs: tuple[Any, ...]) -> bool:
 
 
 def _rows(tracer: Tracer, x: Any, others: list[Any]) -> str:
-    """A constant lies on the rows of the inputs beside it."""
+    """The rows of an input. A constant has none, and takes those of the inputs beside it."""
     return next(filter(None, map(tracer.rows_of, [x, *others])), tracer.latest_rows)
 
 
 def _candidates(tracer: Tracer, rows: str | None) -> list[Pointer]:
+    """The indices that put these rows into groups of another kind."""
     return [x for x in tracer.groupings if x.layout.rows == rows != x.layout.into]
 
 
@@ -106,17 +107,20 @@ def _jets_of_block(tracer: Tracer) -> set[str]:
 
 def _scope(tracer: Tracer, queries: str, keys: str, chosen: Pointer | tuple[Pointer, ...] | None) -> Opaque | None:
     """The scope in which rows attend to each other if they belong to the same jet."""
-    named = () if chosen is None else chosen if isinstance(chosen, tuple) else (chosen,)
-    targets = {x.layout.into for x in named or _candidates(tracer, queries) + _candidates(tracer, keys)}
-    targets = targets or _jets_of_block(tracer)
+    named = () if chosen is None else as_tuple(chosen)
+    pointers = named or _candidates(tracer, queries) + _candidates(tracer, keys)
+    targets = {x.layout.into for x in pointers} or _jets_of_block(tracer)
     if not targets:
         return None
-    jets = "graphs" if "graphs" in targets else min(targets)
-    if len(targets) > 1 and jets != "graphs":
+    if GRAPHS in targets:  # A batch comes before any other index.
+        targets = {GRAPHS}
+    if len(targets) > 1:
         raise _ambiguous(tracer, queries)
+    (jets,) = targets
     positions = tuple(_jet_of(tracer, rows, jets, named) for rows in (queries, keys))
     layout = SCOPE["attn_kwargs"]
-    return layout.read(tracer.symbols.applied(Apply(Builtin.SCOPE, positions, (jets,)), layout.argument, None))
+    step = Apply(Builtin.SCOPE, positions, (jets,))
+    return layout.read(tracer.symbols.applied(step, layout.argument, None))
 
 
 def _jet_of(tracer: Tracer, rows: str, jets: str, named: tuple[Pointer, ...]) -> int:

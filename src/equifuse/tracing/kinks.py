@@ -13,7 +13,10 @@ from equifuse.tracing.symbols import Gathered, Symbols, Written
 
 
 def refuse_kink(operands: Sequence[Value], step: str, remedy: str) -> None:
-    """For a ``step`` that is not smooth where one of these values is zero. An edge's own vector never is."""
+    """Raise for a ``step`` that is not smooth where one of these values is zero, if a module around it must be smooth.
+
+    Values that depend on the inputs alone are let through, since an edge's own vector is never zero.
+    """
     tracer = current()
     layer = tracer.running or tracer.root
     path = tracer.paths.get(layer, ())

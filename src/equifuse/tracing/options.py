@@ -16,7 +16,7 @@ def check_choice(option: str, given: str, choices: Collection[str]) -> str:
 
 
 def check_count(option: str, given: Any, least: int = 1) -> int:
-    """A size as a plain integer."""
+    """Check that a size is an integer of at least ``least``, and return it as a plain ``int``."""
     if isinstance(given, bool) or not hasattr(given, "__index__"):
         raise TypeError(f"{option} must be an integer, but got {given!r}.")
     if given < least:
@@ -37,7 +37,7 @@ def check_probability(option: str, given: float) -> float:
 
 
 def check_flag(option: str, given: bool) -> bool:
-    """A string such as ``"false"`` would count as true."""
+    """Check that an option is True or False. A string such as ``"false"`` would otherwise count as true."""
     if given not in (True, False):
         raise TypeError(f"{option} must be True or False, but got {given!r}.")
     return bool(given)

@@ -32,8 +32,8 @@ class NoValues(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self.module, self.is_running, self.assumed = module, is_running, assumed
-        self.tensors: dict[int, tuple[str, Tensor]] = {}
-        self.getters: dict[int, Callable[[], Any]] = {}
+        self.tensors: dict[int, tuple[str, Tensor]] = {}  # The modules' tensors and what is computed from them, named.
+        self.getters: dict[int, Callable[[], Any]] = {}  # How to fetch each module's tensor again at a later call.
         paths = {x: type(x).__name__ for x in reached if isinstance(x, nn.Module)}
         paths |= {part: path for path, part in module.named_modules()}
         for part, path in paths.items():
@@ -82,7 +82,10 @@ def frozen_draw(module: nn.Module) -> TypeError:
 
 
 def frozen_write(module: nn.Module, name: str) -> RuntimeError:
-    """Not a ``TypeError``, after which Python would try ``+`` in the place of a tensor's ``+=``."""
+    """The error for an equation that changes an attribute.
+
+    It is no ``TypeError``, after which Python would try ``+`` in the place of a tensor's ``+=``.
+    """
     return RuntimeError(
         f"{type(module).__name__}.trace changes {name}, but does not run at every call. Change it in a forward "
         "pre-hook, or outside the block."
@@ -95,6 +98,7 @@ def _writes(function: str) -> bool:
 
 @cache
 def _draws(function: str) -> bool:
+    """Whether PyTorch's operator of this name draws random numbers."""
     operator: Any = None if function.startswith("__") else getattr(torch.ops.aten, function, None)
     overloads = operator.overloads() if hasattr(operator, "overloads") else ()
     return any(torch.Tag.nondeterministic_seeded in getattr(operator, name).tags for name in overloads)

@@ -57,12 +57,15 @@ def equation_of(module: nn.Module) -> Equation | None:
     if not isinstance(module, Traceable):
         return None
     # A subclass that overrides the call alone no longer computes the equation that it inherits.
-    nearest = next(names for base in kind.__mro__ if _CALL_OR_EQUATION & (names := vars(base).keys()))
+    nearest = next(vars(base) for base in kind.__mro__ if not _CALL_OR_EQUATION.isdisjoint(vars(base)))
     return module.equation() if "trace" in nearest or "equation" in nearest else None
 
 
 def trimmed(inputs: Sequence[Any], count: int) -> Sequence[Any]:
-    """Without a surplus of absent inputs, so that ``(multivectors, None)`` can go to a block that takes no scalars."""
+    """The first ``count`` inputs, if all the others are ``None``. Otherwise all of them.
+
+    So ``(multivectors, None)`` can go to a block that takes no scalars.
+    """
     return inputs[:count] if all(x is None for x in inputs[count:]) else inputs
 
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import dis
 import pickle
 import random
-import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping, MutableSequence, MutableSet
 from contextlib import suppress
@@ -24,11 +23,10 @@ import numpy as np
 from torch import Tensor, nn
 
 from equifuse.tracing.guard import MEMO, MODULE_STATE
+from equifuse.tracing.libraries import KNOWN_LIBRARIES, is_installed, is_library, package_of
 
 # Each call compares all that was found, so there is a limit to it.
 _MOST = 20_000
-# Their code reads no setting of the user's, other than those that it is given.
-_LIBRARIES = {*sys.stdlib_module_names, "equifuse", "torch", "numpy", "scipy", "e3nn", "lgatr"}
 _ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"}
 _OPERATORS = "call getattr getitem get iter len contains bool int float index eq lt gt neg add sub mul truediv pow"
 _IMPLICIT = {f"__{side}{name}__" for name in _OPERATORS.split() for side in ("", "r")}
@@ -52,19 +50,21 @@ class _Scope(NamedTuple):
 
 
 class Settings:
+    """What the equations of one traced call can read."""
+
     def __init__(self) -> None:
-        self.names: set[str] = set()
-        self.packages: set[str] = set()
-        self.found: dict[int, object] = {}
+        self.names: set[str] = set()  # All that the code found so far mentions.
+        self.packages: set[str] = set()  # Those that define the blocks. Their code is searched even if installed.
+        self.found: dict[int, object] = {}  # By id.
         self.size = 0
         self.scopes: list[_Scope] = []
-        self.readers: list[Callable[[], object]] = []
-        self.generators: list[object] = []
+        self.readers: list[Callable[[], object]] = []  # Each gives the present value of something that can change.
+        self.generators: list[object] = []  # Of random numbers.
 
     def search(self, module: nn.Module, name: str) -> None:
         """Add what this method or attribute of the module can reach."""
         self.names.add(name)
-        self.packages.update(_package(base.__module__) for base in type(module).__mro__)
+        self.packages.update(package_of(base.__module__) for base in type(module).__mro__)
         pending: list[object] = [module]
         while pending:
             x = pending.pop()
@@ -83,7 +83,7 @@ class Settings:
 
     def search_overrides(self, module: nn.Module) -> None:
         """Add the class attributes and properties by which a user's subclass may steer one of the library's layers."""
-        tables = [vars(base) for base in type(module).__mro__ if not _is_library(base)]
+        tables = [vars(base) for base in type(module).__mro__ if not is_library(base)]
         for name, x in (entry for table in tables for entry in table.items()):
             if not name.startswith("__") and not isinstance(x, FunctionType):
                 self.search(module, name)
@@ -99,7 +99,7 @@ class Settings:
         readers = list(self.readers)
         for scope in self.scopes:
             names = [] if scope.owner is root else self._named(scope)
-            if not _is_library(scope.owner) and (names or not isinstance(scope.owner, nn.Module)):
+            if not is_library(scope.owner) and (names or not isinstance(scope.owner, nn.Module)):
                 readers.append(partial(_entries, scope.table, names))
             if not isinstance(scope.owner, nn.Module | ModuleType):  # A new attribute may hide its class's.
                 readers.append(scope.table.__len__)
@@ -107,9 +107,10 @@ class Settings:
         return lambda: [read() for read in readers] == before
 
     def _named(self, scope: _Scope) -> list[str]:
+        """The attributes in a scope that the code found so far may read."""
         table, owner = scope
         names = [name for name in self.names if name in table]
-        if not self.names.isdisjoint(_ANY_ATTRIBUTE) and not _is_library(owner):
+        if not self.names.isdisjoint(_ANY_ATTRIBUTE) and not is_library(owner):
             code = (FunctionType, ModuleType, type) if isinstance(owner, ModuleType) else ()
             names += [name for name, x in table.items() if not str(name).startswith("__") and not isinstance(x, code)]
         if isinstance(owner, type) and not issubclass(owner, Mapping | MutableSequence):
@@ -136,21 +137,24 @@ class Settings:
         if isinstance(x, FunctionType):
             return self._inside_function(x)
         if isinstance(x, type):
-            self.scopes += [] if _is_library(x) else [_Scope(vars(x), x)]
+            if not is_library(x):
+                self.scopes.append(_Scope(vars(x), x))
             return x.__bases__
         if isinstance(getattr(x, "__dict__", None), dict):
             self.scopes.append(_Scope(vars(x), x))
         return () if isinstance(x, ModuleType) else [type(x), *self._parts(x)]
 
     def _parts(self, x: Any) -> Iterable[object]:
+        """The same for what an object holds outside its ``__dict__``: children, items, slots or a wrapped function."""
         if isinstance(x, nn.Module):
             return x._modules.values()
         if isinstance(x, Mapping):
             self.readers.append(partial(_items, x))
             return [value for _, value in _items(x)]
-        if get := next((get for kind, get in _BOXES.items() if isinstance(x, kind)), None):
-            self.readers.append(partial(get, x))
-            return [get(x)]
+        for kind, get in _BOXES.items():
+            if isinstance(x, kind):
+                self.readers.append(partial(get, x))
+                return [get(x)]
         if isinstance(x, MutableSequence | MutableSet):
             self.readers.append(partial(list, x))
             return x
@@ -161,27 +165,28 @@ class Settings:
         slots = [name for name in _slots(type(x)) if hasattr(x, name)]
         if slots:
             self.readers.append(lambda: [getattr(x, name, None) for name in slots])
-        wraps = _is_library(type(x)) and (callable(x) or hasattr(x, "__get__"))
+        wraps = is_library(type(x)) and (callable(x) or hasattr(x, "__get__"))
         return [getattr(x, name, None) for name in (_WRAPPED if wraps else slots)]
 
     def _inside_function(self, function: FunctionType) -> list[object]:
         wrapped = getattr(function, "__wrapped__", None)
-        package = _package(function.__globals__.get("__name__"))
-        if package in _LIBRARIES:
+        package = package_of(function.__globals__.get("__name__"))
+        if package in KNOWN_LIBRARIES:
             return [wrapped]
         names, global_names = _names(function.__code__)
         self.names |= names
-        if "site-packages" in function.__code__.co_filename and package not in self.packages:
+        if package not in self.packages and is_installed(function.__code__.co_filename):
             return [wrapped]  # Another library's code counts only for the attributes that it reads.
         readers = [partial(_entries, function.__globals__, global_names)] if global_names else []
         if function.__closure__:
             readers.append(partial(_contents, function.__closure__))
         self.readers += [*readers, partial(_DEFINITION, function)]
-        return [wrapped, function.__defaults__, function.__kwdefaults__, *(x for read in readers for x in read())]
+        reached = [x for read in readers for x in read()]
+        return [wrapped, function.__defaults__, function.__kwdefaults__, *reached]
 
 
 def _slots(kind: type) -> list[str]:
-    tables = [vars(base) for base in kind.__mro__ if not _is_library(base)]
+    tables = [vars(base) for base in kind.__mro__ if not is_library(base)]
     return [name for table in tables for name, x in table.items() if isinstance(x, MemberDescriptorType)]
 
 
@@ -190,7 +195,7 @@ def _entries(table: Mapping[str, Any], names: Iterable[str]) -> list[Any]:
 
 
 def _items(table: Mapping[Any, Any]) -> list[tuple[Any, Any]]:
-    """Those that can be read. A configuration may raise for an entry that is still to be filled in."""
+    """The items that can be read. A configuration may raise for an entry that is still to be filled in."""
     if isinstance(table, dict):
         return list(table.items())
     items = []
@@ -218,14 +223,3 @@ def _names(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
             names |= _names(inner)[0]
             global_names |= _names(inner)[1]
     return frozenset(names), frozenset(global_names)
-
-
-def _is_library(x: object) -> bool:
-    """Whether this is one of the libraries' own modules or classes."""
-    if isinstance(x, ModuleType):
-        return _package(x.__name__) in _LIBRARIES
-    return isinstance(x, type) and _package(x.__module__) in _LIBRARIES
-
-
-def _package(module: str | None) -> str:
-    return str(module).partition(".")[0]

@@ -29,7 +29,8 @@ def staged(symbols: Symbols, results: Sequence[int]) -> list[Stage]:
     stages, causes = [], _Causes(symbols)
     for stage in fewest:
         if isinstance(symbols[stage[0]].origin, Written):
-            stages += [phase for part in _by_cause(symbols, stage, causes) for phase in _by_lanes(symbols, part)]
+            for part in _by_cause(symbols, stage, causes):
+                stages += _by_lanes(symbols, part)
         else:
             stages.append(stage)
     return stages
@@ -40,13 +41,12 @@ def programs_among(symbols: Symbols, stages: Sequence[Stage]) -> list[Stage]:
 
 
 def _fewest(symbols: Symbols, results: Sequence[int]) -> Iterator[Stage]:
-    """Next come the rows that the longest chain of programs waits for, with all else on them that is ready."""
-    chain = dict.fromkeys([*results, *symbols.effects], 0)
-    for position in reversed(range(len(symbols))):
-        if position in chain:
-            length = chain[position] + isinstance(symbols[position].origin, Written)
-            for need in symbols[position].needs:
-                chain[need] = max(chain.get(need, 0), length)
+    """Group the symbols into as few stages as their dependencies allow.
+
+    Steps that are no programs run as soon as they can. Then a program writes all that is ready on one kind of rows: the
+    kind that the longest chain of later programs waits for.
+    """
+    chain = _chain_lengths(symbols, results)
     pending = dict.fromkeys(sorted(chain))
     while pending:
         ready = []
@@ -61,11 +61,24 @@ def _fewest(symbols: Symbols, results: Sequence[int]) -> Iterator[Stage]:
             if isinstance(origin, Returned) and origin.first == position:
                 yield [position]
         if ready:
-            rows = symbols.written(max(ready, key=chain.__getitem__)).rows
+            most_urgent = max(ready, key=chain.__getitem__)
+            rows = symbols.written(most_urgent).rows
             stage = [position for position in ready if symbols.written(position).rows == rows]
             for position in stage:
                 del pending[position]
             yield stage
+
+
+def _chain_lengths(symbols: Symbols, results: Sequence[int]) -> dict[int, int]:
+    """For each symbol that the call needs, the most programs that must run after it, one after another."""
+    chain = dict.fromkeys([*results, *symbols.effects], 0)
+    for position in reversed(range(len(symbols))):
+        if position in chain:
+            is_written = isinstance(symbols[position].origin, Written)
+            length = chain[position] + (1 if is_written else 0)
+            for need in symbols[position].needs:
+                chain[need] = max(chain.get(need, 0), length)
+    return chain
 
 
 def _share(symbols: Symbols, programs: Sequence[Stage]) -> None:
@@ -74,12 +87,16 @@ def _share(symbols: Symbols, programs: Sequence[Stage]) -> None:
         return
     outputs = [[x for position in stage for x in symbols.written(position).values] for stage in programs]
     written = [_kept(symbols, stage) for stage in programs]
-    writers = {x: number for number, kept in reversed(list(enumerate(written))) for x in kept}
-    chosen = set(worth_storing(outputs, writers))
-    stored: dict[Value, Value] = {}
-    computed: dict[Value, tuple[Stage, Value]] = {}
+    first_writers: dict[Value, int] = {}
+    for number, kept in enumerate(written):
+        for x in kept:
+            first_writers.setdefault(x, number)
+    chosen = set(worth_storing(outputs, first_writers))
+    stored: dict[Value, Value] = {}  # How to read back each value that an earlier program writes.
+    computed: dict[Value, tuple[Stage, Value]] = {}  # For each chosen value, its first program and its form there.
 
     def earlier(x: Value) -> Value | None:
+        """The value as read from an earlier program, which is given one more output if need be."""
         if x not in stored and x in computed:
             stage, y = computed[x]
             stage.append(symbols.keep(y, symbols.written(stage[0]).rows))
@@ -102,9 +119,14 @@ def _share(symbols: Symbols, programs: Sequence[Stage]) -> None:
 
 def _kept(symbols: Symbols, stage: Stage) -> dict[Value, Value]:
     """The values that a program writes row for row, each with how it is read back."""
-    origins = {position: symbols.written(position) for position in stage}
-    pairs = [symbols.kept[position] for position, origin in origins.items() if origin.loose and origin.index is None]
-    return {x: read for x, read in pairs if symbols.reads([x])}
+    kept = {}
+    for position in stage:
+        origin = symbols.written(position)
+        if origin.loose and origin.index is None:
+            x, read_back = symbols.kept[position]
+            if symbols.reads([x]):
+                kept[x] = read_back
+    return kept
 
 
 class _Causes(dict[int, frozenset[int]]):
@@ -168,6 +190,7 @@ def _by_lanes(symbols: Symbols, stage: Stage) -> list[Stage]:
     for phase in phases(outputs, {*gathered, *summed}):
         own = [stage[number] for number in phase.outputs]
         written = _kept(symbols, own)
-        parts.append(own + [symbols.keep(x, origins[0].rows) for x in phase.passed if x not in written])
+        passed = [symbols.keep(x, origins[0].rows) for x in phase.passed if x not in written]
+        parts.append(own + passed)
     _share(symbols, parts)
     return parts

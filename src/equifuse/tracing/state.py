@@ -17,7 +17,7 @@ from equifuse.program.builtin import Builtin
 from equifuse.program.program import Argument
 from equifuse.program.view import View
 from equifuse.tracing.autograd_modes import Modes, are_asked_for
-from equifuse.tracing.features import Features, Indices, Layout
+from equifuse.tracing.features import GRAPHS, Features, Indices, Layout
 from equifuse.tracing.opaque import Opaque, OpaqueLayout
 from equifuse.tracing.parameters import Weight
 from equifuse.tracing.refusals import NoValues, frozen_draw, frozen_write
@@ -32,17 +32,19 @@ _ABSENT = Argument(())
 
 
 class Tracer:
+    """Runs the equations of one call, and collects its symbols and all that the call's guard must watch."""
+
     def __init__(self, root: nn.Module) -> None:
         self.root = root
         self.paths = {module: tuple(filter(None, name.split("."))) for name, module in root.named_modules()}
         self.symbols = Symbols(type(root).__name__)
         self.given: list[int] = []  # The inputs and parameters, each of which gets a gradient even if it is unread.
-        self.is_graph = False
+        self.is_graph = False  # Whether the call has an index, or several kinds of rows.
         self.latest_rows = "nodes"  # For what reads no rows: a constant, or a random draw.
         self.placed: dict[int, tuple[Features, str]] = {}  # The rows of some features, even if those are constant.
-        self.traced: list[nn.Module] = [root]
-        self.called: list[nn.Module] = []
-        self.assumed: list[Callable[[], bool]] = []
+        self.traced: list[nn.Module] = [root]  # The modules whose equations or parameters were read.
+        self.called: list[nn.Module] = []  # The children that are called as usual, between two programs.
+        self.assumed: list[Callable[[], bool]] = []  # The tape is valid while all of these hold.
         self.settings = Settings()
         self.modes = Modes.now()  # The caller's.
         self.groupings: list[Any] = []  # The indices that put rows into groups, such as particles into jets.
@@ -50,6 +52,7 @@ class Tracer:
         self.running: nn.Module | None = None  # The module whose equation is the innermost.
 
     def apply(self, equation: Equation, layouts: Iterable[Layout | None]) -> Any:
+        """The symbolic result of the root's equation, on inputs of these layouts."""
         token = _CURRENT.set(self)
         try:
             with torch.enable_grad():
@@ -58,12 +61,17 @@ class Tracer:
             _CURRENT.reset(token)
 
     def run(self, module: nn.Module, equation: Equation, inputs: tuple[Any, ...]) -> Any:
-        """An equation's result. A user's may read nothing that a tape would keep without watching it."""
+        """The symbolic result of one module's equation."""
+        if is_users(module):
+            return self._run_watched(module, equation, inputs)
         with self.within(module):
-            if not is_users(module):
-                if isinstance(module, Traceable):
-                    self.settings.search_overrides(module)
-                return equation.trace(*inputs)
+            if isinstance(module, Traceable):
+                self.settings.search_overrides(module)
+            return equation.trace(*inputs)
+
+    def _run_watched(self, module: nn.Module, equation: Equation, inputs: tuple[Any, ...]) -> Any:
+        """Run a user's equation. What it can read is watched, and what would stay fixed in the tape is refused."""
+        with self.within(module):
             self.settings.search(module, _method_name(module))
             states = self.settings.random_states()
             numbers = {name: x for name, x in vars(module).items() if type(x) in (int, float)}
@@ -71,10 +79,12 @@ class Tracer:
             asks_for_modes = are_asked_for(self.settings.found)
             if asks_for_modes:
                 self.assumed.append(self.modes.still_hold)
-            with self.modes.shown() if asks_for_modes else nullcontext(), no_values:
+            modes = self.modes.shown() if asks_for_modes else nullcontext()
+            with modes, no_values:
                 result = equation.trace(*inputs)
         for name, before in numbers.items():
-            if (now := vars(module).get(name)) is not before and now != before:
+            now = vars(module).get(name)
+            if now is not before and now != before:  # NaN differs from itself.
                 raise frozen_write(module, name)
         if self.settings.random_states()[: len(states)] != states:
             raise frozen_draw(module)
@@ -93,16 +103,19 @@ class Tracer:
             self.running = outer
 
     def inputs(self, layouts: Sequence[Layout | None]) -> tuple[Any, ...]:
+        """Give each input a symbol, and return the symbolic inputs. An absent one is ``None``."""
         symbols = self.symbols
         for slot, layout in enumerate(layouts):
             argument = layout.argument if layout else _ABSENT
-            symbols.add(argument, layout.rows if layout and argument.per_row else None, slot)
+            rows = layout.rows if layout and argument.per_row else None
+            symbols.add(argument, rows, slot)
             if layout and not argument.is_index and not isinstance(layout, OpaqueLayout):
                 self.given.append(slot)
         inputs = tuple(layout and layout.read(slot) for slot, layout in enumerate(layouts))
         for layout, x in zip(layouts, inputs, strict=True):
             if layout:
                 self.place(x, layout.rows)
+        # Reading an index has added a symbol for each of its columns.
         indices = [position for position in range(len(layouts), len(symbols)) if symbols[position].argument.is_index]
         for position in (*self.given, *indices):
             if (rows := symbols[position].rows) is not None:
@@ -114,15 +127,18 @@ class Tracer:
         return inputs
 
     def count_rows(self, indices: Sequence[int]) -> None:
-        """Give each kind of rows an empty tensor of floats. Graphs that no input counts are counted by their index."""
+        """Give each kind of rows an empty tensor of floats, whose first axis says how many there are.
+
+        Graphs that no input counts are counted by their index.
+        """
         symbols = self.symbols
         held = ((module, name) for module in self.paths for name, _ in module.named_parameters(recurse=False))
         weights = (self.parameter(module, name, None).argument for module, name in held)
-        like = next(chain(self.given, weights, indices))
+        like = next(chain(self.given, weights, indices))  # Gives those tensors their dtype and device.
         counted = {rows: (position, False) for rows, position in symbols.counters.items()}
         for index in indices:
-            if symbols.targets.get(index) == "graphs":
-                counted.setdefault("graphs", (index, True))
+            if symbols.targets.get(index) == GRAPHS:
+                counted.setdefault(GRAPHS, (index, True))
         for rows, (position, is_target) in counted.items():
             step = Apply(Builtin.BLANK, (like, position), (is_target,))
             symbols.counters[rows] = symbols.applied(step, ScalarLayout(0).argument, rows)
@@ -132,14 +148,17 @@ class Tracer:
         position = self.symbols.counters[rows]
         return position, len(self.symbols[position].argument.shape)
 
-    def rows_of(self, x: Any) -> str | None:
+    def rows_of(self, x: object) -> str | None:
+        """The kind of rows that features or an index are on, or ``None`` if that is open or does not matter."""
         if isinstance(x, Indices) and not isinstance(x, Opaque):
             return x.layout.rows
         if not self.is_graph or not isinstance(x, Features):
             return None
-        return self.symbols.rows_of(x.values) or self.placed.get(id(x), (x, None))[1]
+        _, placed_on = self.placed.get(id(x), (x, None))
+        return self.symbols.rows_of(x.values) or placed_on
 
-    def place(self, x: Any, rows: str) -> None:
+    def place(self, x: object, rows: str) -> None:
+        """Note the rows of these features, in case their values are constant and so cannot tell."""
         if isinstance(x, Features):
             self.placed[id(x)] = x, rows
 
@@ -154,29 +173,37 @@ class Tracer:
             )
         return self.tensor(y)
 
-    def note_rows(self, features: Sequence[Any]) -> None:
+    def note_rows(self, features: Sequence[object]) -> None:
+        """Let ``latest_rows`` follow the first of these features whose rows are known."""
         kinds = [self.rows_of(x) for x in features]
         self.latest_rows = next(filter(None, kinds), self.latest_rows)
 
     def layouts(self, result: Any) -> Like:
-        layouts = tuple(
-            None if y is None else replace(y.layout, rows=self.rows_of(y) or self.latest_rows) for y in as_tuple(result)
-        )
+        """The layouts of an equation's result, with their rows."""
+        layouts = tuple(None if y is None else self._layout_with_rows(y) for y in as_tuple(result))
         return layouts if isinstance(result, tuple) else layouts[0]  # type: ignore[return-value]
+
+    def _layout_with_rows(self, y: Features) -> Layout:
+        return replace(y.layout, rows=self.rows_of(y) or self.latest_rows)
 
     def tensor(self, x: Any, rows: str | None = None) -> int:
         """The symbol of a tensor that holds these features and nothing else. ``rows`` places a constant."""
         if not isinstance(x, Features):
             raise TypeError(f"The equation of {self.symbols.owner} must pass on features, but gave {type(x).__name__}.")
-        rows = (self.is_graph and self.symbols.rows_of(x.values)) or rows or self.rows_of(x) or self.latest_rows
+        own_rows = self.symbols.rows_of(x.values) if self.is_graph else None
+        rows = own_rows or rows or self.rows_of(x) or self.latest_rows
         return self.symbols.tensor(x.layout.argument, x.values, rows)
 
     def effect(
         self, step: Apply | CallChild, needs: Iterable[int], layouts: Sequence[Layout | None]
     ) -> tuple[Any, ...]:
-        """The results of a step that must happen, and after every such step before it."""
+        """Add a step that has an effect, such as a random draw or a child's call, and return its symbolic results.
+
+        It runs even if nothing reads those, and after every such step before it.
+        """
         symbols = self.symbols
-        origin, needs = Returned(step, len(symbols)), [*needs, *symbols.effects[-1:]]
+        origin = Returned(step, len(symbols))
+        needs = [*needs, *symbols.effects[-1:]]
         for layout in layouts:
             symbols.add(layout.argument if layout else _ABSENT, layout.rows if layout else None, origin, needs)
         symbols.effects.append(origin.first)
@@ -188,6 +215,7 @@ class Tracer:
         return self.paths[module]
 
     def parameter(self, module: nn.Module, name: str, shape: Sequence[int] | None) -> View:
+        """A view of the whole of a module's tensor. The first request gives it a symbol."""
         if shape is None:
             with self.within(None), torch.no_grad():  # A property is plain PyTorch.
                 tensor = getattr(module, name)
@@ -205,7 +233,10 @@ class Tracer:
 
     @contextmanager
     def unrecorded(self) -> Iterator[None]:
-        """Symbols that nothing reads cost nothing. Only effects and parameters must be taken back."""
+        """What is traced in this context does not reach the tape.
+
+        Its effects and parameters are taken back. Its other symbols stay, since those that nothing reads cost nothing.
+        """
         given, effects = len(self.given), len(self.symbols.effects)
         try:
             yield
@@ -224,13 +255,16 @@ def current() -> Tracer:
 
 
 def is_users(module: nn.Module) -> bool:
-    """Whether a module's equation was written outside this library, whose own say what they read with ``watch``."""
+    """Whether a module's equation was written outside this library.
+
+    Only such code is searched for settings. The library's own equations say what they read, with ``watch``.
+    """
     method = getattr(type(module), _method_name(module), None)
     return method is not None and not getattr(method, "__module__", "").startswith("equifuse.")
 
 
 def _method_name(module: nn.Module) -> str:
-    """Where a block, or else an adapter, writes its equation."""
+    """The name of the method that holds the equation of a block, or else of an adapter."""
     return "trace" if isinstance(module, Traceable) else "equation"
 
 

@@ -20,7 +20,7 @@ from equifuse.tracing.tape import Apply, CallChild, Parameter
 
 @dataclass(frozen=True)
 class Written:
-    """By a program on ``rows``, which adds each row to the one that ``index`` names, if there is an index.
+    """A symbol that a program on ``rows`` writes. It adds each row to the one that ``index`` names, if any.
 
     A ``loose`` symbol is read by programs only, so it may share a tensor with others.
     """
@@ -41,7 +41,7 @@ class Gathered:
 
 @dataclass(frozen=True)
 class Returned:
-    """By a step that is no program. Its record holds positions of symbols in place of slots."""
+    """A result of a step that is no program. So far, the step names its sources by the positions of symbols."""
 
     step: Apply | CallChild
     first: int  # The position of the step's first result.
@@ -49,13 +49,17 @@ class Returned:
 
 @dataclass(frozen=True)
 class Symbol:
+    """One tensor of a call."""
+
     argument: Argument
     rows: str | None  # None if all rows share it.
     origin: int | Parameter | Written | Gathered | Returned  # A number is the slot of an input.
-    needs: frozenset[int] = frozenset()
+    needs: frozenset[int] = frozenset()  # The symbols that must exist before it.
 
 
 class Symbols(list[Symbol]):
+    """All symbols of a call. ``owner`` is the name that errors give the traced module."""
+
     def __init__(self, owner: str) -> None:
         super().__init__()
         self.owner = owner
@@ -78,6 +82,7 @@ class Symbols(list[Symbol]):
         return len(self) - 1
 
     def once(self, key: object, make: Callable[[], int]) -> int:
+        """The symbol that ``make`` added at the first request with this key."""
         if key not in self._known:
             self._known[key] = make()
         return self._known[key]
@@ -88,6 +93,7 @@ class Symbols(list[Symbol]):
         return self.once(step, lambda: self.add(argument, rows, Returned(step, len(self)), needs))
 
     def integers(self, function: Builtin, sources: tuple[int, ...], rows: str, *settings: object) -> int:
+        """The symbol of an index that a function computes."""
         return self.applied(Apply(function, sources, settings), INDEX, rows)
 
     def written(self, position: int) -> Written:
@@ -107,9 +113,7 @@ class Symbols(list[Symbol]):
             if missing := [arg for arg in x.args if arg not in known]:
                 pending += [x, *missing]
                 continue
-            view = view_of(x)
-            own = [x.op.argument] if isinstance(x.op, Read) else [view.choice.argument] if view and view.choice else []
-            known[x] = frozenset(own).union(*(known[arg] for arg in x.args))
+            known[x] = _own_reads(x).union(*(known[arg] for arg in x.args))
         return frozenset().union(*(known[x] for x in values))
 
     def rows_of(self, values: Sequence[Value]) -> str | None:
@@ -125,6 +129,7 @@ class Symbols(list[Symbol]):
     # Moving values through memory
 
     def write(self, argument: Argument, origin: Written) -> int:
+        """Add a symbol that a program writes."""
         reads = self.reads(origin.values)
         needs = {*reads, *self.effects[-1:]}
         rows = origin.rows
@@ -139,9 +144,12 @@ class Symbols(list[Symbol]):
         """The value as read back from memory, where it lies component by component; with an index, its sums."""
         if x.is_zero or (index is None and self._is_stored(x)):
             return x
-        return self.kept[self.once((x, rows, index), lambda: self.keep(x, rows, index))][1]
+        position = self.once((x, rows, index), lambda: self.keep(x, rows, index))
+        _, read_back = self.kept[position]
+        return read_back
 
     def keep(self, x: Value, rows: str, index: int | None = None) -> int:
+        """Add a symbol that holds this value, or with an index its sums."""
         parts = by_component(x)
         argument = Argument((x.copies * x.dim,), tuple(part.shape for part in parts))
         position = self.write(argument, Written(parts, rows, index))
@@ -154,14 +162,14 @@ class Symbols(list[Symbol]):
         def through(x: Value) -> Value:
             op = x.op
             if isinstance(op, Read):
-                origin, argument = Gathered(op.argument, index), self[op.argument].argument
-                position = self.once(
-                    origin, lambda: self.add(argument, self[index].rows, origin, (origin.source, index))
-                )
-                op = replace(op, argument=position)
+                op = replace(op, argument=self._gathered(op.argument, index))
             return v.node(op, [through(arg) for arg in x.args], *x.shape)
 
         return through(self.store(x, self.targets[index]))
+
+    def _gathered(self, source: int, index: int) -> int:
+        origin = Gathered(source, index)
+        return self.once(origin, lambda: self.add(self[source].argument, self[index].rows, origin, (source, index)))
 
     def tensor(self, argument: Argument, values: tuple[Value, ...], rows: str) -> int:
         """A tensor of its own with these blocks, for the caller or for a step that is no program."""
@@ -181,7 +189,10 @@ class Symbols(list[Symbol]):
                 return None
             summands.append(origin.values[start // x.copies])
             sums.add((origin.rows, origin.index))
-        return Written(tuple(summands), *sums.pop(), loose=False) if len(sums) == 1 else None
+        if len(sums) != 1:
+            return None
+        rows, index = sums.pop()
+        return Written(tuple(summands), rows, index, loose=False)
 
     def _is_stored(self, x: Value) -> bool:
         """Whether the value only selects from memory that lies component by component."""
@@ -191,5 +202,14 @@ class Symbols(list[Symbol]):
         return selects and all(map(self._is_stored, x.args))
 
 
+def _own_reads(x: Value) -> frozenset[int]:
+    """The symbol with rows that a value's own operation reads: features, or an index that chooses weights."""
+    if isinstance(x.op, Read):
+        return frozenset([x.op.argument])
+    view = view_of(x)
+    return frozenset([view.choice.argument] if view and view.choice else [])
+
+
 def _is_flat(x: Value) -> bool:
+    """Whether the value has one copy or one component, so that both orders in memory are the same."""
     return 1 in x.shape

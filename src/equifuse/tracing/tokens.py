@@ -81,8 +81,10 @@ class Tokens:
         return self._particle_places.gather(x)
 
     def _index(self, function: Builtin, rows: str, into: str, *settings: int) -> Pointer:
+        """An index from ``rows`` into ``into``, which the function computes from the batch."""
         sources = self._jets.position, self._jets.counter()
-        return Pointer.at(current().symbols.integers(function, sources, rows, self.count, rows, *settings), rows, into)
+        position = current().symbols.integers(function, sources, rows, self.count, rows, *settings)
+        return Pointer.at(position, rows, into)
 
 
 def _expect_rows(x: object, rows: str, rule: str) -> None:

@@ -53,7 +53,8 @@ def _identity(module: nn.Identity, x: Features) -> Features:
 
 @rule(nn.Linear)
 def _dense(module: nn.Linear, x: Features) -> Scalars:
-    if len(x := x.invariants_for(module)) != module.in_features:
+    x = x.invariants_for(module)
+    if len(x) != module.in_features:
         raise ValueError(f"nn.Linear expects {module.in_features} scalar channels, but got {len(x)}.")
     y = Scalars(mix(parameter(module, "weight", (module.out_features, module.in_features)).T, x.value))
     return y if module.bias is None else y + parameter(module, "bias", (module.out_features,))

@@ -20,7 +20,7 @@ from equifuse.tracing.jets import SCOPES, scopes_of
 from equifuse.tracing.rules import Equation
 from equifuse.tracing.scalars import ScalarLayout, Scalars
 from equifuse.tracing.state import Like, Tracer, as_tuple, current, is_users
-from equifuse.tracing.tape import Apply, CallChild, Run, Tape, name_of, spent_slots
+from equifuse.tracing.tape import Apply, CallChild, Run, Tape, TapeStep, name_of, spent_slots
 
 
 def trace(module: nn.Module, *inputs: Any, like: Like | None = None, batch: Any = None) -> Any:
@@ -78,16 +78,17 @@ def record(root: nn.Module, equation: Equation, layouts: dict[str, Layout | None
     written = [None if y is None else tracer.result(y) for y in as_tuple(result)]
     memo = memo_of(root)
     history = memo.history if memo else None  # Most modules are traced once, and need none.
-    steps = cut(tracer.symbols, tracer.given, [position for position in written if position is not None], history)
+    present = [position for position in written if position is not None]
+    steps = cut(tracer.symbols, tracer.given, present, history)
     slots = tuple(None if position is None else steps.slot(position) for position in written)
     tape = Tape(
-        type(root).__name__,
-        tuple(layout.expected(name) if layout else None for name, layout in layouts.items()),
-        tuple(steps),
-        slots if isinstance(result, tuple) else slots[0],
-        tracer.is_graph,
-        _slot_names(layouts, steps),
-        spent_slots(steps, len(layouts), slots),
+        owner=type(root).__name__,
+        inputs=tuple(layout.expected(name) if layout else None for name, layout in layouts.items()),
+        steps=tuple(steps),
+        result=slots if isinstance(result, tuple) else slots[0],
+        is_graph=tracer.is_graph,
+        names=_slot_names(layouts, steps),
+        spent=spent_slots(steps, len(layouts), slots),
     )
     read = [part for module in tracer.traced if is_users(module) for part in _parts(module, tracer.called)]
     if tracer.settings.found:
@@ -101,7 +102,8 @@ def result_layouts(root: nn.Module, equation: Equation, layouts: Iterable[Layout
     return tracer.layouts(tracer.apply(equation, layouts))
 
 
-def _slot_names(inputs: Iterable[str], steps: Iterable[Run | CallChild | Apply]) -> tuple[str, ...]:
+def _slot_names(inputs: Iterable[str], steps: Iterable[TapeStep]) -> tuple[str, ...]:
+    """What errors call each slot. A result of a program or function is named after its first source."""
     names = list(inputs)
     for step in steps:
         if isinstance(step, CallChild):

@@ -1,4 +1,8 @@
-"""Turns a script into the launcher's table, with the plans that single kernels would choose on one thread."""
+"""Turns a script into the table of calls that the launcher runs.
+
+Sizes and addresses are not known yet, so each is a :class:`Word`: a linear function of one of the launcher's registers.
+Each program gets the plan that its own kernel would choose.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby, pairwise
 from typing import Any
 
-from equifuse.backends.cpu.codegen.attention import Attention
+from equifuse.backends.cpu.codegen.attention import Attention, AttentionWord
 from equifuse.backends.cpu.codegen.builtin import ROUTINES
 from equifuse.backends.cpu.codegen.driver import Driver
 from equifuse.backends.cpu.codegen.frames import frame_of
@@ -28,7 +32,7 @@ Symbol = Code | Tables  # Stands for its address.
 
 
 class Assembly:
-    """``words`` is the table. It serves any counts, with the plans that suit the given ranges of ``counts``.
+    """Builds the table, ``words``. It serves any numbers of rows, with the plans that suit the ranges in ``counts``.
 
     The caller's registers are the counts of ``script.kinds``, and then the addresses of ``script.outside``.
     """
@@ -41,7 +45,7 @@ class Assembly:
         self.address: dict[int, Word | Block] = {x: Word(0, 1, i) for i, x in enumerate(script.outside, first_address)}
         self.first_buffer = first_address + len(script.outside)
         self.memory = Memory()
-        self.held: dict[int, Block] = {}
+        self.held: dict[int, Block] = {}  # The memory of the arrays that a later step still uses.
         self.plans: dict[tuple[Program, Lanes], Tables] = {}
         self.choices: dict[tuple[Program, range], list[tuple[range, Tables]]] = {}
         self.calls: list[tuple[list[int | Symbol], Sequence[Word | Tables | Block]]] = []
@@ -69,11 +73,14 @@ class Assembly:
             for word in frame:
                 if isinstance(word, Block):
                     words += Word(0, 1, registers[word.unit, word.start])
-                else:
-                    words += word if isinstance(word, Word) else (word, 0, 0)
+                elif isinstance(word, Word):
+                    words += word
+                else:  # A constant address.
+                    words += (word, 0, 0)
         return words
 
     def _add(self, step: ScriptStep) -> None:
+        """Give a step's results their memory, and add its calls."""
         for array in map(self.script.whole, step.results):
             if array not in self.address:
                 self.held[array] = self.memory.take(self._bytes(array))
@@ -91,46 +98,64 @@ class Assembly:
             self._call(code, [self.team, Word(0), Word(len(given)), *arrays, *settings])
 
     def _run(self, program: Program, arrays: Sequence[int]) -> None:
+        """Add a call of the driver for each planner that the program may take. The number of rows picks one."""
         counted = arrays[program.first_row_argument]
-        rows, counts = self._rows(counted), self.counts.get(str(self.script.arrays[counted].rows), _ANY)
+        rows = self._rows(counted)
+        counts = self.counts.get(str(self.script.arrays[counted].rows), _ANY)
         tensors = [(self._of(x), Word(self._row_bytes(x))) for x in arrays]
         targets = {index: self._rows(arrays[counter]) for index, counter in program.counters.items()}
         if (program, counts) not in self.choices:
             self.choices[program, counts] = list(self._choices(program, counts))
         for served, tables in self.choices[program, counts]:
             frame: list[Any] = frame_of(tables, rows, self.team, tensors, targets, program.indices)
-            self._call(Driver(), [Word(x) if isinstance(x, int) else x for x in frame], rows.register, served)
+            words = [Word(x) if isinstance(x, int) else x for x in frame]
+            self._call(Driver(), words, rows.register, served)
 
     def _choices(self, program: Program, counts: range) -> Iterator[tuple[range, Tables]]:
         """Each range of counts that takes one planner, with that planner's tables."""
         costs = Costs(program, self.tile)
         examined = counts[: costs.settled_rows + 1]
-        starts = [(next(run), lanes) for lanes, run in groupby(examined, costs.cheaper)]
-        bounds = [_ANY.start, *(start for start, _ in starts[1:]), _ANY.stop]
-        for (_, lanes), (start, stop) in zip(starts, pairwise(bounds), strict=True):
+        runs = [(lanes, next(run)) for lanes, run in groupby(examined, costs.cheaper)]
+        # The first and the last planner also serve the counts outside the expected range.
+        changes = [start for _, start in runs[1:]]
+        bounds = pairwise([_ANY.start, *changes, _ANY.stop])
+        for (lanes, _), (start, stop) in zip(runs, bounds, strict=True):
             if (program, lanes) not in self.plans:
                 self.plans[program, lanes] = tables_for(program, self.tile, lanes)
             yield range(start, stop), self.plans[program, lanes]
 
     def _attend(self, groups: int, arrays: Sequence[int]) -> None:
-        """The arrays are ``q, k, v, y``, or ``q, k, v, dy, dq, dk, dv`` where ``dk`` and ``dv`` hold zeros."""
+        """Add the call of an attention, on one thread.
+
+        The arrays are ``q, k, v, y``, or ``q, k, v, dy, dq, dk, dv`` where ``dk`` and ``dv`` hold zeros.
+        """
         q, k, *_ = arrays
-        (heads, width), (key_heads, _) = (self.script.arrays[x].shape for x in (q, k))
+        heads, width = self.script.arrays[q].shape
+        key_heads, _ = self.script.arrays[k].shape
         code = Attention(heads, width, shared_keys=key_heads != heads, backward=len(arrays) > 4)
         fixed = code.scratch_bytes(0, self.tile)
-        scratch = self.memory.take(_scaled(self._rows(k), code.scratch_bytes(1, self.tile) - fixed, fixed))
-        frame = [self._of(groups), self._rows(groups), Word(encode(width**-0.5, self.tile)), Word(0), Word(1)]
-        self._call(code, [*frame, scratch, Word(0), *map(self._of, arrays)])
+        per_key = code.scratch_bytes(1, self.tile) - fixed
+        scratch = self.memory.take(_scaled(self._rows(k), per_key, fixed))
+        head: dict[int, Word | Block] = {
+            AttentionWord.GROUPS: self._of(groups),
+            AttentionWord.COUNT: self._rows(groups),
+            AttentionWord.SCALE: Word(encode(width**-0.5, self.tile)),
+            AttentionWord.PARTS: Word(1),
+            AttentionWord.WORKSPACE: scratch,
+        }
+        frame = [head.get(position, Word(0)) for position in range(AttentionWord.TENSORS)]
+        self._call(code, [*frame, *map(self._of, arrays)])
         self.memory.release(scratch)
 
     def _call(
         self, code: Code, frame: Sequence[Word | Tables | Block], register: int = 0, served: range = _ANY
     ) -> None:
+        """Add a call that runs only if the count in ``register`` lies in the range ``served``."""
         after_errors = isinstance(code, SmallStep) and code.runs_after_errors
         self.calls.append(([code, register, served.start, served.stop, int(after_errors), len(frame)], frame))
 
     def _of(self, array: int) -> Word | Block:
-        """An array that no step writes has no numbers, and only counts rows."""
+        """The address of an array. It is 0 for one that no step writes, which only counts rows."""
         return self.address.get(self.script.whole(array), Word(0))
 
     def _rows(self, array: int) -> Word:
