@@ -34,7 +34,7 @@ def is_installed(file: str) -> bool:
 @cache
 def _installed_in(folder: Path) -> frozenset[str]:
     """The packages and files in a folder that the records of its installed distributions list."""
-    names = set()
+    names: set[str] = set()
     for record in folder.glob("*.dist-info/RECORD"):
         try:
             lines = record.read_text(encoding="utf-8", errors="replace").splitlines()

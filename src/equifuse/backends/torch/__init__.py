@@ -45,19 +45,23 @@ def run(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
             return run(program, tensors)
     if not _is_eager(tensors):
         tensors = [_unwrappable(x) if i in program.indices else x for i, x in enumerate(tensors)]
-    elif not _needs_gradients(tensors) and (made := chunks.bytes_made(program, tensors)) > chunks.CHUNK_BYTES:
-        return chunks.run_in_chunks(_run, program, tensors, math.ceil(made / chunks.CHUNK_BYTES))
+    elif not _needs_gradients(tensors):
+        made = chunks.bytes_made(program, tensors)
+        if made > chunks.CHUNK_BYTES:
+            return chunks.run_in_chunks(_run, program, tensors, math.ceil(made / chunks.CHUNK_BYTES))
     return chunks.run_whole(_run, program, tensors)
 
 
 def is_large(program: Program, tensors: Sequence[Tensor]) -> bool:
+    """Whether autograd would keep so much of this call that derived programs should run instead."""
     return _is_eager(tensors) and chunks.bytes_made(program, tensors) > chunks.LARGE_BYTES
 
 
 def _run(program: Program, leading: tuple[int, ...], tensors: Sequence[Tensor]) -> list[Tensor]:
     is_eager, needs_gradients = _is_eager(tensors), _needs_gradients(tensors)
     schedule = _schedule(program, is_eager, needs_gradients)
-    outputs = schedule([math.prod(leading), leading, *tensors], tensors[0], not is_eager and modes.is_traced(tensors))
+    is_traced = not is_eager and modes.is_traced(tensors)
+    outputs = schedule([math.prod(leading), leading, *tensors], tensors[0], is_traced)
     if not needs_gradients:
         return outputs
     unused = [x for position, x in enumerate(tensors, start=ARGUMENTS) if position not in schedule.used]
@@ -69,6 +73,7 @@ def kernel_count(program: Program, dtype: torch.dtype) -> int:
 
 
 def _is_eager(tensors: Sequence[Tensor]) -> bool:
+    """Whether no tracer or transform sees the call, so that it may write in place."""
     return modes.is_plain(tensors) and not any(map(_refuses_writes, tensors))
 
 
@@ -77,12 +82,12 @@ def _needs_gradients(tensors: Sequence[Tensor]) -> bool:
 
 
 def _unwrappable(index: Tensor) -> Tensor:
-    """Compiled and exported operators count negative entries from the end. These go past it, and are refused."""
+    """The index with negative entries moved past the end. Compiled operators would count them from the end."""
     return torch.where(index < 0, 2**31 - 1, index)
 
 
 def _refuses_writes(x: Tensor) -> bool:
-    """Two kinds of cotangent look like plain tensors, but what is computed from them cannot be written in place."""
+    """Whether this is a cotangent that looks like a plain tensor, but whose results cannot be written in place."""
     return modes.has_hidden_axis(x) or modes.is_symbolic_zero(x)
 
 

@@ -27,7 +27,10 @@ ROW_COUNT, LEADING, ARGUMENTS = Input(0), Input(1), 2
 
 @dataclass(eq=False)
 class Bundle:
-    """Unless it ``varies`` it has one row, so that its gradient is summed over the rows early."""
+    """The node of a tensor of shape ``(dim, rows, copies)``, which holds ``dim`` strips.
+
+    Unless it ``varies`` from row to row it has one row, so that its gradient is summed over the rows early.
+    """
 
     node: Operand
     dim: int
@@ -39,9 +42,11 @@ class Bundle:
     serial: int = field(default_factory=count().__next__)
 
     def derived(self, node: Operand, dim: int | None = None, copies: int | None = None) -> Bundle:
+        """A bundle that is computed from this one, and by default has its shape."""
         return Bundle(node, dim or self.dim, copies or self.copies, self.varies)
 
     def select(self, strips: Positions) -> Bundle:
+        """The bundle of these of its strips."""
         if strips == tuple(range(self.dim)):
             return self
         if self.repeats is not None:
@@ -61,6 +66,8 @@ class Bundle:
 
 
 class Place(NamedTuple):
+    """Where a strip lies: its bundle, and its number in that."""
+
     bundle: Bundle
     strip: int
 
@@ -72,7 +79,9 @@ class Place(NamedTuple):
 
 def gather(places: Sequence[Place]) -> Bundle:
     """These strips as one bundle, which is a view if they lie in order."""
-    runs = [x.select(tuple(place.strip for place in run)) for x, run in groupby(places, lambda place: place.bundle)]
+    runs = []
+    for bundle, run in groupby(places, lambda place: place.bundle):
+        runs.append(bundle.select(tuple(place.strip for place in run)))
     if len(runs) == 1:
         return runs[0]
     varies = any(x.varies for x in runs)
@@ -80,14 +89,14 @@ def gather(places: Sequence[Place]) -> Bundle:
 
 
 def family(view: View) -> Hashable:
-    """The same for views that interleave, as the weights of a multivector's grades do."""
+    """A key that is equal for views that interleave, as the weights of a multivector's grades do."""
     if view.choice is not None:
         return view
     return view.argument, view.shape, view.strides, view.offset // max(min(view.strides), 1)
 
 
 def _vector_family(vector: View) -> Hashable:
-    """The same for vectors that interleave, or that are rows of one table."""
+    """A key that is equal for vectors that interleave, or that are rows of one table."""
     (length,), (stride,) = vector.shape, vector.strides
     place = vector.offset // stride if stride > 1 else vector.offset % length
     return vector.argument, length, stride, vector.choice, place
@@ -102,11 +111,15 @@ def alike(strips: Sequence[Strip], places: Mapping[Strip, Place]) -> Iterator[li
             users[arg].append(x)
     ready: dict[Hashable, list[Strip]] = defaultdict(list)
     freed = [x for x, args in missing.items() if not args]
+
+    def patience(kind: Hashable) -> int:
+        """Only mixes may have operands from different bundles, so they wait for each other, large groups longest."""
+        return len(ready[kind]) if isinstance(ready[kind][0].op, Mixes) else 0
+
     while freed or ready:
         for x in freed:
             ready[_kind(x, places)].append(x)
-        # Only mixes may have operands from different bundles, so they wait for each other, large groups longest.
-        group = ready.pop(min(ready, key=lambda kind: isinstance(ready[kind][0].op, Mixes) * len(ready[kind])))
+        group = ready.pop(min(ready, key=patience))
         yield sorted(group, key=lambda x: _rank(x, places))
         freed = []
         for x in group:
@@ -123,7 +136,7 @@ def terms(x: Strip, places: Mapping[Strip, Place]) -> list[tuple[float, list[Pla
 
 
 def _kind(x: Strip, places: Mapping[Strip, Place]) -> Hashable:
-    """Equal for strips that one call can compute without first joining their operands."""
+    """A key that is equal for strips that one call can compute without first joining their operands."""
     sources = tuple(places[arg].bundle for arg in x.args)
     match x.op:
         case Shared(vector):
@@ -138,7 +151,10 @@ def _kind(x: Strip, places: Mapping[Strip, Place]) -> Hashable:
 
 
 def _rank(x: Strip, places: Mapping[Strip, Place]) -> tuple[object, ...]:
-    """Strips keep the order of their operands. Where each sums several of a bundle, they keep the program's."""
+    """The key that sorts the strips of a group.
+
+    They keep the order of their operands. Where each sums several strips of a bundle, they keep the program's order.
+    """
     match x.op:
         case Shared(vector):
             return (vector.offset,)

@@ -31,14 +31,15 @@ Run = Callable[[Program, Shape, Sequence[Tensor]], list[Tensor]]  # Takes the ax
 
 def bytes_made(program: Program, tensors: Sequence[Tensor]) -> int:
     """What the values of all rows take. 0 if that is hardly more than the arguments and outputs hold anyway."""
-    if not (numbers := _footprint(program)):
+    numbers = _footprint(program)
+    if not numbers:
         return 0
     rows = math.prod(program.leading(tensors[program.first_row_argument].shape))
     return rows * numbers * max(tensors[0].itemsize, 4)
 
 
 def run_whole(run: Run, program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """With functional operators only, which every transform and tracer can follow."""
+    """Run all rows at once, with functional operators only, which every transform and tracer can follow."""
     leading = program.leading(tensors[program.first_row_argument].shape)
     if not program.counters:
         return run(program, leading, tensors)
@@ -52,7 +53,7 @@ def run_whole(run: Run, program: Program, tensors: Sequence[Tensor]) -> list[Ten
 
 
 def run_in_chunks(run: Run, program: Program, tensors: Sequence[Tensor], count: int) -> list[Tensor]:
-    """In ``count`` equal chunks. For plain tensors, without gradients."""
+    """Run the rows in ``count`` equal chunks. For plain tensors, without gradients."""
     rows = math.prod(program.leading(tensors[program.first_row_argument].shape))
     step = math.ceil(rows / count)
     is_direct = [x.per_row and x.index is None for x in program.arguments]
@@ -99,6 +100,7 @@ def _gathered(program: Program) -> Program:
 
 @lru_cache(maxsize=1024)
 def _footprint(program: Program) -> int:
+    """The numbers that one row's values take, or 0 if that is at most three times its arguments and outputs."""
     ends = [x for x in (*program.arguments, *program.results) if x.per_row]
     numbers = sum(map(size, program.values)) + sum(x.size for x in ends if x.index is not None)
     products = [x for x in program.values if isinstance(x.op, Product)]

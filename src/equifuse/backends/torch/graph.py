@@ -58,7 +58,9 @@ def merged(outputs: Sequence[Node]) -> list[Node]:
     return [Node(node.function, *twin[node].operands) for node in outputs]
 
 
-class _Call(NamedTuple):
+class _Instruction(NamedTuple):
+    """One call of a schedule. ``result`` and ``last_used`` are slots."""
+
     function: Callable[..., Any]
     fetch_operands: Callable[[list[Any]], Sequence[Any]]
     result: int
@@ -69,7 +71,7 @@ class Schedule:
     """Plays the calls in order on a list of slots, and drops each result after its last use."""
 
     def __init__(self, outputs: Sequence[Node], inputs: int) -> None:
-        self.blank: list[Any] = [None] * inputs
+        self.blank: list[Any] = [None] * inputs  # The slots before a call: only constants are filled in.
         self.uploaded: dict[tuple[torch.device, torch.dtype], list[Any]] = {}
         self.slots: dict[Any, int] = {Input(position): position for position in range(inputs)}
         self.calls = []
@@ -78,9 +80,10 @@ class Schedule:
         last_user = {arg: node for node in nodes for arg in node.args}
         for node in nodes:
             first, *others = map(self._slot, node.operands)
+            # With one position, itemgetter would give the operand itself, and not a sequence.
             fetch = itemgetter(first, *others) if others else itemgetter(slice(first, first + 1))
             last_used = [self.slots[x] for x in node.args if last_user[x] is node]
-            self.calls.append(_Call(node.function, fetch, self._slot(node), last_used))
+            self.calls.append(_Instruction(node.function, fetch, self._slot(node), last_used))
         self.outputs = [self.slots[node] for node in outputs]
 
     def __call__(self, inputs: Sequence[Any], like: Tensor, is_traced: bool) -> list[Tensor]:
@@ -94,7 +97,7 @@ class Schedule:
         return [slots[i] for i in self.outputs]
 
     def _slot(self, x: Any) -> int:
-        """Each Python value gets a slot of its own, since 1 and 1.0 are equal keys."""
+        """The slot of an operand. Each Python value gets a new one, since 1 and 1.0 are equal keys."""
         if not isinstance(x, Operand) or x not in self.slots:
             self.slots[x] = len(self.blank)
             self.blank.append(None if isinstance(x, Node) else x)

@@ -9,6 +9,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from functools import reduce
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import torch
@@ -33,6 +34,7 @@ class Grid(NamedTuple):
 
 
 def grid(positions: Positions) -> Grid | None:
+    """The pattern in which these positions repeat, if they do so evenly."""
     distinct = tuple(dict.fromkeys(positions))
     times = len(positions) // len(distinct)
     if times > 1 and positions == distinct * times:
@@ -73,9 +75,11 @@ def put(parts: Sequence[tuple[Positions, Operand]], axis: int, length: int) -> O
     """``y[targets[u]] += x[u]`` over one or more pairs ``(targets, x)``, along an axis of this length, from zero."""
     layers: list[dict[Positions, Operand]] = []  # The parts of a layer have no target in common.
     for targets, x in (_without_repeats(targets, x, axis) for targets, x in parts):
-        apart = set(targets).isdisjoint
-        if (layer := next((layer for layer in layers if all(map(apart, layer))), None)) is None:
-            layers.append(layer := {})
+        own = set(targets)
+        layer = next((layer for layer in layers if own.isdisjoint(chain(*layer))), None)
+        if layer is None:
+            layer = {}
+            layers.append(layer)
         layer[targets] = x
     return reduce(lambda a, b: Node(torch.add, a, b), [_place(layer, axis, length) for layer in layers])
 
@@ -85,13 +89,14 @@ def strided(x: Operand, size: int, view: View) -> Node:
     axes = sorted((axis for axis, n in enumerate(view.shape) if n > 1), key=lambda axis: -view.strides[axis])
     part, offset, length = reshaped(x, (size,)), view.offset, size
     outer: tuple[int, ...] = ()
+    # From the largest stride to the smallest, cut out the range that an axis spans, and split it into that axis.
     for depth, axis in enumerate(axes):
         count, stride = view.shape[axis], view.strides[axis]
         extent = 1 + sum((view.shape[inner] - 1) * view.strides[inner] for inner in axes[depth + 1 :])
         start = min(offset - offset % max(stride, 1), length - count * stride)  # Views that interleave start alike.
         if offset - start + extent > stride:
             start = min(offset, length - count * stride)
-        if start < 0 or offset - start + extent > stride:
+        if start < 0 or offset - start + extent > stride:  # The axes do not nest, so take the elements one by one.
             return reshaped(take(reshaped(x, (size,)), 0, size, positions_of(view)), view.shape)
         outer = (*outer, count)
         part = reshaped(window(part, depth, length, start, start + count * stride), (*outer, stride))
@@ -105,7 +110,9 @@ def strided(x: Operand, size: int, view: View) -> Node:
 
 
 def reshaped(x: Operand, shape: tuple[int, ...]) -> Node:
-    return Node(torch.reshape, x.operands[0] if isinstance(x, Node) and x.function is torch.reshape else x, shape)
+    if isinstance(x, Node) and x.function is torch.reshape:  # One reshape does for both.
+        x = x.operands[0]
+    return Node(torch.reshape, x, shape)
 
 
 def positions_of(view: View) -> Positions:
@@ -136,10 +143,12 @@ def _place(parts: dict[Positions, Operand], axis: int, length: int) -> Operand:
     cuts = [i for i in range(1, len(missing)) if missing[i] != missing[i - 1] + 1]
     if any(progression(targets) != (targets[0], 1) for targets in parts):
         cuts = []
-    gaps = [tuple(missing[a:b]) for a, b in zip([0, *cuts], [*cuts, len(missing)], strict=True) if a < b]
-    pieces = sorted({**parts, **{gap: Node(_zeros, like, axis, len(gap)) for gap in gaps}}.items())
-    source = {target: u for u, target in enumerate(target for targets, _ in pieces for target in targets)}
-    return take(join([x for _, x in pieces], axis), axis, length, tuple(source[target] for target in range(length)))
+    gaps = [tuple(missing[a:b]) for a, b in pairwise([0, *cuts, len(missing)]) if a < b]
+    zeros: dict[Positions, Operand] = {gap: Node(_zeros, like, axis, len(gap)) for gap in gaps}
+    sections = sorted((parts | zeros).items())
+    joined_targets = [target for targets, _ in sections for target in targets]
+    source = {target: u for u, target in enumerate(joined_targets)}
+    return take(join([x for _, x in sections], axis), axis, length, tuple(source[target] for target in range(length)))
 
 
 def _distinct_places(positions: Sequence[int], length: int) -> tuple[Positions, int]:
@@ -153,7 +162,10 @@ def _distinct_places(positions: Sequence[int], length: int) -> tuple[Positions, 
 
 
 def sliced(x: Tensor, axis: int, length: int, start: int, stop: int, step: int) -> Tensor:
-    return x.narrow(axis, start, stop - start) if step == 1 else x[(slice(None),) * axis + (slice(start, stop, step),)]
+    if step == 1:
+        return x.narrow(axis, start, stop - start)
+    earlier_axes = (slice(None),) * axis
+    return x[(*earlier_axes, slice(start, stop, step))]
 
 
 def concatenate(axis: int, *parts: Tensor) -> Tensor:
@@ -169,7 +181,9 @@ def fold(x: Tensor, axis: int, times: int, tiled: bool) -> Tensor:
     count = x.shape[axis] // times
     if count == 1:
         return x.sum(axis, keepdim=True)
-    return x.reshape(_resized(x, axis, (times, count) if tiled else (count, times))).sum(axis + (not tiled))
+    if tiled:
+        return x.reshape(_resized(x, axis, (times, count))).sum(axis)
+    return x.reshape(_resized(x, axis, (count, times))).sum(axis + 1)
 
 
 def _fold_with_copies(x: Tensor, times: int, tiled: bool) -> Tensor:
@@ -181,7 +195,7 @@ def _repeat(x: Tensor, axis: int, times: int, tiled: bool) -> Tensor:
     if x.shape[axis] == 1:
         return x.expand([times if i == axis else -1 for i in range(x.ndim)])
     lengths = (times, x.shape[axis]) if tiled else (x.shape[axis], times)
-    repeated = x.unsqueeze(axis + (not tiled)).expand(_resized(x, axis, lengths))
+    repeated = x.unsqueeze(axis if tiled else axis + 1).expand(_resized(x, axis, lengths))
     return repeated.reshape(_resized(x, axis, (math.prod(lengths),)))
 
 
@@ -190,5 +204,6 @@ def _zeros(like: Tensor, axis: int, count: int) -> Tensor:
 
 
 def _resized(x: Tensor, axis: int, lengths: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape of ``x``, with these lengths in the place of one axis."""
     shape = tuple(x.shape)
     return shape[:axis] + lengths + shape[axis + 1 :]

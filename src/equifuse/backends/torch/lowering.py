@@ -30,14 +30,18 @@ def lower(program: Program) -> Lowered:
 
 
 def _for_pytorch(x: Value, new: dict[Value, Value]) -> Value:
-    """Activations become PyTorch's own: 1.3× for training a gated nonlinearity."""
+    """A value on the ``new`` operands, with a single PyTorch operator in the place of a pattern that has one.
+
+    PyTorch's own activations train a gated nonlinearity 1.3× as fast.
+    """
     product = unscaled(x)[1]
     if isinstance(product.op, Product) and isinstance(product.args[1].op, Map | Sum):
         for name in FUSED:
             if ACTIVATIONS[name](product.args[0]) is x:  # Equal values are one object.
                 return node(Map(name), [new[product.args[0]]], *x.shape)
     if found := _layer_norm(x):
-        return node(Normalize("normalize", found[1]), [new[found[0]]], *x.shape)
+        operand, eps = found
+        return node(Normalize("normalize", eps), [new[operand]], *x.shape)
     if x.op == Map("reciprocal") and x.args[0].op == Map("sqrt"):
         return node(Map("rsqrt"), [new[x.args[0].args[0]]], *x.shape)
     operands = [new[arg] for arg in x.args]
@@ -80,7 +84,8 @@ def _side_by_side(values: Sequence[Value]) -> dict[Value, tuple[View, int]]:
     found: dict[Value, tuple[View, int]] = {}
     for group in groups.values():
         views = sorted(group, key=lambda view: view.offset)
-        first, starts = views[0], list(accumulate((view.shape[1] for view in views), initial=0))
+        first = views[0]
+        starts = list(accumulate((view.shape[1] for view in views), initial=0))
         whole = replace(first, shape=(first.shape[0], starts[-1]))
         if len(views) > 2 and views == [whole[:, start:stop] for start, stop in pairwise(starts)]:
             found |= {group[view]: (whole, start) for view, start in zip(views, starts, strict=False)}
@@ -88,8 +93,8 @@ def _side_by_side(values: Sequence[Value]) -> dict[Value, tuple[View, int]]:
 
 
 def _flattened(lowered: Lowered) -> Lowered:
-    """A polynomial that is only a term of another is written into it: 1.2× for training a layer norm."""
-    roots = [x for _, x in lowered.writes] + [x for y in lowered.accumulations for _, *pair in y.terms for x in pair]
+    """Write each polynomial that is only a term of another into that one. A layer norm trains 1.2× as fast."""
+    roots = lowered.roots
     uses = Counter(roots + [arg for x in lowered.strips for arg in x.args])
     for x in lowered.strips:
         if not isinstance(x.op, Polynomial):

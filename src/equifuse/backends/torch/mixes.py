@@ -48,15 +48,20 @@ def is_narrow(y: Strip) -> bool:
 
 
 def mixed(group: Sequence[Strip], places: Mapping[Strip, Place], stacked: Stacker, in_rows: bool) -> Bundle:
-    """``in_rows`` asks for ``W ⊗ 1``, which keeps the layout of the arguments: 2× for a narrow linear map."""
+    """The bundle of a group of strips that are each a sum of mixes.
+
+    ``in_rows`` asks for ``W ⊗ 1``, which keeps the layout of the arguments. A narrow linear map runs twice as fast so.
+    """
     dim, copies = len(group), group[0].copies
     varies = any(map(is_chosen, group)) or any(places[x].bundle.varies for y in group for x in y.args)
     rounds = _rounds(group, places)
     all_weights = _weights(rounds, stacked)
     total: Operand | None = None
     for number, addends in enumerate(rounds):
-        x, matrix = gather([each.x for each in addends]), addends[0].matrix
-        is_whole, part = len(addends) == dim, x.with_rows(varies)
+        x = gather([each.x for each in addends])
+        matrix = addends[0].matrix
+        is_whole = len(addends) == dim  # Whether every strip has an addend in this round.
+        part = x.with_rows(varies)
         if matrix is not None and matrix.choice is not None:
             stack, _ = stacked([species.all_options(matrix)])
             options = combine([((addends[0].c,), Node(torch.squeeze, stack.node, 0))])
@@ -86,7 +91,10 @@ def mixed(group: Sequence[Strip], places: Mapping[Strip, Place], stacked: Stacke
 
 
 def _rounds(group: Sequence[Strip], places: Mapping[Strip, Place]) -> list[list[_Addend]]:
-    """A round holds at most one addend of each strip, with matrices of one family. Whole rounds come first."""
+    """The addends of a group, in *rounds* that each take one batched product.
+
+    A round holds at most one addend of each strip, with matrices of one family. Whole rounds come first.
+    """
     rounds: dict[Hashable, list[_Addend]] = defaultdict(list)
     for k, y in enumerate(group):
         assert isinstance(y.op, Mixes)
@@ -115,7 +123,8 @@ def _weights(rounds: Sequence[Sequence[_Addend]], stacked: Stacker) -> dict[int,
         for number, terms in members.items():
             if len(set(terms)) == 1:
                 matrix, c = terms[0]
-                weights[number] = stack.derived(combine([project([(0, numbers[matrix], c)], stack, 1)]), dim=1)
+                scaled = project([(0, numbers[matrix], c)], stack, 1)
+                weights[number] = stack.derived(combine([scaled]), dim=1)
                 continue
             spans[number] = range(len(entries), len(entries) + len(terms))
             entries += [(k, numbers[matrix], c) for k, (matrix, c) in zip(spans[number], terms, strict=True)]
@@ -126,7 +135,7 @@ def _weights(rounds: Sequence[Sequence[_Addend]], stacked: Stacker) -> dict[int,
 
 
 def _scaled_copies(entries: Entries, stack: Bundle, matrix: View) -> Node:
-    """Matrices that lie column after column stay so, which saves copying them."""
+    """Scaled copies of a stack's matrices. Those that lie column after column stay so, which saves a copy."""
     if matrix.strides[0] >= matrix.strides[1]:
         return by_matrix(entries, stack, len(entries))
     as_they_lie = stack.derived(Node(torch.transpose, stack.node, 1, 2))
@@ -144,6 +153,7 @@ def summed_over_repeats(y: Bundle, sums: Grid) -> Node | None:
 
 
 def _mix_in_rows(x: Operand, weights: Bundle, dim: int) -> Node:
+    """A mix of ``dim`` interleaved strips, as one product of their rows with ``W ⊗ 1``."""
     identity = Constant(tuple(float(i == j) for i in range(dim) for j in range(dim)), (dim, 1, dim))
     columns = rows.viewed_columns(x, True) or Node(rows.columns_of, x, True)
     product = Node(torch.mm, columns, Node(_kronecker, weights.node, identity))
@@ -151,7 +161,10 @@ def _mix_in_rows(x: Operand, weights: Bundle, dim: int) -> Node:
 
 
 def _mix_of_pairs(y: Bundle, weights: Operand, copies: int) -> Node | None:
-    """A mix of every copy times each of some numbers. If that is smaller, these meet the weights first: 1.8×."""
+    """A mix of ``y``, if that holds every copy times each of some numbers, and there is a cheaper way. Else ``None``.
+
+    The numbers meet the weights first, which gives a matrix for each row, and is 1.8× as fast.
+    """
     if y.factors is None or y.factors[0].repeats is None or y.factors[1].repeats is None or not y.varies:
         return None
     (x, pattern), (numbers, other) = y.factors[0].repeats, y.factors[1].repeats

@@ -19,11 +19,12 @@ from equifuse.program.view import View
 
 
 def per_row(y: Argument, written: Mapping[int, Place]) -> Node:
-    """``written`` holds the strip that starts at each column."""
+    """A per-row output. ``written`` holds the strip that starts at each column."""
     if not written:
         return Node(_zeros, LEADING, y.shape, ZERO)
     # Where a row is a list of alike parts, such as attention heads, each part is written as if it were a row.
-    blocks, parts = y.blocks or (), y.shape[0] if y.shape[1:] else 1
+    blocks = y.blocks or ()
+    parts = y.shape[0] if len(y.shape) > 1 else 1
     if blocks != blocks[: len(blocks) // parts] * parts:
         parts = 1
     spans: list[rows.Span] = []
@@ -34,7 +35,10 @@ def per_row(y: Argument, written: Mapping[int, Place]) -> Node:
             spans.append(span)
             bundles.append(Node(_parts_as_rows, gather(places).with_rows(), parts))
             continue
-        for run in [places] if span.interleaved else [list(run) for _, run in groupby(places, lambda p: p.bundle)]:
+        runs = [places]
+        if not span.interleaved:  # The strips of each bundle can be written apart, which saves joining them.
+            runs = [list(run) for _, run in groupby(places, lambda place: place.bundle)]
+        for run in runs:
             spans.append(span._replace(dim=len(run)))
             bundles.append(gather(run).with_rows())
     # If some lie as rows already and the others are scalars, one concatenation does: 1.1× for a narrow linear map.
@@ -48,6 +52,7 @@ def per_row(y: Argument, written: Mapping[int, Place]) -> Node:
 
 
 def shared(y: Argument, accumulations: Sequence[Accumulation], places: Mapping[Strip, Place]) -> Node:
+    """A shared output, such as a weight gradient: the sum of these accumulations."""
     parts, chosen = [], []
     for each in accumulations:
         coefficients, *factors = zip(*each.terms, strict=True)
@@ -56,7 +61,8 @@ def shared(y: Argument, accumulations: Sequence[Accumulation], places: Mapping[S
             sums = Node(species.outer, combine([(coefficients, a)]), b, species.blocks_of(choice), choice.options)
             chosen.append((species.all_options(each.matrix), sums))
             continue
-        terms = combine([(coefficients, Node(torch.bmm, Node(torch.transpose, a, 1, 2), b))])
+        products = Node(torch.bmm, Node(torch.transpose, a, 1, 2), b)
+        terms = combine([(coefficients, products)])
         parts.append((positions_of(each.matrix), reshaped(Node(torch.sum, terms, 0), (-1,))))
     total = Node(rows.packed, reshaped(put(parts, 0, y.size), y.shape)) if parts else Node(_zeros, (), y.shape, ZERO)
     for view, sums in chosen:
@@ -65,7 +71,7 @@ def shared(y: Argument, accumulations: Sequence[Accumulation], places: Mapping[S
 
 
 def _add_to_view(total: Tensor, view: View, terms: Tensor) -> Tensor:
-    """The positions are computed on the device, since weights by species can number millions."""
+    """Add terms to a view of a tensor. Its positions are computed on the device, since there can be millions."""
     positions = torch.full((), view.offset, device=total.device)
     for length, stride in zip(view.shape, view.strides, strict=True):
         positions = positions.unsqueeze(-1) + torch.arange(length, device=total.device) * stride

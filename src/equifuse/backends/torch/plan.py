@@ -42,17 +42,23 @@ def plan(program: Program, is_eager: bool, needs_gradients: bool) -> Schedule:
 
 
 class _Planner:
+    """Gives each strip a place in a bundle, and so builds the graph of calls."""
+
     def __init__(self, arguments: Sequence[Argument], lowered: Lowered) -> None:
         self.arguments, self.lowered = arguments, lowered
         self.places: dict[Strip, Place] = {}
         read_again = {arg for x in lowered.strips for arg in x.args}
+        # The results that are mixed in the layout of the arguments, with no transposition.
         self.in_rows = {x for _, x in lowered.writes if x not in read_again and mixes.is_narrow(x)}
         self.read_arguments()
         for group in alike(lowered.strips, self.places):
             self.places.update(zip(group, self.evaluate(group), strict=True))
 
     def read_arguments(self) -> None:
-        """What reaches a matrix product with shared weights is packed, and its other users run faster on that."""
+        """Make the bundles of the per-row arguments.
+
+        One that reaches a matrix product with shared weights is packed, and its other users run faster on that too.
+        """
         to_pack: set[Strip] = set()
         for x in reversed(self.lowered.strips):
             is_repeat = isinstance(x.op, Take) and grid(x.op.positions)
@@ -70,6 +76,7 @@ class _Planner:
                 self.places |= {x: Place(bundle, k) for k, x in enumerate(strips) if x is not None}
 
     def evaluate(self, group: list[Strip]) -> list[Place]:
+        """Add the calls that compute a group of alike strips, and return where each then lies."""
         first, dim = group[0], len(group)
         match first.op:
             case Shared():
@@ -92,9 +99,12 @@ class _Planner:
         return [Place(result, k) for k in range(dim)]
 
     def operands(self, group: Sequence[Strip]) -> list[Bundle]:
-        return [gather([self.places[x] for x in strips]) for strips in zip(*(y.args for y in group), strict=True)]
+        """One bundle for each operand of the group's strips."""
+        by_operand = zip(*(y.args for y in group), strict=True)
+        return [gather([self.places[x] for x in strips]) for strips in by_operand]
 
     def vectors(self, vectors: Sequence[View]) -> list[Place]:
+        """The places of vectors of weights, such as biases. If an index chooses them, each row gets its own."""
         choice = vectors[0].choice
         views = [species.all_options(vector) if choice else vector[None] for vector in vectors]
         stack, numbers = self.stacked(views)
@@ -117,19 +127,23 @@ class _Planner:
         return Bundle(node, count, first.shape[-1], varies=False), numbers
 
     def takes(self, group: Sequence[Strip]) -> list[Place]:
+        """The places of selections of copies. Many alike ones of one bundle are made by a single call."""
         slices = {op.positions: list(run) for op, run in groupby(group, lambda x: x.op) if isinstance(op, Take)}
-        copies, sources = group[0].copies, {tuple(x.args[0] for x in run) for run in slices.values()}
-        are_views = len(group) == len(slices) and progression(sum(slices, ())) is not None  # Of one strip, in order.
-        if len(slices) >= _SLICES and len(sources) == 1 and not (are_views and copies >= _WIDE_SLICE):
+        copies = group[0].copies
+        sources = {tuple(x.args[0] for x in run) for run in slices.values()}
+        all_positions = tuple(u for positions in slices for u in positions)
+        are_views = len(group) == len(slices) and progression(all_positions) is not None  # Of one strip, in order.
+        stay_apart = are_views and copies >= _WIDE_SLICE
+        if len(slices) >= _SLICES and len(sources) == 1 and not stay_apart:
             (x,) = self.operands(next(iter(slices.values())))
-            node = Node(_cut, take(x.node, 2, x.copies, sum(slices, ())), copies)
+            node = Node(_cut, take(x.node, 2, x.copies, all_positions), copies)
             results = [x.derived(node, len(group), copies)]
         else:
             results = [_take(self.operands(run)[0], positions) for positions, run in slices.items()]
         return [Place(result, k) for result in results for k in range(result.dim)]
 
     def polynomial(self, group: Sequence[Strip]) -> Bundle:
-        """One table for each bundle, and each pair of bundles, that the terms read."""
+        """Sums of products, as one sparse table for each bundle, and each pair of bundles, that the terms read."""
         dim, copies = len(group), group[0].copies
         by_sources: Sources = defaultdict(list)
         for k, y in enumerate(group):
@@ -147,12 +161,14 @@ class _Planner:
             x, *other = sources
             parts.append(tables.product(tuple(table), x, other[0], dim) if other else tables.project(table, x, dim))
         node = tables.combine(parts)
-        if any(constant.data) and len(parts) == 1 and len(set(parts[0][0])) == 1:  # One call, as in ``mean + eps``.
-            node = Node(tables.add, constant, parts[0][1], parts[0][0][0])
-        elif any(constant.data):
+        has_constant = any(constant.data)
+        first_coefficients, first_part = parts[0]
+        if has_constant and len(parts) == 1 and len(set(first_coefficients)) == 1:  # One call, as in ``mean + eps``.
+            node = Node(tables.add, constant, first_part, first_coefficients[0])
+        elif has_constant:
             node = Node(torch.add, node, constant if len(set(constant.data)) > 1 else constant.data[0])
         result = Bundle(node, dim, copies, any(x.varies for sources in by_sources for x in sources))
-        if other and len(parts) == 1 and not any(constant.data):
+        if other and len(parts) == 1 and not has_constant:  # A single product.
             result.factors = tables.as_scaling(tuple(table), x, other[0], dim)
         return result
 
@@ -181,7 +197,9 @@ def _with_joined_sources(by_sources: Sources) -> Sources:
         other = sources[1 - side]
         for strip in sorted({strips[1 - side] for _, *strips, _ in entries}):
             places[Place(other, strip)] = len(places)
-        table += [(k, places[Place(other, strips[1 - side])], strips[side], c) for k, *strips, c in entries]
+        for k, *strips, c in entries:
+            joined_strip = places[Place(other, strips[1 - side])]
+            table.append((k, joined_strip, strips[side], c))
     return rest | {(gather(list(places)), common): table}
 
 
@@ -195,7 +213,9 @@ def _put(targets: Sequence[Positions], operands: Sequence[Bundle], copies: int) 
     varies = any(x.varies for x in operands)
     parts: list[tuple[Positions, Operand]] = []
     for positions, x in zip(targets, operands, strict=True):
-        if (sums := grid(positions)) and x.varies == varies and (node := mixes.summed_over_repeats(x, sums)):
+        sums = grid(positions)
+        node = mixes.summed_over_repeats(x, sums) if sums and x.varies == varies else None
+        if sums and node:
             parts.append((sums.distinct, node))
         else:
             parts.append((positions, x.with_rows(varies)))

@@ -1,6 +1,7 @@
 """Saves copies and allocations in a finished graph, for calls that no tracer or transform sees.
 
-No rewrite changes a bit between inference and training. The gains are on two CPU cores at 4,096 rows.
+No rewrite changes a bit between inference and training. A note such as "1.3× for a gate" is a speed-up,
+measured on two CPU cores at 4,096 rows.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ _ALLOCATING = {*_PRODUCTS, torch.mul, torch.add, *FUSED.values()}
 
 
 def rewrite(results: Sequence[Node], needs_gradients: bool) -> None:
-    """For a graph whose equal calls are merged."""
+    """Rewrite in place the graph of these results, whose equal calls must be merged."""
     nodes = in_order(results)
     uses = Counter(arg for node in nodes for arg in node.args)
 
@@ -62,13 +63,13 @@ def rewrite(results: Sequence[Node], needs_gradients: bool) -> None:
 
 
 def _scale_in_place(x: Tensor, factors: Tensor | float) -> Tensor:
-    """1.1× for a wide GLU."""
+    """``x * factors``, in place unless the factors broadcast ``x``: 1.1× for a wide GLU."""
     grows = isinstance(factors, Tensor) and any(n not in (1, m) for n, m in zip(factors.shape, x.shape, strict=True))
     return x * factors if grows else x.mul_(factors)
 
 
 def _mix_as_it_lies(x: Tensor, weights: Tensor) -> Tensor:
-    """The result is packed row by row if the operand is, as what it meets next will be: 1.3× for a wide GLU."""
+    """A mix whose result lies row by row if its operand does, as what it meets next will: 1.3× for a wide GLU."""
     by_row = x.transpose(0, 1)
     if len(x) == 1:
         return torch.mm(x.squeeze(0), weights.squeeze(0)).unsqueeze(0)
@@ -105,8 +106,8 @@ def _after(result: Tensor, *writes: Tensor) -> Tensor:
 def _share_splits(nodes: Sequence[Node]) -> None:
     """Disjoint slices of a tensor become one split, whose gradient is one concatenation: 1.3× for training a gate.
 
-    Never for a tracer: PyTorch 2.13's compiler saves a piece of a split beside the whole tensor, and then its backward
-    pass overwrites one while it still needs the other.
+    Never for a tracer: PyTorch 2.13's compiler saves one section of a split beside the whole tensor, and then its
+    backward pass overwrites one while it still needs the other.
     """
     slices: dict[tuple[Node, int, int], dict[tuple[int, int], Node]] = defaultdict(dict)
     for node in nodes:
@@ -121,10 +122,10 @@ def _share_splits(nodes: Sequence[Node]) -> None:
                 disjoint.append((start, stop))
         if len(disjoint) > 1:
             cuts = sorted({0, length}.union(*disjoint))
-            pieces = Node(torch.split_with_sizes, x, tuple(b - a for a, b in pairwise(cuts)), axis)
+            sections = Node(torch.split_with_sizes, x, tuple(b - a for a, b in pairwise(cuts)), axis)
             for start, stop in disjoint:
                 node = by_range[start, stop]
-                node.function, node.operands = getitem, (pieces, cuts.index(start))
+                node.function, node.operands = getitem, (sections, cuts.index(start))
 
 
 def _share_deals(nodes: Sequence[Node]) -> None:

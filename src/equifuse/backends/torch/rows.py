@@ -39,12 +39,17 @@ def spans_of(blocks: Iterable[tuple[int, int]]) -> Iterator[tuple[Span, range]]:
     start = 0
     for (copies, dim), run in groupby(block for block in blocks if block[0]):
         count = len(list(run))
-        for span in [Span(copies, dim, True)] * count if dim > 1 else [Span(copies, count, False)]:
-            yield span, range(start, start + dim) if span.interleaved else range(start, start + span.size, copies)
-            start += span.size
+        if dim > 1:
+            for _ in range(count):
+                yield Span(copies, dim, interleaved=True), range(start, start + dim)
+                start += copies * dim
+        else:
+            yield Span(copies, count, interleaved=False), range(start, start + copies * count, copies)
+            start += copies * count
 
 
 def bundle_in(columns: Tensor, span: Span) -> Tensor:
+    """The ``(strips, rows, copies)`` tensor of a span, from its ``(rows, columns)`` matrix."""
     if span.dim == 1:
         return columns.unsqueeze(0)
     if not span.interleaved:

@@ -22,6 +22,8 @@ _BLOCK = 32  # Rows in a block, in a graph that must serve every number of rows.
 
 
 class Blocks(NamedTuple):
+    """How the rows are dealt into blocks of ``size`` rows."""
+
     size: int
     places: Tensor  # For each row, its place among the rows of all blocks.
     cells: tuple[Tensor, Tensor]  # The same, as a block and a row in it.
@@ -57,6 +59,7 @@ def outer(a: Tensor, b: Tensor, blocks: Blocks, count: int) -> Tensor:
 
 
 def _deal(species: Tensor, count: int) -> Blocks:
+    """Deal rows of ``count`` species into blocks."""
     rows = species.shape[0]
     if isinstance(rows, int):
         # Larger blocks mean fewer copies of the matrices, but more rows of zeros.
@@ -76,6 +79,8 @@ def _deal(species: Tensor, count: int) -> Blocks:
 
 
 def _in_blocks(x: Tensor, blocks: Blocks) -> Tensor:
-    (dim, _, copies), count = x.shape, blocks.species.shape[0]
+    """A bundle as one matrix for each block, with zeros in the rows that are empty."""
+    dim, _, copies = x.shape
+    count = blocks.species.shape[0]
     padded = x.new_zeros((count, blocks.size, dim, copies)).index_put(blocks.cells, x.transpose(0, 1))
     return padded.reshape(count, blocks.size * dim, copies)

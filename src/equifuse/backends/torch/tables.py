@@ -54,14 +54,15 @@ def project(entries: Entries, x: Bundle, dim: int) -> Scaled:
 
 
 def by_matrix(entries: Entries, x: Bundle, dim: int) -> Node:
-    """The same as one matrix product."""
+    """The sum of :func:`project`, as one matrix product."""
     return Node(transform, _dense(entries, dim, x.dim), x.node)
 
 
 def product(table: Coefficients, a: Bundle, b: Bundle, dim: int) -> Scaled:
     """``y[k] = Σ c a[i] b[j]`` over the entries ``(k, i, j, c)``."""
     pairs = sorted({(i, j) for _, i, j, _ in table})
-    left, right = (tuple(sorted(set(side))) for side in zip(*pairs, strict=True))
+    left = tuple(sorted({i for i, _ in pairs}))  # The strips of each factor that are used.
+    right = tuple(sorted({j for _, j in pairs}))
     if len(pairs) > max(len(left), len(right)):  # More than a scaling, a diagonal or a dot product needs.
         compact = tuple((k, left.index(i), right.index(j), c) for k, i, j, c in table)
         if len(pairs) > dim and _repeats(a).crosses(_repeats(b)):
@@ -75,8 +76,8 @@ def product(table: Coefficients, a: Bundle, b: Bundle, dim: int) -> Scaled:
     if len(table) == dim:  # Each result is one pair, so pairs are formed in the order of the results.
         pairs = [(i, j) for _, i, j, _ in sorted(table)]
     # A lone strip broadcasts.
-    x = a.select(tuple(i for i, _ in pairs) if left[1:] else left)
-    y = b.select(tuple(j for _, j in pairs) if right[1:] else right)
+    x = a.select(tuple(i for i, _ in pairs) if len(left) > 1 else left)
+    y = b.select(tuple(j for _, j in pairs) if len(right) > 1 else right)
     coefficients = [c for *_, c in sorted(table)]
     if len(set(coefficients)) == 1 and y.dim < dim:  # The coefficient goes where there are fewest numbers.
         y, coefficients = _scaled(y, coefficients[0]), [1.0] * len(table)
@@ -93,12 +94,17 @@ def product(table: Coefficients, a: Bundle, b: Bundle, dim: int) -> Scaled:
 
 def as_scaling(table: Coefficients, a: Bundle, b: Bundle, dim: int) -> tuple[Bundle, Bundle] | None:
     """The product as a bundle that repeats copies, and a single strip that scales it, if it is one."""
-    for entries, x, y in ((table, a, b), (tuple((k, j, i, c) for k, i, j, c in table), b, a)):
+    for entries, x, y in ((table, a, b), (_swapped(table), b, a)):
         if x.repeats is not None and len({j for _, _, j, _ in entries}) == 1:
             once, pattern = x.repeats
             projected = combine([project([(k, i, c) for k, i, _, c in entries], once, dim)])
             return once.derived(projected, dim).repeated(pattern), y.select((entries[0][2],))
     return None
+
+
+def _swapped(table: Coefficients) -> Coefficients:
+    """The table of the same product, with its factors in the other order."""
+    return tuple((k, j, i, c) for k, i, j, c in table)
 
 
 def _scaled(x: Bundle, c: float) -> Bundle:
@@ -108,12 +114,14 @@ def _scaled(x: Bundle, c: float) -> Bundle:
 
 
 def _repeats(x: Bundle) -> Grid:
-    """A broadcast counts as tiled, and no repetition does not."""
+    """How a bundle repeats its copies. One that does not is a grid of one repeat, which is not tiled."""
     return x.repeats[1] if x.repeats else Grid(tuple(range(x.copies)), 1, False)
 
 
 def _all_pairs(table: Coefficients, a: Bundle, b: Bundle, dim: int) -> Node:
-    total, step = None, max(PAIRS // b.dim, 1)
+    """Form all pairs of strips, a few at a time, and apply the table to them as a dense matrix."""
+    total = None
+    step = max(PAIRS // b.dim, 1)
     for start in range(0, a.dim, step):
         stop = min(start + step, a.dim)
         entries = [(k, (i - start) * b.dim + j, c) for k, i, j, c in table if start <= i < stop]
@@ -131,7 +139,7 @@ def _packed(x: Bundle) -> Operand:
 def _with_each(table: Coefficients, a: Bundle, b: Bundle, dim: int) -> Node:
     """Every copy of ``a`` with every copy of ``b``. The table turns the fewer into a matrix for each row."""
     if len(_repeats(a).distinct) < len(_repeats(b).distinct):
-        table, a, b = tuple((k, j, i, c) for k, i, j, c in table), b, a
+        table, a, b = _swapped(table), b, a
     x, y = (z.repeats[0] if z.repeats else z for z in (a, b))
     entries = [(k * a.dim + i, j, c) for k, i, j, c in table]
     matrices = y.derived(combine([project(entries, y, dim * a.dim)]))

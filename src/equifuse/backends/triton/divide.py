@@ -23,12 +23,12 @@ from equifuse.backends.triton.tasks import (
     LibraryMix,
     LibraryOuter,
     Lines,
+    LineTask,
     Load,
     Mix,
     Outer,
     Store,
     Sum,
-    Task,
     Work,
 )
 from equifuse.program.ops import Put, Shared, Take
@@ -37,6 +37,7 @@ from equifuse.program.view import View
 
 
 def divide(program: Program) -> Work:
+    """The tasks of a program, on lines that are numbered but have no place in memory yet."""
     lowered = strips.lower(program)
     divider = _Divider(program, fusion.fuse(lowered))
     for strip in lowered.strips:
@@ -50,16 +51,21 @@ def divide(program: Program) -> Work:
 
 
 def _is_large(matrix: View) -> bool:
+    """Whether products with this matrix should go to cuBLAS."""
     return matrix.size >= tuning.LIBRARY_INTENSITY * sum(matrix.shape)
 
 
 @dataclass(eq=False)
 class _Group:
+    """The strips of one formula, and those among them that it stores."""
+
     members: list[Strip]
     results: list[Strip]
 
 
 class _Divider:
+    """Gives each strip its lines, and the level from which those can be read, and collects the tasks."""
+
     def __init__(self, program: Program, clusters: dict[Strip, list[Strip]]) -> None:
         self.widths = [x.size for x in program.arguments + program.results]
         self.clusters = clusters
@@ -68,7 +74,7 @@ class _Divider:
         self.lines: dict[Strip, Lines] = {}
         self.level: dict[Strip, int] = {}
         self.loads: dict[int, Load] = {}
-        self.tasks: list[Task] = []
+        self.tasks: list[LineTask] = []
         self.groups: dict[Strip, _Group] = {}
         self.products: dict[tuple[int, int, int], dict[Strip, Sum]] = defaultdict(dict)
         self.large: dict[tuple[int, Mixes], list[tuple[Lines, Lines]]] = defaultdict(list)
@@ -94,6 +100,7 @@ class _Divider:
                 self.lines[strip], self.level[strip] = self.new(strip.copies), self.group(self.clusters[strip])
 
     def new(self, count: int) -> Lines:
+        """Lines that nothing uses yet."""
         self.count += count
         return np.arange(self.count - count, self.count)
 
@@ -114,15 +121,18 @@ class _Divider:
         return lines.copy()
 
     def group(self, members: list[Strip]) -> int:
-        """The level of a cluster. One that would wait for a single other formula alone continues that formula."""
+        """Put a cluster of strips into a formula, and return its level.
+
+        If its latest inputs all come from one other formula, and there is room, it continues that formula.
+        """
         inputs = fusion.inputs(members)
         level = self.latest(inputs)
-        host, *others = {self.groups.get(x) for x in inputs if self.level[x] == level}
-        if host is None or others or not fusion.fits(host.members + members):
-            host, level = _Group([], []), level + 1
-        host.members += members
-        host.results.append(members[-1])
-        self.groups[members[-1]] = host
+        joined, *others = {self.groups.get(x) for x in inputs if self.level[x] == level}
+        if joined is None or others or not fusion.fits(joined.members + members):
+            joined, level = _Group([], []), level + 1
+        joined.members += members
+        joined.results.append(members[-1])
+        self.groups[members[-1]] = joined
         return level
 
     def apply(self, members: Sequence[Strip], results: Sequence[Strip]) -> None:
@@ -132,7 +142,8 @@ class _Divider:
 
     def put(self, strip: Strip, targets: Lines) -> tuple[Lines, int]:
         terms = by_target(targets, np.concatenate([self.lines[x] for x in strip.args]), strip.copies, ZERO)
-        lines, level, summed = terms[0].copy(), self.latest(strip.args), np.flatnonzero(np.bincount(targets) > 1)
+        lines, level = terms[0].copy(), self.latest(strip.args)
+        summed = np.flatnonzero(np.bincount(targets) > 1)  # The copies that several parts write.
         if len(summed):
             lines[summed], level = self.add_up(terms[:, summed], level + 1)
         return lines, level
@@ -141,7 +152,10 @@ class _Divider:
         return self.sum(np.stack([terms, np.full_like(terms, ONE)]), [1.0] * len(terms), level)
 
     def sum(self, factors: Lines, coefficients: Sequence[float], level: int) -> tuple[Lines, int]:
-        """A long sum becomes a tree, since a block works through the terms of one sum in turn."""
+        """Add the tasks of a sum of products, and return its lines and their level.
+
+        A long sum becomes a tree, since a block works through the terms of one sum in turn.
+        """
         parts = []
         for start in range(0, len(coefficients), tuning.SUM_LENGTH):
             chosen = slice(start, start + tuning.SUM_LENGTH)
@@ -157,7 +171,8 @@ class _Divider:
         return operands[pairs.T], [c for c, _ in strip.op.terms]
 
     def long_polynomial(self, strip: Strip) -> tuple[Lines, int]:
-        (factors, coefficients), level = self.terms(strip), self.latest(strip.args) + 1
+        factors, coefficients = self.terms(strip)
+        level = self.latest(strip.args) + 1
         if len(coefficients) > tuning.SUM_LENGTH:
             return self.sum(factors, coefficients, level)
         task = Sum(level, factors, self.new(strip.copies), coefficients)
@@ -208,7 +223,7 @@ class _Divider:
         self.tasks.append(Mix(level, np.concatenate(operands + padding), lines, op.terms))
         return lines, level
 
-    def library_mixes(self) -> list[Task]:
+    def library_mixes(self) -> list[LineTask]:
         return [
             LibraryMix(level, np.stack([x for x, _ in pairs], 1), np.stack([y for _, y in pairs], 1), op.terms)
             for (level, op), pairs in self.large.items()
@@ -226,7 +241,7 @@ class _Divider:
 
     def accumulate(self, accumulation: strips.Accumulation) -> None:
         matrix, terms = accumulation.matrix, accumulation.terms
-        level = self.latest([x for _, *pair in terms for x in pair]) + 1
+        level = self.latest(accumulation.operands) + 1
         reads = np.stack([np.concatenate([self.lines[a], self.lines[b]]) for _, a, b in terms], 1)
         coefficients = [c for c, _, _ in terms]
         if not _is_large(matrix):

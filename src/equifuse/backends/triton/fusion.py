@@ -19,7 +19,11 @@ class Operation(NamedTuple):
 
 
 class Formula(NamedTuple):
-    """Values are numbered: the inputs, then one for each operation. Without coefficients, more are alike."""
+    """Elementwise operations that one generated function computes in registers.
+
+    Values are numbered: the inputs, then one for each operation. Coefficients are left out, so that more strips share
+    one function.
+    """
 
     inputs: int
     operations: tuple[Operation, ...]
@@ -32,8 +36,7 @@ def is_long(strip: Strip) -> bool:
 
 def fuse(lowered: Lowered) -> dict[Strip, list[Strip]]:
     """For each short elementwise strip that must be stored, the strips that only it needs, in order, then itself."""
-    stored = {strip for _, strip in lowered.writes}
-    stored.update(x for accumulation in lowered.accumulations for _, *pair in accumulation.terms for x in pair)
+    stored = set(lowered.roots)
     clusters: dict[Strip, list[Strip]] = {}
     users: dict[Strip, set[Strip]] = defaultdict(set)  # A fused user counts as the last strip of its cluster.
     for strip in reversed(lowered.strips):
@@ -90,4 +93,5 @@ def inputs(members: Sequence[Strip]) -> list[Strip]:
 
 
 def fits(members: Sequence[Strip]) -> bool:
+    """Whether one formula can hold these strips in registers."""
     return len(members) <= tuning.FORMULA_OPERATIONS and len(inputs(members)) <= tuning.FORMULA_INPUTS

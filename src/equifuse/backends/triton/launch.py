@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from equifuse.backends.triton import routines, tuning
-from equifuse.backends.triton.plan import Kernel, MatrixGradient, MatrixProduct, Plan, Span
+from equifuse.backends.triton.plan import Kernel, LaunchPlan, MatrixGradient, MatrixProduct, Span
 from equifuse.backends.triton.source import source, tensors_of
 from equifuse.program.functions import root_floor
 
@@ -27,9 +27,12 @@ class Workspace(NamedTuple):
 
 
 class Launcher:
-    """``dtype`` is that of the arithmetic. Calls only read what this holds, so threads and streams may share it."""
+    """A plan, ready to run on one device. ``dtype`` is that of the arithmetic.
 
-    def __init__(self, plan: Plan, dtype: torch.dtype, device: torch.device) -> None:
+    Calls only read what this holds, so threads and streams may share it.
+    """
+
+    def __init__(self, plan: LaunchPlan, dtype: torch.dtype, device: torch.device) -> None:
         self.plan = plan
         # `torch.compile(mode="reduce-overhead")` makes the first call with this thread's allocations routed to a CUDA
         # graph's pool, where they would be overwritten. The tables must outlive that.
@@ -55,7 +58,10 @@ class Launcher:
         self.blocks = min(max(processors * tuning.BLOCKS_PER_SM // words, 1), self.tiles, room)
 
     def __call__(self, tensors: Sequence[Tensor], rows: int) -> None:
-        """``tensors`` are the arguments, then the outputs; per-row arguments have two axes. ``rows`` is positive."""
+        """Fill the outputs, which follow the arguments in ``tensors``.
+
+        Per-row arguments have two axes, and ``rows`` is positive.
+        """
         plan, reduce = self.plan, self.plan.reduce
         workspace = self.workspace(tensors, rows)
         chunk = rows if plan.resident else self.tiles * tuning.ROWS

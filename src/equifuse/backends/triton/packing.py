@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from equifuse.backends.strips import elements
 from equifuse.backends.triton import tuning
 from equifuse.backends.triton.plan import Pack
-from equifuse.backends.triton.tables import Table, padded
+from equifuse.backends.triton.tables import ArrayBuilder, padded
 from equifuse.backends.triton.tasks import Lines
 from equifuse.program.view import View
 
@@ -16,10 +16,17 @@ _NO_ARGUMENT = -1
 
 
 class Packing:
-    """Each packed number is a scale times an element of an argument, or the scale alone. Methods give offsets."""
+    """Lays out the packed buffer. Its methods add matrices, and return their offsets.
+
+    Each packed number is a scale times an element of an argument, or the scale alone.
+    """
 
     def __init__(self, constants: dict[float | View, Lines]) -> None:
-        self.arguments, self.elements, self.scales = Table(np.int64), Table(np.int64), Table(np.float64)
+        self.arguments, self.elements, self.scales = (
+            ArrayBuilder(np.int64),
+            ArrayBuilder(np.int64),
+            ArrayBuilder(np.float64),
+        )
         self.offsets: dict[object, int] = {}
         for source in constants:
             if isinstance(source, View):
@@ -43,7 +50,7 @@ class Packing:
             self.offsets[scale, matrix] = self._add_aligned(matrix.argument, elements(matrix), scale)
         return self.offsets[scale, matrix]
 
-    def finish(self, integers: Table, numbers: Table) -> Pack:
+    def finish(self, integers: ArrayBuilder, numbers: ArrayBuilder) -> Pack:
         positions, numbered = np.unique(self.arguments.array(), return_inverse=True)  # The zero line has no argument.
         starts = integers.add(numbered - 1, self.elements.array()), numbers.add(self.scales.array())
         return Pack(*starts, self.scales.size, positions[1:].tolist(), self.constants)

@@ -10,8 +10,11 @@ from numpy.typing import NDArray
 from equifuse.backends.triton.fusion import Formula
 
 
-class Step(NamedTuple):
-    """A routine, where its tables start, and its own arguments. ``width`` is fixed when the routine is compiled."""
+class RoutineCall(NamedTuple):
+    """One step of a kernel: a routine, where its tables start, and its own arguments.
+
+    ``width`` is fixed when the routine is compiled.
+    """
 
     routine: str | Formula
     integers: int
@@ -22,9 +25,9 @@ class Step(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    """The steps of each level. A barrier separates levels."""
+    """One launch: the steps of each level. Those of a level are independent, and a barrier separates levels."""
 
-    levels: list[list[Step]]
+    levels: list[list[RoutineCall]]
 
 
 class Span(NamedTuple):
@@ -56,7 +59,10 @@ class MatrixGradient(NamedTuple):
 
 
 class Pack(NamedTuple):
-    """``length`` numbers, from the arguments at the positions ``shared``. The first ``constants`` fill lines."""
+    """The launch that packs ``length`` numbers from the arguments at the positions ``shared``.
+
+    The first ``constants`` of them fill the lines that all rows share.
+    """
 
     integers: int
     numbers: int
@@ -66,7 +72,10 @@ class Pack(NamedTuple):
 
 
 class Reduce(NamedTuple):
-    """The sums that cuBLAS makes come first, once. Those of the kernels follow, once for each block."""
+    """The launch that adds up the partial sums of the weight gradients.
+
+    In their buffer, the sums that cuBLAS makes come first, once. Those of the kernels follow, once for each block.
+    """
 
     integers: int
     programs: int
@@ -78,7 +87,7 @@ class Reduce(NamedTuple):
 Stage = Kernel | MatrixProduct | MatrixGradient
 
 
-class Plan(NamedTuple):
+class LaunchPlan(NamedTuple):
     """A call packs the weights, runs the stages in turn, and reduces the partial sums."""
 
     lines: int

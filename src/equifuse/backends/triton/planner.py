@@ -18,15 +18,16 @@ from equifuse.backends.triton import scratch, tasks, tuning
 from equifuse.backends.triton.divide import divide
 from equifuse.backends.triton.fusion import Formula
 from equifuse.backends.triton.packing import Packing
-from equifuse.backends.triton.plan import Kernel, MatrixGradient, MatrixProduct, Plan, Span, Stage, Step
+from equifuse.backends.triton.plan import Kernel, LaunchPlan, MatrixGradient, MatrixProduct, RoutineCall, Span, Stage
 from equifuse.backends.triton.reduction import Reduction
-from equifuse.backends.triton.tables import Table, padded, round_up
+from equifuse.backends.triton.tables import ArrayBuilder, padded, round_up
 from equifuse.backends.triton.tasks import Lines
 from equifuse.program.program import Program
 from equifuse.program.view import View
 
 
-def plan(program: Program) -> Plan:
+def plan(program: Program) -> LaunchPlan:
+    """The launches that run a program without indices."""
     _check_reach(*(x.size for x in program.arguments + program.results))
     work = scratch.allocate(divide(program))
     planner = _Planner(work)
@@ -35,7 +36,7 @@ def plan(program: Program) -> Plan:
     integers, numbers = planner.integers, planner.numbers
     pack, reduce = planner.packing.finish(integers, numbers), planner.reduction.finish(program, integers)
     _check_reach(work.lines * tuning.ROWS, integers.size, numbers.size, reduce.library_sums + reduce.block_sums)
-    return Plan(work.lines, integers.array(), numbers.array(), planner.literals, pack, planner.stages, reduce)
+    return LaunchPlan(work.lines, integers.array(), numbers.array(), planner.literals, pack, planner.stages, reduce)
 
 
 def _check_reach(*sizes: int) -> None:
@@ -70,13 +71,13 @@ Job = TypeVar("Job", _MixJob, _OuterJob)
 
 class _Planner:
     def __init__(self, work: tasks.Work) -> None:
-        self.integers, self.numbers = Table(np.int32), Table(np.float64)
+        self.integers, self.numbers = ArrayBuilder(np.int32), ArrayBuilder(np.float64)
         self.literals = _literals(work.tasks)
         self.packing = Packing(work.constants)
         self.reduction = Reduction(sum(x.matrix.size for x in work.tasks if isinstance(x, tasks.LibraryOuter)))
         self.stages: list[Stage] = []
 
-    def add_level(self, level: list[tasks.Task]) -> None:
+    def add_level(self, level: list[tasks.LineTask]) -> None:
         alike: dict[object, list[Any]] = defaultdict(list)
         for task in level:
             alike[task.formula if isinstance(task, tasks.Apply) else type(task)].append(task)
@@ -84,7 +85,7 @@ class _Planner:
         library += map(self.library_outer, alike.pop(tasks.LibraryOuter, ()))
         steps = [self.transpose("load", task, task.writes) for task in alike.pop(tasks.Load, ())]
         steps += [self.transpose("store", task, task.reads) for task in alike.pop(tasks.Store, ())]
-        methods: dict[object, Callable[[Any], Step]] = {
+        methods: dict[object, Callable[[Any], RoutineCall]] = {
             tasks.Sum: self.sum,
             tasks.Mix: self.mix,
             tasks.Outer: self.outer,
@@ -96,16 +97,16 @@ class _Planner:
             self.stages.append(Kernel([steps] if steps else []))
         self.stages += library
 
-    def step(self, routine: str | Formula, length: int, width: int = 0, position: int = 0) -> Step:
+    def step(self, routine: str | Formula, length: int, width: int = 0, position: int = 0) -> RoutineCall:
         """A step whose tables are those added next."""
-        return Step(routine, self.integers.size, self.numbers.size, length, width, position)
+        return RoutineCall(routine, self.integers.size, self.numbers.size, length, width, position)
 
-    def transpose(self, routine: str, task: tasks.Load | tasks.Store, lines: Lines) -> Step:
+    def transpose(self, routine: str, task: tasks.Load | tasks.Store, lines: Lines) -> RoutineCall:
         step = self.step(routine, len(lines), position=task.position)
         self.integers.add(padded(lines, tuning.COLUMNS))
         return step
 
-    def apply(self, group: list[tasks.Apply]) -> Step:
+    def apply(self, group: list[tasks.Apply]) -> RoutineCall:
         formula = group[0].formula
         lines = np.concatenate([np.concatenate([task.reads, task.writes]) for task in group], 1)
         varying = [literal is None for literal in self.literals[formula]]
@@ -118,7 +119,7 @@ class _Planner:
             table.add(padded(array, 1, width).reshape(len(array), step.length, width).swapaxes(0, 1))
         return step
 
-    def sum(self, group: list[tasks.Sum]) -> Step:
+    def sum(self, group: list[tasks.Sum]) -> RoutineCall:
         group = sorted(group, key=lambda task: -len(task.coefficients))
         length, width = round_up(len(group[0].coefficients), tuning.SUM_TERMS), tuning.SUM_LINES
         counts = [len(task.writes) for task in group]
@@ -134,7 +135,7 @@ class _Planner:
             self.numbers.add(numbers[:terms, chosen])
         return step
 
-    def mix(self, group: list[tasks.Mix]) -> Step:
+    def mix(self, group: list[tasks.Mix]) -> RoutineCall:
         depth = tuning.DEPTH
 
         def rounds(task: tasks.Mix) -> int:
@@ -169,7 +170,7 @@ class _Planner:
             self.integers.add(by_warp.reshape(tuning.WARPS, -1, depth).swapaxes(0, 1))
         return step
 
-    def outer(self, group: list[tasks.Outer]) -> Step:
+    def outer(self, group: list[tasks.Outer]) -> RoutineCall:
         def corners(task: tasks.Outer, side: int) -> list[tuple[int, int]]:
             height, width = task.matrix.shape
             return [(u, v) for u in range(0, height, side) for v in range(0, width, side)]
@@ -212,7 +213,8 @@ class _Planner:
         return MatrixGradient(a, b, self.reduction.library_matrix(task.matrix), (height, width), task.coefficient)
 
 
-def _literals(work: Sequence[tasks.Task]) -> dict[Formula, list[float | None]]:
+def _literals(work: Sequence[tasks.LineTask]) -> dict[Formula, list[float | None]]:
+    """For each formula, its coefficients that are the same in all its uses, and ``None`` for the others."""
     uses: dict[Formula, set[tuple[float, ...]]] = defaultdict(set)
     for task in work:
         if isinstance(task, tasks.Apply):
@@ -224,6 +226,7 @@ def _literals(work: Sequence[tasks.Task]) -> dict[Formula, list[float | None]]:
 
 
 def _for_warps(jobs: Sequence[Any]) -> NDArray[Any]:
+    """One entry for each job, as an array that is padded to one for each warp."""
     array = np.array(jobs)
     return padded(array, tuning.WARPS, *[1] * (array.ndim - 1))
 

@@ -9,13 +9,13 @@ import numpy as np
 from equifuse.backends.strips import elements
 from equifuse.backends.triton import tuning
 from equifuse.backends.triton.plan import Reduce
-from equifuse.backends.triton.tables import NOTHING, Integers, Table, by_target, round_up
+from equifuse.backends.triton.tables import NOTHING, ArrayBuilder, Integers, by_target, round_up
 from equifuse.program.program import Program
 from equifuse.program.view import View
 
 
 class Reduction:
-    """``library_sums`` is the size of all matrices that :meth:`library_matrix` will be given."""
+    """Lays out the partial sums. ``library_sums`` is the size of all that :meth:`library_matrix` will be given."""
 
     def __init__(self, library_sums: int) -> None:
         self.library_sums, self.library_used, self.block_sums = library_sums, 0, 0
@@ -32,7 +32,7 @@ class Reduction:
         self._feed(matrix, self.library_sums + self.block_sums, side)
         self.block_sums += side * side
 
-    def finish(self, program: Program, integers: Table) -> Reduce:
+    def finish(self, program: Program, integers: ArrayBuilder) -> Reduce:
         """Each block of an output lists, for each element, the partial sums that feed it."""
         sizes = {i: y.size for i, y in enumerate(program.results, len(program.arguments)) if y.size and not y.per_row}
         heads = []

@@ -34,7 +34,7 @@ def allocate(work: Work) -> Work:
 
 
 def _matrices(work: Work) -> Iterator[Lines]:
-    """Results come first: they must be consecutive, while an operand that is not can be taken."""
+    """The lines of the matrices that cuBLAS uses. Results come first, since only they must be consecutive."""
     yield from (task.writes.ravel() for task in work.tasks if isinstance(task, LibraryMix))
     for task in work.tasks:
         if isinstance(task, LibraryMix | LibraryOuter):

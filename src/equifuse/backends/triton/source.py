@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from equifuse.backends.triton.fusion import Formula
-from equifuse.backends.triton.plan import Kernel, Plan, Step
+from equifuse.backends.triton.plan import Kernel, LaunchPlan, RoutineCall
 
 _HEADER = """\
 import triton
@@ -16,7 +16,7 @@ from equifuse.backends.triton.routines import ROWS
 """
 
 
-def source(plan: Plan, floor: float) -> str:
+def source(plan: LaunchPlan, floor: float) -> str:
     """A module with the kernels ``pack`` and ``stage_<i>``. ``floor`` is that of the ``root`` primitive."""
     names = {formula: f"formula_{i}" for i, formula in enumerate(plan.literals)}
     parts = [_pack(len(plan.pack.shared))] if plan.pack.shared else []
@@ -31,7 +31,10 @@ def tensors_of(kernel: Kernel, routine: str) -> list[int]:
 
 
 def _pack(count: int) -> Iterator[str]:
-    """Triton specialises the members of a tuple on their alignment whatever it is told, so each weight has a name."""
+    """The source of the kernel that packs this many weights.
+
+    Each weight is a parameter of its own, since Triton would build again for each alignment of a tuple's members.
+    """
     sizes, weights = ["table", "scales", "count"], [f"t{i}" for i in range(count)]
     start = ", ".join(["packed", "integers", "numbers", *sizes])
     yield f"@triton.jit(do_not_specialize={sizes + weights})"
@@ -40,7 +43,11 @@ def _pack(count: int) -> Iterator[str]:
 
 
 def _formula(name: str, formula: Formula, literals: list[float | None], floor: float) -> Iterator[str]:
-    """Table, per batch: the lines of each input, then of each result. Numbers: each coefficient that is no literal."""
+    """The source of the function that computes a formula.
+
+    For each batch, its table has the lines of each input, then of each result. Its numbers are the coefficients that
+    are no literals.
+    """
     yield "@triton.jit(noinline=True)"
     yield f"def {name}(lines, pitch, table, at, count, numbers, numbers_at, WIDTH: tl.constexpr):"
     yield "    table += at"
@@ -56,11 +63,16 @@ def _formula(name: str, formula: Formula, literals: list[float | None], floor: f
             terms = []
             for factors, c in zip(operands, coefficients, strict=False):
                 scale = f"tl.load(numbers + {listed} * WIDTH + e)" if c is None else repr(c)
-                listed += c is None
-                terms.append(" * ".join([scale] * (c != 1 or not factors) + [f"x{j}" for j in factors]))
+                if c is None:
+                    listed += 1
+                operand_names = [f"x{j}" for j in factors]
+                needs_scale = c != 1 or not factors
+                terms.append(" * ".join([scale, *operand_names] if needs_scale else operand_names))
             yield f"        x{i} = {' + '.join(terms)}"
         else:
-            arguments = [f"x{j}" for j in operands[0]] + [repr(floor)] * (function == "root")
+            arguments = [f"x{j}" for j in operands[0]]
+            if function == "root":
+                arguments.append(repr(floor))
             yield f"        x{i} = functions.{function}({', '.join(arguments)})"
         if i in formula.results:
             yield f"        target = tl.load(table + {formula.inputs + formula.results.index(i)} * WIDTH + e)"
@@ -70,8 +82,8 @@ def _formula(name: str, formula: Formula, literals: list[float | None], floor: f
     yield "        count -= 1"
 
 
-def _kernel(plan: Plan, index: int, kernel: Kernel, names: dict[Formula, str]) -> Iterator[str]:
-    """Each block takes every ``num_programs``-th tile of the rows from ``first`` to ``stop``."""
+def _kernel(plan: LaunchPlan, index: int, kernel: Kernel, names: dict[Formula, str]) -> Iterator[str]:
+    """The source of one kernel. Each block takes every ``num_programs``-th tile from ``first`` to ``stop``."""
     loads = tensors_of(kernel, "load")
     pointers = [f"t{i}" for i in loads + tensors_of(kernel, "store")]
     sizes = ["first", "stop", *(f"t{i}_stride" for i in loads)]
@@ -104,7 +116,7 @@ def _kernel(plan: Plan, index: int, kernel: Kernel, names: dict[Formula, str]) -
     yield "        row += tl.num_programs(0) * ROWS"
 
 
-def _step(step: Step, pitch: str, names: dict[Formula, str]) -> str:
+def _step(step: RoutineCall, pitch: str, names: dict[Formula, str]) -> str:
     start = f"lines, {pitch}, integers, {_variable(step.integers)}, {_variable(step.length)}"
     numbers, tensor = f"numbers, {_variable(step.numbers)}", f"t{step.position}"
     match step.routine:
@@ -124,5 +136,5 @@ def _step(step: Step, pitch: str, names: dict[Formula, str]) -> str:
 
 
 def _variable(count: int) -> str:
-    """Triton would compile a function once for each literal that it is given."""
+    """A number as a run-time value. Triton would compile a function once for each literal that it is given."""
     return f"tl.full((), {count}, tl.int32)"

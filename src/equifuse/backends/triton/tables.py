@@ -12,7 +12,7 @@ Integers = NDArray[np.int64]
 NOTHING: Integers = np.zeros(0, np.int64)
 
 
-class Table:
+class ArrayBuilder:
     """A flat array under construction."""
 
     def __init__(self, dtype: type) -> None:

@@ -21,28 +21,30 @@ ZERO, ONE = 0, 1  # Constant lines. ZERO pads tables, and as a target it means t
 
 
 @dataclass(eq=False)
-class Task:
+class LineTask:
+    """Work that reads some lines and writes others."""
+
     level: int
     reads: Lines
     writes: Lines
 
 
 @dataclass(eq=False)
-class Load(Task):
+class Load(LineTask):
     """``writes[c] = row[c]`` of a per-row argument."""
 
     position: int
 
 
 @dataclass(eq=False)
-class Store(Task):
+class Store(LineTask):
     """``row[c] = reads[c]`` of a per-row output."""
 
     position: int
 
 
 @dataclass(eq=False)
-class Apply(Task):
+class Apply(LineTask):
     """``writes[:, e] = formula(reads[:, e])``."""
 
     formula: Formula
@@ -50,21 +52,21 @@ class Apply(Task):
 
 
 @dataclass(eq=False)
-class Sum(Task):
+class Sum(LineTask):
     """``writes[e] = Σ_t coefficients[t] reads[0, t, e] reads[1, t, e]``."""
 
     coefficients: Sequence[float]
 
 
 @dataclass(eq=False)
-class Mix(Task):
+class Mix(LineTask):
     """``writes[v] = Σ_u matrix[u, v] reads[u]``, the terms stacked along ``u``, plus the ``v``-th further line read."""
 
     terms: tuple[tuple[float, View], ...]
 
 
 @dataclass(eq=False)
-class Outer(Task):
+class Outer(LineTask):
     """``matrix[u, v] += Σ_t coefficients[t] Σ_rows reads[u, t] reads[U + v, t]``, for a matrix with ``U`` rows."""
 
     matrix: View
@@ -72,14 +74,14 @@ class Outer(Task):
 
 
 @dataclass(eq=False)
-class LibraryMix(Task):
+class LibraryMix(LineTask):
     """A mix of several components, on the last axis of ``reads`` and ``writes``, that cuBLAS runs."""
 
     terms: tuple[tuple[float, View], ...]
 
 
 @dataclass(eq=False)
-class LibraryOuter(Task):
+class LibraryOuter(LineTask):
     """An :class:`Outer` with one coefficient that cuBLAS runs."""
 
     matrix: View
@@ -87,9 +89,9 @@ class LibraryOuter(Task):
 
 
 class Work(NamedTuple):
-    """``constants`` are the lines that all rows share: numbers, and vectors of shared arguments."""
+    """A program as tasks. ``constants`` are the lines that all rows share: numbers, and vectors of weights."""
 
-    tasks: list[Task]
+    tasks: list[LineTask]
     constants: dict[float | View, Lines]
     lines: int
 
