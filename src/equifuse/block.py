@@ -50,7 +50,7 @@ class Block(Traceable):
         self.layouts = layouts
 
     def _check_names(self, declared: list[str]) -> None:
-        """``trace`` gets its inputs by position, so a name in another place would silently get another input."""
+        """Raise if ``trace`` lists the inputs in another order. It gets them by position, so they would be mixed up."""
         taken = list(inspect.signature(self.trace).parameters)
         if taken[: len(declared)] == declared:
             return
@@ -62,6 +62,7 @@ class Block(Traceable):
         vars(type(self).forward).pop("__signature__", None)  # A call takes the declared names, not those.
 
     def trace(self, *inputs: Any, **named: Any) -> Any:
+        """The layer's equation, on one row of each input."""
         raise NotImplementedError(f"{type(self).__name__} must define its equation in a trace method.")
 
     def forward(self, /, *inputs: Any, **named: Any) -> Any:
@@ -72,7 +73,10 @@ class Block(Traceable):
 
 
 def _signature(trace: Callable[..., Any]) -> inspect.Signature:
-    """With no annotations, which speak of symbolic features. The layouts decide which inputs may be left out."""
+    """The signature that ``forward`` shows: that of ``trace`` without its annotations, which are of symbolic features.
+
+    Each input after the first has a default, since only the layouts say which may be left out.
+    """
     shown = []
     for position, given in enumerate(inspect.signature(trace).parameters.values()):
         has_default = position > 1 and given.kind not in (given.VAR_POSITIONAL, given.VAR_KEYWORD)
@@ -81,7 +85,7 @@ def _signature(trace: Callable[..., Any]) -> inspect.Signature:
 
 
 def freeze_empty(module: nn.Module) -> None:
-    """For the end of a constructor: FSDP2 cannot reduce the gradient of a parameter that has no elements."""
+    """Freeze the parameters that have no elements, whose gradients FSDP2 cannot reduce. A constructor ends with it."""
     for weight in module.parameters():
         if not weight.numel():
             weight.requires_grad_(False)

@@ -33,7 +33,7 @@ class ProgramCall:
     rows: int = field(default=1, compare=False)
 
     def __str__(self) -> str:
-        kernels = f"{self.kernels} kernel{'s' * (self.kernels > 1)}" if self.kernels else "PyTorch's operators"
+        kernels = {0: "PyTorch's operators", 1: "1 kernel"}.get(self.kernels, f"{self.kernels} kernels")
         return (
             f"{self.module}: {self.backend} back end, since {self.reason}; {kernels}; "
             f"{self.multiply_adds:,} multiply-adds and {self.bytes_moved:,} bytes per row"
@@ -114,8 +114,7 @@ def listening(calls: list[Any] | None = None) -> Iterator[list[ProgramCall]]:
         program, dtype = binding.key.program, tensors[0].dtype
         kernels = load(binding.backend).kernel_count(program, dtype)
         costs = program.multiply_adds, program.traffic * dtype.itemsize
-        counted, rank = tensors[first := program.first_row_argument], len(program.arguments[first].shape)
-        rows = math.prod(counted.shape[: counted.ndim - rank])
+        rows = math.prod(program.leading(tensors[program.first_row_argument].shape))
         calls.append(ProgramCall(owner, binding.backend, binding.reason, kernels, *costs, program, rows))
 
     with _told(LISTENERS, ran):

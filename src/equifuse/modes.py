@@ -27,6 +27,7 @@ _STAND_INS = ("FakeTensor", "FunctionalTensor")
 
 
 def _private(name: str, otherwise: Any) -> Any:
+    """The object of this name in PyTorch, or a substitute if this version lacks it."""
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError):
@@ -34,7 +35,7 @@ def _private(name: str, otherwise: Any) -> Any:
 
 
 def _needed(name: str) -> Any:
-    """Without it every call counts as watched, and runs as ordinary operators."""
+    """The object of this name in PyTorch. If it is missing, every call runs as ordinary operators."""
     if (found := _private(name, None)) is None:
         MISSING.append(name)
     return (lambda *_: True) if found is None else found
@@ -82,7 +83,7 @@ def constant_when_compiled(function: F) -> F:
 
 
 def never_a_frame(function: F) -> F:
-    """After a graph break, ``torch.compile`` would else try to compile this and each function under it, down to LLVM.
+    """Keep ``torch.compile`` from compiling a function, and all under it down to LLVM, after a graph break.
 
     Unlike ``torch.compiler.disable``, this lets compiled callers trace through it, and costs eager ones nothing.
     """

@@ -37,7 +37,7 @@ class Span(NamedTuple):
     batch: str | None  # The input that gives each row its jet, if it has one.
 
 
-# A longer run is cut into pieces, which share their kernels if they are alike. Each cut costs one pass over the rows.
+# A longer run is cut into spans, which share their kernels if they are alike. Each cut costs one pass over the rows.
 _LONGEST = 8
 
 
@@ -85,7 +85,8 @@ class Sequential(Traceable, nn.Sequential):
             padded = _padded(self, inputs)
             if tape := known_tape(self, padded):  # The whole is one run, as in an earlier call.
                 return play(self, tape, padded)
-        members, result = list(self), inputs[0] if len(inputs) == 1 else inputs
+        members = list(self)
+        result = inputs[0] if len(inputs) == 1 else inputs  # If there are no members.
         spans = derived(_spans, self) or [_called(i, x, getattr(x, "layouts", {})) for i, x in enumerate(members)]
         options, named = _attention_options(spans, inputs, named)
         for span in spans:
@@ -123,7 +124,9 @@ def _scope_layouts(members: Sequence[nn.Module]) -> dict[str, Layout]:
     """The scopes that the attentions in these members take."""
     parts = [part for part in map(attention_in, members) if part is not None]
     is_conditional = any(isinstance(part, Attends) and "crossattn_kwargs" in declared_layouts(part) for part in parts)
-    return dict(SCOPES if is_conditional else SCOPE if parts else {})
+    if not parts:
+        return {}
+    return dict(SCOPES if is_conditional else SCOPE)
 
 
 def _attention_options(spans: Sequence[Span], inputs: Sequence[Any], named: Keywords) -> tuple[Keywords, Keywords]:
@@ -147,15 +150,16 @@ def _arguments(owner: str, names: tuple[str, ...], inputs: tuple[Any, ...], name
 
 
 def _padded(sequence: Sequential, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    """With ``None`` for those that were left out, going by the last call that was a single program."""
+    """The inputs with ``None`` for those left out, going by the last call in which the whole was one tape."""
     known = memo_of(sequence).get(())
     return inputs + (None,) * (len(known[0][1].inputs) - len(inputs)) if known else inputs
 
 
 def _spans(sequence: Sequential) -> Sequence[Span]:
+    """How the members are grouped, which is remembered until they change."""
     memo = memo_of(sequence)
     if (spans := memo.recall("spans", sequence)) is None:
-        spans = tuple(piece for run in _runs(sequence, _is_fused) for piece in _pieces(sequence, *run))
+        spans = tuple(span for run in _runs(sequence, _is_fused) for span in _spans_in(sequence, *run))
         if len(spans) > 1:  # Tracing a lone span checks as much.
             _check_neighbours(sequence)
         # The attributes of other members, which may change at every call, decide nothing here.
@@ -177,7 +181,8 @@ def _runs(sequence: Sequential, is_block: Callable[[nn.Module], Any]) -> Iterato
         yield run[0], run[-1] + 1, passes
 
 
-def _pieces(sequence: Sequential, start: int, stop: int, is_fused: bool) -> list[Span]:
+def _spans_in(sequence: Sequential, start: int, stop: int, is_fused: bool) -> list[Span]:
+    """The spans of one run of members."""
     if not is_fused:
         return [_called(i, sequence[i], _layouts(sequence[i])) for i in range(start, stop)]
     return [_fused(sequence, i, min(i + _LONGEST, stop)) for i in range(start, stop, _LONGEST)]
@@ -206,10 +211,10 @@ def _check_neighbours(sequence: Sequential) -> None:
         first = next((i for i in range(start, stop) if _has_known_width(members[i])), end)
         if end - first > 1 and (run := sequence.equation(first, stop)):
             equation = Equation(partial(_with_readers, run, members[stop:end]))
-            result_layouts(
-                sequence, equation, [None if name in SCOPES else x for name, x in (run.layouts or {}).items()]
-            )
-        if is_block and first == start > 0 and type(writer := members[start - 1]).__module__.startswith("torch.nn."):
+            layouts = [None if name in SCOPES else x for name, x in (run.layouts or {}).items()]
+            result_layouts(sequence, equation, layouts)
+        writer = members[start - 1] if start and first == start else None
+        if writer is not None and type(writer).__module__.startswith("torch.nn."):
             # What such a layer may not read, it may not write either.
             equation = Equation(partial(_with_readers, Equation(lambda x: x), [writer]))
             result_layouts(sequence, equation, list(_layouts(members[start]).values())[:1])

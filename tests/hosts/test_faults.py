@@ -99,3 +99,11 @@ def with_broken_code():
 )
 def test_what_is_not_supported_has_its_reason_in_the_report(build, reason):
     assert reason in equifuse.accelerate(build()).skipped[0].reason
+
+
+def test_a_later_edit_that_the_adapter_cannot_read_runs_the_hosts_code():
+    layer, x = o3.FullyConnectedTensorProduct("1o", "1o", "0e+0e+2e"), torch.randn(2, 3)
+    expected = layer(x, x)
+    assert equifuse.accelerate(layer).fused
+    layer.irreps_out = layer.irreps_out.simplify()
+    assert torch.equal(layer(x, x), expected)

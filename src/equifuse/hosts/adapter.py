@@ -186,7 +186,7 @@ def tree(module: nn.Module) -> Iterator[nn.Module]:
 
 def assumptions(module: nn.Module) -> list[Callable[[], bool]]:
     """Tests of all that a guard on :func:`tree` does not see: values of tensors, hooks on generated code, patches."""
-    tests = [test for part in tree(module) if isinstance(part, Adapter) for test in part.assumptions()]
+    tests = [test for part in tree(module) if isinstance(part, Adapter) for test in _own_assumptions(part)]
     generated = [part.get_submodule(name) for part in tree(module) for name in vars(part).get("__codegen__", ())]
     hooks = [table for part in generated for table in hook_tables(part)]
     hosts: list[Any] = list({host_type(part) for part in tree(module)})
@@ -195,6 +195,15 @@ def assumptions(module: nn.Module) -> list[Callable[[], bool]]:
     if not can_check(module):  # Then it must be checked as soon as it can be.
         tests.append(lambda: not can_check(module))
     return tests
+
+
+def _own_assumptions(module: Adapter) -> Sequence[Callable[[], bool]]:
+    """An adapter's tests. One that refuses to read its module assumes nothing."""
+    try:
+        return module.assumptions()
+    except Exception as error:
+        refusal_in(error, module)  # This raises a fault.
+        return ()
 
 
 def plain(parent: Any, name: str, *kinds: str) -> Any:

@@ -173,7 +173,7 @@ class AllegroModule(Adapter):
         return [self.tensor_basis_in_field, self.tensor_features_in_field, self.scalar_in_field]
 
     def equation(self) -> Equation:
-        norm_of(self)
+        norm_of(self)  # This refuses a norm that is hooked or of another class.
         harmonics = self.irreps_in[self.tensor_basis_in_field]
         layouts = {
             "harmonics": Layout(harmonics, rows="edges"),

@@ -26,12 +26,15 @@ def read(module: nn.Module, name: str, interpret: Callable[[Tensor], T]) -> T | 
     with modes.unwatched():
         x = x.detach().cpu().contiguous()
         content = x.flatten().view(torch.uint8).numpy().data
-        if (known := memo.get(name)) is None or known[0] != (x.dtype, x.shape) or known[1] != content:
-            known = memo[name] = (x.dtype, x.shape), bytearray(content), interpret(x)
-    return known[2]
+        form, old_content, result = memo.get(name, (None, None, None))
+        if form != (x.dtype, x.shape) or old_content != content:
+            result = interpret(x)
+            memo[name] = (x.dtype, x.shape), bytearray(content), result
+    return result
 
 
 def required(reading: T | None, name: str) -> T:
+    """What :func:`read` gave. Raises if the buffer of this name held no data."""
     if reading is None:
         raise ValueError(f"its buffer {name} holds no data")
     return reading

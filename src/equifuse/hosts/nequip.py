@@ -26,9 +26,9 @@ _NETWORK, _CUTOFF = "nequip.nn.ScalarMLPFunction", "nequip.nn.PolynomialCutoff"
 def layers_of(parent: Any, name: str) -> Sequence[nn.Module]:
     """The layers of a child that is a ``ScalarMLPFunction``."""
     network = plain(parent, name, _NETWORK)
-    return (
-        list(plain(network, "mlp", "torch.nn.Sequential")) if isinstance(network.mlp, nn.Sequential) else [network.mlp]
-    )
+    if isinstance(network.mlp, nn.Sequential):
+        return list(plain(network, "mlp", "torch.nn.Sequential"))
+    return [network.mlp]
 
 
 def norm_of(block: Any) -> Any:
@@ -51,7 +51,8 @@ def neighbour_factors(block: Any, data: Any, like: Tensor) -> Tensor | None:
 
 def with_types(data: dict[str, Tensor], block: Any, atoms: int) -> dict[str, Tensor]:
     """An example with the fields from which the host counts its atoms and their factors."""
-    types = 1 if (norm := norm_of(block)) is None else len(norm.norm_const)
+    norm = norm_of(block)
+    types = 1 if norm is None else len(norm.norm_const)
     return data | {"atom_types": torch.arange(atoms) % types, "pos": torch.zeros(atoms, 3)}
 
 
@@ -180,7 +181,7 @@ class InteractionBlock(Adapter):
         return data
 
     def equation(self) -> Equation:
-        norm_of(self)
+        norm_of(self)  # This and the next line refuse children that are hooked or of another class.
         plain(self, "ghost_exchange", "nequip.nn.NoOpGhostExchangeModule")
         irreps = self.irreps_in
         layouts = {

@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -18,7 +18,17 @@ from equifuse.hosts.trial import Trial, tensors_in
 from equifuse.program.builtin import Builtin
 from equifuse.runtime.steps import STEPS
 
-_OPERATORS = "operators", False, "PyTorch's"
+
+class _Owner(NamedTuple):
+    """What a stretch of time counts for."""
+
+    kind: str
+    fused: bool
+    library: str
+
+
+_OPERATORS = _Owner("operators", False, "PyTorch's")
+_ATTENTION = _Owner("attention", False, "the")
 _CALLS = 3  # The first traces again, because of the hooks. Of the others, the quicker counts.
 
 
@@ -29,21 +39,23 @@ class _Clock:
     other step before its results is PyTorch's, and may be the user's, so it goes to the module around.
     """
 
-    def __init__(self, root: tuple[str, bool, str]) -> None:
-        self.seconds: dict[tuple[str, bool, str], float] = defaultdict(float)
+    def __init__(self, root: _Owner) -> None:
+        self.seconds: dict[_Owner, float] = defaultdict(float)
         self.owners = [root]
         self.claimed: set[Any] = set()
         self.last = time.perf_counter()
 
     def book(self, made: Any = None) -> None:
-        """Up to now. The running module also owns the new steps that lead to the tensors ``made``."""
+        """Count the time up to now for the running module. It also gets the new backward steps behind ``made``."""
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
-        self.seconds[running := self.owners[-1]] += time.perf_counter() - self.last
-        around = next((owner for owner in reversed(self.owners) if not owner[1]), _OPERATORS)
+        running = self.owners[-1]
+        self.seconds[running] += time.perf_counter() - self.last
+        around = next((owner for owner in reversed(self.owners) if not owner.fused), _OPERATORS)
         pending = [x.grad_fn for x in tensors_in("", made).values()]
         while pending:
-            if (node := pending.pop()) is not None and node not in self.claimed and node.next_functions:
+            node = pending.pop()
+            if node is not None and node not in self.claimed and node.next_functions:
                 self.claimed.add(node)
                 owner = running if hasattr(node, "binding") else around
                 node.register_prehook(lambda _, owner=owner: self.enter(owner))
@@ -51,7 +63,7 @@ class _Clock:
                 pending += [following for following, _ in node.next_functions]
         self.last = time.perf_counter()
 
-    def enter(self, owner: tuple[str, bool, str], made: Any = None) -> None:
+    def enter(self, owner: _Owner, made: Any = None) -> None:
         self.book(made)
         self.owners.append(owner)
 
@@ -64,7 +76,7 @@ def seconds(trial: Trial) -> float:
     """The time of one call as it is, with no hooks."""
     args, kwargs = trial.inputs()
     with trial.harmless():
-        clock = _Clock(("", False, ""))
+        clock = _Clock(_OPERATORS)
         trial.model(*args, **kwargs)
         clock.book()
     return sum(clock.seconds.values())
@@ -79,12 +91,12 @@ def profile(trial: Trial, entries: Sequence[Entry], whole: Any) -> tuple[Share, 
     roots = {model.get_submodule(entry.name) for entry in entries if entry.fused}
     inside = {module for root in roots for module in root.modules() if module is not root}
 
-    def owner(module: nn.Module) -> tuple[str, bool, str]:
+    def owner(module: nn.Module) -> _Owner:
         library, kind = title(whole if module is model else module)
-        return kind, module in roots, library
+        return _Owner(kind, module in roots, library)
 
     def timed_attention(*inputs: Any) -> Any:
-        clock.enter(("attention", False, "the"), inputs[:3])
+        clock.enter(_ATTENTION, inputs[:3])
         clock.leave(result := attention(*inputs))
         return result
 

@@ -58,7 +58,8 @@ class Report:
         return [entry for entry in self.entries if entry.reason]
 
     def __str__(self) -> str:
-        lines = [f"{self.model}: fused {len(self.fused)} module{'s' * (len(self.fused) != 1)}."]
+        modules = "module" if len(self.fused) == 1 else "modules"
+        lines = [f"{self.model}: fused {len(self.fused)} {modules}."]
         if self.seconds and self.agreement:
             (before, after), (outputs, gradients, difference) = self.seconds, self.agreement
             lines[0] += f" A call took {_duration(before)} and now takes {_duration(after)}: {before / after:.1f}×."
@@ -79,6 +80,7 @@ class Report:
 
 
 def _table(title: str, entries: Sequence[Entry], limit: int | None = None) -> list[str]:
+    """One line for each class and reason, with the most parameters first."""
     groups: dict[tuple[str, str | None], list[Entry]] = defaultdict(list)
     for entry in entries:
         groups[f"{entry.library} {entry.kind}", entry.reason].append(entry)
@@ -87,21 +89,26 @@ def _table(title: str, entries: Sequence[Entry], limit: int | None = None) -> li
     lines = []
     for (kind, reason), group in ranked[:limit]:
         first, parameters = group[0], sum(entry.parameters for entry in group)
-        where = (first.name or "the model itself") + ", ..." * (len(group) > 1)
+        where = first.name or "the model itself"
+        if len(group) > 1:
+            where += ", ..."
         lines.append(f"{len(group):5} × {kind:{width}} {parameters:10,} parameters  {where}")
-        lines += [f"        since {reason}"] if reason else []
+        if reason:
+            lines.append(f"        since {reason}")
     if limit and len(ranked) > limit:
         lines.append(f"        and {len(ranked) - limit} more kinds")
     return ["", title, *lines] if lines else []
 
 
 def _times(shares: Sequence[Share]) -> list[str]:
+    """One line for each of the classes that take the most time."""
     total = sum(share.seconds for share in shares)
     outside = sum(share.seconds for share in shares if not share.fused)
     lines = ["", f"{outside / total:.0%} of that is outside the fused programs:"]
     for share in sorted(shares, key=lambda share: -share.seconds)[:_ROWS]:
         if share.seconds >= 0.01 * total:
-            lines.append(f"{share.seconds / total:5.0%}   {share.library} {share.kind}{' (fused)' * share.fused}")
+            note = " (fused)" if share.fused else ""
+            lines.append(f"{share.seconds / total:5.0%}   {share.library} {share.kind}{note}")
     return lines
 
 

@@ -44,6 +44,7 @@ def with_added_keywords(model: nn.Module) -> Iterator[None]:
     """Meanwhile, the host's code takes the keywords that its adapters add, such as an attention's ``offsets``."""
     with ExitStack() as hooks:
         for module in model.modules():
-            if (kind := converted(host_type(module))) and (translate := kind.host_keywords()):
+            kind = converted(host_type(module))
+            if translate := kind and kind.host_keywords():
                 hooks.enter_context(module.register_forward_pre_hook(translate, with_kwargs=True))
         yield

@@ -35,7 +35,9 @@ class Trial:
 
     def __init__(self, model: nn.Module, inputs: Any, named: Mapping[str, Any]) -> None:
         self.model = model
-        self.example = () if inputs is None else inputs if type(inputs) is tuple else (inputs,), dict(named)
+        if type(inputs) is not tuple:
+            inputs = () if inputs is None else (inputs,)
+        self.example = inputs, dict(named)
 
     def inputs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """A copy of the example, since graph networks write into theirs."""
@@ -43,7 +45,10 @@ class Trial:
 
     @contextmanager
     def harmless(self) -> Iterator[None]:
-        """Leaves buffers and random generators as they were. Dropouts are off: a GPU would draw other masks."""
+        """Meanwhile, calls of the model leave no trace in its buffers or in the random generators.
+
+        Dropouts are off, since a GPU would draw other masks.
+        """
         modules = [module for module in self.model.modules() if not isinstance(module, torch.jit.ScriptModule)]
         tables = [(module._buffers, dict(module._buffers.items())) for module in modules]
         buffers = [(x, x.clone()) for x in self.model.buffers()]
@@ -66,11 +71,11 @@ class Trial:
 
     def run(self) -> Results:
         """The outputs, and the gradients of a fixed random sum of them for whatever requires one."""
-        inputs = self.inputs()
+        args, kwargs = inputs = self.inputs()
         leaves = dict(self.model.named_parameters()) | tensors_in("input", inputs)
         leaves = {name: x for name, x in leaves.items() if x.requires_grad}
         with self.harmless():
-            outputs = tensors_in("output", self.model(*inputs[0], **inputs[1]))
+            outputs = tensors_in("output", self.model(*args, **kwargs))
             if not outputs:
                 raise ValueError(f"{type(self.model).__name__} returned no tensor on the example, so none is compared.")
             gradients = _gradients([y for _, y in sorted(outputs.items()) if y.requires_grad], leaves)
@@ -89,13 +94,17 @@ def tensors_in(name: str, nest: Any) -> dict[str, Tensor]:
     for path, x in tree_leaves_with_path(nest):
         if isinstance(x, Tensor):
             found[name + keystr(path)] = x
-        elif isinstance(x, Mapping) or hasattr(x, "to_dict") or hasattr(x, "__dataclass_fields__"):
-            fields = dict(x) if isinstance(x, Mapping) else x.to_dict() if hasattr(x, "to_dict") else vars(x)
-            found |= tensors_in(name + keystr(path), fields)
+        elif isinstance(x, Mapping):
+            found |= tensors_in(name + keystr(path), dict(x))
+        elif hasattr(x, "to_dict"):
+            found |= tensors_in(name + keystr(path), x.to_dict())
+        elif hasattr(x, "__dataclass_fields__"):
+            found |= tensors_in(name + keystr(path), vars(x))
     return found
 
 
 def _gradients(outputs: Sequence[Tensor], leaves: Mapping[str, Tensor]) -> dict[str, Tensor | None]:
+    """The leaves' gradients of a fixed random sum of the outputs."""
     if not outputs or not leaves:
         return {}
     generator = torch.Generator().manual_seed(0)
@@ -118,11 +127,10 @@ def compare(before: Results, after: Results, tolerance: float | None, least: flo
     allowed = before.tolerance if tolerance is None else tolerance
     floor = _NOISE_FLOOR * max((_size(g) for g in before.gradients.values() if g is not None), default=0.0)
     pairs = [(name, x, after.outputs[name], least) for name, x in before.outputs.items()]
-    pairs += [
-        (name, g, torch.zeros_like(g) if (h := after.gradients.get(name)) is None else h, floor)
-        for name, g in before.gradients.items()
-        if g is not None
-    ]
+    for name, x in before.gradients.items():
+        if x is not None:
+            new = after.gradients.get(name)
+            pairs.append((name, x, torch.zeros_like(x) if new is None else new, floor))
     worst = 0.0
     for name, x, y, size in pairs:
         if (x.shape, x.dtype) != (y.shape, y.dtype):
@@ -130,7 +138,7 @@ def compare(before: Results, after: Results, tolerance: float | None, least: flo
         # Where the original has no finite number there is nothing to match: lgatr and e3nn give NaN at zero norms.
         finite = x.isfinite()
         error = _size(y[finite].double() - x[finite].double()) if y[finite].isfinite().all() else float("inf")
-        difference = error and error / (max(_size(x), size) or 1.0)
+        difference = error / (max(_size(x), size) or 1.0)
         if difference > (allowed if x.is_floating_point() else 0.0):
             raise MismatchError(f"{name} differs by {difference:.1e} of its size, and the tolerance is {allowed:.0e}")
         worst = max(worst, difference)

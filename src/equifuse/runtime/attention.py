@@ -62,7 +62,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, scope: Scope | ForeignScope | Non
     if scope.dropout_p or (scope.attn_mask is not None and scope.attn_mask.requires_grad):
         return route(scaled_dot_product_attention, q, k, v)
 
-    kernel_for = getattr(choice.load(choice.choose([q, k, v])[0]), "attention_for", None)
+    backend, _ = choice.choose([q, k, v])
+    kernel_for = getattr(choice.load(backend), "attention_for", None)
     is_differentiated = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
     if groups and kernel_for and not scope.is_causal and (kernel := kernel_for(groups, scale, q.dtype)):
         return _Native.apply(kernel, route, q, k, v) if is_differentiated else kernel([q, k, v])[0]
@@ -71,11 +72,15 @@ def attention(q: Tensor, k: Tensor, v: Tensor, scope: Scope | ForeignScope | Non
 
 
 def _tell(q: Tensor, k: Tensor, groups: Groups | None = None) -> None:
-    for listener in () if torch.compiler.is_compiling() else LISTENERS:
+    """Report an attention to the listeners."""
+    if torch.compiler.is_compiling():
+        return
+    for listener in LISTENERS:
         listener(q, math.prod(q.shape[:-2]) * k.shape[-3] if groups is None else groups.pairs)
 
 
 def _broadcast(x: Tensor, q: Tensor) -> Tensor:
+    """Keys or values, expanded to the jets of the queries."""
     own, wanted = x.shape[:-3], q.shape[:-3]
     if len(own) > len(wanted) or any(n not in (1, m) for n, m in zip(own[::-1], wanted[::-1], strict=False)):
         raise ValueError(f"Attention expects keys whose jets broadcast to {tuple(wanted)}, but got {tuple(own)}.")
@@ -91,7 +96,7 @@ def _plain(
     scale: float | None = None,
     dropout_p: float = 0.0,
 ) -> Tensor:
-    """From operators that every transform knows. PyTorch's fast kernels have one derivative, in reverse mode only."""
+    """Attention by operators that every transform knows. PyTorch's fast kernels have only one derivative."""
     scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
         scores = scores.masked_fill(scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
@@ -112,6 +117,8 @@ def _plain_gradients(ctx: Any, cotangent: Tensor) -> tuple[Tensor, ...]:
 
 
 class _Native(torch.autograd.Function):
+    """Runs a back end's attention, and its gradient too unless that needs plain operators."""
+
     @staticmethod
     def forward(ctx: Any, kernel: Kernel, route: Callable[..., Tensor], *qkv: Tensor) -> Tensor:
         ctx.kernel, ctx.route = kernel, route

@@ -18,17 +18,17 @@ from equifuse.program.value import Value, node
 from equifuse.program.view import Choice, View
 from equifuse.runtime import choice
 
-Run = Callable[[str, Key, Sequence[Tensor]], Sequence[Tensor]]
+Runner = Callable[[str, Key, Sequence[Tensor]], Sequence[Tensor]]
 
 # Members with their own weights get a call each, unless they are many and small. One call for all needs another plan.
 _FEW_MEMBERS = 8
 _MANY_ROWS = 128
 
 
-def run_batch(run: Run, backend: str, key: Key, tensors: Sequence[Tensor], batched: Sequence[bool]) -> list[Tensor]:
+def run_batch(run: Runner, backend: str, key: Key, tensors: Sequence[Tensor], batched: Sequence[bool]) -> list[Tensor]:
     """The outputs, each with the batch as its first axis, which is where the ``batched`` tensors have it."""
     program, size = key.program, tensors[batched.index(True)].shape[0]
-    shapes = program.shapes([x.shape[flag:] for x, flag in zip(tensors, batched, strict=True)])
+    shapes = program.shapes([x.shape[1:] if flag else x.shape for x, flag in zip(tensors, batched, strict=True)])
     own_weights = tuple(flag and not x.per_row for x, flag in zip(program.arguments, batched, strict=True))
     if not any(own_weights) and all(result.per_row for result in program.results):
         if program.counters.keys().isdisjoint(program.options):  # An index that also chooses weights cannot be shifted.
@@ -47,11 +47,13 @@ def run_batch(run: Run, backend: str, key: Key, tensors: Sequence[Tensor], batch
 
 
 def _as_rows(
-    run: Run, backend: str, key: Key, tensors: Sequence[Tensor], batched: Sequence[bool], size: int
+    run: Runner, backend: str, key: Key, tensors: Sequence[Tensor], batched: Sequence[bool], size: int
 ) -> list[Tensor]:
-    """One call, in which the batch's graphs lie side by side as one graph."""
+    """Run a batch as one call, in which the batch's graphs lie side by side as one graph."""
     program = key.program
-    counts = {index: tensors[counter].shape[batched[counter]] for index, counter in program.counters.items()}
+    counts = {}  # For each index, the rows of one graph that it points into.
+    for index, counter in program.counters.items():
+        counts[index] = tensors[counter].shape[1 if batched[counter] else 0]
     joined = []
     for position, (argument, x) in enumerate(zip(program.arguments, tensors, strict=True)):
         if argument.per_row and not batched[position]:

@@ -111,7 +111,8 @@ def all_fit(expected: Sequence[Expected | None], inputs: Sequence[Any]) -> bool:
 
 def misfit(owner: str, expected: Expected, x: Any) -> ValueError:
     """The error for a value that does not have the expected shape."""
-    got = tuple(x.shape) if isinstance(x, Tensor) else None if x is None else type(x).__name__
+    kind = "None" if x is None else type(x).__name__
+    got = tuple(x.shape) if isinstance(x, Tensor) else kind
     meaning = f" for {expected.meaning}" if expected.meaning else ""
     pattern = _pattern(expected.shape, expected.per_row)
     return ValueError(f"{owner} expects {expected.name} of shape {pattern}{meaning}, but got {got}.")

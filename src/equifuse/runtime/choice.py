@@ -52,7 +52,7 @@ def backend(name: str | None) -> Iterator[None]:
 
 
 def for_graph(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call what traces for ``torch.compile``, whose graph may later be given other tensors than the module's."""
+    """Call a function that traces for ``torch.compile``, whose graph may later get other tensors than the module's."""
     previous, thread.for_graph = thread.for_graph, True
     try:
         return function(*arguments)
@@ -61,11 +61,13 @@ def for_graph(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def is_for_graph() -> bool:
+    """Whether this thread is inside :func:`for_graph`."""
     return thread.for_graph
 
 
 @cache
 def load(name: str) -> Backend:
+    """Import a back end."""
     _check(name)
     module: Any = import_module(f"equifuse.backends.{name}")
     return module
@@ -74,7 +76,8 @@ def load(name: str) -> Backend:
 def choose(tensors: Sequence[Tensor], begun_on: str | None = None) -> tuple[str, str]:
     """The back end for tensors on one device, and the reason. A derivative stays on ``begun_on`` if it can."""
     forced = None if begun_on else thread.forced
-    name, device = begun_on or forced or _PREFERRED, tensors[0].device.type
+    name = begun_on or forced or _PREFERRED
+    device = tensors[0].device.type
     reason = (modes.obstacle(tensors) or _obstacle(name, device)) if generates_code(name) else None
     if reason is None:
         return name, "it is forced" if forced else f"the tensors are on the {device.upper()}"

@@ -103,13 +103,13 @@ class _ScriptedCall:
         jets = [x for x in given if isinstance(x, Jets)]
         if not floats:
             raise NoScriptError("it has no input that holds numbers")
-        script.outside += [given[x] for x in (*floats, *indices, *weights)]
+        script.outside += [given[x] for x in floats + indices] + [given[x] for x in weights]
         script.outside += [y for y in scripted.results if y is not None]
         script.outside += [given[x] for x in jets]
 
         self.script, self.kinds, self.weights = script, script.kinds, _Weights(module, weights)
         self.float_slots, self.index_slots = [x.slot for x in floats], [x.slot for x in indices]
-        self.inputs = [script.arrays[given[x]] for x in (*floats, *indices)]
+        self.inputs = [script.arrays[given[x]] for x in floats + indices]
         self.targets = [expected.into for x in indices if (expected := scripted.tape.inputs[x.slot])]
         self.jets = {script.arrays[given[x]].rows: x for x in jets}
         self.results = [None if y is None else script.arrays[y] for y in scripted.results]

@@ -30,7 +30,7 @@ def by_head(attend: Attend, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> 
 
 
 def by_mask(attend: Attend, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-    """The same, where a particle that is not finite spoils only the queries that ``attn_mask`` shows it to."""
+    """Attention with a mask. A particle that is not finite spoils only the queries that ``attn_mask`` lets see it."""
     mask = options["attn_mask"]
     if mask is None or mask.ndim < 2 or mask.shape[-2] == 1:  # All the queries of a sequence see the same keys.
         return by_head(attend, q, k, v, **options)
@@ -106,7 +106,8 @@ class PaddedJets:
 
     def __call__(self, attend: Attend, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         groups = self.groups
-        if len(groups.bounds) == math.prod(q.shape[:-3]) and groups.pairs == groups.queries * k.shape[-3]:
+        is_one_per_sequence = len(groups.bounds) == math.prod(q.shape[:-3])
+        if is_one_per_sequence and groups.pairs == groups.queries * k.shape[-3]:  # Nothing needs padding.
             return by_head(attend, q, k, v, is_causal=self.is_causal, **options)
         lots, places = self._indices
         shape = q.shape

@@ -28,19 +28,20 @@ class Operands:
 
     def fetch(self, sources: Sequence[Any]) -> list[Any]:
         """What lies at each source now, unchecked."""
-        tensors, path = [], None
+        tensors = []
         for source in sources:
             if type(source) is int:  # Several times quicker than `isinstance` where it is false.
                 tensors.append(self.slots[source])
                 continue
-            if source.path != path:  # Often it is the same, since a bias follows its weight.
-                path = source.path
-                owner: Any = self.module
-                for child in path:
-                    owner = owner._modules[child]
-                parameters = {} if self.is_widened else owner._parameters
-            tensor = parameters.get(source.name)
+            owner: Any = self.module
+            for child in source.path:
+                owner = owner._modules[child]
+            tensor = owner._parameters.get(source.name)
             tensors.append(self._attribute(owner, source) if tensor is None else tensor)
+        if self.is_widened:
+            for position, source in enumerate(sources):
+                if isinstance(source, Parameter):
+                    tensors[position] = self.computed.get((source.path, source.name), tensors[position])
         return tensors
 
     def checked(self, sources: Sequence[Source]) -> list[Any]:
@@ -102,11 +103,9 @@ class Operands:
         return tensors
 
     def _attribute(self, owner: nn.Module, source: Parameter) -> Any:
-        """A weight that is no plain parameter: a widened copy, a buffer, or a property, which is evaluated once."""
-        place = source.path, source.name
-        if place in self.computed:
-            return self.computed[place]
+        """A weight that is no parameter: a buffer, or a property, which a call evaluates once."""
         if (buffer := owner._buffers.get(source.name)) is not None:
             return buffer
-        self.computed[place] = value = getattr(owner, source.name)
-        return value
+        if (place := (source.path, source.name)) not in self.computed:
+            self.computed[place] = getattr(owner, source.name)
+        return self.computed[place]

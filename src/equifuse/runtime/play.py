@@ -84,7 +84,9 @@ def _picked(slots: list[Any], result: int | tuple[int | None, ...] | None) -> An
     """What a call returns, from its tape's ``result``."""
     if isinstance(result, int):
         return slots[result]
-    return None if result is None else tuple([None if slot is None else slots[slot] for slot in result])
+    if result is None:
+        return None
+    return tuple([None if slot is None else slots[slot] for slot in result])
 
 
 def _run(step: Run, operands: Operands, copies: bool) -> Sequence[Tensor]:

@@ -47,7 +47,7 @@ class Scope(OpaqueInput):
         offsets: Both | None = None,
         batch: Both | None = None,
     ) -> None:
-        if (attn_mask is not None) + (offsets is not None) + (batch is not None) > 1:
+        if len([x for x in (attn_mask, offsets, batch) if x is not None]) > 1:
             raise ValueError("Attention takes one of attn_mask, offsets and batch, but got several.")
         if attn_mask is not None and not isinstance(attn_mask, Tensor):
             raise TypeError(f"Attention expects attn_mask to be a tensor, but got {type(attn_mask).__name__}.")
@@ -56,7 +56,7 @@ class Scope(OpaqueInput):
         self._known: dict[tuple[Any, ...], Any] = {}
 
     def _once(self, find: Callable[..., Any], *arguments: Any) -> Any:
-        """``find(*arguments)``, which the attentions of a network all ask for."""
+        """``find(*arguments)``, computed once, since all the attentions of a network ask for it."""
         key = find.__name__, *arguments
         if key not in self._known:
             self._known[key] = find(*arguments)
@@ -64,11 +64,18 @@ class Scope(OpaqueInput):
 
     def keywords(self) -> dict[str, Any]:
         """The options that were given."""
-        given: dict[str, Any] = {"attn_mask": self.attn_mask, "is_causal": self.is_causal or None, "scale": self.scale}
-        given |= {"dropout_p": self.dropout_p or None, "offsets": self.offsets or None, "batch": self.batch or None}
+        given = {
+            "attn_mask": self.attn_mask,
+            "is_causal": self.is_causal or None,
+            "scale": self.scale,
+            "dropout_p": self.dropout_p or None,
+            "offsets": self.offsets or None,
+            "batch": self.batch or None,
+        }
         return {name: x for name, x in given.items() if x is not None}
 
     def factor(self, width: int) -> float:
+        """What multiplies the product of a query and a key of this width."""
         return 1 / math.sqrt(width) if self.scale is None else self.scale
 
     def torch_options(self, queries: int, keys: int) -> dict[str, Any]:
@@ -77,7 +84,7 @@ class Scope(OpaqueInput):
             mask = self._mask(queries, keys)
         else:
             mask = self._once(self._mask, queries, keys)
-        is_causal = self.is_causal and len(self.offsets + self.batch) == 0
+        is_causal = self.is_causal and len(self.offsets + self.batch) == 0  # With jets, the mask is causal itself.
         return {"attn_mask": mask, "is_causal": is_causal, "scale": self.scale, "dropout_p": self.dropout_p}
 
     def has_readable_jets(self) -> bool:
@@ -145,6 +152,7 @@ class Scope(OpaqueInput):
         return None if mask is None else groups.from_mask(mask, leading, queries, keys)
 
     def _mask(self, queries: int, keys: int) -> Tensor | None:
+        """Which keys each query sees, or ``None`` for all."""
         if self.attn_mask is not None:  # The caller may write to it before the backward pass.
             return self.attn_mask.clone() if torch.is_grad_enabled() else self.attn_mask
         if self.offsets:
@@ -186,7 +194,8 @@ def with_options(owner: str, names: Collection[str], inputs: Sequence[Any], name
     if options and given[first] is not None:
         raise TypeError(f"{owner} takes attn_kwargs or the keywords in it, but got both.")
     given[first] = options or given[first]
-    return given[:first] + [x if isinstance(x, OpaqueInput) else Scope(**x or {}) for x in given[first:]]
+    scopes = [x if isinstance(x, OpaqueInput) else Scope(**(x or {})) for x in given[first:]]
+    return given[:first] + scopes
 
 
 def _array(x: Tensor) -> np.ndarray:
@@ -201,6 +210,7 @@ def _place_in_jet(batch: Tensor) -> Tensor:
 
 
 def _pair(name: str, given: Both | None) -> tuple[Tensor, ...]:
+    """The option of this name for the queries and for the keys, or nothing if it is not given."""
     if given is None:
         return ()
     pair = tuple(given) if isinstance(given, tuple | list) else (given, given)
@@ -215,7 +225,7 @@ def _pair(name: str, given: Both | None) -> tuple[Tensor, ...]:
 
 
 def _check_offsets(offsets: Sequence[Any], queries: int, keys: int) -> None:
-    """Of two arrays, or of two tensors, which may be transformed or traced."""
+    """Raise unless both offsets rise from 0 to their number of rows. Tensors may be transformed or traced."""
     if offsets[0].shape != offsets[1].shape:
         got = " and ".join(str(len(x) - 1) for x in offsets)
         raise ValueError(f"Attention expects offsets of as many jets for queries as for keys, but got {got}.")
@@ -235,7 +245,7 @@ def _check_offsets(offsets: Sequence[Any], queries: int, keys: int) -> None:
 
 
 def _booleans(mask: Tensor, shape: tuple[int, ...]) -> np.ndarray | None:
-    """Without the axis of heads, if the mask broadcasts to ``shape`` and only shows or hides keys."""
+    """A mask as booleans with no axis of heads, if it broadcasts to ``shape`` and only shows or hides keys."""
     axes = zip(reversed(mask.shape), reversed(shape), strict=False)
     if not 2 <= mask.ndim <= len(shape) or any(own not in (1, length) for own, length in axes):
         return None

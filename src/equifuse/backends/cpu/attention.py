@@ -24,7 +24,8 @@ WORK_PER_THREAD = 100_000  # Pairs times the numbers in a query's row: about as 
 
 def attend(groups: Groups, scale: float, tensors: Sequence[Tensor]) -> list[Tensor]:
     """``y`` from ``q, k, v``, or ``dq, dk, dv`` from ``q, k, v, dy``. All are ``(..., heads, width)``."""
-    q, k, *_ = tensors = [x.resolve_neg().contiguous() for x in tensors]
+    tensors = [x.resolve_neg().contiguous() for x in tensors]
+    q, k, *_ = tensors
     _check(groups, tensors)
     heads, width = q.shape[-2:]
     code = Attention(heads, width, shared_keys=k.shape[-2] != heads, backward=len(tensors) == 4)
@@ -50,13 +51,14 @@ def _empty(like: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 @lru_cache(64)
 def _entry(code: Attention, itemsize: int) -> tuple[Tile, jit.Loaded, Callable[[bytes], None]]:
+    """Load the code. Returns its tile, what keeps it in memory, and the function that calls it."""
     tile = Tile(this_processor(), itemsize)
     (loaded,) = jit.load([code], tile)
     return tile, loaded, ctypes.CFUNCTYPE(None, ctypes.c_char_p)(loaded.address)
 
 
 def _check(groups: Groups, tensors: Sequence[Tensor]) -> None:
-    """Generated code trusts its pointers."""
+    """Raise unless the tensors have just the rows that the groups name. Generated code trusts its pointers."""
     q, k, v, *cotangent = tensors
     heads, width = q.shape[-2:]
     fits = (

@@ -123,7 +123,8 @@ class ObjectFile:
 
 
 def _spelled(words: Sequence[int | str]) -> str:
-    entries = ", ".join(f"i64 ptrtoint (ptr {x} to i64)" if isinstance(x, str) else f"i64 {+x}" for x in words)
+    """An array of words in LLVM's text."""
+    entries = ", ".join(f"i64 ptrtoint (ptr {x} to i64)" if isinstance(x, str) else f"i64 {int(x)}" for x in words)
     return f"[{len(words)} x i64] [{entries}]"
 
 
@@ -183,7 +184,8 @@ def build(script: Script, weights: Mapping[int, bytes], function: str, levels: S
             status.set(flag.select(Status.BAD_ARGUMENT, status.get(), status.get()))
         with f.when(status.get().compare("==", Status.OK)):
             words = [*counts.values(), *map(Pointer.address, pointers)]
-            registers = f.words(count := len(words) + len(weights))
+            count = len(words) + len(weights)
+            registers = f.words(count)
             for position, word in enumerate(words):
                 registers[position] = word
             for i in f.range(len(weights)):

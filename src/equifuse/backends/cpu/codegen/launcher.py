@@ -9,7 +9,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from llvmlite import ir
 
 from equifuse.backends.cpu.codegen.emit import POINTER, VOID, Function, Int, Pointer, Variable
 from equifuse.backends.cpu.codegen.routines import Code
@@ -118,7 +120,7 @@ class Launcher(Code):
     It takes a table, the caller's registers, and their number.
     """
 
-    def define(self, module: Any, name: str, tile: Tile) -> None:
+    def define(self, module: ir.Module, name: str, tile: Tile) -> None:
         f = Function(module, name, "ppi", tile, returns=True)
         table, given, count = f.args
         team = f.words(len(Team))
@@ -135,4 +137,5 @@ class Launcher(Code):
 
 
 def _value(word: Pointer, registers: Pointer) -> Int:
+    """What a :class:`Word` of the table stands for in this call."""
     return word[0] + word[1] * registers[word[2]]

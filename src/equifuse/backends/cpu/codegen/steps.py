@@ -6,7 +6,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from llvmlite import ir
 
@@ -56,7 +56,7 @@ class SmallStep(Code):
     #: Whether it runs although an earlier step has failed, as one must that other processes wait for.
     runs_after_errors: ClassVar[bool] = False
 
-    def define(self, module: Any, name: str, tile: Tile) -> None:
+    def define(self, module: ir.Module, name: str, tile: Tile) -> None:
         f = Function(module, name, "p", tile, returns=True)
         frame = StepFrame(*f.args)
         self.emit(f, frame)
@@ -159,6 +159,7 @@ class SplinePiece(RowStep):
 
 
 def _whole(x: Real) -> Int:
+    """A float as an integer. One that is too large gives the nearest, and NaN gives 0."""
     return Int(x.f, x.f.call(f"llvm.fptosi.sat.i64.{x.value.type.intrinsic_name}", I64, x))
 
 
