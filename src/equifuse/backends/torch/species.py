@@ -48,8 +48,10 @@ def blocks_of(choice: Choice) -> Node:
 def mix(x: Tensor, matrices: Tensor, blocks: Blocks) -> Tensor:
     """A bundle times each row's own matrix, from those of all species."""
     y = torch.bmm(_in_blocks(x, blocks), matrices.index_select(0, blocks.species))
-    rows = y.unflatten(1, (blocks.size, x.shape[0])).flatten(0, 1)
-    return rows.index_select(0, blocks.places).transpose(0, 1)
+    y = y.unflatten(1, (blocks.size, x.shape[0]))
+    if not isinstance(y.shape[0], int):  # torch 2.10 cannot export the flattening of any number of blocks.
+        return y[blocks.cells].transpose(0, 1)
+    return y.flatten(0, 1).index_select(0, blocks.places).transpose(0, 1)
 
 
 def outer(a: Tensor, b: Tensor, blocks: Blocks, count: int) -> Tensor:
