@@ -23,6 +23,7 @@ plugins:
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
+            show_signature_annotations: true
             show_source: false
 nav:
   - Home: README.md

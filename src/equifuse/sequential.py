@@ -55,10 +55,12 @@ class Sequential(Traceable, nn.Sequential):
 
     @property
     def irreps_in(self) -> Any:
+        """The irreps that the first layer takes."""
         return self._end(0).irreps_in
 
     @property
     def irreps_out(self) -> Any:
+        """The irreps that the last layer gives."""
         return self._end(-1).irreps_out
 
     def equation(self, *part: int) -> Equation | None:

@@ -90,6 +90,7 @@ class Scalars(Features):
 
     @classmethod
     def concat(cls, parts: Sequence[Scalars]) -> Scalars:
+        """The channels of all parts, side by side."""
         return cls(v.concat([v.zeros(0, 1), *(part.value for part in parts)]))
 
     @property
@@ -115,6 +116,7 @@ class Scalars(Features):
         return Scalars(v.take(self.value, [channels[i] for i in (key if isinstance(key, list) else [key])]))
 
     def split(self, sizes: Sequence[int]) -> list[Scalars]:
+        """Consecutive runs of channels, of these sizes."""
         return [Scalars(part) for part in v.split(self.value, sizes)]
 
     def apply(self, function: str | Activation) -> Scalars:
@@ -124,13 +126,16 @@ class Scalars(Features):
         return self
 
     def sum(self, dim: int = -1, keepdim: bool = True) -> Scalars:
+        """The sum of each row's channels, as one channel."""
         _check_channels(dim)
         return Scalars(v.sum_copies(self.value))
 
     def mean(self, dim: int = -1, keepdim: bool = True) -> Scalars:
+        """The mean of each row's channels, as one channel."""
         return self.sum(dim) * (1 / max(len(self), 1))
 
     def max(self, dim: int = -1, keepdim: bool = True) -> Scalars:
+        """The largest of each row's channels, as one channel."""
         _check_channels(dim)
         if not len(self):
             raise ValueError("The largest of no channels is undefined.")
@@ -141,10 +146,12 @@ class Scalars(Features):
         return x
 
     def softmax(self, dim: int = -1) -> Scalars:
+        """The softmax over each row's channels."""
         weights = (self - self.max(dim).detach()).apply("exp") if len(self) else self
         return weights / weights.sum()
 
     def clamp(self, min: Scalars | View | float | None = None, max: Scalars | View | float | None = None) -> Scalars:
+        """Each channel, held between these bounds."""
         x = self.value
         if min is not None:
             x = functions.larger(x, _operand(min))

@@ -50,7 +50,7 @@ class Compute(Code):
         with f.when(all_of(is_given(step), is_given(workspace))):
             state = Struct(f.words(sizeof(JobRecord) // 8), JobRecord)
             state.model, state.step = model, step
-            status.set(_Call(state.start, workspace).run())
+            status.set(_Emitter(state.start, workspace).run())
         f.finish(status.get())
 
 
@@ -68,7 +68,7 @@ class Release(Code):
         f.finish(f.integer(Status.OK))
 
 
-class _Call(Job):
+class _Emitter(Job):
     """Emits one step. The ranks agree on a status before each stage that exchanges, so none waits for one that left."""
 
     def __init__(self, state: Pointer, workspace: Pointer) -> None:
