@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from equifuse.backends.cpu import jit, outputs
-from equifuse.backends.cpu.codegen.attention import Attention
+from equifuse.backends.cpu.codegen.attention import Attention, AttentionWord
 from equifuse.backends.cpu.codegen.records import encode
 from equifuse.backends.cpu.target import Tile, this_processor
 from equifuse.backends.cpu.threads import parallel_for
@@ -36,8 +36,15 @@ def attend(groups: Groups, scale: float, tensors: Sequence[Tensor]) -> list[Tens
     parts = min(torch.get_num_threads(), groups.pairs * heads * width // WORK_PER_THREAD) or 1
     scratch_bytes = code.scratch_bytes(groups.most_keys, tile)
     workspace = q.new_empty(parts * scratch_bytes, dtype=torch.uint8)
-    words = [groups.bounds.ctypes.data, len(groups.bounds), encode(scale, tile), parallel_for(), parts]
-    words += [workspace.data_ptr(), scratch_bytes, *(x.data_ptr() for x in (*tensors, *results))]
+    words = [0] * AttentionWord.TENSORS
+    words[AttentionWord.GROUPS] = groups.bounds.ctypes.data
+    words[AttentionWord.COUNT] = len(groups.bounds)
+    words[AttentionWord.SCALE] = encode(scale, tile)
+    words[AttentionWord.PARALLEL_FOR] = parallel_for()
+    words[AttentionWord.PARTS] = parts
+    words[AttentionWord.WORKSPACE] = workspace.data_ptr()
+    words[AttentionWord.SCRATCH_BYTES] = scratch_bytes
+    words += [x.data_ptr() for x in (*tensors, *results)]
     enter(struct.pack(f"{len(words)}q", *words))
     if code.backward and code.shared_keys:
         results[1:] = [x.sum(-2, keepdim=True) for x in results[1:]]
