@@ -64,9 +64,9 @@ def use_guarded_scratch(monkeypatch):
 
 def asked(compiled, count, *shapes):
     """The frame that the driver fills for tensors of these shapes on this many threads, and the bytes that it needs."""
-    frame, team = compiled.sized(*map(torch.Size, shapes)).frame[:], array("q", [0, 0, count, 0, 0])
+    frame, team = array("q", compiled.sized(*map(torch.Size, shapes)).frame), array("q", [0, 0, count, 0, 0])
     frame[FrameWord.TEAM] = team.buffer_info()[0]
-    return frame, -compiled.enter(frame.buffer_info()[0])
+    return frame, -compiled.enter(ctypes.c_void_p(frame.buffer_info()[0]))
 
 
 def force_packing(compiled, packs):

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import math
-from array import array
-from collections.abc import Sequence
+import struct
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -26,7 +25,7 @@ from equifuse.backends.cpu.threads import team
 from equifuse.program.program import Program
 
 _SHAPES = 256  # How many numbers of rows a kernel remembers. Another one costs ten microseconds.
-_TEAM = int(FrameWord.TEAM)  # Quicker to read.
+_TEAM, _FIRST_TENSOR = int(FrameWord.TEAM), tensor_word(0)  # Quicker to read.
 
 
 class Linked:
@@ -39,18 +38,17 @@ class Linked:
         self.address = self.words.ctypes.data
 
 
-class _Output(NamedTuple):
-    word: int  # Where the frame holds its address.
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    is_large: bool  # Then it reuses memory.
+# Where the frame holds an output's address, its shape, its strides, and whether it is large enough to reuse memory.
+# A named tuple takes longer to unpack.
+_Output = tuple[int, tuple[int, ...], tuple[int, ...], bool]
 
 
 @dataclass(frozen=True, slots=True)
 class _Sized:
     """All that follows from the numbers of rows."""
 
-    frame: array[int]  # With no address yet of a tensor or of the team.
+    frame: list[int]  # With no address yet of a tensor or of the team. Writing to an array would take longer.
+    pack: Callable[..., bytes]  # Turns the frame's words into bytes.
     rows: dict[int, int]  # Of each argument, by the word that holds its address.
     outputs: list[_Output]
 
@@ -71,28 +69,29 @@ class Kernel:
         self.counters = tuple(program.counters.values())  # The arguments that count the rows of the indices.
         self.words = [tensor_word(position) for position in range(len(program.arguments))]
         (self.driver,) = jit.load([Driver(WORK_PER_THREAD)], self.tile)
-        self.enter = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(self.driver.address)
+        self.enter = ctypes.CFUNCTYPE(ctypes.c_int64)(self.driver.address)  # Bytes pass as a pointer, unconverted.
         self.linked: dict[Lanes, Linked] = {}
         self.sized = lru_cache(_SHAPES)(self._sized)
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         shape = tensors[self.first].shape
         sized = self.sized(shape, *self._counted(tensors)) if self.counters else self.sized(shape)
-        frame, copies = sized.frame[:], []
-        for word, x in zip(self.words, tensors):  # noqa: B905  (a keyword would double the cost of this line)
+        frame, copies, word = sized.frame.copy(), [], _FIRST_TENSOR
+        for x in tensors:
             if not x.is_contiguous() or x.is_neg():
                 x, frame[word + 1] = _dense_rows(x, sized.rows[word], row_bytes=frame[word + 1])
                 copies.append(x)  # It must outlive the call.
             frame[word] = address = x.data_ptr()
             if not address and x.numel():
                 raise ValueError(f"A tensor of shape {tuple(x.shape)} has no memory. Was its storage freed?")
+            word += 2  # Past its address and its row stride.
         results = []
         for word, sizes, strides, is_large in sized.outputs:
             y = outputs.empty(sizes, self.dtype) if is_large else modes.empty_on_cpu(sizes, strides, self.dtype)
             results.append(y)
             frame[word] = y.data_ptr()
         frame[_TEAM] = team.address
-        if refusal := team.run(self.enter, frame.buffer_info()[0]):
+        if refusal := team.run(self.enter, sized.pack(*frame)):  # The driver writes to these bytes, which are new.
             raise self._out_of_range(tensors, refusal - 1)
         return results
 
@@ -123,8 +122,8 @@ class Kernel:
         for position in range(len(program.arguments), len(shapes)):
             sizes = tuple(map(int, shapes[position]))
             is_large = outputs.is_reused(math.prod(sizes) * itemsize)
-            results.append(_Output(tensor_word(position), sizes, _contiguous_strides(sizes), is_large))
-        return _Sized(array("q", frame), argument_rows, results)
+            results.append((tensor_word(position), sizes, _contiguous_strides(sizes), is_large))
+        return _Sized(frame, struct.Struct(f"{len(frame)}q").pack, argument_rows, results)
 
     def _linked(self, lanes: Lanes) -> Linked:
         if lanes not in self.linked:

@@ -34,7 +34,7 @@ class TorchTeam(threading.local):
         self.address = self.words.buffer_info()[0]
         self.kept = np.empty(0, np.uint8)
 
-    def run(self, code: Callable[[int], int], frame: int) -> int:
+    def run(self, code: Callable[[bytes], int], frame: bytes) -> int:
         """Call code that returns minus a number of bytes if the team's memory is too small, and give it those."""
         self.words[_THREADS] = torch.get_num_threads()
         status = code(frame)
