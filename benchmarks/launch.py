@@ -42,6 +42,10 @@ CASES: dict[str, Callable[[], Case]] = {
     f"slim-m-{PARTICLES}": partial(slim, "m", PARTICLES),
     "convolution": convolution,
 }
+DESCRIPTION = """\
+A small call without gradients runs all its steps in one native launch. Here that is timed beside the same kernels,
+called one by one from Python. A tagger's name gives its size and its particles. A call with an edge index is never
+launched, so the convolution shows only what it costs to find that out."""
 
 
 @torch.no_grad()
@@ -81,8 +85,11 @@ def main() -> None:
     if unknown := [name for name in options.cases if name not in CASES]:
         parser.error(f"Unknown case {unknown[0]!r}. The choices are {', '.join(CASES)}.")
     torch.set_num_threads(options.threads)
-    print(pages.machine(torch.device("cpu")), end="\n\n")
-    print(pages.table([measure(case, options.seconds) for case in options.cases or CASES]))
+    table = pages.table([measure(case, options.seconds) for case in options.cases or CASES])
+    print(table)
+    if not options.cases and options.threads == 1:
+        origin = f"Measured by `{parser.prog}` on {pages.machine(torch.device('cpu'))}."
+        pages.renew_section(pages.DOCS / "jets.md", ["One launch"], origin, DESCRIPTION, table)
 
 
 if __name__ == "__main__":
