@@ -97,3 +97,18 @@ def test_bands_take_a_path_and_a_block_names_a_wrong_atom():
     assert_allclose(hamiltonian.bands(path), plain.bands(path.kpts), atol=1e-10)
     with pytest.raises(IndexError, match="counted from 0, but got 0 and 1"):
         hamiltonian.H.block(0, 1)
+
+
+@pytest.mark.parametrize("name", ["H", "S"])
+@pytest.mark.parametrize(("change", "words"), [(1.0, "is not Hermitian"), (np.nan, "has entries that are not finite")])
+def test_a_faulty_matrix_gives_no_levels_and_replaces_no_file(name, change, words, tmp_path):
+    sound = Plain.drawn(crystal()).hamiltonian()
+    matrices.write(tmp_path, sound)
+    matrix = getattr(sound, name)
+    blocks = matrix.blocks.clone()
+    blocks[matrix.edges[0] < matrix.edges[1], 0, 0] += change
+    faulty = replace(sound, **{name: replace(matrix, blocks=blocks)})
+    for use in (faulty.bands, lambda: faulty.levels(0, 2), lambda: matrices.write(tmp_path, faulty, overwrite=True)):
+        with pytest.raises(ValueError, match=f"{name} {words}"):
+            use()
+    assert_allclose(matrices.read(tmp_path).bands(), sound.bands(), atol=1e-10)

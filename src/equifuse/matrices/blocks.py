@@ -163,18 +163,22 @@ class BlockMatrix:
 
     def check(self) -> None:
         """Raise ``ValueError`` unless the matrix is finite, Hermitian, and lists each pair once and every atom."""
-        if not self.blocks.isfinite().all():
-            raise ValueError("Some entries are not finite.")
         if len(edge_keys(self.edges, self.shifts).unique()) < len(self.blocks):
             raise ValueError("A pair of atoms has two blocks in the same cell.")
         is_own = (self.edges[0] == self.edges[1]) & ~self.shifts.any(1)
         if missing := set(range(len(self.atoms))) - set(self.edges[0, is_own].tolist()):
             raise ValueError(f"Atom {min(missing)}, counted from 0, has no block of its own.")
+        self.check_hermitian()
+
+    def check_hermitian(self, name: str = "The matrix") -> None:
+        """Raise ``ValueError`` unless the matrix is finite, and Hermitian to a thousandth of its largest entry."""
+        if not self.blocks.isfinite().all():
+            raise ValueError(f"{name} has entries that are not finite.")
         errors = (self.on(self.edges.flip(0), -self.shifts).mH - self.blocks).abs().amax((1, 2))
-        if errors.max() > _MOST_ASYMMETRY * self.blocks.abs().max():
+        if len(errors) and errors.max() > _MOST_ASYMMETRY * self.blocks.abs().max():
             worst = errors.argmax()
             raise ValueError(
-                f"The matrix is not Hermitian: the block of atoms {self.edges[:, worst].tolist()}, counted from 0, in "
+                f"{name} is not Hermitian: the block of atoms {self.edges[:, worst].tolist()}, counted from 0, in "
                 f"cell {self.shifts[worst].tolist()} differs from its reverse by {errors[worst]:.3g}."
             )
 

@@ -194,6 +194,7 @@ def write(
     folder, matrix = Path(folder), hamiltonian.H
     overlap = hamiltonian.S or _identity(matrix)
     matrix.check_unmoved()
+    hamiltonian.check_hermitian()
     paths = [folder / name for name in ("POSCAR", "info.json", "hamiltonian.h5", "overlap.h5")]
     poscar, info, *tables = paths
     if not overwrite and (present := [path for path in paths if path.exists()]):

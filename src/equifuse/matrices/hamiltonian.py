@@ -83,6 +83,7 @@ class Hamiltonian:
         kpoints = np.asarray(kpoints.kpts if isinstance(kpoints, BandPath) else kpoints, float)
         if kpoints.shape[-1:] != (3,):
             raise ValueError(f"kpoints must end in an axis of three fractions, but has the shape {kpoints.shape}.")
+        self.check_hermitian()
         levels = [self._solve_dense(k, eigvals_only=True) for k in kpoints.reshape(-1, 3)]
         return np.reshape(levels, (*kpoints.shape[:-1], self.size))
 
@@ -99,6 +100,7 @@ class Hamiltonian:
             raise ValueError(f"There are {self.size} levels, but {count} were asked for.")
         if energy is None or not np.isfinite(energy):
             raise ValueError(f"The energy must be a number in eV, but got {energy}.")
+        self.check_hermitian()
         if self.size <= max(_DENSE, 30 * count):
             levels, states = self._solve_dense(k, eigvals_only=False)
             nearest = np.sort(np.argsort(abs(levels - energy))[:count])
@@ -108,6 +110,12 @@ class Hamiltonian:
             return nearest_states(hamiltonian, overlap, energy, count, self._sites())
         except np.linalg.LinAlgError as error:
             raise ValueError(_INDEFINITE.format(k)) from error
+
+    def check_hermitian(self) -> None:
+        """Raise ``ValueError`` unless ``H`` and ``S`` are finite and Hermitian, as the matrices in a file must be."""
+        self.H.check_hermitian("H")
+        if self.S is not None:
+            self.S.check_hermitian("S")
 
     def _solve_dense(self, k: ArrayLike, eigvals_only: bool) -> np.ndarray:
         hamiltonian, overlap = (x.toarray(order="F") for x in self._hermitian_at(k))
