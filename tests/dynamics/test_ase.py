@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import sys
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -240,3 +242,18 @@ def test_bad_atoms_are_named_and_leave_no_result(exact, atoms, message):
 def test_bad_arguments_are_named(arguments, error, message):
     with pytest.raises(error, match=message):
         Calculator(**{"model": torch.nn.Identity()} | arguments)
+
+
+@pytest.mark.parametrize("missing", ["module", "class"])
+def test_a_file_whose_class_cannot_be_imported_is_told_the_remedy(missing, tmp_path, monkeypatch):
+    script = ModuleType("training_script")
+    script.Mine = type("Mine", (Pairwise,), {"__module__": script.__name__})
+    monkeypatch.setitem(sys.modules, script.__name__, script)
+    torch.save(built(script.Mine), tmp_path / "mine.pt")
+    assert isinstance(dynamics.load(tmp_path / "mine.pt"), script.Mine)
+    if missing == "module":
+        monkeypatch.delitem(sys.modules, script.__name__)
+    else:
+        del script.Mine
+    with pytest.raises(ImportError, match=r"mine\.pt needs code .*training_script.* on PYTHONPATH"):
+        Calculator(tmp_path / "mine.pt")

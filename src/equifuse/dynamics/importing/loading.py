@@ -115,9 +115,7 @@ def _opened(path: Path) -> Any:
         return opener(path)
     if not zipfile.is_zipfile(path):
         raise ValueError(f"{path.name} is not a model that PyTorch saved.")
-    if any(name.startswith("mace.") for name in torch.serialization.get_unsafe_globals_in_checkpoint(path)):
-        import_module("mace")  # Before e3nn 0.4.4, which only loads after it.
-    saved = torch.load(path, map_location="cpu", weights_only=False)
+    saved = _unpickled(path)
     if isinstance(saved, dict) and {"config", "model_state_dict"} <= saved.keys():
         return import_module("sevenn.checkpoint").SevenNetCheckpoint(path).build_model()
     if not isinstance(saved, nn.Module) and importer_of(saved) is None:
@@ -126,3 +124,15 @@ def _opened(path: Path) -> Any:
             "model and pass the model."
         )
     return saved
+
+
+def _unpickled(path: Path) -> Any:
+    try:
+        if any(name.startswith("mace.") for name in torch.serialization.get_unsafe_globals_in_checkpoint(path)):
+            import_module("mace")  # Before e3nn 0.4.4, which only loads after it.
+        return torch.load(path, map_location="cpu", weights_only=False)
+    except (ModuleNotFoundError, AttributeError) as error:
+        raise ImportError(
+            f"{path.name} needs code that Python cannot find: {error}. Install the library that made the model. "
+            "A class of your own must be in a module on PYTHONPATH, and not in the script that saved it."
+        ) from error
