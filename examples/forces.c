@@ -26,12 +26,26 @@ static int32_t atomic_number(const equifuse_field *field, const char *symbol) {
     return 0;
 }
 
+/* The next line, or the start of a long one. */
+static const char *read_line(void) {
+    static char line[4096];
+    size_t length = 0;
+    for (int c = getchar(); c != '\n' && c != EOF; c = getchar())
+        if (length < sizeof line - 1) line[length++] = (char)c;
+    line[length] = 0;
+    return line;
+}
+
+/* Extended XYZ, as ASE writes it, has the cell in its comment. */
+static int is_periodic(const char *comment) { return strstr(comment, "Lattice=") && !strstr(comment, "pbc=\"F F F\""); }
+
 int main(void) {
     const equifuse_field *field = &model_field;
 
     int count;
     if (scanf("%d", &count) != 1 || count < 0) stop("the first line must count the atoms", "");
-    for (int lines = 0, c = 0; lines < 2 && c != EOF; lines += c == '\n') c = getchar(); /* Skip the comment. */
+    read_line(); /* The rest of the first line. */
+    if (is_periodic(read_line())) stop("this structure is periodic, and the program is for molecules", "");
     int32_t *numbers = room_for(count, sizeof *numbers);
     double *positions = room_for(count, 3 * sizeof *positions), *forces = room_for(count, 3 * sizeof *forces);
     for (int i = 0; i < count; i++) {

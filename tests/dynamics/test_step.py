@@ -202,6 +202,12 @@ def test_the_c_example_beside_a_second_model(tmp_path):
     assert energy == pytest.approx(expected.energy, abs=1e-6)
     assert_allclose(np.reshape(forces, (-1, 3)), expected.forces, atol=1e-6)
 
+    molecule.pbc = [False, True, False]
+    molecule.write(tmp_path / "wire.xyz")
+    refused = subprocess.run([tmp_path / "forces"], input=(tmp_path / "wire.xyz").read_bytes(), capture_output=True)
+    assert (refused.returncode, refused.stdout) == (1, b"")
+    assert b"periodic" in refused.stderr
+
 
 def test_the_description(relayed):
     _, field = relayed
