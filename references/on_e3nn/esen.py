@@ -32,7 +32,7 @@ class DegreeNorm(nn.Module):
 
     def forward(self, x):
         placed = torch.eye(x.shape[-1], dtype=x.dtype, device=x.device)[self.even]
-        if self.centre and self.even:
+        if self.centre and len(self.even) > 1:
             x = x - x[..., self.even].mean(-1, keepdim=True) * placed.sum(0)
         square = (x * x * x.new_tensor(self.shares)).sum(-1, keepdim=True)
         return x * self.weight[self.copy_of] / (square + self.eps).sqrt() + self.bias @ placed

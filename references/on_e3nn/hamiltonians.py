@@ -129,7 +129,8 @@ class GraphNorm(RMSNorm):
         gains, biases = self.per_term(self.weight), self.per_term(self.bias, self.even)
         for term, kind, gain, bias in zip(self.split(x), self.kinds, gains, biases, strict=True):
             if term.shape[1]:
-                term = term - mean(term) if kind == "0e" else term
+                if kind == "0e" and (self.is_per_term or term.shape[1] > 1):
+                    term = term - mean(term)
                 measured = term if self.is_per_term else x[..., None]
                 term = term * (gain * (mean(measured.square()) + self.eps).rsqrt())
             terms.append(term + bias if kind == "0e" else term)

@@ -43,6 +43,7 @@ def test_other_grids_and_an_uncentred_norm():
     assert_is_its_reference("GridActivation", (SPHERE, "gelu"), {"resolution": (5, 6)}, 18)
     assert_is_its_reference("GridMLP", (SPHERE, [3, 4]), {"resolution": (6, 7)}, 18)
     assert_is_its_reference("DegreeNorm", ("2x1o+3x0e",), {"centre": False}, 9)
+    assert_is_its_reference("DegreeNorm", ("2x1o+1x0e",), {}, 7)
 
 
 def test_a_finer_grid_is_closer_to_equivariant():

@@ -16,8 +16,8 @@ def test_rms_norm_scales_a_row_as_a_whole():
 
 @pytest.mark.parametrize("per_term", [False, True])
 def test_a_graph_norm_equals_its_reference(per_term):
-    norm, reference = (home.GraphNorm("3x1o+2x0e+1x1o", per_term=per_term) for home in (o3, on_e3nn))
-    x, batch = torch.randn(7, 14) + 1, torch.arange(7) % 2
+    norm, reference = (home.GraphNorm("3x1o+2x0e+1x1o+1x0e", per_term=per_term) for home in (o3, on_e3nn))
+    x, batch = torch.randn(7, 15) + 1, torch.arange(7) % 2
     with equifuse.backend("torch"):
         torch.testing.assert_close(norm(x, batch), reference(x, batch))
 

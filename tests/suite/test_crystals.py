@@ -124,8 +124,11 @@ def test_four_layers_deep(name, backend):
 
 
 @pytest.mark.parametrize("backend", ["torch"], indirect=True)
-def test_a_graph_norm_whose_one_scalar_is_all_mean(backend):
-    assert crystal_error(o3.GraphNorm("0e+1o+2e")) < LIMIT
+@pytest.mark.parametrize("name", ["GraphNorm", "DegreeNorm"])
+def test_a_norm_that_subtracts_a_mean_keeps_a_lone_scalar(name, backend):
+    irreps = "0e+1o+2e"
+    stack = Stack([getattr(o3, name)(irreps) for _ in range(4)])
+    assert crystal_error(stack, [irreps, *LAYERS[name][1][1:]]) < LIMIT
 
 
 @pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.stem)

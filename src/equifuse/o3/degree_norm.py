@@ -37,7 +37,8 @@ class DegreeNorm(Block):
     """``y = weight ⊙ x / √(mean_t mean(x_t²) + eps) + bias``: the norm of EquiformerV2, eSEN and UMA.
 
     Each term ``t`` counts equally, and all are divided by the same number. So the degrees keep their relative sizes,
-    and one that vanishes by symmetry stays small. With ``centre``, the ``0e`` copies first lose their mean.
+    and one that vanishes by symmetry stays small. With ``centre``, the ``0e`` copies first lose their mean, unless
+    there is only one, of which nothing would be left.
     """
 
     def __init__(self, irreps: IrrepsLike, eps: float = 1e-5, *, centre: bool = True) -> None:
@@ -53,7 +54,8 @@ class DegreeNorm(Block):
         nn.init.zeros_(self.bias)
 
     def trace(self, x: Features) -> Features:
-        y = normalized_together(centred(x) if self.centre else x, self.eps)
+        is_centred = self.centre and x.irreps.count(EVEN) > 1
+        y = normalized_together(centred(x) if is_centred else x, self.eps)
         y = y.scale_copies(parameter(self, "weight", (x.irreps.num_irreps,)))
         return y.add_bias(parameter(self, "bias", (x.irreps.count(EVEN),)))
 

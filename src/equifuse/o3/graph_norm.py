@@ -16,10 +16,12 @@ class GraphNorm(RMSNorm):
     The mean runs over all components in all rows of one graph. For a ``0e`` term, ``μ`` is the mean of that term in
     the graph, and for any other it is 0. ``batch`` is each row's graph, so the rows may be nodes or edges.
 
-    The size is that of ``x``, not of ``x − μ``: where all atoms are alike, the latter may be nothing but noise.
+    Where all atoms are alike, ``x − μ`` may be nothing but noise. So the size is that of ``x``, and a term of one copy,
+    which would vanish there, has ``μ = 0``.
 
     Args:
-        per_term: divide each term by its own root mean square of ``x − μ`` instead, as for :class:`RMSNorm`.
+        per_term: divide each term by its own root mean square of ``x − μ`` instead, as for :class:`RMSNorm`. Then
+            every ``0e`` term loses its mean.
     """
 
     def __init__(self, irreps: IrrepsLike, eps: float = 1e-5, *, per_term: bool = False) -> None:
@@ -30,7 +32,9 @@ class GraphNorm(RMSNorm):
         def minus_mean(even: Features) -> Features:
             own = Features.from_terms([(EVEN, sum_copies(term) * (1 / max(term.copies, 1))) for term in even.blocks])
             means = batch.gather(batch.mean(own))
-            return Features(even.irreps, tuple(a - b for a, b in zip(even.blocks, means.blocks, strict=True)))
+            pairs = zip(even.blocks, means.blocks, strict=True)
+            terms = [term - mean if self.per_term or term.copies > 1 else term for term, mean in pairs]
+            return Features(even.irreps, tuple(terms))
 
         centred = x.on([EVEN], minus_mean)
         squares = Features.concat([Scalars(square) for square in self.mean_squares(centred if self.per_term else x)])
