@@ -198,6 +198,24 @@ def test_a_nan_stays_in_its_jet_on_every_route_forward_and_backward(run, name):
         assert gradient[second].isnan().all()
 
 
+@pytest.mark.parametrize("name", ["offsets", "mask"])
+def test_a_nan_stays_in_its_jet_in_the_backward_pass_of_an_exported_graph(name):
+    class Twice(torch.nn.Module):
+        def forward(self, x):
+            for _ in range(2):
+                x = x * attention(x, x, x, Scope(**options))
+            return x
+
+    options, x = APART[name][0](), tensors((91,), (91,))[0]
+    exported = torch.export.export(Twice(), (x,)).module()
+    x[40, 0, 0] = math.nan
+    results = []
+    for module in exported, Twice():
+        y, pull_back = eagerly(module, x)
+        results.append([y[BATCH != 2], pull_back(y.detach())[0][BATCH != 2]])
+    close(*results)
+
+
 @pytest.mark.parametrize("create_graph", [False, True])
 def test_a_mask_may_be_overwritten_before_the_backward_pass(create_graph):
     q, k, v = tensors((4, 9), (4, 9))

@@ -41,8 +41,8 @@ def by_mask(attend: Attend, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> 
         if shown.ndim > 2:
             shown = shown.any(-3, keepdim=True)
         seen_fault = torch.where(shown, (key_fault + value_fault).mT, 0.0).sum(-1, keepdim=True)
-        y = _with_finite_gradient(attend(q, k, v, **options))
-        return y + (own_fault + seen_fault).to(y.dtype)
+        y = attend(q, k, v, **options)
+        return _with_fault(y, (own_fault + seen_fault).to(y.dtype))
 
     return by_head(confined, q, k, v, **options)
 
@@ -57,11 +57,17 @@ def _finite_part(x: Tensor) -> tuple[Tensor, Tensor]:
     return torch.where(is_finite, x, 0.0), total - torch.where(is_finite, total, 0.0)
 
 
-def _with_finite_gradient(y: Tensor) -> Tensor:
-    """The same numbers. Their gradient goes on with zeros where it is not finite."""
+def _with_fault(y: Tensor, fault: Tensor) -> Tensor:
+    """``y + fault``. The gradient goes on to ``y`` with zeros where it is not finite.
+
+    A graph of standard operators cannot look at a gradient. There, it stops at each query that has a fault.
+    """
     if torch.compiler.is_compiling():  # It takes no function that has a rule for a transform.
-        return y if modes.is_exporting() or modes.is_transformed() else _FiniteGradient.apply(y)
-    return y if torch.jit.is_tracing() or modes.is_functionalized() else _TransformableFiniteGradient.apply(y)
+        if not (modes.is_exporting() or modes.is_transformed()):
+            return _FiniteGradient.apply(y) + fault
+    elif not (torch.jit.is_tracing() or modes.is_functionalized()):
+        return _TransformableFiniteGradient.apply(y) + fault
+    return torch.where(fault.isfinite(), y, fault.detach())
 
 
 class _FiniteGradient(torch.autograd.Function):
