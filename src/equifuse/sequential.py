@@ -18,7 +18,7 @@ from equifuse.runtime.scope import Scope, with_options
 from equifuse.tracing.features import Layout, SymmetryError
 from equifuse.tracing.guard import Guard, memo_of
 from equifuse.tracing.indices import Index
-from equifuse.tracing.jets import SCOPE, SCOPES, Attends, attention_in, declared_layouts, scopes_of
+from equifuse.tracing.jets import SCOPE, SCOPES, Attends, attention_in, scopes_of
 from equifuse.tracing.rules import Equation, Traceable, equation_of, is_fusable
 from equifuse.tracing.state import current
 from equifuse.tracing.tracer import result_layouts, trace
@@ -125,7 +125,7 @@ def _batch_input(layouts: Mapping[str, Layout]) -> str | None:
 def _scope_layouts(members: Sequence[nn.Module]) -> dict[str, Layout]:
     """The scopes that the attentions in these members take."""
     parts = [part for part in map(attention_in, members) if part is not None]
-    is_conditional = any(isinstance(part, Attends) and "crossattn_kwargs" in declared_layouts(part) for part in parts)
+    is_conditional = any(isinstance(part, Attends) and len(part.attention_inputs().scopes) > 1 for part in parts)
     if not parts:
         return {}
     return dict(SCOPES if is_conditional else SCOPE)

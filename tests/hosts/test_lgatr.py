@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import equifuse
+from equifuse.tracing.jets import Attends
 from tests.hosts.agreement import assert_close, assert_same, assert_same_training, derivatives, twins
 
 lgatr = pytest.importorskip("lgatr")
@@ -83,6 +84,17 @@ def test_jets_end_to_end_with_or_without_fusion(pair):
     assert_close(derivatives(ours, inputs, 2, batch=batch), expected, TOLERANCE)
     ours.blocks[0].attention.out_linear.register_forward_hook(lambda *_: None)
     assert_close(derivatives(ours, inputs, 0, offsets=torch.tensor([0, 2, 5])), expected[:2], TOLERANCE)
+
+
+def test_the_inputs_of_each_class_with_attention_are_those_of_its_equation():
+    heads = {"num_heads": 1}
+    conditional = lgatr.ConditionalLGATr(1, 1, 1, 1, 2, 1, 1, 1, 2, heads, heads, {})
+    models = nn.ModuleList([network(), slim(), conditional, lgatr.ConditionalLGATrSlim(1, 1, 1, 1, 2, 1, 1, 1, 2, 1)])
+    equifuse.accelerate(models)
+    by_class = {type(part): part for part in models.modules() if isinstance(part, Attends)}
+    assert len(by_class) == 12
+    for part in by_class.values():
+        assert part.attention_inputs() == Attends.attention_inputs(part)
 
 
 @pytest.mark.parametrize("build", [network, slim])

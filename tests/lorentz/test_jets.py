@@ -78,6 +78,7 @@ PLACES = {
     "accelerated": accelerated,
     "accelerated and hooked": lambda: hooked(accelerated()),
     "accelerated and hooked inside": lambda: hooked(accelerated(), "blocks.0.attention.linear_out"),
+    "accelerated with no equation": lambda: hooked(accelerated(), "linear_in"),
 }
 
 
@@ -87,6 +88,21 @@ def test_attention_stays_in_the_jets_of_a_blocks_batch(place):
     model = Holder(lambda net, x, s, batch: trace(net, x, s), net, batch=equifuse.Batch())
     for batch in (BATCH, SHUFFLED):
         close(model(*inputs, batch)[1], alone(net, batch, *inputs))
+
+
+def test_a_called_network_with_other_channels_is_told_to_state_them():
+    net = pytest.importorskip("lgatr").LGATrSlim(1, 1, 1, 2, 2, 1, 4, num_heads=1)
+    equifuse.accelerate(net)
+    hooked(net, "linear_in")
+
+    def scores(like):
+        model = Holder(lambda net, x, s, _: trace(net, x, s, like=like), net, batch=equifuse.Batch())
+        return model(*inputs, BATCH)[1]
+
+    inputs = particles()
+    with pytest.raises(ValueError, match="like=layout"):
+        scores(None)
+    close(scores((lorentz.VectorLayout(1), ScalarLayout(1))), net(*inputs, batch=BATCH)[1])
 
 
 def test_an_index_of_any_name_serves_and_one_of_several_is_chosen():
@@ -150,6 +166,7 @@ SEQUENCES = {
     "after a layer": lambda: [first(), slim()],
     "twice": lambda: [slim(), inner(slim())],
     "in several runs": lambda: [slim(), Doubling(), first(), slim(), hooked(slim()), Plain(slim())],
+    "accelerated with no equation": lambda: [first(), hooked(accelerated(), "linear_in")],
     "nested": lambda: [first(), equifuse.Sequential(first(), slim())],
 }
 

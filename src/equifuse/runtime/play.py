@@ -132,7 +132,8 @@ def _call_child(step: CallChild, operands: Operands) -> list[Tensor | None]:
         slot, rank = counter
         shape = (*operands.slots[slot].shape[:-rank], *expected.shape)
         if not (isinstance(y, Tensor) and y.shape == shape):
-            raise checks.misfit(owner, Expected(expected.name, shape, False, expected.meaning), y)
+            error = checks.misfit(owner, Expected(expected.name, shape, False, expected.meaning), y)
+            raise ValueError(f"{error} If that result is right, state its layout: trace(child, x, like=layout).")
     return halves.widened(results) if operands.is_widened else results
 
 

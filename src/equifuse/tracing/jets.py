@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from equifuse.program.builtin import Builtin
-from equifuse.tracing.features import GRAPHS, Layout
+from equifuse.tracing.features import GRAPHS
 from equifuse.tracing.indices import Edges, Pointer
 from equifuse.tracing.opaque import Opaque, OpaqueLayout
 from equifuse.tracing.state import Tracer, as_tuple
@@ -25,13 +25,22 @@ SCOPES = {**SCOPE, "crossattn_kwargs": OpaqueLayout(optional=True)}
 CONDITION = "condition"  # The rows of a cross-attention's keys.
 
 
+class AttentionInputs(NamedTuple):
+    """What a module with attention takes: some features, and then its scopes."""
+
+    features: int
+    scopes: tuple[str, ...]
+    has_condition: bool  # Then the second input holds the keys of the last scope.
+
+
 class Attends:
     """The base of every module whose equation, and whose call, takes ``SCOPE`` or ``SCOPES`` as its last inputs."""
 
-
-def declared_layouts(module: Any) -> Mapping[str, Layout]:
-    """The inputs of a module that :class:`Attends`, whether or not it can be fused now."""
-    return module.equation().layouts
+    def attention_inputs(self: Any) -> AttentionInputs:
+        """Describe the inputs, whether or not the module can be fused now."""
+        layouts = self.equation().layouts
+        scopes = tuple(name for name in layouts if name in SCOPES)
+        return AttentionInputs(len(layouts) - len(scopes), scopes, any(x.rows == CONDITION for x in layouts.values()))
 
 
 def attention_in(module: nn.Module) -> nn.Module | None:
@@ -59,14 +68,11 @@ def with_scopes(tracer: Tracer, module: nn.Module, inputs: tuple[Any, ...]) -> t
     """A child's inputs, with a scope for each of its attentions, if the call has jets."""
     if not isinstance(module, Attends) or not (tracer.scopes or tracer.groupings or _has_index(inputs)):
         return inputs
-    layouts = declared_layouts(module)
-    given = list(inputs) + [None] * (len(layouts) - len(inputs))
-    kinds = [layout.rows for layout in layouts.values()]
+    features, scopes, has_condition = module.attention_inputs()
+    given = list(inputs) + [None] * (features + len(scopes) - len(inputs))
     own = _rows(tracer, given[0], given)
-    slots = [(i, name) for i, (name, layout) in enumerate(layouts.items()) if isinstance(layout, OpaqueLayout)]
-    for i, name in slots:
-        is_cross = CONDITION in kinds and i == slots[-1][0]
-        keys = _rows(tracer, given[kinds.index(CONDITION)], given) if is_cross else own
+    for i, name in enumerate(scopes, features):
+        keys = _rows(tracer, given[1], given) if has_condition and name == scopes[-1] else own
         scope = tracer.scopes.get(name) if given[i] is None else given[i]
         if scope is None or _has_index(as_tuple(scope)):
             scope = _scope(tracer, own, keys, scope)

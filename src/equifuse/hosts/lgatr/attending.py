@@ -15,7 +15,7 @@ from equifuse.hosts.calls import attempt, runs_kernels
 from equifuse.hosts.compiled import compiled_forward
 from equifuse.runtime.checks import all_equal
 from equifuse.runtime.scope import ForeignScope, Scope
-from equifuse.tracing.jets import Attends
+from equifuse.tracing.jets import SCOPE, SCOPES, Attends, AttentionInputs
 from equifuse.tracing.opaque import OpaqueLayout
 
 Options = Mapping[str, Any]
@@ -38,6 +38,12 @@ class Attending(Adapter, Attends):
             return (), {**given, **_for_host(options, inputs[0], inputs[keys])}
 
         return translate
+
+    def attention_inputs(self) -> AttentionInputs:
+        """These follow from the class, since ``equation`` refuses a module with a hooked or unknown part."""
+        is_conditional = isinstance(self, Conditional)
+        scopes = tuple(SCOPES if is_conditional else SCOPE)
+        return AttentionInputs(len(self.ranks) - len(scopes), scopes, is_conditional or self.keys == 1)
 
     def attending(self, stock: Callable[..., Any], inputs: Sequence[Any], scope: Any, options: Options) -> Any:
         """``scope`` is given in the place of the ``options`` by a block that calls this module."""
