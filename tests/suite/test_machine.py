@@ -85,7 +85,9 @@ def test_changing_row_counts_build_nothing_and_leak_nothing(case, on_host):
     present(module(*batches[-1]))[0].sum().backward()  # Building kernels is slow while memory is traced.
     tracemalloc.start()
     try:
-        before, programs = memory_after(303, 1), set(registry._KEYS)  # Every bounded cache has turned over by now.
+        memory_after(303, 1)  # Every bounded cache has turned over by now.
+        programs = set(registry._KEYS)
+        before = tracemalloc.get_traced_memory()[0]  # With that set, which is large after many other tests.
         after = memory_after(10_000 if (case.name, on_host.name) == ("o3.Linear", "cpu") else 505, 20)
     finally:
         tracemalloc.stop()
