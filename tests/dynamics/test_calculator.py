@@ -60,10 +60,18 @@ def assert_agree(name, calculator, atoms, tolerance):
 
 
 def assert_as_exact(tabulated, stock, exact, atoms):
+    """Over four structures, since the rounding errors in one small cell depend much on luck."""
+    structures = [atoms.copy() for _ in range(4)]
+    for seed, each in enumerate(structures[1:], start=1):
+        each.rattle(0.05, seed=seed)
+
+    def forces(calculator):
+        return np.concatenate([calculator.get_forces(each) for each in structures])
+
     with equifuse.backend("torch"), torch.no_grad():  # That saves building more kernels.
-        expected = exact(exact.graph(atoms)).forces.numpy()
+        expected = np.concatenate([exact(exact.graph(each)).forces for each in structures])
     with torch.jit.optimized_execution(False):
-        errors = [np.linalg.norm(calculator.get_forces(atoms) - expected) for calculator in (tabulated, stock)]
+        errors = [np.linalg.norm(forces(calculator) - expected) for calculator in (tabulated, stock)]
     assert has_tables(tabulated)
     assert errors[0] < 2 * errors[1] < 1e-3 * np.linalg.norm(expected)
 

@@ -135,7 +135,7 @@ def test_a_pair_without_a_table_never_reads_another(reserve):
 
 
 def test_tables_make_room_for_new_ones_and_say_when_they_cannot(monkeypatch):
-    monkeypatch.setattr(tables, "_TABLE_BYTES", 300_000)
+    monkeypatch.setattr(tables, "_TABLE_BYTES", 360_000)
     potential = built(Pairwise)
     frozen = prepared(potential, rattled("H8"), reserve=True)
     for symbols in ("MgOMgOMgOMgO", "CaHCaHCaHCaH", "MgOMgOMgOMgO"):

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -39,3 +40,9 @@ def test_a_small_group_is_not_hidden_by_a_large_one():
 @pytest.mark.parametrize("function", [lambda x: (x - 2.1).abs(), lambda x: (x - 2.1).log(), lambda x: (1e4 * x).sin()])
 def test_a_rough_function_gets_no_table(function):
     assert fitting.fit(function, [0.5, 6.0], 1e-6) is None
+
+
+def test_a_short_stretch_between_kinks_gets_few_knots():
+    bounds = [0.0, 0.1, 0.2, 3.0]
+    stretches = fitting.fit_stretches(torch.sin, bounds, 1e-6)
+    assert min(np.diff(spline.knots).min() for spline in stretches) > 0.01

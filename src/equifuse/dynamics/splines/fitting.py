@@ -67,11 +67,21 @@ def fit_stretches(
     # As with neighbours in space, the weight of a distance is its square.
     means = np.average(_sizes(*_sample(functions, grid), groups), axis=0, weights=grid**2)
     stretches = []
-    for knots in first_knots or [np.linspace(start, end, _FIRST_KNOTS) for start, end in pairwise(bounds)]:
+    for knots in first_knots or _even_knots(bounds):
         if (spline := _refined(functions, knots, tolerance, groups, means)) is None:
             return None
         stretches.append(spline)
     return stretches
+
+
+def _even_knots(bounds: Sequence[float]) -> list[np.ndarray]:
+    """The knots to try first. A short stretch gets few, since narrow pieces magnify float32's rounding in the slope."""
+    spacing = (bounds[-1] - bounds[0]) / (_FIRST_KNOTS - 1)
+    knots = []
+    for start, end in pairwise(bounds):
+        pieces = max(round((end - start) / spacing), ORDER)
+        knots.append(np.linspace(start, end, pieces + 1))
+    return knots
 
 
 def interpolated(knots: np.ndarray, values: np.ndarray) -> BSpline:
