@@ -16,6 +16,7 @@ import torch
 from equifuse.backends.cpu import jit, kernel, outputs, threads
 from equifuse.backends.cpu.codegen.driver import Driver
 from equifuse.backends.cpu.codegen.frames import PAGE, FrameWord, Header
+from equifuse.backends.cpu.codegen.moves import Transfer
 from equifuse.backends.cpu.kernel import Kernel
 from equifuse.backends.cpu.planning.costs import Lanes
 from equifuse.backends.cpu.planning.rows.loops import plan_terms
@@ -156,6 +157,24 @@ def test_wide_matrices_packed_and_in_place(geometry, axes, lanes, monkeypatch):
         y = 0.5 * (matrix.T @ x.unflatten(1, (-1, 3))).flatten(1)
         expected = [each.float() for each in torch.autograd.grad(y, [x, w], g.double())]
         torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("width", [3, 16, 21])
+def test_single_numbers_that_lie_side_by_side_move_together(width, dtype, monkeypatch):
+    use_guarded_scratch(monkeypatch)
+    monkeypatch.setattr("equifuse.backends.cpu.outputs.IDLE_LIMIT", 0)
+    monkeypatch.setattr("equifuse.modes.empty_on_cpu", lambda shape, _, dtype: guarded_empty(shape, dtype, True))
+    transfers = Mock(wraps=Transfer)
+    monkeypatch.setattr("equifuse.backends.cpu.planning.channels.planner.Transfer", transfers)
+    argument = Argument((width,), ((1, 1),) * width)
+    columns = argument.read(0)
+    products = tuple(x * y for x, y in zip(columns, columns[1:] + columns[:1], strict=True))
+    compiled = Kernel(Program((argument,), (Rows((width,), products),)), dtype, this_processor(), Lanes.CHANNELS)
+    for rows in (1, 15, 17, 24, 101):
+        x = guarded_empty((rows, width), dtype, at_end=True).normal_()
+        torch.testing.assert_close(compiled([x])[0], x * x.roll(-1, 1), rtol=0, atol=0)
+    assert {call.args[1] for call in transfers.call_args_list} == {False, True}
 
 
 def test_products_from_records(monkeypatch, tmp_path):

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from equifuse.backends.cpu.codegen.emit import Function, Int, Pointer, Variable
-from equifuse.backends.cpu.codegen.frames import NONE, FrameWord, Header, Index, Part, listed
+from equifuse.backends.cpu.codegen.frames import CACHE_LINE, NONE, FrameWord, Header, Index, Part, listed
 from equifuse.backends.cpu.codegen.records import Fields, read, size_of
 from equifuse.backends.cpu.codegen.routines import Context, Routine
 
 CHECK_WORK = 4  # Vector operations that take as long as checking one entry.
+_NARROW_ROW = 4 * CACHE_LINE
 
 
 class IndexState(NamedTuple):
@@ -113,6 +114,9 @@ class Locate(Routine):
         with f.when(stride.get().compare("==", NONE)):
             stride.set(c.row_stride(c.record.tensor))
         self.to_addresses(f, c, table, stride.get())
+        is_in_order = c.record.follows_rows.compare("!=", 0) & order.compare("==", 0)
+        with f.when(is_in_order & c.record.through.compare("==", NONE) & stride.get().compare("<=", _NARROW_ROW)):
+            _prefetch_next_tile(c, stride.get())
         with f.when(c.record.padding.compare("!=", NONE)):
             for row in f.range(c.vectors * f.tile.lanes, start=c.valid):
                 table[row] = (c.scratch + c.record.padding).address()
@@ -122,6 +126,14 @@ class Locate(Routine):
         start = c.tensor(c.record.tensor)
         for row in f.range(c.valid):
             table[row] = (start + table[row] * stride).address()
+
+
+def _prefetch_next_tile(c: Context, stride: Int) -> None:
+    """A tile reads narrow rows in one short burst, which the processor's own prefetcher does not follow."""
+    following = c.address(c.record.table, c.valid - 1) + stride
+    rows = (c.frame[FrameWord.ROWS] - c.row - c.valid).min(c.valid)
+    for at in stride.f.range(rows * stride, step=CACHE_LINE):
+        (following + at).prefetch(level=1)
 
 
 def _look_up(c: Context, table: Pointer, entries: Pointer) -> None:

@@ -22,7 +22,8 @@ class Chunks(NamedTuple):
 class Transfer(Routine):
     """Loads or stores chunks of ``width`` adjacent columns of the tile's rows.
 
-    If the rows are ``located``, a padded table of their addresses takes the tensor's place, and a store may ``add``.
+    If the rows are ``located``, a table of their addresses takes the tensor's place. If that table is ``padded`` to
+    whole vectors, a store may ``add``. If it is not, the spare lanes stand for the last row.
     """
 
     takes = Chunks
@@ -31,13 +32,17 @@ class Transfer(Routine):
     store: bool
     located: bool = False
     add: bool = False
+    padded: bool = True
 
     def emit(self, f: Function, c: Context) -> None:
         if self.located:
             for vector in f.range(c.vectors):
                 for scratch, chunk in self._chunks(f, c, vector):
-                    rows = [c.address(c.record.tensor, vector * f.tile.lanes + lane) for lane in range(f.tile.lanes)]
-                    self._square(f, [row + chunk[0] for row in rows], scratch, chunk)
+                    numbers = [vector * f.tile.lanes + lane for lane in range(f.tile.lanes)]
+                    if not self.padded:
+                        numbers = [number.min(c.valid - 1) for number in numbers]
+                    rows = [c.address(c.record.tensor, number) + chunk[0] for number in numbers]
+                    self._square(f, rows, scratch, chunk, backwards=not self.padded)
             return
         whole, ahead = c.valid // f.tile.lanes, Prefetcher(c)
         for vector in f.range(whole):

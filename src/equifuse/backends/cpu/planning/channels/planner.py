@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from equifuse.backends.cpu.codegen.arithmetic import Instruction
+from equifuse.backends.cpu.codegen.moves import Chunks, Transfer
 from equifuse.backends.cpu.codegen.panels import HEIGHT
 from equifuse.backends.cpu.codegen.records import Place
 from equifuse.backends.cpu.codegen.sweeps import Move, Moving, Offsets, Operands, Slot, Sweep, Zip
@@ -13,6 +14,7 @@ from equifuse.backends.cpu.planning.channels.gradients import GradientPlanner
 from equifuse.backends.cpu.planning.channels.mixes import MixPlanner
 from equifuse.backends.cpu.planning.channels.places import Places
 from equifuse.backends.cpu.planning.channels.schedule import Loop, Work, operands, schedule
+from equifuse.backends.cpu.planning.channels.singles import Singles, with_singles_joined
 from equifuse.backends.cpu.planning.channels.tasks import (
     Assign,
     Interleaved,
@@ -43,7 +45,7 @@ class ChannelPlanner:
         outputs = enumerate(program.results, start=len(program.arguments))
         self.summed = [number for number, y in outputs if not y.per_row or y.index is not None]
         self.tasks = Tasks(lowered, self.summed)
-        self.work = schedule(self.tasks)
+        self.work = with_singles_joined(schedule(self.tasks), self.summed, tile.lanes)
         self.computed = {x for work in self.work if isinstance(work, Loop) for x in work.members}
         touches = [self._touches(work) for work in self.work]
         # The strips that one loop computes and another reads, so that the first must store them.
@@ -69,10 +71,12 @@ class ChannelPlanner:
                         lives[member].append(time)
         return lives
 
-    def _touches(self, work: Work) -> list[Strip]:
+    def _touches(self, work: Work | Singles) -> list[Strip]:
         """The strips whose memory an item of work reads or writes, other than those that it computes."""
         if isinstance(work, Interleaved):
             strips = list(work.components.values())
+        elif isinstance(work, Singles):
+            strips = work.strips
         elif isinstance(work, Accumulation):
             strips = operands(work)
         elif not isinstance(work, Loop):
@@ -105,6 +109,8 @@ class ChannelPlanner:
                     gradients.add(work)
                 case Pick():
                     _move(places, work)
+                case Singles():
+                    _transfer(places, work)
                 case Interleaved():
                     _zip(places, work)
             for strip in released:
@@ -189,6 +195,13 @@ def _move(places: Places, task: Pick) -> None:
     pairs = zip(task.positions, task.picked, strict=True)
     offsets = [Offsets(target.at(to).offset, source.at(start).offset) for to, start in pairs]
     places.plan.each_tile.append(Command(Move(places.adds(task)), Moving(target.table, source.table, offsets)))
+
+
+def _transfer(places: Places, singles: Singles) -> None:
+    first = places.of(singles.first)
+    record = Chunks(first.table, [first.offset, *(places.of(strip).offset for strip in singles.strips)])
+    routine = Transfer(len(singles.strips), singles.store, located=True, padded=False)
+    places.plan.each_tile.append(Command(routine, record))
 
 
 def _zip(places: Places, block: Interleaved) -> None:
