@@ -155,6 +155,8 @@ def _race(result: Result, settings: Settings) -> None:
             step = modes.step(cell.mode, entrant, _moved(inputs, peer.order), _moved(cotangents, peer.order))
             try:
                 got = _checked(cell, entrant, step, peer.order)
+                if peer.name in steps:  # Its eager form agreed with ours, so a difference is the compiler's fault.
+                    compare({peer.name: partial(_checked, cell, module, steps[peer.name], peer.order), name: got.copy})
             except Exception as error:
                 result.absent[name] = _summary(error)
                 continue
