@@ -151,17 +151,18 @@ def _race(result: Result, settings: Settings) -> None:
         entrants = {peer.name: module}
         if with_compiler and peer.compiles:
             entrants[f"{peer.name}, compiled"] = ways.compiled(module)
+        eager = None  # The eager peer's results, once they have agreed with ours.
         for name, entrant in entrants.items():
             step = modes.step(cell.mode, entrant, _moved(inputs, peer.order), _moved(cotangents, peer.order))
             try:
                 got = _checked(cell, entrant, step, peer.order)
-                if peer.name in steps:  # Its eager form agreed with ours, so a difference is the compiler's fault.
-                    compare({peer.name: partial(_checked, cell, module, steps[peer.name], peer.order), name: got.copy})
+                if eager is not None:  # A difference from those is the compiler's fault.
+                    compare({peer.name: partial(list, eager), name: partial(list, got)})
             except Exception as error:
                 result.absent[name] = _summary(error)
                 continue
             compare({OURS: partial(list, expected), name: partial(list, got)})
-            steps[name] = step
+            steps[name], eager = step, got
 
     if not settings.warm_only:
         result.timings = interleave(steps, settings.seconds)

@@ -117,6 +117,15 @@ def test_a_peer_that_cannot_run_marks_the_row_and_fails_the_run(bench, monkeypat
     assert "(a peer could not run)" in page
 
 
+def test_a_miscompiled_peer_gets_no_time_and_fails_the_run(bench, monkeypatch):
+    monkeypatch.setattr(ways, "compiled", lambda module: torch.nn.Sequential(module, torch.nn.Tanh()))
+    (record,), page = bench("headline --cases linear@toy --rows 3 --modes forward --seconds 0", status=1)
+    assert "MismatchError" in record["absent"]["e3nn, compiled"]
+    assert "e3nn" in record["timings"]
+    assert "e3nn, compiled" not in record["timings"]
+    assert "(a peer could not run)" in page
+
+
 def test_random_networks_agree_with_their_children_apart(tmp_path, monkeypatch):
     monkeypatch.setattr(timing, "_SAMPLE", 1e-9)
     page, threads = tmp_path / "networks.md", str(torch.get_num_threads())
